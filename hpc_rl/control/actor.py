@@ -14,7 +14,7 @@ from hpc_rl.control.fragment import encode_fragment
 from hpc_rl.control.policy import Policy
 from hpc_rl.control.runner import Runner
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group, Task
-from hpc_rl.spec.trainer import Env
+from hpc_rl.spec.control import Env
 from hpc_rl.stats import Count, Mean, Stats
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from gymnasium.spaces import Box, Discrete
 from hpc_rl.control.description import Spaces
 from hpc_rl.errors import BadInput
 from hpc_rl.spec import imports
+from hpc_rl.spec.control import Env
 from hpc_rl.spec.suggest import did_you_mean
-from hpc_rl.spec.trainer import Env
 
 Environment = gymnasium.Env[Any, Any]
 

@@ -11,8 +11,8 @@ from hpc_rl.control.description import Description
 from hpc_rl.control.environment import Environment, make_environment, spaces_of
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.spec.control import Env
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.trainer import Env
 
 
 def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hpc_rl.control.environment import into_space, make_environment, to_vectors
 from hpc_rl.control.fragment import Fragment
 from hpc_rl.control.policy import Policy
-from hpc_rl.spec.trainer import Env
+from hpc_rl.spec.control import Env
 
 # Each use of the job's seed has a stream of its own.
 _RESETS, _ACTIONS, _EVALUATION = range(3)

@@ -16,7 +16,7 @@ from hpc_rl.rollout import wire
 from hpc_rl.rollout.roster import Roster
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Address, Presence, ReplicaView
-from hpc_rl.spec.job import Cluster
+from hpc_rl.spec.cluster import Cluster
 
 Serve = Callable[[wire.Socket], Awaitable[None]]
 

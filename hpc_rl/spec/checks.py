@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
-from hpc_rl.spec import rollout, trainer
+from hpc_rl.spec import control, rollout, trainer, weights
 from hpc_rl.spec.algorithm import check_algorithm
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.data_checks import check_data, check_evaluation
@@ -16,15 +16,16 @@ from hpc_rl.spec.layers import Layer
 from hpc_rl.spec.rollout_checks import check_rollout, check_servers
 from hpc_rl.spec.section import values_of_kind
 from hpc_rl.spec.suggest import did_you_mean
+from hpc_rl.spec.weights_checks import check_weights
 
 _LANGUAGE_KEYS = [
     *("model", "data", "eval.samples", "eval.sampling", "eval.pass_at", "eval.pass_reward"),
     *(f"rollout.{key}" for key in rollout.LANGUAGE_ONLY),
     *(f"trainer.{key}" for key in trainer.LANGUAGE_ONLY),
+    *(f"weights.{key}" for key in weights.LANGUAGE_ONLY),
 ]
-_CONTROL_KEYS = ["env", "modules", "eval.episodes"]
 # By family, the keys that nothing would read.
-FOREIGN_KEYS = {"lm": _CONTROL_KEYS, "control": _LANGUAGE_KEYS}
+FOREIGN_KEYS = {"lm": control.CONTROL_ONLY, "control": _LANGUAGE_KEYS}
 
 _FAMILY_NAMES = {"lm": "a language job", "control": "a control job"}
 _TIME_LIMITS = [
@@ -32,6 +33,7 @@ _TIME_LIMITS = [
     "trainer.step_timeout",
     "cluster.silence_limit",
     "cluster.idle_limit",
+    "weights.timeout",
 ]
 _SECRET = re.compile(r"(.*_)?(TOKEN|KEY|APIKEY|SECRET|PASSWORD)", re.IGNORECASE)
 
@@ -79,6 +81,7 @@ def _check_anywhere(job: Job, layer: Layer) -> None:
     _check_time_limits(layer)
     _check_backend(job, layer)
     _check_environment(job, layer)
+    check_weights(job, layer)
     check_evaluation(job, layer)
     if job.data:
         check_data(job.data, layer)

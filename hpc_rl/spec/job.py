@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.control import Env, Module
 from hpc_rl.spec.data import Data as Data
 from hpc_rl.spec.rollout import Rollout, Sampling
 from hpc_rl.spec.section import (
@@ -11,15 +13,11 @@ from hpc_rl.spec.section import (
     Natural,
     PathOrHubName,
     Positive,
-    SbatchOptions,
     Seconds,
     Section,
 )
-from hpc_rl.spec.trainer import Env, Module, Trainer
-
-
-class Weights(Section, kw_only=True, frozen=True):
-    via: Literal["disk"] = "disk"
+from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.weights import Weights
 
 
 class Checkpoint(Section, kw_only=True, frozen=True):
@@ -39,18 +37,6 @@ class Eval(Section, kw_only=True, frozen=True):
     episodes: Positive = 10
     replicas: Natural = 0
     sampling: Sampling | None = None
-
-
-class Cluster(Section, kw_only=True, frozen=True):
-    executor: Literal["slurm", "local"] | None = None
-    layout: Literal["array"] = "array"
-    site: LocalPath | None = None
-    sbatch: SbatchOptions = {}
-    env: dict[str, str | None] = {}
-    setup: list[str] = []
-    interface: str | None = None
-    silence_limit: Seconds = 60
-    idle_limit: Seconds = 900
 
 
 class Job(Section, kw_only=True, frozen=True):

@@ -7,10 +7,10 @@ from pathlib import Path
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.algorithm import preset, with_fixed_decay
 from hpc_rl.spec.checks import FOREIGN_KEYS, checked_job, missing_path, safe_name
+from hpc_rl.spec.control import CONTROL_DEFAULTS
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.layers import Layer
 from hpc_rl.spec.suggest import did_you_mean
-from hpc_rl.spec.trainer import CONTROL_DEFAULTS
 
 SHIPPED_JOBS = Path(__file__).parent.parent / "jobs"
 

@@ -1,8 +1,8 @@
-"""The settings of the trainer, and of what a control job trains."""
+"""The settings of the trainer."""
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, field
+from msgspec import Meta
 
 from hpc_rl.spec.section import (
     Fraction,
@@ -36,7 +36,9 @@ class Trainer(Section, kw_only=True, frozen=True):
     epochs: Positive | None = None
     stop_at_reward: float | None = None
     batch_size: Positive = 8
-    zero: Literal[0, 1, 2] = 0
+    zero: Literal[0, 1, 2, 3] = 0
+    offload: Literal["none", "optimizer", "all"] = "none"
+    deepspeed: dict[str, Any] = {}
     precision: Precision = "auto"
     step_timeout: Seconds = 3600
     max_crashes: Positive = 3
@@ -83,33 +85,8 @@ class Trainer(Section, kw_only=True, frozen=True):
         return 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high)
 
 
-class Env(Section, kw_only=True, frozen=True):
-    id: ImportString
-    kwargs: dict[str, Any] = {}
-    copies: Positive = 8
-    fragment_steps: Positive = 64
-
-
-class Module(Section, kw_only=True, frozen=True):
-    hidden: list[Positive] = field(default_factory=lambda: [64, 64])
-
-
-# What a control job gets, beneath its file, in place of a language job's defaults.
-CONTROL_DEFAULTS: dict[str, Any] = {
-    "modules": {"default": {}},
-    "trainer": {
-        "algorithm": "ppo",
-        "batch_size": 4,
-        "lr": 1e-3,
-        "precision": "float32",
-        "passes": 8,
-        "minibatches": 4,
-        "gamma": 0.99,
-    },
-}
-
 # The keys that a control job refuses.
 LANGUAGE_ONLY = [
     *("epochs", "advantage", "overlong_buffer", "critic_lr", "average", "kl_weight", "lora"),
-    *("micro_batch_tokens", "share_prompts", "activation_checkpointing"),
+    *("micro_batch_tokens", "share_prompts", "activation_checkpointing", "offload", "deepspeed"),
 ]

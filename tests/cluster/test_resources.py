@@ -3,9 +3,11 @@ import pytest
 from hpc_rl.cluster.resources import local_share, options_for, trainer_ranks
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, Origin, Slot
-from hpc_rl.spec.job import Cluster, Job
+from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.control import Env
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Env, Trainer
+from hpc_rl.spec.trainer import Trainer
 
 ONE_TASK = {"nodes": "1", "ntasks": "1"}
 

@@ -12,8 +12,9 @@ from hpc_rl.control.fragment import decode_fragment
 from hpc_rl.control.policy import Policy
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Task
+from hpc_rl.spec.control import Env, Module
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.trainer import Env, Module, Trainer
+from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import figures_of
 from hpc_rl.train.objective import Share
 from hpc_rl.train.ranks import Ranks

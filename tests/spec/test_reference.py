@@ -1,4 +1,4 @@
-"""docs/job-file.md against the job's types."""
+"""The tables of keys in docs/ against the job's types."""
 
 import re
 
@@ -9,8 +9,8 @@ from hpc_rl.spec.checks import FOREIGN_KEYS
 from hpc_rl.spec.job import Job
 from tests.conftest import CHECKOUT
 
-PAGE = (CHECKOUT / "docs/job-file.md").read_text()
-TABLES = "".join(re.findall(r"^\| key \| default .*\n((?:\|.*\n)+)", PAGE, re.MULTILINE))
+PAGES = "\n".join(page.read_text() for page in CHECKOUT.glob("docs/*.md"))
+TABLES = "".join(re.findall(r"^\| key \| default .*\n((?:\|.*\n)+)", PAGES, re.MULTILINE))
 ROWS = re.findall(r"^\| `(.+?)` \|(.*?)\| (?:\*\*([LC])\*\*)?", TABLES, re.MULTILINE)
 
 
