@@ -8,7 +8,7 @@ from hpc_rl.errors import BadInput
 
 FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"
-_DESCRIPTION_FILE = "module.json"
+DESCRIPTION_FILE = "module.json"
 
 
 class Spaces(msgspec.Struct, frozen=True):
@@ -29,11 +29,11 @@ class Description(_Versioned, frozen=True, kw_only=True, tag_field="kind", tag="
     hidden: list[int]
 
     def save(self, folder: Path) -> None:
-        (folder / _DESCRIPTION_FILE).write_bytes(msgspec.json.encode(self))
+        (folder / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(self))
 
 
 def read_description(folder: Path) -> Description:
-    data = (folder / _DESCRIPTION_FILE).read_bytes()
+    data = (folder / DESCRIPTION_FILE).read_bytes()
     if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
         raise BadInput(
             f"The module in {folder} has format {found}, and this hpc-rl reads format {FORMAT}. "

@@ -4,19 +4,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
 
 from hpc_rl.algorithms.advantages import generalized_advantages
 from hpc_rl.algorithms.losses import Actions, policy_loss
-from hpc_rl.control.description import Description
+from hpc_rl.control.description import DESCRIPTION_FILE, WEIGHTS_FILE, Description
 from hpc_rl.control.fragment import Fragment, decode_fragment
 from hpc_rl.control.modules import ActorCritic
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Figures, Mean, Stats
 from hpc_rl.train.objective import Objective, Plan, Share, standardised
 from hpc_rl.train.ranks import Ranks
+from hpc_rl.weights.export import Export, Piece
 
 _RECENT_EPISODES = 100
 
@@ -85,6 +87,17 @@ class PpoObjective(Objective[Minibatch]):
 
     def save(self, folder: Path) -> None:
         self._module.save(folder / self._name)
+
+    def export(self) -> Export:
+        state = self._module.state_dict(keep_vars=True)
+
+        def convert(*values: Tensor) -> dict[str, Tensor]:
+            return {name: value.float() for name, value in zip(state, values, strict=True)}
+
+        return Export(
+            [Piece(list(state.values()), convert, f"{self._name}/{WEIGHTS_FILE}")],
+            {f"{self._name}/{DESCRIPTION_FILE}": msgspec.json.encode(self._module.description)},
+        )
 
     def figures(self, stats: Stats) -> Figures:
         recent = Mean(float(self.recent_returns.sum()), min(int(self.episodes), _RECENT_EPISODES))
