@@ -5,7 +5,10 @@ from typing import Any
 
 # Exported lazily: login nodes are slow, and most commands need none of these.
 _HOMES = {
+    "ActorCritic": "hpc_rl.control.modules",
     "Callback": "hpc_rl.train.callbacks",
+    "ModuleSet": "hpc_rl.control.modules",
+    "Policy": "hpc_rl.control.policy",
     "RolloutController": "hpc_rl.serving.controller",
     "Run": "hpc_rl.api",
     "Sample": "hpc_rl.lm.sample",

@@ -1,1 +1,1 @@
-"""Gymnasium environments: modules, the actor and the objective."""
+"""Gymnasium and PettingZoo environments: modules, the actor and the objective."""

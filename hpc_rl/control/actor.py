@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hpc_rl.control.fragment import encode_fragment
+from hpc_rl.control.cast import Cast
+from hpc_rl.control.fragment import Episode, encode_fragment
 from hpc_rl.control.policy import Policy
-from hpc_rl.control.runner import Runner
+from hpc_rl.control.runner import Policies, Runner
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group, Task
-from hpc_rl.spec.control import Env
-from hpc_rl.stats import Count, Mean, Stats
+from hpc_rl.spec.job import Job
 
 T = TypeVar("T")
 
@@ -24,23 +24,23 @@ _GRACE = 10.0
 
 
 class ControlActor:
-    _served: tuple[Policy, int]
+    _served: tuple[Policies, int]
 
-    def __init__(self, settings: Env, module: str, seed: int) -> None:
-        self._settings = settings
-        self._module = module
-        self._seed = seed
-        self._runner: Runner | None = None
+    def __init__(self, job: Job, cast: Cast) -> None:
+        assert job.env
+        self._settings = job.env
+        self._names = list(job.modules)
+        self._runner = Runner(job, cast)
         # Tasks take turns on one thread, since simulators are often tied to the one that made them.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="environments")
         self._abandoned: Future[Any] | None = None
         self._broken: ActorBroken | None = None
 
     async def start(self) -> None:
-        await self._in_thread(lambda _: self._open())
+        await self._in_thread(lambda _: self._runner.open())
 
     async def load(self, folder: Path, version: int) -> None:
-        self._served = await asyncio.to_thread(Policy, folder / self._module), version
+        self._served = await asyncio.to_thread(self._read, folder), version
 
     async def run(self, task: Task) -> Group:
         await self._require_responsive()
@@ -57,35 +57,35 @@ class ControlActor:
     async def close(self) -> None:
         # An environment that broke may fail or hang here too, which would hide the first error.
         with suppress(Exception):
-            await asyncio.wait_for(self._in_thread(lambda _: self._shut()), _GRACE)
+            await asyncio.wait_for(self._in_thread(lambda _: self._runner.close()), _GRACE)
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _open(self) -> None:
-        self._runner = Runner(self._settings, self._seed)
-
-    def _shut(self) -> None:
-        if self._runner:
-            self._runner.close()
+    def _read(self, folder: Path) -> Policies:
+        return {name: Policy.load(folder / name) for name in self._names}
 
     def _collect(self, task: Task, stop: Event) -> Group:
-        assert self._runner
-        policy, version = self._served
-        fragment = self._runner.fragment(policy, version, task.id, stop)
-        self._require_finite("a reward", fragment.rewards)
-        self._require_finite("an observation", fragment.observations)
-        return Group(encode_fragment(fragment), version, cost=fragment.rewards.size)
+        policies, version = self._served
+        fragment = self._runner.fragment(policies, version, task.id, stop)
+        self._require_finite_returns(fragment.episodes)
+        for trails in fragment.trails.values():
+            self._require_finite("a reward", trails.rewards, trails.discounted)
+            self._require_finite("an observation", *trails.observations)
+        cost = sum(len(trails.rewards) for trails in fragment.trails.values())
+        return Group(encode_fragment(fragment), version, cost)
 
     def _evaluate(self, task: Task, stop: Event) -> Group:
-        assert self._runner
-        policy, version = self._served
-        total = self._runner.episode(policy, task.item, stop)
-        self._require_finite("a reward", total)
-        stats: Stats = {"reward": Mean(total), "count": Count(1)}
-        return Group(b"", version, stats=stats)
+        policies, version = self._served
+        episode = self._runner.episode(policies, task.item, stop)
+        self._require_finite_returns([episode])
+        return Group(b"", version, stats=self._runner.stats(episode))
 
-    def _require_finite(self, what: str, values: np.ndarray | float) -> None:
+    def _require_finite_returns(self, episodes: list[Episode]) -> None:
+        returns = [total for episode in episodes for total in episode.by_module.values()]
+        self._require_finite("a reward", np.array(returns))
+
+    def _require_finite(self, what: str, *arrays: np.ndarray) -> None:
         """Once journalled, such a fragment would fail every replay of its step."""
-        if not np.isfinite(values).all():
+        if not all(np.isfinite(each).all() for each in arrays):
             raise ContractError(
                 f"The environment {self._settings.id} gave {what} that is NaN or infinite. "
                 "Make it give finite numbers."

@@ -1,42 +1,82 @@
-"""What a saved module is, so that it loads without its job."""
+"""What a saved module is, so that it loads without its job. A saved set is a folder of modules."""
 
 from pathlib import Path
 
 import msgspec
 
+from hpc_rl.control.spaces import Spaces
 from hpc_rl.errors import BadInput
+from hpc_rl.fs.atomic import is_listed, listing, write_whole
+from hpc_rl.spec.control import Shape
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "module.json"
 
-
-class Spaces(msgspec.Struct, frozen=True):
-    # The length of an observation. A discrete one is given one-hot.
-    observations: int
-    # The number of choices or, if continuous, the length of an action.
-    actions: int
-    continuous: bool
+# Both the trainer and `Policy` compute with these. Normalised values are clipped to the first.
+MOST_DEVIATIONS = 10.0
+LEAST_VARIANCE = 1e-8
+# Finite, so that the entropy is, but with a probability of exactly 0.
+FORBIDDEN_LOGIT = -1e4
 
 
 class _Versioned(msgspec.Struct, frozen=True):
     format: int
 
 
-class Description(_Versioned, frozen=True, kw_only=True, tag_field="kind", tag="mlp"):
+class Description(_Versioned, frozen=True, kw_only=True):
     format: int = FORMAT
     spaces: Spaces
-    hidden: list[int]
+    shape: Shape
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self) + b"\n"
 
     def save(self, folder: Path) -> None:
-        (folder / DESCRIPTION_FILE).write_bytes(msgspec.json.encode(self))
+        folder.mkdir(parents=True, exist_ok=True)
+        write_whole(folder / DESCRIPTION_FILE, self.encode(), durable=False)
+
+    def with_network(self, network: str | None) -> "Description":
+        """The same, where the user's class is now found under another name."""
+        if not (network and self.shape.network):
+            return self
+        shape = msgspec.structs.replace(self.shape, network=network)
+        return msgspec.structs.replace(self, shape=shape)
+
+
+def is_module(folder: Path) -> bool:
+    return is_listed(folder / DESCRIPTION_FILE)
+
+
+def modules_in(folder: Path) -> list[str]:
+    return [name for name in listing(folder) if is_module(folder / name)]
 
 
 def read_description(folder: Path) -> Description:
-    data = (folder / DESCRIPTION_FILE).read_bytes()
-    if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+    data = read_file(folder, DESCRIPTION_FILE)
+    try:
+        if (found := msgspec.json.decode(data, type=_Versioned).format) == FORMAT:
+            return msgspec.json.decode(data, type=Description)
+    except msgspec.DecodeError as error:
+        raise damaged(folder / DESCRIPTION_FILE, error) from None
+    raise BadInput(
+        f"The module in {folder} has format {found}, and this hpc-rl reads format {FORMAT}. "
+        "Use the version of hpc-rl that wrote it."
+    )
+
+
+def read_file(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        inner = " or ".join(str(folder / each) for each in modules_in(folder))
         raise BadInput(
-            f"The module in {folder} has format {found}, and this hpc-rl reads format {FORMAT}. "
-            "Use the version of hpc-rl that wrote it."
-        )
-    return msgspec.json.decode(data, type=Description)
+            f"{folder} is not a saved module: it has no {name}. "
+            f"Name {inner or 'a folder such as RUN/final/default'}."
+        ) from None
+    except OSError as error:
+        raise BadInput(f"Can't read {folder / name}: {error.strerror}.") from None
+
+
+def damaged(file: Path, fault: object) -> BadInput:
+    return BadInput(f"{file} is damaged: {fault}. Copy or export the module again.")

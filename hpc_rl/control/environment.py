@@ -1,82 +1,161 @@
-"""Gymnasium environments, as a policy sees them: float32 vectors in, plain actions out."""
+"""Gymnasium's environments and both kinds of PettingZoo's, as one kind: agents that take turns."""
 
-import math
 import re
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 import gymnasium
-import numpy as np
-from gymnasium.spaces import Box, Discrete
 
-from hpc_rl.control.description import Spaces
+from hpc_rl.control.gymnasium_spaces import spaces_of
+from hpc_rl.control.spaces import Spaces
 from hpc_rl.errors import BadInput
 from hpc_rl.spec import imports
 from hpc_rl.spec.control import Env
 from hpc_rl.spec.suggest import did_you_mean
 
-Environment = gymnasium.Env[Any, Any]
+Agent = Hashable
 
 # Gymnasium's own `module:Name-v0` does not match, because of its hyphen.
 _IMPORT_STRING = re.compile(r".+[:.][^\W\d]\w*")
+_ONLY_AGENT = "agent_0"
+
+
+class Turn(NamedTuple):
+    """What an agent is told. Unless it has ended, it is then to act."""
+
+    agent: Agent
+    # Not read after a termination.
+    observation: Any
+    # Since it last acted.
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Environment(ABC):
+    """An episode is over when no agent is left to act."""
+
+    # The calls of `step` in which every agent acts once.
+    steps_a_round = 1
+
+    def __init__(self, inner: Any, agents: list[Agent]) -> None:
+        self.agents = agents
+        self._inner = inner
+
+    def spaces(self, agent: Agent) -> Spaces:
+        return spaces_of(self._inner.observation_space(agent), self._inner.action_space(agent))
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> list[Turn]: ...
+
+    @abstractmethod
+    def step(self, actions: Mapping[Agent, Any]) -> list[Turn]: ...
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+class _Single(Environment):
+    def spaces(self, agent: Agent) -> Spaces:
+        return spaces_of(self._inner.observation_space, self._inner.action_space)
+
+    def reset(self, seed: int | None) -> list[Turn]:
+        observation, _ = self._inner.reset(seed=seed)
+        return [Turn(_ONLY_AGENT, observation)]
+
+    def step(self, actions: Mapping[Agent, Any]) -> list[Turn]:
+        observation, reward, terminated, truncated, _ = self._inner.step(actions[_ONLY_AGENT])
+        return [Turn(_ONLY_AGENT, observation, reward, terminated, truncated)]
+
+
+class _Parallel(Environment):
+    def reset(self, seed: int | None) -> list[Turn]:
+        observations, _ = self._inner.reset(seed=seed)
+        return [Turn(agent, observations[agent]) for agent in self._inner.agents]
+
+    def step(self, actions: Mapping[Agent, Any]) -> list[Turn]:
+        observations, rewards, terminations, truncations, _ = self._inner.step(dict(actions))
+        live, turns = self._inner.agents, []
+        for agent in dict.fromkeys([*actions, *live]):
+            truncated = truncations.get(agent, False)
+            # An agent may leave unannounced, and with no last observation to look ahead from.
+            gone = agent not in observations if truncated else agent not in live
+            terminated = terminations.get(agent, False) or gone
+            if agent in actions or not (terminated or truncated):
+                seen = None if terminated else observations[agent]
+                turns.append(Turn(agent, seen, rewards.get(agent, 0), terminated, truncated))
+        return turns
+
+
+class _TurnBased(Environment):
+    def __init__(self, inner: Any, agents: list[Agent]) -> None:
+        super().__init__(inner, agents)
+        self.steps_a_round = len(agents)
+
+    def reset(self, seed: int | None) -> list[Turn]:
+        self._inner.reset(seed=seed)
+        return self._until_one_acts()
+
+    def step(self, actions: Mapping[Agent, Any]) -> list[Turn]:
+        (action,) = actions.values()
+        self._inner.step(action)
+        return self._until_one_acts()
+
+    def _until_one_acts(self) -> list[Turn]:
+        turns = []
+        while self._inner.agents:
+            turns.append(turn := Turn(self._inner.agent_selection, *self._inner.last()[:4]))
+            if not (turn.terminated or turn.truncated):
+                break
+            # The next step may write over the observation.
+            turns[-1] = turn._replace(observation=deepcopy(turn.observation))
+            self._inner.step(None)
+        return turns
 
 
 def make_environment(settings: Env) -> Environment:
-    if not _IMPORT_STRING.fullmatch(settings.id):
-        return _make_registered(settings)
+    made = (_from_factory if _IMPORT_STRING.fullmatch(settings.id) else _from_registry)(settings)
+    if isinstance(made, gymnasium.Env):
+        return _Single(made, [_ONLY_AGENT])
+    from pettingzoo import AECEnv, ParallelEnv
+
+    if not isinstance(made, AECEnv | ParallelEnv):
+        raise _no_factory(settings, made)
+    if not getattr(made, "possible_agents", None):
+        raise BadInput(f"env.id {settings.id} has no possible_agents. List all its agents there.")
+    kind = _Parallel if isinstance(made, ParallelEnv) else _TurnBased
+    return kind(made, list(made.possible_agents))
+
+
+def _from_factory(settings: Env) -> object:
     factory = imports.load(settings.id)
-    made = factory(**settings.kwargs) if callable(factory) else factory
-    if not (callable(factory) and isinstance(made, gymnasium.Env)):
-        raise BadInput(
-            f"env.id {settings.id} gives a {type(made).__name__}. "
-            "Name a function or a class that returns a gymnasium.Env."
-        )
-    return made
+    if not callable(factory):
+        raise _no_factory(settings, factory)
+    return factory(**settings.kwargs)
 
 
-def spaces_of(environment: Environment) -> Spaces:
-    match environment.observation_space:
-        case Discrete(n=count):
-            observations = int(count)
-        case Box(shape=shape) if len(shape) <= 1:
-            observations = math.prod(shape)
-        case other:
-            raise BadInput(
-                f"env.id observes {other}, but only a Discrete or a flat Box can be trained on. "
-                "Name a factory that wraps it in gymnasium.wrappers.FlattenObservation."
-            )
-    match environment.action_space:
-        case Discrete(n=count):
-            return Spaces(observations, int(count), continuous=False)
-        case Box(shape=shape, dtype=dtype) if np.dtype(dtype).kind == "f":
-            return Spaces(observations, math.prod(shape), continuous=True)
-        case other:
-            raise BadInput(
-                f"env.id acts in {other}, but only a Discrete or a Box of floats can be trained. "
-                "Name a factory that wraps it in gymnasium.wrappers.TransformAction."
-            )
+def _no_factory(settings: Env, found: object) -> BadInput:
+    example = f", as in {settings.id}:parallel_env" * hasattr(found, "parallel_env")
+    return BadInput(
+        f"env.id {settings.id} gives a {type(found).__name__}. Name a function or a class that "
+        f"returns an environment of Gymnasium or PettingZoo{example}."
+    )
 
 
-def to_vectors(space: gymnasium.Space[Any], observations: np.ndarray) -> np.ndarray:
-    """A batch of observations, with shape [environments, length]."""
-    if isinstance(space, Discrete):
-        return np.asarray(observations[:, None] - space.start == np.arange(space.n), np.float32)
-    return observations.astype(np.float32).reshape(len(observations), -1)
-
-
-def into_space(space: gymnasium.Space[Any], actions: np.ndarray) -> np.ndarray:
-    """A batch of a policy's actions, as the environments take them."""
-    if isinstance(space, Discrete):
-        return np.asarray(actions + space.start)
-    assert isinstance(space, Box)
-    return actions.reshape(-1, *space.shape).clip(space.low, space.high).astype(space.dtype)
-
-
-def _make_registered(settings: Env) -> Environment:
-    try:
+def _from_registry(settings: Env) -> object:
+    with suppress(gymnasium.error.UnregisteredEnv):
         return gymnasium.make(settings.id, **settings.kwargs)
-    except gymnasium.error.UnregisteredEnv:
-        raise BadInput(
-            f'env.id "{settings.id}" is not a Gymnasium environment.'
-            + did_you_mean(settings.id, list(gymnasium.registry))
-            + " One of your own is named by its factory, as in envs.py:make."
-        ) from None
+    import pettingzoo
+
+    if settings.id in pettingzoo.parallel_registry:
+        return pettingzoo.make("parallel", settings.id, **settings.kwargs)
+    if settings.id in pettingzoo.aec_registry:
+        return pettingzoo.make("aec", settings.id, **settings.kwargs)
+    raise BadInput(
+        f'env.id "{settings.id}" is not an environment of Gymnasium or PettingZoo.'
+        + did_you_mean(settings.id, [*gymnasium.registry, *pettingzoo.aec_registry])
+        + " One of your own is named by its factory, as in envs.py:make."
+    )

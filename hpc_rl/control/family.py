@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rollout.actor import Actor
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Job
@@ -21,23 +22,29 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
 def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> None:
     from hpc_rl.control.prepare import try_out
 
-    try_out(job, show)
+    try_out(job, inputs, show)
 
 
 def build_actor(job: Job, inputs: Inputs, index: int) -> Actor:
     from hpc_rl.control.actor import ControlActor
+    from hpc_rl.control.cast import read_cast
 
-    assert job.env
-    (name,) = job.modules
-    return ControlActor(job.env, name, job.seed)
+    return ControlActor(job, read_cast(Path(inputs.folder)))
 
 
 def build_objective(job: Job, inputs: Inputs) -> "PpoObjective":
-    from hpc_rl.control.description import read_description
+    from hpc_rl.control.description import WEIGHTS_FILE, read_description
+    from hpc_rl.control.modules import ActorCritic
     from hpc_rl.control.objective import PpoObjective
 
-    (name,) = job.modules
-    return PpoObjective(name, read_description(Path(inputs.folder, name)), job.trainer)
+    modules = {}
+    for name in job.modules:
+        folder = Path(inputs.folder, name)
+        modules[name] = ActorCritic(read_description(folder))
+        if is_listed(folder / WEIGHTS_FILE):
+            modules[name].take_weights(folder)
+    frozen = [name for name, module in job.modules.items() if module.frozen]
+    return PpoObjective(modules, job.trainer, frozen)
 
 
 def describe(data: bytes) -> Iterator[dict[str, Any]]:
@@ -47,8 +54,8 @@ def describe(data: bytes) -> Iterator[dict[str, Any]]:
     yield {
         "group_index": fragment.task,
         "rollout_id": fragment.task,
-        "reward": float(fragment.rewards.sum()),
+        "reward": sum(float(trails.rewards.sum()) for trails in fragment.trails.values()),
         "version": fragment.version,
-        "env_steps": fragment.rewards.size,
-        "returns": fragment.returns,
+        "env_steps": fragment.env_steps,
+        "returns": [episode.reward for episode in fragment.episodes],
     }

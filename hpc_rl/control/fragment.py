@@ -6,22 +6,39 @@ import msgspec
 import numpy as np
 
 
-class Fragment(msgspec.Struct, frozen=True, kw_only=True):
-    """Unless stated, shapes begin [steps, copies]. Episodes may begin and end anywhere in it."""
+class Trails(msgspec.Struct, frozen=True, kw_only=True):
+    """What one module did. A trail is one agent's consecutive steps within an episode.
 
-    task: int
-    version: int
-    # With one more row: what the next fragment begins with. After an end, the reset's.
-    observations: np.ndarray
+    They lie end to end. Unless stated, shapes begin [steps].
+    """
+
+    # [trails]. One that is not terminated was truncated, or cut by the fragment's end.
+    lengths: np.ndarray
+    terminated: np.ndarray
+    # The vector and each image, [steps + trails]: after each trail, the one that it led to.
+    observations: list[np.ndarray]
     actions: np.ndarray
     logprobs: np.ndarray
     rewards: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    # What each truncated step led to before the reset, in the order of `truncated.nonzero()`.
-    final_observations: np.ndarray
-    # Of the episodes that ended here, whole, in the order in which they ended.
-    returns: list[float]
+    # The discounted sum of the episode's rewards so far, by whose deviation rewards are scaled.
+    discounted: np.ndarray
+
+
+class Episode(msgspec.Struct, frozen=True, array_like=True):
+    # The mean return of the agents whose modules are trained.
+    reward: float
+    # The mean return of each module's agents, if it had any.
+    by_module: dict[str, float]
+
+
+class Fragment(msgspec.Struct, frozen=True, kw_only=True):
+    task: int
+    version: int
+    env_steps: int
+    # By module. One that is frozen or took no step is left out.
+    trails: dict[str, Trails]
+    # Those that ended here, whole, in the order in which they ended.
+    episodes: list[Episode]
 
 
 def encode_fragment(fragment: Fragment) -> bytes:

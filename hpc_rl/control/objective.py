@@ -1,167 +1,176 @@
-"""PPO on fragments that may be stale."""
+"""PPO on fragments that may be stale, for each module on the steps of its own agents."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hpc_rl.algorithms.advantages import generalized_advantages
 from hpc_rl.algorithms.losses import Actions, policy_loss
-from hpc_rl.control.description import DESCRIPTION_FILE, WEIGHTS_FILE, Description
-from hpc_rl.control.fragment import Fragment, decode_fragment
-from hpc_rl.control.modules import ActorCritic
+from hpc_rl.control.description import DESCRIPTION_FILE, WEIGHTS_FILE
+from hpc_rl.control.fragment import Episode, Fragment, decode_fragment
+from hpc_rl.control.modules import ActorCritic, ModuleSet, stored
+from hpc_rl.control.moments import Summary, summary_of
+from hpc_rl.control.returns import RecentReturns
+from hpc_rl.control.steps import Steps, concatenated, no_steps, steps_of
 from hpc_rl.spec.trainer import Trainer
-from hpc_rl.stats import Figures, Mean, Stats
+from hpc_rl.stats import Count, Figures, Mean, Stats, merge
 from hpc_rl.train.objective import Objective, Plan, Share, standardised
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.export import Export, Piece
 
-_RECENT_EPISODES = 100
 
-
-class Steps(NamedTuple):
-    """Every shape begins [steps]."""
-
-    observations: Tensor
-    actions: Tensor
-    behaviour_logprobs: Tensor
-    proximal_logprobs: Tensor
-    advantages: Tensor
-    value_targets: Tensor
-
-
-class Minibatch(NamedTuple):
+class Portion(NamedTuple):
     steps: Steps
-    # How many steps the update has, on all ranks.
+    # How many steps the module has in this update, on all ranks.
     total: float
 
 
-class PpoObjective(Objective[Minibatch]):
-    env_steps: Tensor
-    episodes: Tensor
-    # The newest is last.
-    recent_returns: Tensor
+# Every trained module has a portion, if only an empty one: ZeRO 2 reduces what the loss reached.
+Minibatch = dict[str, Portion]
 
-    def __init__(self, name: str, description: Description, settings: Trainer) -> None:
-        super().__init__({name: ActorCritic(description)})
-        self._name = name
+
+class _Digest(NamedTuple):
+    """What every rank needs to know of a fragment."""
+
+    task: int
+    env_steps: int
+    episodes: list[Episode]
+    # By module: of its observations, and of its discounted sums.
+    summaries: dict[str, tuple[Summary, Summary]]
+
+
+class PpoObjective(Objective[Minibatch]):
+    """`policy` holds the trained modules alone, so DeepSpeed never casts or moves a frozen one."""
+
+    env_steps: Tensor
+
+    def __init__(
+        self, modules: Mapping[str, ActorCritic], settings: Trainer, frozen: Collection[str] = ()
+    ) -> None:
+        super().__init__({})
+        self.module_set = ModuleSet(modules)
+        self._trained = {name: each for name, each in modules.items() if name not in frozen}
+        # A ModuleDict refuses the names of its own methods, such as cpu or train.
+        self.policy._modules.update(self._trained)
         self._settings = settings
         self._policy_loss = policy_loss(settings)
         self.register_buffer("env_steps", torch.tensor(0))
-        self.register_buffer("episodes", torch.tensor(0))
-        self.register_buffer("recent_returns", torch.zeros(_RECENT_EPISODES, dtype=torch.float64))
-
-    @property
-    def _module(self) -> ActorCritic:
-        return cast(ActorCritic, self.policy[self._name])
+        self.recent = RecentReturns()
+        # A lone module's figures are the job's.
+        self._apart = {name: RecentReturns() for name in modules if len(modules) > 1}
+        self.recent_apart = nn.ModuleList(self._apart.values())
 
     def plan(self, share: Share) -> Plan[Minibatch]:
         fragments = [decode_fragment(data) for data in share.groups]
-        self._count(fragments, share.ranks)
-        parts = [self._no_steps(), *map(self._steps_of, fragments)]
-        steps = Steps(*map(torch.cat, zip(*parts, strict=True)))
-        if self._settings.scale_advantages:
-            steps = steps._replace(advantages=standardised(steps.advantages, share.ranks))
-        return Plan(self._updates(steps, fragments, share), {})
+        # First, so that what is published was trained with its statistics. To the loss, the shift
+        # is one more difference between the behaviour policy and the proximal one.
+        self._take_note(fragments, share.ranks)
+        steps = {name: self._steps(name, fragments, share.ranks) for name in self._trained}
+        counts: Stats = {
+            f"{name}/agent_steps": Count(len(each.actions))
+            for name, each in steps.items()
+            if name in self._apart
+        }
+        return Plan(self._updates(steps, fragments, share), counts)
 
     def forward(self, micro_batch: Minibatch) -> tuple[Tensor, Stats]:
-        steps, settings = micro_batch.steps, self._settings
-        logprobs, entropies = self._module.judge(steps.observations, steps.actions)
-        known = steps.proximal_logprobs, steps.behaviour_logprobs, steps.advantages
-        sequences = torch.arange(len(logprobs), device=logprobs.device)
-        policy_losses, stats = self._policy_loss(Actions(logprobs, *known, sequences))
-        value_loss = (self._module.values(steps.observations) - steps.value_targets).square().sum()
-        entropy = entropies.sum()
-        loss = policy_losses.sum() + settings.value_weight * value_loss
-        loss = loss - settings.entropy_weight * entropy
-        stats["value_loss"] = Mean(value_loss.item(), len(logprobs))
-        stats["entropy"] = Mean(entropy.item(), len(logprobs))
-        return loss / micro_batch.total, stats
+        losses, parts = [], []
+        for name, (steps, total) in micro_batch.items():
+            loss, stats = self._loss(self._trained[name], steps)
+            losses.append(loss / total)
+            parts.append(stats)
+            if name in self._apart:
+                parts.append({f"{name}/{key}": each for key, each in stats.items()})
+        return sum(losses[1:], losses[0]), merge(parts)
 
     def filler(self) -> Minibatch:
-        return Minibatch(self._no_steps(), total=1)
+        return {name: Portion(no_steps(module), 1) for name, module in self._trained.items()}
 
     def save(self, folder: Path) -> None:
-        self._module.save(folder / self._name)
+        self.module_set.save(folder)
 
     def export(self) -> Export:
-        state = self._module.state_dict(keep_vars=True)
-
-        def convert(*values: Tensor) -> dict[str, Tensor]:
-            return {name: value.float() for name, value in zip(state, values, strict=True)}
-
-        return Export(
-            [Piece(list(state.values()), convert, f"{self._name}/{WEIGHTS_FILE}")],
-            {f"{self._name}/{DESCRIPTION_FILE}": msgspec.json.encode(self._module.description)},
-        )
+        pieces, files = [], {}
+        for name, module in self.module_set.items():
+            state = module.state_dict(keep_vars=True)
+            convert = partial(_named, list(state))
+            pieces.append(Piece(list(state.values()), convert, f"{name}/{WEIGHTS_FILE}"))
+            files[f"{name}/{DESCRIPTION_FILE}"] = module.description.encode()
+        return Export(pieces, files)
 
     def figures(self, stats: Stats) -> Figures:
-        recent = Mean(float(self.recent_returns.sum()), min(int(self.episodes), _RECENT_EPISODES))
-        counters = {"env_steps": int(self.env_steps), "episodes": int(self.episodes)}
-        return {**super().figures({"reward": recent, **stats}), **counters}
+        rewards = {f"{name}/reward": each.mean() for name, each in self._apart.items()}
+        counters = {"env_steps": int(self.env_steps), "episodes": int(self.recent.episodes)}
+        return {**super().figures({"reward": self.recent.mean(), **rewards, **stats}), **counters}
 
-    def _count(self, fragments: list[Fragment], ranks: Ranks) -> None:
-        mine = [(each.task, each.rewards.size, each.returns) for each in fragments]
-        shares = ranks.gather(mine, list[tuple[int, int, list[float]]])
-        for _, steps, returns in sorted(each for share in shares for each in share):
-            self.env_steps += steps
-            self.episodes += len(returns)
-            known = torch.cat([self.recent_returns, self.recent_returns.new_tensor(returns)])
-            self.recent_returns.copy_(known[-_RECENT_EPISODES:])
+    def _take_note(self, fragments: list[Fragment], ranks: Ranks) -> None:
+        """In the order of tasks, so that the number of ranks makes no difference."""
+        shares = ranks.gather(list(map(_digest, fragments)), list[_Digest])
+        digests = sorted((each for share in shares for each in share), key=lambda each: each.task)
+        for digest in digests:
+            self.env_steps += digest.env_steps
+            for name, (seen, earned) in digest.summaries.items():
+                self._trained[name].seen.add(seen)
+                self._trained[name].earned.add(earned)
+        episodes = [each for digest in digests for each in digest.episodes]
+        self.recent.add([each.reward for each in episodes])
+        for name, recent in self._apart.items():
+            recent.add([each.by_module[name] for each in episodes if name in each.by_module])
 
-    @torch.no_grad()
-    def _steps_of(self, fragment: Fragment) -> Steps:
-        """Values and proximal log-probabilities are the trainer's own, so they are never stale."""
-        observations, actions = self._tensor(fragment.observations), self._tensor(fragment.actions)
-        truncated = self._tensor(fragment.truncated)
-        all_values = self._module.values(observations)
-        values, next_values = all_values[:-1], all_values[1:].clone()
-        next_values[truncated] = self._module.values(self._tensor(fragment.final_observations))
-        advantages = generalized_advantages(
-            self._tensor(fragment.rewards),
-            values,
-            next_values,
-            self._tensor(fragment.terminated),
-            truncated,
-            gamma=self._settings.gamma,
-            lam=self._settings.gae_lambda,
-        )
-        steps = Steps(
-            observations=observations[:-1],
-            actions=actions,
-            behaviour_logprobs=self._tensor(fragment.logprobs),
-            proximal_logprobs=self._module.judge(observations[:-1], actions)[0],
-            advantages=advantages,
-            value_targets=values + advantages,
-        )
-        return Steps(*(column.flatten(0, 1) for column in steps))
+    def _steps(self, name: str, fragments: list[Fragment], ranks: Ranks) -> Steps:
+        module = self._trained[name]
+        trails = (each.trails[name] for each in fragments if name in each.trails)
+        parts = (steps_of(each, module, self._settings) for each in trails)
+        steps = concatenated([no_steps(module), *parts])
+        if self._settings.scale_advantages:
+            return steps._replace(advantages=standardised(steps.advantages, ranks))
+        return steps
 
     def _updates(
-        self, steps: Steps, fragments: list[Fragment], share: Share
+        self, steps: dict[str, Steps], fragments: list[Fragment], share: Share
     ) -> Iterator[list[Minibatch]]:
         """Each fragment is dealt out by its own seed, so that its rank makes no difference."""
         count = self._settings.minibatches
         randoms = [np.random.default_rng([share.seed, each.task]) for each in fragments]
         for _ in range(self._settings.passes):
-            dealt = [
-                random.permutation(fragment.rewards.size) % count
-                for fragment, random in zip(fragments, randoms, strict=True)
-            ]
-            minibatch_of = np.concatenate([np.empty(0, int), *dealt])
-            totals = share.ranks.sum(np.bincount(minibatch_of, minlength=count).tolist())
-            for number, total in enumerate(totals):
-                chosen = self._tensor(np.flatnonzero(minibatch_of == number))
-                yield [Minibatch(Steps(*(column[chosen] for column in steps)), max(total, 1))]
+            minibatches: list[Minibatch] = [{} for _ in range(count)]
+            for name, module in self._trained.items():
+                dealt = [
+                    (random.permutation(len(fragment.trails[name].rewards)) + fragment.task) % count
+                    for fragment, random in zip(fragments, randoms, strict=True)
+                    if name in fragment.trails
+                ]
+                minibatch_of = np.concatenate([np.empty(0, int), *dealt])
+                totals = share.ranks.sum(np.bincount(minibatch_of, minlength=count).tolist())
+                for number, total in enumerate(totals):
+                    rows = module.tensor(np.flatnonzero(minibatch_of == number))
+                    minibatches[number][name] = Portion(steps[name].chosen(rows), max(total, 1))
+            yield from ([minibatch] for minibatch in minibatches)
 
-    def _no_steps(self) -> Steps:
-        spaces = self._module.description.spaces
-        nothing = torch.empty(0, device=self.env_steps.device)
-        actions = nothing.view(0, spaces.actions) if spaces.continuous else nothing.long()
-        return Steps(nothing.view(0, spaces.observations), actions, *[nothing] * 4)
+    def _loss(self, module: ActorCritic, steps: Steps) -> tuple[Tensor, Stats]:
+        """The sum over the steps."""
+        logprobs, entropies, values = module.judge(steps.observations, steps.actions)
+        known = steps.proximal_logprobs, steps.behaviour_logprobs, steps.advantages
+        sequences = torch.arange(len(logprobs), device=logprobs.device)
+        policy_losses, stats = self._policy_loss(Actions(logprobs, *known, sequences))
+        value_loss, entropy = (values - steps.value_targets).square().sum(), entropies.sum()
+        loss = policy_losses.sum() + self._settings.value_weight * value_loss
+        stats["value_loss"] = Mean(value_loss.item(), len(logprobs))
+        stats["entropy"] = Mean(entropy.item(), len(logprobs))
+        return loss - self._settings.entropy_weight * entropy, stats
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, device=self.env_steps.device)
+
+def _digest(fragment: Fragment) -> _Digest:
+    summaries = {
+        name: (summary_of(trails.observations[0]), summary_of(trails.discounted[:, None]))
+        for name, trails in fragment.trails.items()
+    }
+    return _Digest(fragment.task, fragment.env_steps, fragment.episodes, summaries)
+
+
+def _named(names: list[str], *values: Tensor) -> dict[str, Tensor]:
+    return {name: stored(value) for name, value in zip(names, values, strict=True)}

@@ -1,47 +1,107 @@
-"""Acting with a saved module, in numpy: a replica then starts without importing torch."""
+"""Acting with a saved module. An MLP runs in numpy, so that a replica starts without torch."""
 
 import math
+import os
+from collections.abc import Callable, Mapping
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from hpc_rl.control.description import WEIGHTS_FILE, read_description
-
-Array = NDArray[Any]
+from hpc_rl.control.description import (
+    FORBIDDEN_LOGIT,
+    LEAST_VARIANCE,
+    MOST_DEVIATIONS,
+    WEIGHTS_FILE,
+    Description,
+    damaged,
+    read_description,
+    read_file,
+)
+from hpc_rl.control.spaces import Array, Choices, Observation, Spaces, stacked
 
 
 class Policy:
-    """Observations have shape [environments, length]."""
+    def __init__(
+        self, spaces: Spaces, outputs: Callable[[Observation], Array], log_std: Array | float = 0.0
+    ) -> None:
+        self.spaces = spaces
+        self._outputs = outputs
+        self._log_std = log_std
 
-    def __init__(self, folder: Path) -> None:
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], network: str | None = None) -> "Policy":
+        """`network` is the import string of the module's own class, if that has moved."""
+        folder = Path(folder)
         description = read_description(folder)
-        tensors = load((folder / WEIGHTS_FILE).read_bytes())
-        self._layers = [
-            (tensors[f"actor.layers.{number}.weight"].T, tensors[f"actor.layers.{number}.bias"])
-            for number in range(len(description.hidden) + 1)
-        ]
-        self._log_std = tensors["log_std"] if description.spaces.continuous else None
+        spaces = description.spaces
+        if spaces.images or description.shape.network:
+            from hpc_rl.control.modules import ActorCritic
 
-    def best(self, observations: Array) -> Array:
-        """The likeliest actions."""
-        outputs = self._outputs(observations)
-        return outputs.argmax(-1) if self._log_std is None else outputs
+            module = ActorCritic.load(folder, network).for_acting()
+            log_std = 0.0 if module.log_std is None else module.log_std.numpy(force=True)
+            return cls(spaces, module.outputs, log_std)
+        try:
+            tensors = load(read_file(folder, WEIGHTS_FILE))
+            log_std = 0.0 if isinstance(spaces.actions, Choices) else tensors["log_std"]
+            return cls(spaces, _Mlp(description, tensors), log_std)
+        except (SafetensorError, KeyError) as error:
+            raise damaged(folder / WEIGHTS_FILE, repr(error)) from None
 
-    def sample(self, observations: Array, random: np.random.Generator) -> tuple[Array, Array]:
-        """Actions, and their log-probabilities."""
-        outputs = self._outputs(observations)
-        if self._log_std is None:
-            choices = (outputs + random.gumbel(size=outputs.shape)).argmax(-1)
-            chosen = outputs[np.arange(len(choices)), choices]
-            return choices, chosen - np.logaddexp.reduce(outputs, axis=-1)
-        noise = random.standard_normal(outputs.shape, dtype=np.float32)
+    @classmethod
+    def untrained(cls, spaces: Spaces) -> "Policy":
+        """Drawn from, it gives every allowed choice the same chance."""
+        return cls(spaces, lambda batch: np.zeros((len(batch[0]), spaces.actions.outputs)))
+
+    def act(self, observation: Any, random: np.random.Generator | None = None) -> Any:
+        """For one observation as the environment gives it: the likeliest action, or a drawn one."""
+        actions, _ = self.choose(stacked([self.spaces.encode(observation)]), random)
+        return self.spaces.actions.decode(actions)[0]
+
+    def choose(self, batch: Observation, random: np.random.Generator | None) -> tuple[Array, Array]:
+        """Actions as they are trained on, of shape [batch, parts], and their log-probabilities."""
+        outputs = self._outputs(batch)
+        if isinstance(self.spaces.actions, Choices):
+            if mask := self.spaces.mask:
+                outputs = np.where(batch[0][:, mask] != 0, outputs, FORBIDDEN_LOGIT)
+            return _choices(outputs, self.spaces.actions.sizes, random)
+        noise = random.standard_normal(outputs.shape, np.float32) if random else 0 * outputs
         densities = -0.5 * (noise**2 + math.log(2 * math.pi)) - self._log_std
         return outputs + noise * np.exp(self._log_std), densities.sum(-1)
 
-    def _outputs(self, state: Array) -> Array:
+
+def _choices(
+    logits: Array, sizes: list[int], random: np.random.Generator | None
+) -> tuple[Array, Array]:
+    scores = logits + random.gumbel(size=logits.shape) if random else logits
+    rows = np.arange(len(logits))
+    choices, logprobs = np.empty((len(rows), len(sizes)), np.int64), np.zeros(len(rows))
+    for part, (start, end) in enumerate(pairwise([0, *accumulate(sizes)])):
+        choices[:, part] = chosen = scores[:, start:end].argmax(-1)
+        own = logits[:, start:end]
+        logprobs += own[rows, chosen] - np.logaddexp.reduce(own, axis=-1)
+    return choices, logprobs
+
+
+class _Mlp:
+    """It mirrors what `modules.ActorCritic` computes for the actor."""
+
+    def __init__(self, description: Description, tensors: Mapping[str, Array]) -> None:
+        shape = description.shape
+        names = (f"network.actor.layers.{number}" for number in range(len(shape.hidden) + 1))
+        self._layers = [(tensors[f"{name}.weight"].T, tensors[f"{name}.bias"]) for name in names]
+        self._normalizes = shape.normalize_observations
+        self._mean = tensors["seen.mean"]
+        self._deviation = np.sqrt(tensors["seen.variance"] + LEAST_VARIANCE)
+
+    def __call__(self, batch: Observation) -> Array:
+        (state,) = batch
+        if self._normalizes:
+            exact = (state - self._mean) / self._deviation
+            state = exact.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS).astype(np.float32)
         *hidden, (last_weight, last_bias) = self._layers
         for weight, bias in hidden:
             state = np.tanh(state @ weight + bias)

@@ -1,18 +1,23 @@
-"""Stepping environments with a policy."""
+"""Stepping environments with policies."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import closing
-from functools import partial
+from contextlib import ExitStack, closing
 from threading import Event
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from hpc_rl.control.environment import into_space, make_environment, to_vectors
-from hpc_rl.control.fragment import Fragment
+from hpc_rl.control.cast import Cast
+from hpc_rl.control.environment import make_environment
+from hpc_rl.control.fragment import Episode, Fragment
 from hpc_rl.control.policy import Policy
-from hpc_rl.spec.control import Env
+from hpc_rl.control.spaces import stacked
+from hpc_rl.control.stage import Stage, joined
+from hpc_rl.spec.job import Job
+from hpc_rl.stats import Count, Mean, Stats
+
+Policies = Mapping[str, Policy]
 
 # Each use of the job's seed has a stream of its own.
 _RESETS, _ACTIONS, _EVALUATION = range(3)
@@ -21,91 +26,91 @@ _RESETS, _ACTIONS, _EVALUATION = range(3)
 class Runner:
     """Copies of an environment, whose episodes go on from one fragment to the next."""
 
-    def __init__(self, settings: Env, seed: int) -> None:
-        self._settings = settings
-        self._seed = seed
-        self._copies = _Copies(settings, settings.copies)
-        self._observations: np.ndarray | None = None
-        self._returns = np.zeros(settings.copies)
+    def __init__(self, job: Job, cast: Cast) -> None:
+        assert job.env
+        self._job, self._settings, self._cast = job, job.env, cast
+        self._stages: list[Stage] = []
+        self._resources = ExitStack()
 
-    def fragment(self, policy: Policy, version: int, task: int, stop: Event) -> Fragment:
+    def open(self) -> None:
+        """Make the copies, which only fragments need."""
+        for _ in range(self._settings.copies):
+            self._stages.append(self._new_stage(self._resources))
+
+    def fragment(self, policies: Policies, version: int, task: int, stop: Event) -> Fragment:
         # No other replica runs this task, so none shares these streams.
-        random = np.random.default_rng([self._seed, _ACTIONS, task])
-        if self._observations is None:
-            self._observations = self._copies.start([self._seed, _RESETS, task])
-        observations = [self._observations]
-        final_observations = [self._observations[:0]]
-        steps = []
-        returns: list[float] = []
-        for _ in range(self._settings.fragment_steps):
-            _obey(stop)
-            actions, logprobs = policy.sample(self._observations, random)
-            self._observations, rewards, terminated, truncated = self._copies.step(actions)
-            self._returns += rewards
-            if (ended := terminated | truncated).any():
-                final_observations.append(self._observations[truncated])
-                returns += self._returns[ended].tolist()
-                self._returns[ended] = 0
-                self._observations = self._copies.restart(ended)
-            observations.append(self._observations)
-            steps.append((actions, logprobs, rewards, terminated, truncated))
-        actions, logprobs, rewards, terminated, truncated = map(np.stack, zip(*steps, strict=True))
+        random = np.random.default_rng([self._job.seed, _ACTIONS, task])
+        stages, episodes = self._stages, []
+        if not stages[0].waiting:
+            self._start(stages, _RESETS, task)
+        length = self._settings.fragment_steps * stages[0].environment.steps_a_round
+        for _ in range(length):
+            _step(stages, policies, random, stop)
+            for stage in stages:
+                if not stage.waiting:
+                    episodes.append(stage.episode())
+                    stage.reset()
+        trails = defaultdict(list)
+        for trail in (each for stage in stages for each in stage.cut()):
+            trails[trail.module].append(trail)
         return Fragment(
             task=task,
             version=version,
-            observations=np.stack(observations),
-            actions=actions,
-            logprobs=logprobs.astype(np.float32),
-            rewards=rewards.astype(np.float32),
-            terminated=terminated,
-            truncated=truncated,
-            final_observations=np.concatenate(final_observations),
-            returns=returns,
+            env_steps=length * len(stages),
+            trails={name: joined(each) for name, each in trails.items()},
+            episodes=episodes,
         )
 
-    def episode(self, policy: Policy, number: int, stop: Event) -> float:
-        """The return of the likeliest actions, from a start that the number alone decides."""
-        with closing(_Copies(self._settings, 1)) as copy:
-            observations = copy.start([self._seed, _EVALUATION, number])
-            total = 0.0
-            while True:
-                _obey(stop)
-                observations, rewards, terminated, truncated = copy.step(policy.best(observations))
-                total += float(rewards.item())
-                if terminated or truncated:
-                    return total
+    def episode(self, policies: Policies, number: int, stop: Event, draw: bool = False) -> Episode:
+        """From a start that the number alone decides. Unless drawn, actions are the likeliest."""
+        random = np.random.default_rng([self._job.seed, _EVALUATION, number]) if draw else None
+        with ExitStack() as resources:
+            stage = self._new_stage(resources)
+            self._start([stage], _EVALUATION, number)
+            for _ in range(self._job.eval.max_steps):
+                _step([stage], policies, random, stop)
+                stage.cut()
+                if not stage.waiting:
+                    break
+            return stage.episode()
+
+    def stats(self, episode: Episode) -> Stats:
+        """Of an evaluation's episode."""
+        stats: Stats = {"reward": Mean(episode.reward), "count": Count(1)}
+        if len(self._job.modules) > 1:
+            stats |= {f"{name}/reward": Mean(each) for name, each in episode.by_module.items()}
+        return stats
 
     def close(self) -> None:
-        self._copies.close()
+        self._resources.close()
+
+    def _new_stage(self, resources: ExitStack) -> Stage:
+        environment = resources.enter_context(closing(make_environment(self._settings)))
+        trained = {name for name, module in self._job.modules.items() if not module.frozen}
+        return Stage(environment, self._cast, trained, self._job.trainer.gamma)
+
+    def _start(self, stages: Sequence[Stage], stream: int, number: int) -> None:
+        seeds = np.random.SeedSequence([self._job.seed, stream, number]).generate_state(len(stages))
+        for stage, seed in zip(stages, seeds.tolist(), strict=True):
+            stage.reset(seed)
 
 
-class _Copies:
-    """Reset only on request, so that the state in which an episode ended is seen."""
-
-    def __init__(self, settings: Env, count: int) -> None:
-        self._envs = SyncVectorEnv(
-            [partial(make_environment, settings)] * count,
-            copy=False,
-            autoreset_mode=AutoresetMode.DISABLED,
-        )
-        self._vectors = partial(to_vectors, self._envs.single_observation_space)
-
-    def start(self, entropy: Sequence[int]) -> np.ndarray:
-        seeds = np.random.SeedSequence(entropy).generate_state(self._envs.num_envs)
-        return self._vectors(self._envs.reset(seed=seeds.tolist())[0])
-
-    def restart(self, ended: np.ndarray) -> np.ndarray:
-        return self._vectors(self._envs.reset(options={"reset_mask": ended})[0])
-
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        taken = into_space(self._envs.single_action_space, actions)
-        observations, rewards, terminated, truncated, _ = self._envs.step(taken)
-        return self._vectors(observations), rewards, terminated, truncated
-
-    def close(self) -> None:
-        self._envs.close()
-
-
-def _obey(stop: Event) -> None:
+def _step(
+    stages: Sequence[Stage], policies: Policies, random: np.random.Generator | None, stop: Event
+) -> None:
+    """Each policy chooses for its agents in all copies at once."""
     if stop.is_set():
         raise CancelledError
+    waiting = defaultdict(list)
+    for stage in stages:
+        for seat in stage.waiting:
+            waiting[seat.module].append(seat)
+    for name, seats in waiting.items():
+        policy = policies[name]
+        actions, logprobs = policy.choose(stacked([seat.observation for seat in seats]), random)
+        moves = zip(actions, logprobs.tolist(), strict=True)
+        commands = policy.spaces.actions.decode(actions)
+        for seat, move, command in zip(seats, moves, commands, strict=True):
+            seat.move, seat.command = move, command
+    for stage in stages:
+        stage.step()

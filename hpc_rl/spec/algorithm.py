@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hpc_rl.spec.control_checks import check_control
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.layers import Layer
 from hpc_rl.spec.suggest import did_you_mean
@@ -50,11 +51,8 @@ def with_fixed_decay(layer: Layer) -> Layer:
 
 def check_algorithm(job: Job, layer: Layer) -> None:
     trainer = job.trainer
-    if job.family == "control" and trainer.algorithm != "ppo":
-        raise layer.error(
-            "trainer.algorithm",
-            f"trainer.algorithm {trainer.algorithm} can't train a control job. Use ppo.",
-        )
+    if job.family == "control":
+        check_control(job, layer)
     _check_name("trainer.advantage", trainer.advantage, ADVANTAGES, layer)
     _check_name("trainer.loss", trainer.loss, LOSSES, layer)
     _check_schedule(trainer, layer)

@@ -1,21 +1,56 @@
 """The settings of what a control job trains."""
 
+import re
 from typing import Any
 
 from msgspec import field
 
-from hpc_rl.spec.section import ImportString, Positive, Section
+from hpc_rl.errors import BadInput
+from hpc_rl.spec.section import ImportString, LocalPath, Positive, Section
 
 
 class Env(Section, kw_only=True, frozen=True):
     id: ImportString
     kwargs: dict[str, Any] = {}
+    policy_mapping: ImportString | None = None
     copies: Positive = 8
     fragment_steps: Positive = 64
 
 
-class Module(Section, kw_only=True, frozen=True):
+class Shape(Section, kw_only=True, frozen=True):
+    """The settings that are saved with a module."""
+
     hidden: list[Positive] = field(default_factory=lambda: [64, 64])
+    # The channels, kernel and stride of each layer.
+    conv: list[tuple[Positive, Positive, Positive]] = field(
+        default_factory=lambda: [(16, 5, 2), (32, 3, 2), (32, 3, 2)]
+    )
+    network: ImportString | None = None
+    network_kwargs: dict[str, Any] = {}
+    normalize_observations: bool = True
+    normalize_returns: bool = True
+
+
+class Module(Shape, kw_only=True, frozen=True):
+    load_from: LocalPath | None = None
+    frozen: bool = False
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(**{name: getattr(self, name) for name in Shape.__struct_fields__})
+
+
+class WarmStart(Section, kw_only=True, frozen=True):
+    path: LocalPath
+    modules: list[str] | None = None
+
+
+def check_module_name(name: str) -> None:
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise BadInput(
+            f'"{name}" can\'t name a module, whose folder and figures are named after it. '
+            "Use only letters, digits, _ and -, and 64 at most."
+        )
 
 
 # What a control job gets, beneath its file, in place of a language job's defaults.
@@ -33,4 +68,4 @@ CONTROL_DEFAULTS: dict[str, Any] = {
 }
 
 # The keys that a language job refuses.
-CONTROL_ONLY = ["env", "modules", "eval.episodes"]
+CONTROL_ONLY = ["env", "modules", "warm_start", "eval.episodes", "eval.max_steps"]

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.control import Env, Module
+from hpc_rl.spec.control import Env, Module, WarmStart
 from hpc_rl.spec.data import Data as Data
 from hpc_rl.spec.rollout import Rollout, Sampling
 from hpc_rl.spec.section import (
@@ -35,6 +35,7 @@ class Eval(Section, kw_only=True, frozen=True):
     pass_at: list[Positive] = []
     pass_reward: float = 1.0
     episodes: Positive = 10
+    max_steps: Positive = 100_000
     replicas: Natural = 0
     sampling: Sampling | None = None
 
@@ -47,6 +48,7 @@ class Job(Section, kw_only=True, frozen=True):
     data: Data | None = None
     env: Env | None = None
     modules: dict[str, Module] = {}
+    warm_start: WarmStart | None = None
     rollout: Rollout = Rollout()
     trainer: Trainer = Trainer()
     weights: Weights = Weights()

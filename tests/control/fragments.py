@@ -1,27 +1,44 @@
 import numpy as np
+from gymnasium.spaces import Box
 
-from hpc_rl.control.fragment import Fragment, encode_fragment
+from hpc_rl.control.fragment import Episode, Fragment, Trails, encode_fragment
+from hpc_rl.control.modules import ActorCritic
+from hpc_rl.control.objective import PpoObjective
+
+
+def small_objective(settings):
+    """For `random_fragment`, of which only every other one has steps for the second module."""
+    spaces = Box(-np.inf, np.inf, (3,)), Box(-1, 1, (2,))
+    names = ("default", "seldom", "frozen")
+    modules = {name: ActorCritic.build(*spaces, hidden=[8]) for name in names}
+    return PpoObjective(modules, settings, frozen=["frozen"])
 
 
 def random_fragment(task, reward=1.0):
-    """Six steps of two copies, with three inputs and two continuous actions."""
+    """Twelve steps, with three inputs and two continuous actions."""
     random = np.random.default_rng(task)
-    terminated, truncated = random.random((2, 6, 2)) < 0.15
 
     def numbers(*shape):
         return random.standard_normal(shape, dtype=np.float32)
 
+    def trails():
+        return Trails(
+            lengths=random.permutation([1, 2, 3, 6]),
+            terminated=random.random(4) < 0.5,
+            observations=[numbers(16, 3)],
+            actions=numbers(12, 2),
+            logprobs=numbers(12) - 3,
+            rewards=numbers(12) + reward,
+            discounted=3 * numbers(12),
+        )
+
+    # Forty episodes, whose returns bfloat16 could not hold.
+    returns = [1000.125 + 40 * task + number for number in range(40)]
     fragment = Fragment(
         task=task,
         version=0,
-        observations=numbers(7, 2, 3),
-        actions=numbers(6, 2, 2),
-        logprobs=numbers(6, 2) - 3,
-        rewards=numbers(6, 2) + reward,
-        terminated=terminated,
-        truncated=truncated,
-        final_observations=numbers(truncated.sum(), 3),
-        # Forty episodes, whose returns bfloat16 could not hold.
-        returns=[1000.125 + 40 * task + number for number in range(40)],
+        env_steps=12,
+        trails={name: trails() for name in ["default", "seldom"][: 2 - task % 2]},
+        episodes=[Episode(each, {"default": each}) for each in returns],
     )
     return encode_fragment(fragment)

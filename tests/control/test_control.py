@@ -1,3 +1,5 @@
+"""One agent: fragments, advantages, spaces, normalisation and faults."""
+
 import asyncio
 import subprocess
 import sys
@@ -5,126 +7,166 @@ import sys
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 
+from hpc_rl import ActorCritic, Policy
 from hpc_rl.control import actor as actor_module
 from hpc_rl.control import family
 from hpc_rl.control.fragment import decode_fragment
-from hpc_rl.control.policy import Policy
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Task
-from hpc_rl.spec.control import Env, Module
-from hpc_rl.spec.job import Job
-from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import figures_of
-from hpc_rl.train.objective import Share
-from hpc_rl.train.ranks import Ranks
 from tests.control import envs
+from tests.control.rig import PLAIN, Rig, env, trails_of
 
-COUNTER, STEERING = "tests.control.envs:Counter", "tests.control.envs:Steering"
-
-
-class Rig:
-    """A prepared job, with its objective and the weights that it saved."""
-
-    def __init__(self, folder, env_id, modules=("default",), **kwargs):
-        self.job = Job(
-            name="test",
-            run_dir=str(folder),
-            env=Env(id=env_id, kwargs=kwargs, copies=2, fragment_steps=4),
-            modules={name: Module(hidden=[8, 8]) for name in modules},
-            trainer=Trainer(
-                passes=1, minibatches=1, gamma=0.5, gae_lambda=0, scale_advantages=False
-            ),
-        )
-        self.inputs = family.prepare(self.job, folder / "inputs", print)
-        self.objective = family.build_objective(self.job, self.inputs)
-        self.module = self.objective.policy["default"]
-        torch.manual_seed(0)
-        for parameter in self.objective.parameters():
-            torch.nn.init.normal_(parameter, std=0.5)
-        self.weights = folder
-        self.objective.save(folder)
-
-    def serve(self, scenario):
-        async def main():
-            actor = family.build_actor(self.job, self.inputs, 0)
-            try:
-                await actor.start()
-                await actor.load(self.weights, 3)
-                return await scenario(actor)
-            finally:
-                await actor.close()
-
-        return asyncio.run(main())
-
-    def run(self, *tasks):
-        return self.serve(lambda actor: asyncio.gather(*map(actor.run, tasks)))
-
-    def fragments(self, *ids):
-        return [decode_fragment(each.data) for each in self.run(*(Task(id, 0) for id in ids))]
-
-    def steps(self, group):
-        ((minibatch,),) = self.objective.plan(Share([group.data], 3, 0, Ranks())).updates
-        return minibatch.steps
+OWN = {"network": "tests.control.networks:Own"}
+CLASSIC = ["Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"]
 
 
 def test_episodes_go_on_across_fragments_and_no_step_is_spent_on_a_reset(tmp_path):
-    first, second = Rig(tmp_path, COUNTER, end="truncated").fragments(0, 1)
-    assert first.observations[:, 0, 0].tolist() == [0, 1, 2, 3, 4]
-    assert second.observations[:, 0, 0].tolist() == [4, 0, 1, 2, 3]
-    assert second.rewards[:, 0].tolist() == [5, 1, 2, 3]
-    assert second.final_observations.tolist() == [[5], [5]]
-    assert (first.returns, second.returns) == ([], [15, 15])
+    first, second = Rig(tmp_path, env("Counter", end="truncated")).fragments(0, 1)
+    assert trails_of(first.trails["default"]) == [([0, 1, 2, 3, 4], [1, 2, 3, 4], False)] * 2
+    after = [([4, 5], [5], False), ([0, 1, 2, 3], [1, 2, 3], False)]
+    assert trails_of(second.trails["default"]) == after * 2
+    assert (first.episodes, [each.reward for each in second.episodes]) == ([], [15, 15])
 
 
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
-def test_value_targets_look_past_a_truncation_and_a_border_but_not_a_termination(tmp_path, end):
-    rig = Rig(tmp_path, COUNTER, length=3, end=end)
+def test_advantages_look_past_a_truncation_and_a_border_but_not_a_termination(tmp_path, end):
+    trainer = {"gamma": 0.5, "gae_lambda": 0.8}
+    rig = Rig(
+        tmp_path, env("Counter", length=3, end=end), modules={"default": PLAIN}, trainer=trainer
+    )
     (group,) = rig.run(Task(0, 0))
-    value = rig.module.values(torch.arange(4.0)[:, None]).tolist()
+    value = rig.modules["default"]([torch.arange(4.0)[:, None]])[1].tolist()
 
-    targets = rig.steps(group).value_targets[::2].tolist()
-
-    future = value[3] if end == "truncated" else 0
-    expected = [1 + value[1] / 2, 2 + value[2] / 2, 3 + future / 2, 1 + value[1] / 2]
-    assert targets == pytest.approx(expected, abs=1e-5)
-
-
-@pytest.mark.parametrize("env_id", [COUNTER, STEERING, "Pendulum-v1", "FrozenLake-v1"])
-def test_the_replica_and_the_trainer_agree_on_log_probabilities(tmp_path, env_id):
-    rig = Rig(tmp_path, env_id)
-    (group,) = rig.run(Task(0, 0))
     steps = rig.steps(group)
-    torch.testing.assert_close(steps.behaviour_logprobs, steps.proximal_logprobs)
-    assert (group.version, group.cost) == (3, 8)
+
+    future = [value[1], value[2], value[3] if end == "truncated" else 0]
+    a, b, c = (time + 1 + future[time] / 2 - value[time] for time in range(3))
+    expected = [a + 0.4 * b + 0.16 * c, b + 0.4 * c, c, a]
+    assert steps.advantages.tolist() == pytest.approx(expected * 2, abs=1e-5)
+    targets = np.add(expected, [*value[:3], value[0]]).tolist()
+    assert steps.value_targets.tolist() == pytest.approx(targets * 2, abs=1e-5)
 
 
-@pytest.mark.parametrize("env_id", ["Acrobot-v1", STEERING])
-def test_actions_are_drawn_from_the_trainers_distribution(tmp_path, env_id):
-    module = Rig(tmp_path, env_id).module
-    observations = np.ones((20_000, 6), np.float32)
-    actions, _ = Policy(tmp_path / "default").sample(observations, np.random.default_rng(0))
-    logprobs, entropies = module.judge(torch.tensor(observations), torch.tensor(actions))
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        *((name, {}) for name in ["Steering", "Nested", "Switches", "Lamp", "Duel", *CLASSIC]),
+        *((name, {}) for name in ["Blackjack-v1", "FrozenLake-v1"]),
+        ("Counter", PLAIN),
+        ("Pendulum-v1", OWN),
+    ],
+)
+def test_the_replica_and_the_trainer_agree_on_log_probabilities(tmp_path, name, module):
+    rig = Rig(tmp_path, env(name), modules={"default": module})
+    # Training on one group gives the module statistics to normalise by.
+    rig.steps(*rig.run(Task(0, 0)))
+    (fragment,) = rig.fragments(1)
+    trails, module = fragment.trails["default"], rig.modules["default"]
+    acted_on = np.delete(np.arange(len(trails.observations[0])), (trails.lengths + 1).cumsum() - 1)
+    observations = [torch.tensor(each[acted_on]) for each in trails.observations]
+    logprobs = module.judge(observations, torch.tensor(trails.actions)).logprobs
+    torch.testing.assert_close(logprobs, torch.tensor(trails.logprobs), atol=1e-4, rtol=1e-4)
+    assert fragment.version == 3
+
+
+@pytest.mark.parametrize("name", ["Acrobot-v1", "Steering", "Switches"])
+def test_actions_are_drawn_from_the_trainers_distribution(tmp_path, name):
+    module = Rig(tmp_path, env(name)).modules["default"]
+    module.save(tmp_path / "saved")
+    (batch,) = module.description.spaces.blank(20_000)
+    actions, _ = Policy.load(tmp_path / "saved").choose([batch + 1], np.random.default_rng(0))
+    logprobs, entropies, _ = module.judge([torch.tensor(batch + 1)], torch.tensor(actions))
     # Entropy is the mean surprise at a distribution's own draws.
     assert -logprobs.mean().item() == pytest.approx(entropies[0].item(), abs=0.03)
 
 
-def test_discrete_observations_are_one_hot(tmp_path):
-    (fragment,) = Rig(tmp_path, STEERING).fragments(0)
-    assert fragment.observations[:, 0].tolist() == np.eye(6)[:5].tolist()
+def test_nested_observations_become_one_vector_and_images_with_their_channels_first(tmp_path):
+    (fragment,) = Rig(tmp_path, env("Nested")).fragments(0)
+    vectors, images = fragment.trails["default"].observations
+    assert vectors[3].tolist() == [0, 1, 0, 0, 1, 0, 1, 3, 7]
+    assert (images.dtype, images.shape[1:]) == (np.uint8, (3, 5, 7))
+    assert images[3, 1, 4, 6] == images[3].sum() == 150
+
+
+def test_continuous_actions_span_their_bounds_where_they_have_any():
+    space = Box(np.float32([0, -np.inf, 2]), np.float32([100, np.inf, np.inf]))
+    actions = ActorCritic.build(space, space).description.spaces.actions
+    taken = actions.decode(np.array([[-1, -7, 0], [0.5, 7, 3], [4, 0, 0]]))
+    assert np.array(taken).tolist() == [[0, -7, 2], [75, 7, 3], [100, 0, 2]]
+
+
+def test_statistics_are_those_of_all_replicas_and_steps_together(tmp_path):
+    rig = Rig(tmp_path, env("Pendulum-v1"), trainer={"gamma": 0.5, "gae_lambda": 0})
+    # Each call of `run` has a replica of its own.
+    groups = [rig.run(Task(task, 0))[0] for task in range(3)]
+    rig.updates(*groups[:2])
+    steps, module = rig.steps(groups[2]), rig.modules["default"]
+
+    made = [decode_fragment(group.data).trails["default"] for group in groups]
+    seen = np.concatenate([each.observations[0] for each in made]).astype(float)
+    assert module.seen.mean.tolist() == pytest.approx(seen.mean(0))
+    assert module.seen.variance.tolist() == pytest.approx(seen.var(0))
+    rewards = np.concatenate([each.rewards for each in made]).reshape(6, 4)
+    deviation = (rewards @ np.triu(2.0 ** np.subtract.outer(range(4), range(4)))).std()
+    ahead = module([steps.observations[0][1:4]])[1]
+    scaled = (steps.value_targets[:3] - ahead / 2).tolist()
+    assert scaled == pytest.approx(rewards[4, :3] / deviation, rel=1e-3, abs=1e-4)
+
+
+def test_one_hot_and_binary_inputs_are_not_normalised(tmp_path):
+    rig = Rig(tmp_path, env("Nested"))
+    rig.steps(*rig.run(Task(0, 0)))
+    assert rig.modules["default"].seen.mean.tolist() == [0] * 7 + [2, 7]
+    assert rig.modules["default"].seen.variance.tolist() == [1] * 7 + [2, 0]
+
+
+def test_a_stale_step_counts_by_its_importance_weight_up_to_the_cap(tmp_path):
+    rig = Rig(tmp_path, env("Counter"), modules={"default": PLAIN}, trainer={"value_weight": 0})
+    (group,) = rig.run(Task(0, 0))
+    for parameter in rig.objective.parameters():
+        torch.nn.init.normal_(parameter)
+    (minibatch,) = rig.updates(group)
+    steps, trails = minibatch["default"].steps, decode_fragment(group.data).trails["default"]
+    now = rig.modules["default"].judge(steps.observations, steps.actions).logprobs
+    weights = (now - torch.tensor(trails.logprobs)).exp()
+    assert (weights - 1).abs().max() > 0.3
+    expected = -(weights.clamp(max=2) * steps.advantages).mean()
+    torch.testing.assert_close(rig.objective(minibatch)[0], expected)
+
+
+def test_the_cnn_learns_to_see(tmp_path):
+    rig = Rig(tmp_path, env("Lamp") | {"copies": 8, "fragment_steps": 8}, trainer={"passes": 4})
+    rig.objective = family.build_objective(rig.job, rig.inputs)
+    rig.modules = rig.objective.module_set
+    adam = torch.optim.Adam(rig.objective.parameters(), 1e-3)
+    for task in range(10):
+        for minibatch in rig.updates(*rig.run(Task(task, 0))):
+            adam.zero_grad()
+            rig.objective(minibatch)[0].backward()
+            adam.step()
+    episodes = rig.run(*(Task(0, number, eval_step=0) for number in range(40)))
+    assert sum(figures_of(each.stats)["reward"] for each in episodes) >= 36
+
+
+def test_a_rank_without_steps_reaches_every_parameter_of_a_users_network(tmp_path):
+    objective = Rig(tmp_path, env("Pendulum-v1"), modules={"cpu": OWN}).objective
+    objective(objective.filler())[0].backward()
+    assert {each.grad.abs().sum().item() for each in objective.parameters()} == {0}
 
 
 def test_replicas_share_no_random_stream_and_a_seed_repeats(tmp_path):
-    rig = Rig(tmp_path, "Pendulum-v1")
-    (first,), (again,), (other,) = rig.fragments(0), rig.fragments(0), rig.fragments(1)
+    rig = Rig(tmp_path, env("Pendulum-v1"))
+    first, again, other = (rig.fragments(task)[0].trails["default"] for task in (0, 0, 1))
     assert np.array_equal(first.actions, again.actions)
-    starts = np.concatenate([first.observations[0], other.observations[0]])
-    assert len(np.unique(starts, axis=0)) == 4
+    assert len({seen[0] for each in (first, other) for seen, _, _ in trails_of(each)}) == 4
     assert not np.allclose(first.logprobs, other.logprobs)
 
 
 def test_an_evaluation_is_one_episode_and_leaves_training_episodes_alone(tmp_path):
-    rig = Rig(tmp_path, COUNTER)
+    rig = Rig(tmp_path, env("Counter"))
     _, evaluation, after = rig.run(Task(0, 0), Task(0, 0, eval_step=3), Task(1, 0))
     assert figures_of(evaluation.stats) == {"reward": 15, "count": 1}
     assert (rig.inputs.eval_items, rig.inputs.train_items) == (10, None)
@@ -132,15 +174,20 @@ def test_an_evaluation_is_one_episode_and_leaves_training_episodes_alone(tmp_pat
     assert (described["returns"], described["reward"], described["version"]) == ([15, 15], 22, 3)
 
 
+def test_an_evaluation_cuts_an_endless_episode_short(tmp_path):
+    rig = Rig(tmp_path, env("Counter", length=-1), eval={"max_steps": 10})
+    assert figures_of(rig.run(Task(0, 0, eval_step=0))[0].stats)["reward"] == 55
+
+
 def test_an_environment_that_raises_breaks_the_actor_with_its_exception(tmp_path):
     with pytest.raises(ActorBroken, match="the simulator fell over") as caught:
-        Rig(tmp_path, COUNTER, length=2, end="raise").fragments(0)
+        Rig(tmp_path, env("Counter", length=2, end="raise")).fragments(0)
     assert isinstance(caught.value.__cause__, KeyError)
 
 
 def test_a_reward_that_is_not_a_number_never_reaches_a_group(tmp_path):
     with pytest.raises(ContractError, match="a reward that is NaN"):
-        Rig(tmp_path, COUNTER, length=2, end="nan").fragments(0)
+        Rig(tmp_path, env("Counter", length=2, end="nan")).fragments(0)
 
 
 def test_cancelling_an_endless_episode_frees_the_replica(tmp_path):
@@ -149,7 +196,10 @@ def test_cancelling_an_endless_episode_frees_the_replica(tmp_path):
             await asyncio.wait_for(actor.run(Task(0, 0, eval_step=0)), 0.1)
         return await actor.run(Task(0, 0))
 
-    assert Rig(tmp_path, COUNTER, length=-1).serve(scenario).cost == 8
+    assert (
+        Rig(tmp_path, env("Counter", length=-1), eval={"max_steps": 10**12}).serve(scenario).cost
+        == 8
+    )
 
 
 def test_a_hung_environment_blocks_no_event_loop_and_breaks_the_actor(tmp_path, monkeypatch):
@@ -164,30 +214,52 @@ def test_a_hung_environment_blocks_no_event_loop_and_breaks_the_actor(tmp_path, 
 
     try:
         with pytest.raises(ActorBroken, match="hangs"):
-            Rig(tmp_path, COUNTER, length=2, end="hang").serve(scenario)
+            Rig(tmp_path, env("Counter", length=2, end="hang")).serve(scenario)
     finally:
         envs.released.set()
 
 
 @pytest.mark.parametrize(
-    ("env_id", "more", "message"),
+    ("environment", "more", "message"),
     [
-        ("CartPol-v1", {}, "Did you mean CartPole-v1"),
-        ("CartPole-v7", {}, "Did you mean CartPole-v"),
-        ("CartPole-v1", {"colour": "red"}, r"(?s)env\.kwargs.*colour"),
-        ("tests.control.envs:Countr", {}, "Did you mean Counter"),
-        ("tests.control.envs:nothing", {}, "gives a NoneType"),
-        ("tests.control.envs:Nested", {}, "observes Dict.*FlattenObservation"),
-        ("tests.control.envs:Buttons", {}, "acts in MultiDiscrete"),
-        ("CartPole-v1", {"modules": ["a", "b"]}, "modules names a, b"),
-        ("CartPole-v1", {"modules": ["../a"]}, "only letters"),
+        (env("CartPol-v1"), {}, "Did you mean CartPole-v1"),
+        (env("CartPole-v7"), {}, "Did you mean CartPole-v"),
+        (env("CartPole-v1", colour="red"), {}, r"(?s)env\.kwargs.*colour"),
+        (env("Countr"), {}, "Did you mean Counter"),
+        (env("nothing"), {}, "gives a NoneType"),
+        (env("Worded"), {}, "observes Text.*TransformObservation"),
+        (env("Typing"), {}, "acts in Text"),
+        (env("Misshapen"), {}, "first observation .* does not fit its space"),
+        (env("Counter"), {"modules": {"a": {}, "b": {}}}, "modules names a, b"),
+        (env("Counter"), {"modules": {"../a": {}}}, "job.yaml:1: .* only letters"),
+        (env("Counter"), {"modules": {"a": {"frozen": True}}}, "Every module is frozen"),
+        (env("Counter"), {"modules": {"a": OWN | {"hidden": [3]}}}, "hidden does nothing with"),
+        (env("Counter"), {"modules": {"a": {"network": "os:getcwd"}}}, "not a subclass"),
+        (env("Counter"), {"modules": {"a": OWN | {"network_kwargs": {"depth": 2}}}}, "'depth'"),
+        (
+            env("Counter"),
+            {"modules": {"a": {"network": "tests.control.networks:Narrow"}}},
+            r"shape \[2, 1\] for a batch of 2, not \[2, 2\]",
+        ),
+        (env("Counter"), {"trainer": {"zero": 3}}, "trainer.zero"),
     ],
 )
-def test_a_job_that_cannot_train_is_refused_with_the_mend(tmp_path, env_id, more, message):
+def test_a_job_that_cannot_train_is_refused_with_the_mend(tmp_path, environment, more, message):
     with pytest.raises(BadInput, match=message):
-        Rig(tmp_path, env_id, **more)
+        Rig(tmp_path, environment, **more)
 
 
-def test_preparing_and_acting_import_no_torch():
-    code = "import sys, hpc_rl.control.prepare, hpc_rl.control.actor; print(*sys.modules)"
-    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+ACTING = """
+import pathlib, sys
+from hpc_rl import Policy, load_job
+from hpc_rl.control import actor, family
+family.prepare(load_job("job.yaml"), pathlib.Path("again"), print)
+assert Policy.load("weights/default").act([0, 0, 0, 0]) in (0, 1)
+assert not {"torch", "pettingzoo"} & set(sys.modules)
+"""
+
+
+def test_preparing_and_acting_with_an_mlp_import_no_torch(tmp_path):
+    rig = Rig(tmp_path, env("CartPole-v1"))
+    rig.modules.save(rig.weights)
+    subprocess.run([sys.executable, "-c", ACTING], cwd=tmp_path, check=True)

@@ -1,0 +1,93 @@
+"""Gymnasium's spaces as ours, which a saved module can hold."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
+from msgspec.structs import replace
+
+from hpc_rl.control.spaces import Amounts, Choices, Image, Numbers, OneHot, Spaces
+from hpc_rl.errors import BadInput
+
+# The least height and width at which an array that does not hold bytes is taken for an image.
+_LEAST_SIDE = 16
+
+
+def spaces_of(observation_space: Space[Any], action_space: Space[Any]) -> Spaces:
+    parts = list(_parts(observation_space, []))
+    vector = [part for part in parts if not isinstance(part, Image)]
+    actions, offset = _actions(action_space), 0
+    for number, part in enumerate(vector):
+        if part.path == ["action_mask"] and isinstance(actions, Choices):
+            if not isinstance(part, Numbers) or part.size != actions.outputs:
+                raise BadInput(
+                    f"The observation's action_mask does not fit the actions {action_space}. "
+                    f"Make it a Box of {actions.outputs} zeros and ones, or rename it."
+                )
+            vector[number], actions = replace(part, binary=True), replace(actions, mask_at=offset)
+        offset += part.size
+    return Spaces(vector, [part for part in parts if isinstance(part, Image)], actions)
+
+
+def _parts(space: Space[Any], path: list[str | int]) -> Iterator[Numbers | OneHot | Image]:
+    match space:
+        case Dict() if space.spaces and all(isinstance(key, str | int) for key in space.spaces):
+            for key, inner in space.spaces.items():
+                yield from _parts(inner, [*path, key])
+        case Tuple() if space.spaces:
+            for position, inner in enumerate(space.spaces):
+                yield from _parts(inner, [*path, position])
+        case Discrete() | MultiDiscrete():
+            yield OneHot(path, *_sizes_and_starts(space))
+        case MultiBinary():
+            yield Numbers(path, math.prod(space.shape), binary=True)
+        case Box():
+            whole = np.dtype(space.dtype).kind != "f"
+            binary = whole and bool((space.low >= 0).all() and (space.high <= 1).all())
+            yield _image(space, path) or Numbers(path, math.prod(space.shape), binary)
+        case _:
+            raise BadInput(
+                f"The environment observes {space}, but only Box, Discrete, MultiDiscrete and "
+                "MultiBinary can be trained on, alone or in a Dict or Tuple. "
+                "Name a factory that wraps it in gymnasium.wrappers.TransformObservation."
+            )
+
+
+def _image(space: Box, path: list[str | int]) -> Image | None:
+    holds_bytes = space.dtype == "uint8" and bool((space.high == 255).all())
+    dtype = "uint8" if holds_bytes else "float32"
+    match space.shape:
+        case (height, width) if holds_bytes:
+            return Image(path, (1, height, width), False, dtype)
+        case (first, middle, last):
+            channels_last = last < first
+            shape = (last, first, middle) if channels_last else (first, middle, last)
+            if holds_bytes or min(shape[1:]) >= _LEAST_SIDE:
+                return Image(path, shape, channels_last, dtype)
+    return None
+
+
+def _actions(space: Space[Any]) -> Choices | Amounts:
+    shape, dtype = list(space.shape or ()), np.dtype(space.dtype)
+    match space:
+        case Discrete() | MultiDiscrete():
+            return Choices(shape, dtype.name, *_sizes_and_starts(space))
+        case MultiBinary():
+            return Choices(shape, dtype.name, [2] * math.prod(shape), [0] * math.prod(shape))
+        case Box() if dtype.kind == "f":
+            # JSON has no infinity.
+            most = float(np.finfo(np.float32).max)
+            low, high = (each.astype(float).clip(-most, most) for each in (space.low, space.high))
+            return Amounts(shape, dtype.name, low.ravel().tolist(), high.ravel().tolist())
+    raise BadInput(
+        f"The environment acts in {space}, but only Discrete, MultiDiscrete, MultiBinary and a Box "
+        "of floats can be trained. Name a factory that wraps it in "
+        "gymnasium.wrappers.TransformAction."
+    )
+
+
+def _sizes_and_starts(space: Discrete[Any] | MultiDiscrete) -> tuple[list[int], list[int]]:
+    sizes = space.n if isinstance(space, Discrete) else space.nvec
+    return np.ravel(sizes).tolist(), np.ravel(space.start).tolist()

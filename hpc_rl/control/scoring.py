@@ -1,0 +1,57 @@
+"""`hpc-rl eval`: the episodes of saved modules, played in this process."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from threading import Event
+
+from hpc_rl.control.blame import as_bad_input
+from hpc_rl.control.cast import cast_for
+from hpc_rl.control.policy import Policy
+from hpc_rl.control.runner import Runner
+from hpc_rl.control.spaces import Spaces
+from hpc_rl.control.starts import Source, blaming, fitting, source_in, source_of, write_start
+from hpc_rl.fs.atomic import is_listed
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.spec.job import Job
+from hpc_rl.stats import Figures, figures_of, merge
+
+
+def score(
+    job: Job, weights: Path | None, count: int | None, show: Callable[[str], None]
+) -> tuple[list[Figures], Figures]:
+    """The figures of each episode and of all. A run of the job evaluates on the same ones."""
+    assert job.env
+    cast, policies = cast_for(job), {}
+    for name, source in _sources(job, weights).items():
+        show(f"{name}: {source.folder if source else 'fresh weights'}")
+        policies[name] = _policy(job, name, cast.spaces[name], source)
+    runner, numbers = Runner(job, cast), range(count or job.eval.episodes)
+    with as_bad_input(f"An episode of {job.env.id} failed."):
+        episodes = [runner.episode(policies, number, Event()) for number in numbers]
+    parts = [runner.stats(episode) for episode in episodes]
+    rewards = ({name: each for name, each in part.items() if name != "count"} for part in parts)
+    return list(map(figures_of, rewards)), figures_of(merge(parts))
+
+
+def _sources(job: Job, weights: Path | None) -> dict[str, Source | None]:
+    """`weights`, or else those that the job starts from, or else those that its run ended with."""
+    saved = Source("--weights", weights) if weights else None
+    if not saved:
+        starts = {name: source_of(job, name) for name in job.modules}
+        final = RunDir(job.run_dir).final
+        if any(starts.values()) or not is_listed(final):
+            return starts
+        saved = Source("run_dir", final)
+    mend = "Name a set with all the job's modules in --weights."
+    return {name: source_in(saved, name, mend) for name in job.modules}
+
+
+def _policy(job: Job, name: str, spaces: Spaces, source: Source | None) -> Policy:
+    if not source:
+        with tempfile.TemporaryDirectory(prefix="hpc-rl-eval-") as folder:
+            write_start(job, name, spaces, None, Path(folder))
+            return Policy.load(folder)
+    fitting(source, name, spaces)
+    with blaming(source), as_bad_input(f"The network of {source.folder} failed."):
+        return Policy.load(source.folder, job.modules[name].network)

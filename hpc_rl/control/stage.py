@@ -1,0 +1,128 @@
+"""One copy of an environment, played episode after episode, and what its agents did there."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hpc_rl.control.cast import Cast
+from hpc_rl.control.environment import Agent, Environment, Turn
+from hpc_rl.control.fragment import Episode, Trails
+from hpc_rl.control.spaces import Array, Observation, Spaces, stacked
+from hpc_rl.rollout.actor import ContractError
+
+
+@dataclass(slots=True)
+class Trail:
+    module: str
+    # One more than it has steps.
+    observations: list[Observation]
+    # The action, its log-probability, the reward and the discounted sum so far.
+    steps: list[tuple[Array, float, float, float]] = field(default_factory=list)
+    terminated: bool = False
+
+
+@dataclass(slots=True)
+class Seat:
+    """One agent's place."""
+
+    agent: Agent
+    module: str
+    spaces: Spaces
+    observation: Observation = ()
+    # What it is about to do, as the environment takes it.
+    command: Any = None
+    # Its last action and that one's log-probability, until it learns what came of it.
+    move: tuple[Array, float] | None = None
+    trail: Trail | None = None
+    discounted: float = 0.0
+
+
+class Stage:
+    def __init__(
+        self, environment: Environment, cast: Cast, trained: Collection[str], gamma: float
+    ) -> None:
+        self.environment = environment
+        # Those that are to act now.
+        self.waiting: list[Seat] = []
+        self._seats = {
+            agent: Seat(agent, module, cast.spaces[module])
+            for agent, module in zip(environment.agents, cast.modules, strict=True)
+        }
+        self._trained = trained
+        self._gamma = gamma
+        self._returns: dict[Agent, float] = defaultdict(float)
+        self._trails: list[Trail] = []
+
+    def reset(self, seed: int | None = None) -> None:
+        self._returns.clear()
+        for seat in self._seats.values():
+            seat.move, seat.trail, seat.discounted = None, None, 0.0
+        self._hear(self.environment.reset(seed))
+        if not self.waiting:
+            raise ContractError("The environment has no agent after a reset. Give it at least one.")
+
+    def step(self) -> None:
+        """Once each waiting seat has its command. If none waits afterwards, the episode is over."""
+        self._hear(self.environment.step({seat.agent: seat.command for seat in self.waiting}))
+
+    def episode(self) -> Episode:
+        """The one that is being played, so far."""
+        returns = defaultdict(list)
+        for agent, total in self._returns.items():
+            returns[self._seats[agent].module].append(total)
+        counted = [name for name in returns if name in self._trained] or returns
+        reward = _mean([total for name in counted for total in returns[name]])
+        return Episode(reward, {name: _mean(totals) for name, totals in returns.items()})
+
+    def cut(self) -> list[Trail]:
+        """Hand over the trails. The episode goes on, in new ones.
+
+        Where agents take turns, a move may still await its outcome. It is left out, since in the
+        next fragment it would be older than that fragment's version.
+        """
+        trails, self._trails = self._trails, []
+        for seat in self._seats.values():
+            seat.move = seat.trail = None
+        return trails
+
+    def _hear(self, turns: list[Turn]) -> None:
+        self.waiting = []
+        for agent, observation, reward, terminated, truncated in turns:
+            seat, reward = self._seats[agent], float(reward)
+            self._returns[agent] += reward
+            seat.discounted = self._gamma * seat.discounted + reward
+            before = seat.observation
+            if not terminated:
+                seat.observation = seat.spaces.encode(observation)
+            if seat.move and seat.module in self._trained:
+                if not seat.trail:
+                    seat.trail = Trail(seat.module, [before])
+                    self._trails.append(seat.trail)
+                seat.trail.observations.append(seat.observation)
+                seat.trail.steps.append((*seat.move, reward, seat.discounted))
+                seat.trail.terminated = bool(terminated)
+            if terminated or truncated:
+                seat.move, seat.trail, seat.discounted = None, None, 0.0
+            else:
+                self.waiting.append(seat)
+
+
+def joined(trails: Sequence[Trail]) -> Trails:
+    actions, *numbers = zip(*(step for trail in trails for step in trail.steps), strict=True)
+    logprobs, rewards, discounted = np.array(numbers, np.float32)
+    return Trails(
+        lengths=np.array([len(trail.steps) for trail in trails]),
+        terminated=np.array([trail.terminated for trail in trails]),
+        observations=list(stacked([each for trail in trails for each in trail.observations])),
+        actions=np.array(actions),
+        logprobs=logprobs,
+        rewards=rewards,
+        discounted=discounted,
+    )
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)

@@ -1,0 +1,112 @@
+"""Several agents, and the modules that play them."""
+
+import pytest
+import torch
+from pettingzoo.test import parallel_api_test
+
+from hpc_rl.control.envs import multi_cartpole
+from hpc_rl.errors import BadInput
+from hpc_rl.rollout.actor import Task
+from hpc_rl.stats import figures_of
+from tests.control.rig import MULTI_CARTPOLE, Rig, env, trails_of
+from tests.control.starts import SHAPES
+
+
+def mapped(environment, mapping):
+    return environment | {"policy_mapping": f"tests.control.envs:{mapping}", "copies": 1}
+
+
+def test_the_built_in_cartpole_obeys_pettingzoo():
+    parallel_api_test(multi_cartpole(agents=3), num_cycles=100)
+    first, again = (multi_cartpole().reset(seed=1)[0] for _ in range(2))
+    assert first["agent_0"].tolist() == again["agent_0"].tolist() != first["agent_1"].tolist()
+
+
+def test_a_mapping_sends_each_agent_to_a_module_with_its_own_shape(tmp_path):
+    backwards = dict(reversed(SHAPES.items()))
+    rig = Rig(tmp_path, mapped(env("Relay", widths=[1, 2, 3]), "by_index"), modules=backwards)
+    shapes = {name: each.network.actor.layers[0].weight.shape for name, each in rig.modules.items()}
+    assert shapes == {"policy_0": (32, 1), "policy_1": (64, 2), "policy_2": (96, 3)}
+    (fragment,) = rig.fragments(0)
+    assert fragment.episodes[0].by_module == {"policy_0": 2, "policy_1": 4, "policy_2": 12}
+
+
+def test_agents_join_and_end_at_different_times(tmp_path):
+    rig = Rig(tmp_path, env("Relay") | {"copies": 1, "fragment_steps": 5}, modules=SHAPES)
+    (fragment,) = rig.fragments(0)
+    assert {name: trails_of(each) for name, each in fragment.trails.items()} == {
+        "policy_0": [([0, 1, 1], [1, 1], True), ([0, 1], [1], False)],
+        "policy_1": [([1, 2, 2], [2, 2], True)],
+        "policy_2": [([0, 1, 2, 3, 4], [3, 3, 3, 3], False), ([0, 1], [3], False)],
+    }
+    assert ([each.reward for each in fragment.episodes], fragment.env_steps) == ([6], 5)
+
+
+def test_one_module_serves_every_agent(tmp_path):
+    (fragment,) = Rig(tmp_path, env("Relay") | {"copies": 1}).fragments(0)
+    assert sorted(fragment.trails["default"].rewards) == [1, 1, 2, 2, 3, 3, 3, 3]
+
+
+def test_in_turns_a_move_gets_what_came_before_the_next_and_none_crosses_a_border(tmp_path):
+    environment = env("Duel") | {"copies": 1, "fragment_steps": 2}
+    early, late = Rig(tmp_path, environment, modules={"a": {}, "b": {}}).fragments(0, 1)
+    # After four moves, the outcome of the fourth is open. It then loses the game.
+    assert trails_of(early.trails["a"]) == [([0, 2, 4], [0, 0], False)]
+    assert trails_of(early.trails["b"]) == [([1, 3], [0], False)]
+    assert trails_of(late.trails["a"]) == [([4, 4], [1], True), ([0, 2], [0], False)]
+    assert trails_of(late.trails["b"]) == [([1, 3], [0], False)]
+    assert [each.by_module for each in late.episodes] == [{"a": 1, "b": -1}]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["classic/tictactoe-v3", "mpe2.simple_spread_v4:env", "mpe2.simple_spread_v4:parallel_env"],
+)
+def test_every_step_of_a_published_environment_is_trained_on_but_the_open_ones(tmp_path, name):
+    rig = Rig(tmp_path, env(name) | {"fragment_steps": 30})
+    (group,) = rig.run(Task(0, 0))
+    agents = 2 if "tictactoe" in name else 3
+    open_moves = 0 if "parallel" in name else 2 * (agents - 1)
+    assert 0 <= 2 * 30 * agents - len(rig.steps(group).actions) <= open_moves
+    if agents == 2:
+        # An illegal move would cost its maker 1, and earn the other nothing.
+        assert {each.reward for each in rig.fragments(0)[0].episodes} == {0}
+
+
+def test_a_frozen_module_acts_but_is_neither_trained_nor_counted_in_the_reward(tmp_path):
+    modules = {"even": {}, "odd": {"frozen": True}}
+    rig = Rig(tmp_path, mapped(env("Relay"), "odd_or_even"), modules=modules)
+    group, evaluation = rig.run(Task(0, 0), Task(0, 0, eval_step=0))
+    (minibatch,) = rig.updates(group)
+    assert list(minibatch) == list(rig.objective.policy) == ["even"]
+    rewards = {"reward": 7, "even/reward": 7, "odd/reward": 4}
+    assert figures_of(evaluation.stats) == rewards | {"count": 1}
+    assert rig.objective.figures({}) == rewards | {"env_steps": 4, "episodes": 1}
+
+
+def test_each_module_learns_from_its_own_steps_alone(tmp_path):
+    rig = Rig(tmp_path, env("Relay"), modules=SHAPES)
+    (minibatch,) = rig.updates(*rig.run(Task(0, 0)))
+    parameters = list(rig.modules["policy_1"].parameters())
+    loss, stats = rig.objective(minibatch)
+    alone, _ = rig.objective({"policy_1": minibatch["policy_1"]})
+    together = torch.autograd.grad(loss, parameters)
+    torch.testing.assert_close(together, torch.autograd.grad(alone, parameters))
+    assert [stats[f"{name}/entropy"].weight for name in SHAPES] == [4, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("environment", "modules", "message"),
+    [
+        (env("Relay"), ["a", "b"], "has 3 agent.*env.policy_mapping"),
+        (env("Relay", widths=[1, 1, 2]), ["a"], r"can't play both 0 \(1 inputs.* 2 \(2 inputs"),
+        (mapped(env("Relay"), "by_index"), ["policy_0"], "agent 1 to 'policy_1', which is not"),
+        (mapped(env("Relay"), "odd_or_even"), ["odd", "even", "c"], "sends no agent to c"),
+        (mapped(env("Duel"), "odd_or_even"), ["odd"], "(?s)on the agent 'first'.*agent % 2"),
+        (mapped(env("Duel"), "hanging"), ["a"], "is not a function"),
+        (env(MULTI_CARTPOLE, agents=0), ["a"], "env.kwargs.agents is 0"),
+    ],
+)
+def test_agents_and_modules_that_do_not_match_are_refused(tmp_path, environment, modules, message):
+    with pytest.raises(BadInput, match=message):
+        Rig(tmp_path, environment, modules={name: {} for name in modules})
