@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hpc_rl.cluster.executor import LIVE, Sighting
-from hpc_rl.cluster.resources import replica_count
+from hpc_rl.cluster.resources import replica_count, rollout_slots
 from hpc_rl.rundir.state import TRAINER, Ending, Farewell, Slot, State, Trouble
 
 Seen = Mapping[str, Sighting]
@@ -16,6 +16,7 @@ class Needs(NamedTuple):
     trainer: bool = False
     # A second trainer job, queued behind the one that runs. It starts however that one ends.
     successor: bool = False
+    # The first replica of each job that is missing.
     replicas: tuple[int, ...] = ()
 
 
@@ -43,8 +44,12 @@ def needs(state: State, seen: Seen, queues: bool) -> Needs:
     if state.ending:
         return Needs()
     trainers = [seen[job_id].phase for job_id, slot in state.jobs.items() if slot == TRAINER]
-    settled = {*state.jobs.values(), *(trouble.slot for trouble in state.troubles if trouble.final)}
-    missing = tuple(slot.index for slot in _replica_slots(state) if slot not in settled)
+    filled, wanted = set(state.jobs.values()), wanted_replicas(state)
+    missing = tuple(
+        slot.index
+        for slot in rollout_slots(state.job)
+        if slot not in filled and not wanted.isdisjoint(slot.replicas)
+    )
     return Needs(
         trainer=not trainers and not state.attached,
         successor=queues and trainers == ["running"],
@@ -57,9 +62,13 @@ def head_trainer(state: State) -> str | None:
     return next((job_id for job_id, slot in state.jobs.items() if slot == TRAINER), None)
 
 
-def expected_replicas(state: State) -> int:
+def wanted_replicas(state: State) -> set[int]:
     """All but those that have failed for good, or were cancelled."""
-    return replica_count(state.job) - sum(bool(trouble.final) for trouble in state.troubles)
+    return set(range(replica_count(state.job))) - _given_up(state).keys()
+
+
+def expected_replicas(state: State) -> int:
+    return len(wanted_replicas(state))
 
 
 def trouble_of(state: State, slot: Slot) -> Trouble:
@@ -67,61 +76,71 @@ def trouble_of(state: State, slot: Slot) -> Trouble:
 
 
 def forgiven(state: State, slot: Slot) -> State:
-    """The slot's job has made progress, so its earlier crashes were not a bug that stops it."""
-    if not (trouble_of(state, slot).crashes or state.missed):
+    """The trainer or a replica has made progress, so its crashes were not a bug that stops it."""
+
+    def is_its(other: Slot) -> bool:
+        return other.role == slot.role and other.index <= slot.index < other.index + other.room
+
+    troubles = [trouble for trouble in state.troubles if trouble.final or not is_its(trouble.slot)]
+    if troubles == state.troubles and not state.missed:
         return state
-    troubles = [trouble for trouble in state.troubles if trouble.slot != slot or trouble.final]
     return replace(state, missed=0, troubles=troubles)
+
+
+def after_fault(state: State, slot: Slot, how: str, farewell: Farewell | None) -> State:
+    """The slot's job or process has crashed or given up. `how` says how it ended."""
+    crashes, subject = trouble_of(state, slot).crashes, str(slot).capitalize()
+    if farewell and farewell.cause == "gave up":
+        reason = f"{subject} gave up:\n{farewell.reason}"
+        return _with(state, Trouble(slot, crashes, reason, "failed"))
+    job = state.job
+    allowed = job.trainer.max_crashes - 1 if slot == TRAINER else job.rollout.restarts
+    again = f" {crashes + 1} times with no progress in between" if crashes else ""
+    reason = f"{subject} crashed{again}. {how}:\n{farewell.reason if farewell else ''}"
+    return _with(
+        state, Trouble(slot, crashes + 1, reason, "failed" if 0 <= allowed <= crashes else None)
+    )
 
 
 def _after_end(state: State, job_id: str, sighting: Sighting, farewell: Farewell | None) -> State:
     slot, cause = sighting.slot, farewell.cause if farewell else None
-    crashes = trouble_of(state, slot).crashes
     if sighting.phase == "cancelled" or (sighting.phase, cause) == ("unknown", "cancelled"):
-        trouble = Trouble(slot, crashes, f"Job {job_id}, {slot}, was cancelled.", "cancelled")
-    elif farewell and cause == "gave up":
-        trouble = Trouble(
-            slot, crashes, f"{str(slot).capitalize()} gave up:\n{farewell.reason}", "failed"
-        )
-    elif sighting.phase == "stopped" or cause in ("notice", "cancelled", "idle"):
-        return replace(state, missed=max(state.missed, farewell.missed if farewell else 0))
-    else:
-        job = state.job
-        allowed = job.trainer.max_crashes - 1 if slot == TRAINER else job.rollout.restarts
-        again = f" {crashes + 1} times with no progress in between" if crashes else ""
-        reason = (
-            f"{str(slot).capitalize()} crashed{again}. "
-            f"Job {job_id} ended as {sighting.state}:\n{farewell.reason if farewell else ''}"
-        )
-        trouble = Trouble(slot, crashes + 1, reason, "failed" if 0 <= allowed <= crashes else None)
-    return replace(state, troubles=[*(t for t in state.troubles if t.slot != slot), trouble])
+        crashes, reason = trouble_of(state, slot).crashes, f"Job {job_id}, {slot}, was cancelled."
+        return _with(state, Trouble(slot, crashes, reason, "cancelled"))
+    if cause == "gave up" or (sighting.phase != "stopped" and cause in ("crash", None)):
+        return after_fault(state, slot, f"Job {job_id} ended as {sighting.state}", farewell)
+    return replace(state, missed=max(state.missed, farewell.missed if farewell else 0))
+
+
+def _with(state: State, trouble: Trouble) -> State:
+    others = [other for other in state.troubles if other.slot != trouble.slot]
+    return replace(state, troubles=[*others, trouble])
+
+
+def _given_up(state: State) -> dict[int, Trouble]:
+    finals = (trouble for trouble in state.troubles if trouble.final)
+    return {index: trouble for trouble in finals for index in trouble.slot.replicas}
 
 
 def _ending(state: State) -> Ending | None:
-    troubles = [trouble_of(state, TRAINER)]
-    if not troubles[0].final:
-        makers = _replica_slots(state)[state.job.eval.replicas :]
-        troubles = [trouble_of(state, slot) for slot in makers]
-    if not all(trouble.final for trouble in troubles):
+    if (trainer := trouble_of(state, TRAINER)).final:
+        return Ending(trainer.final, trainer.reason)
+    given_up, makers = _given_up(state), range(state.job.eval.replicas, replica_count(state.job))
+    if not all(index in given_up for index in makers):
         return None
-    worst = max(troubles, key=lambda trouble: trouble.final == "failed")
+    worst = max((given_up[index] for index in makers), key=lambda each: each.final == "failed")
     assert worst.final
-    preface = "" if worst.slot == TRAINER else "No replica is left. "
-    return Ending(worst.final, preface + worst.reason)
+    return Ending(worst.final, f"No replica is left. {worst.reason}")
 
 
 def _wanted(state: State, jobs: dict[str, Slot]) -> dict[str, Slot]:
     """The oldest in each slot."""
     if state.ending:
         return {}
-    room = dict.fromkeys(_replica_slots(state), 1) | {TRAINER: 0 if state.attached else 2}
+    room = dict.fromkeys(rollout_slots(state.job), 1) | {TRAINER: 0 if state.attached else 2}
     kept = {}
     for job_id, slot in jobs.items():
         if room.get(slot):
             room[slot] -= 1
             kept[job_id] = slot
     return kept
-
-
-def _replica_slots(state: State) -> list[Slot]:
-    return [Slot("rollout", index) for index in range(replica_count(state.job))]

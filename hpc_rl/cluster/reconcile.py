@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import LIVE, Refused, Request, Sighting, executor_for
-from hpc_rl.cluster.scripts import log_file
+from hpc_rl.cluster.resources import slot_at
+from hpc_rl.cluster.scripts import last_words, log_file
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Farewell, Role, Slot, State
 
@@ -121,21 +122,10 @@ class Reconciler:
 
     def _farewells(self, state: State, seen: dict[str, Sighting]) -> dict[str, Farewell]:
         return {
-            job_id: self._run.farewell(job_id) or Farewell("crash", self._last_words(job_id, slot))
+            job_id: self._run.farewell(job_id) or last_words(log_file(self._run, slot.role, job_id))
             for job_id, slot in state.jobs.items()
             if seen[job_id].phase not in LIVE
         }
-
-    def _last_words(self, job_id: str, slot: Slot) -> str:
-        path = log_file(self._run, slot.role, job_id)
-        try:
-            with path.open("rb") as log:
-                log.seek(max(0, path.stat().st_size - 2000))
-                tail = log.read().decode(errors="replace")
-        except OSError:
-            return "It left no log."
-        guess = "It gave no reason: it may have been killed, or out of memory."
-        return f"{guess} {path} ends:\n{tail}" if tail.strip() else guess
 
     def _fill(self, survey: Survey, by_hand: bool) -> None:
         state = survey.state
@@ -148,7 +138,7 @@ class Reconciler:
             self._submit(survey, Request("trainer", after_end=head))
         if needs.replicas and (head or not needs.trainer):
             crashed = any(
-                plan.trouble_of(state, Slot("rollout", n)).crashes for n in needs.replicas
+                plan.trouble_of(state, slot_at(state.job, n)).crashes for n in needs.replicas
             )
             delay = state.job.rollout.restart_delay if crashed else 0
             after = (head,) if head and survey.seen[head].phase != "running" else ()

@@ -1,23 +1,21 @@
-"""What each job asks for, as pure functions of the job file."""
+"""What each job asks for and where each replica goes, as pure functions of the job file."""
 
-import re
 from typing import NamedTuple
 
-from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import Origin, Role, Slot
-from hpc_rl.spec.backend import parse_backend
-from hpc_rl.spec.job import Job
-
-Options = dict[str, str | bool]
-
-_GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
-# sbatch refuses two of a kind, so a role's own choice displaces the cluster section's.
-_ALTERNATIVES = (
-    {"mem", "mem-per-cpu", "mem-per-gpu"},
-    {"cpus-per-task", "cpus-per-gpu"},
-    {"requeue", "no-requeue"},
-    {*_GPU_OPTIONS, "gres"},
+from hpc_rl.cluster.options import (
+    Options,
+    given_options,
+    gpu_count,
+    gpus_per_node,
+    in_force,
+    mentions_gpus,
+    number,
 )
+from hpc_rl.errors import BadInput
+from hpc_rl.rundir.state import TRAINER, Origin, Role, Slot
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.cluster import Layout
+from hpc_rl.spec.job import Job
 
 
 def replica_count(job: Job) -> int:
@@ -25,81 +23,116 @@ def replica_count(job: Job) -> int:
     return job.eval.replicas + parse_backend(job.rollout.backend).replicas
 
 
+def layout_of(job: Job) -> Layout:
+    """On one machine, a heterogeneous job has nothing to tell apart."""
+    cluster = job.cluster
+    return "array" if (cluster.executor, cluster.layout) == ("local", "het") else cluster.layout
+
+
+def replica_nodes(job: Job) -> int:
+    """How many nodes one replica spans."""
+    return 1 if job.cluster.executor == "local" else number(job.rollout.sbatch, "nodes")
+
+
+def replicas_per_node(job: Job) -> int:
+    """How many replicas share the process that Slurm starts on a node."""
+    wanted = job.cluster.replicas_per_node
+    if job.cluster.executor == "local" or replica_nodes(job) > 1:
+        return 1
+    if wanted == "fill":
+        return max(1, gpus_asked(job) // parse_backend(job.rollout.backend).tp)
+    return wanted
+
+
+def rollout_nodes(job: Job) -> int:
+    """How many nodes the replicas take in all, if Slurm puts no two of their tasks on one."""
+    if job.cluster.executor == "local":
+        return 1
+    if job.cluster.layout == "colocated":
+        ranks = replica_count(job) * parse_backend(job.rollout.backend).tp
+        return -(-ranks // ranks_per_node(job))
+    return -(-replica_count(job) // replicas_per_node(job)) * replica_nodes(job)
+
+
+def rollout_slots(job: Job) -> list[Slot]:
+    """The jobs that hold replicas and no trainer."""
+    if layout_of(job) != "array":
+        return []
+    return [slot_at(job, first) for first in range(0, replica_count(job), replicas_per_node(job))]
+
+
+def slot_at(job: Job, first_replica: int) -> Slot:
+    return Slot("rollout", first_replica, replicas_per_node(job))
+
+
 def options_for(job: Job, role: Role) -> Options:
     """The user's sbatch options for a role, and the least that its shape needs besides."""
-    own = job.trainer.sbatch if role == "trainer" else job.rollout.sbatch
-    displaced = {name for kind in _ALTERNATIVES if kind & own.keys() for name in kind}
-    shared = {name: value for name, value in job.cluster.sbatch.items() if name not in displaced}
-    given = shared | own
-    shape = _trainer_shape(given) if role == "trainer" else _replica_shape(job, given)
-    return {
-        name: value
-        for name, value in (given | shape).items()
-        if value is not False and not (name in _GPU_OPTIONS and value == "0")
-    }
+    given = given_options(job, role)
+    if role == "trainer":
+        return in_force(given | _trainer_shape(given))
+    shape = _component_shape if layout_of(job) == "het" else _task_shape
+    return in_force(given | shape(job, given))
 
 
 def trainer_ranks(job: Job) -> int:
     options = options_for(job, "trainer")
     if "ntasks" in options:
-        return _number(options, "ntasks")
-    return _number(options, "nodes") * _number(options, "ntasks-per-node")
+        return number(options, "ntasks")
+    return number(options, "nodes") * number(options, "ntasks-per-node")
+
+
+def ranks_per_node(job: Job) -> int:
+    nodes = 1 if job.cluster.executor == "local" else number(options_for(job, "trainer"), "nodes")
+    return -(-trainer_ranks(job) // nodes)
+
+
+def gpus_asked(job: Job) -> int:
+    """On each of the replicas' nodes, by the user's own options."""
+    given = given_options(job, "rollout")
+    if per_task := given.get("gpus-per-task"):
+        return gpu_count(per_task)
+    return gpus_per_node(given, replica_nodes(job))
+
+
+def gpus_needed(job: Job) -> int:
+    """On each of the replicas' nodes."""
+    return parse_backend(job.rollout.backend).tp * replicas_per_node(job) // replica_nodes(job)
 
 
 def _trainer_shape(given: Options) -> Options:
-    nodes = _number(given, "nodes")
+    nodes = number(given, "nodes")
     if given.get("ntasks"):
         return {}
-    per_node = given.get("ntasks-per-node") or str(max(1, _gpus_per_node(given, nodes)))
+    per_node = given.get("ntasks-per-node") or str(max(1, gpus_per_node(given, nodes)))
     return {"nodes": given.get("nodes") or "1", "ntasks-per-node": per_node}
 
 
-def _replica_shape(job: Job, given: Options) -> Options:
-    tp = parse_backend(job.rollout.backend).tp
-    for name in ("nodes", "ntasks", "ntasks-per-node"):
-        if name in job.rollout.sbatch and _number(given, name) != 1:
-            raise BadInput(
-                f"rollout.sbatch.{name} is {given[name]}, but a replica is one process on one "
-                "node. Remove it, and set the number of replicas in rollout.backend."
-            )
-    shape: Options = {"nodes": "1", "ntasks": "1", "ntasks-per-node": False}
-    if not _mentions_gpus(given):
-        return shape | ({"gpus-per-node": str(tp)} if job.family == "lm" else {})
-    per_task = given.get("gpus-per-task")
-    gpus = _gpu_count(str(per_task).split(",")) if per_task else _gpus_per_node(given, 1)
-    if 0 < gpus < tp:
-        raise BadInput(
-            f'rollout.backend "{job.rollout.backend}" needs {tp} GPUs a replica, but its sbatch '
-            f"options ask for {gpus}. Ask for {tp}, or leave the GPUs out of them."
-        )
+def _task_shape(job: Job, given: Options) -> Options:
+    """Of one task of the array."""
+    shape = _one_process_a_node(replica_nodes(job))
+    if job.family == "lm" and not mentions_gpus(given):
+        shape["gpus-per-node"] = str(gpus_needed(job))
     return shape
 
 
-def _mentions_gpus(options: Options) -> bool:
-    return any(name in options for name in _GPU_OPTIONS) or "gpu" in str(options.get("gres"))
+def _component_shape(job: Job, given: Options) -> Options:
+    """Of all the replicas at once. They share nodes, unless the options count by the node."""
+    tasks = rollout_nodes(job)
+    by_the_node = gpus_per_node(given, 1) or "exclusive" in in_force(given)
+    if by_the_node or replica_nodes(job) * replicas_per_node(job) > 1:
+        shape = _task_shape(job, given) | _one_process_a_node(tasks)
+        if total := given.get("gpus"):
+            kind, colon, _ = str(total).rpartition(":")
+            shape["gpus"] = f"{kind}{colon}{gpus_asked(job) * tasks}"
+        return shape
+    shape = {"nodes": False, "ntasks": str(tasks), "ntasks-per-node": False}
+    if job.family == "lm" and not mentions_gpus(given):
+        shape["gpus-per-task"] = str(gpus_needed(job))
+    return shape
 
 
-def _gpus_per_node(options: Options, nodes: int) -> int:
-    if text := options.get("gpus-per-node"):
-        return _gpu_count(str(text).split(","))
-    if text := options.get("gpus"):
-        return _gpu_count(str(text).split(",")) // nodes
-    return _gpu_count(re.findall(r"(?:^|,)(?:gres[:/])?(gpu\b[^,]*)", str(options.get("gres"))))
-
-
-def _gpu_count(entries: list[str]) -> int:
-    """Of entries such as 4, a100:4, gpu:a100:4, or a bare gpu, which is one."""
-    lasts = (entry.rpartition(":")[2] for entry in entries)
-    return sum(int(last) if last.isdecimal() else 1 for last in lasts)
-
-
-def _number(options: Options, name: str) -> int:
-    text = str(options.get(name) or 1)
-    # Of a range of nodes, the least.
-    least = text.partition("-")[0] if name == "nodes" else text
-    if not least.isdecimal() or not int(least):
-        raise BadInput(f'The sbatch option {name} is "{text}". Give a whole number above 0.')
-    return int(least)
+def _one_process_a_node(nodes: int) -> Options:
+    return {"nodes": str(nodes), "ntasks": str(nodes), "ntasks-per-node": nodes > 1 and "1"}
 
 
 class Share(NamedTuple):
@@ -117,7 +150,7 @@ def local_share(job: Job, slot: Slot, machine: Origin) -> Share:
     at_once = ranks + replica_count(job) if job.rollout.max_staleness else alike
     threads = max(1, machine.cores // at_once)
     options = options_for(job, slot.role)
-    wants_gpus = _mentions_gpus(options) or (job.family == "lm" and slot.role == "trainer")
+    wants_gpus = mentions_gpus(options) or (job.family == "lm" and slot.role == "trainer")
     if not (machine.gpus and wants_gpus):
         return Share(threads, [])
     first, count = (
@@ -131,3 +164,13 @@ def local_share(job: Job, slot: Slot, machine: Origin) -> Share:
     return Share(
         threads, [machine.gpus[n % len(machine.gpus)] for n in range(first, first + count)]
     )
+
+
+def shares_gpus(job: Job, origin: Origin) -> bool:
+    """Whether a trainer rank and a replica, or two replicas, would be on one GPU."""
+    colocated = job.cluster.layout == "colocated"
+    if job.cluster.executor != "local":
+        return colocated and mentions_gpus(options_for(job, "trainer"))
+    slots = [TRAINER, *rollout_slots(job)]
+    gpus = [gpu for slot in slots for gpu in local_share(job, slot, origin).gpus]
+    return bool(gpus) if colocated else len(set(gpus)) < len(gpus)

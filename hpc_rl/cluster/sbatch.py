@@ -5,6 +5,7 @@ sbatch returns, which a killed submitter never does and an NFS client may not se
 """
 
 import io
+import shlex
 import tempfile
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -12,20 +13,21 @@ from pathlib import Path
 from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from hpc_rl.cluster.batch import Batch
 from hpc_rl.cluster.executor import Refused
-from hpc_rl.cluster.resources import Options
+from hpc_rl.cluster.options import Options
 from hpc_rl.cluster.scripts import inherited_names
 
 
 class _Executor(SlurmExecutor):
-    def __init__(self, folder: str, options: Options, setup: list[str]) -> None:
+    def __init__(self, folder: str, batch: Batch) -> None:
         super().__init__(folder)
-        self._options = options
+        options, *others = self._components = batch.components
         self.update_parameters(
             additional_parameters={
                 name.replace("-", "_"): value for name, value in options.items()
             },
-            setup=setup,
+            setup=[*(line for other in others for line in _component(other)), *batch.setup],
             use_srun=False,
             stderr_to_stdout=True,
             **dict.fromkeys(("time", "nodes", "wckey")),
@@ -40,26 +42,35 @@ class _Executor(SlurmExecutor):
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         lines = super()._make_submission_file_text(command, uid).split("\n")
-        if "signal" not in self._options:
+        if "signal" not in self._components[0]:
             # It may come a minute early, and kills children. Jobs watch their time limit instead.
             lines.remove(next(line for line in lines if line.startswith("#SBATCH --signal")))
         return "\n".join(lines)
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
         # The environment would win over the script's own lines.
-        overridden = (f"SBATCH_{name.upper().replace('-', '_')}" for name in self._options)
+        names = (name for options in self._components for name in options)
+        overridden = (f"SBATCH_{name.upper().replace('-', '_')}" for name in names)
         unset = (f"-u{name}" for name in (*inherited_names(), *overridden))
         return ["env", *unset, *super()._make_submission_command(submission_file_path)]
 
 
-def render(options: Options, setup: list[str], command: str) -> str:
-    return _Executor(".", options, setup)._make_submission_file_text(command, "")
+def _component(options: Options) -> list[str]:
+    flags = (
+        name if value is True else f"{name}={shlex.quote(str(value))}"
+        for name, value in sorted(options.items())
+    )
+    return ["#SBATCH hetjob", *(f"#SBATCH --{flag}" for flag in flags)]
 
 
-def submit(options: Options, setup: list[str], command: str) -> str:
+def render(batch: Batch) -> str:
+    return _Executor(".", batch)._make_submission_file_text(batch.command, "")
+
+
+def submit(batch: Batch) -> str:
     # Slurm keeps its own copy of the script. submitit prints a refusal as well as raising it.
     with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
         try:
-            return _Executor(folder, options, setup)._submit_command(command).job_id
+            return _Executor(folder, batch)._submit_command(batch.command).job_id
         except (FailedJobError, FailedSubmissionError) as error:
             raise Refused(str(error)) from None

@@ -3,9 +3,11 @@
 import os
 import shlex
 from pathlib import Path
+from typing import Literal
 
+from hpc_rl.cluster.inside import JOB_VARIABLE, PLACE_VARIABLE
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Role, State
+from hpc_rl.rundir.state import Farewell, Role, State
 
 _ENTRY = "hpc_rl.roles.main"
 
@@ -17,6 +19,7 @@ _INHERITED_PREFIXES = (
 _INHERITED = {
     "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
     "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "DS_ACCELERATOR",
+    JOB_VARIABLE, PLACE_VARIABLE,
 }  # fmt: skip
 # These say how to reach Slurm and whom to bill, not what shape a job has.
 _KEPT = {
@@ -39,10 +42,10 @@ def preamble(state: State) -> list[str]:
     ]
 
 
-def command(run: RunDir, state: State, role: Role) -> str:
-    """A replica's index comes after it."""
+def command(run: RunDir, state: State, program: Role | Literal["node"]) -> str:
+    """But for the trainer's, the index of a replica comes after it."""
     # -P, so that a random.py in the working directory can't stand in for a library.
-    return shlex.join([state.origin.python, "-uPm", _ENTRY, role, str(run.path)])
+    return shlex.join([state.origin.python, "-uPm", _ENTRY, program, str(run.path)])
 
 
 def inherited_names() -> list[str]:
@@ -63,3 +66,18 @@ def clean_environment() -> dict[str, str]:
 def log_file(run: RunDir, role: Role, job_id: str, rank: int | str = 0) -> Path:
     """Named as submitit names them."""
     return run.logs(role) / f"{job_id}_{rank}_log.out"
+
+
+def log_tail(path: Path) -> str:
+    try:
+        with path.open("rb") as log:
+            log.seek(max(0, path.stat().st_size - 2000))
+            return log.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def last_words(path: Path) -> Farewell:
+    """For a process that ended without a farewell, from its log."""
+    guess, tail = "It gave no reason: it may have been killed, or out of memory.", log_tail(path)
+    return Farewell("crash", f"{guess} {path} ends:\n{tail}" if tail.strip() else guess)

@@ -1,15 +1,14 @@
 """The Slurm executor. It uses only output formats that every release since 20.11 has."""
 
-import math
 import os
 import re
-import shlex
 import subprocess
 from collections.abc import Collection
 
 from hpc_rl.cluster import scripts
+from hpc_rl.cluster.batch import batch_for
 from hpc_rl.cluster.executor import Phase, Request, SchedulerSilent, Sighting
-from hpc_rl.cluster.resources import Options, options_for, trainer_ranks
+from hpc_rl.cluster.resources import slot_at
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Slot, State
@@ -24,8 +23,6 @@ _PHASES: dict[str, Phase] = {
     # A job with a good reason to exit says so itself, in a farewell.
     **dict.fromkeys(("COMPLETED", "FAILED", "OUT_OF_MEMORY", "DEADLINE"), "failed"),
 }
-# The user's say on when the run starts. It doesn't bind the jobs that keep the run going.
-_ONLY_AT_FIRST = ("hold", "begin", "dependency")
 
 
 class Slurm:
@@ -38,15 +35,15 @@ class Slurm:
     def script(self, state: State, request: Request) -> str:
         from hpc_rl.cluster.sbatch import render
 
-        return render(self._options(state, request), *self._body(state, request))
+        return render(batch_for(self._run, state, request))
 
     def submit(self, state: State, request: Request) -> dict[str, Slot]:
         from hpc_rl.cluster.sbatch import submit
 
-        job_id = submit(self._options(state, request), *self._body(state, request))
+        job_id = submit(batch_for(self._run, state, request))
         if request.role == "trainer":
             return {job_id: TRAINER}
-        return {f"{job_id}_{index}": Slot("rollout", index) for index in request.indices}
+        return {f"{job_id}_{index}": slot_at(state.job, index) for index in request.indices}
 
     def survey(self, state: State) -> dict[str, Sighting]:
         """squeue knows an ended job for a few minutes. Then sacct may, if the site has it."""
@@ -71,11 +68,12 @@ class Slurm:
         fields = "State:40,Reason:40,PreemptTime:40,RestartCnt:40"
         marks = _ask("squeue", "--noheader", "--jobs", job_id, "--Format", fields, limit=5)
         restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
-        return marks.split() == ["COMPLETING", "None", "N/A", restarts]
+        components = {tuple(line.split()) for line in marks.splitlines()}
+        return components == {("COMPLETING", "None", "N/A", restarts)}
 
     def has_restarted(self, job_id: str, launch: str) -> bool:
         restarts = _ask("squeue", "--noheader", "--jobs", job_id, "--Format", "RestartCnt")
-        return launch != f"{job_id}.{restarts.strip()}"
+        return launch not in (f"{job_id}.{count}" for count in restarts.split())
 
     def _queue(self, state: State) -> dict[str, Sighting]:
         trainer, rollout = (scripts.job_name(state, role) for role in ("trainer", "rollout"))
@@ -86,10 +84,11 @@ class Slurm:
         seen = {}
         for line in table.splitlines():
             job_id, name, left, reason = line.split("|", 3)
+            job_id, _, component = job_id.partition("+")
             index = job_id.partition("_")[2]
             if index and not index.isdecimal():
                 continue  # The remains of a cancelled array, as in 12_[0-3].
-            slot = Slot("rollout", int(index)) if index else TRAINER
+            slot = state.jobs.get(job_id) or (slot_at(state.job, int(index)) if index else TRAINER)
             # Such as CONFIGURING or SUSPENDED: alive, and not at work.
             phase = (
                 "held"
@@ -97,58 +96,9 @@ class Slurm:
                 else _PHASES.get(name, "queued")
             )
             reason = "" if reason == "None" else reason
-            seen[job_id] = Sighting(slot, phase, name, reason, _seconds(left))
+            if component in ("", "0"):
+                seen[job_id] = Sighting(slot, phase, name, reason, _seconds(left))
         return seen
-
-    def _options(self, state: State, request: Request) -> Options:
-        options = options_for(state.job, request.role)
-        if not request.by_hand:
-            options = {name: value for name, value in options.items() if name not in _ONLY_AT_FIRST}
-        options["job-name"] = scripts.job_name(state, request.role)
-        options["output"] = self._log_pattern(request, rank="0")
-        if request.role == "rollout":
-            options["array"] = _ranges(request.indices)
-        if request.delay:
-            options["begin"] = f"now+{math.ceil(request.delay)}"
-        waits = [
-            str(options.get("dependency", "")),
-            "?".join(f"after:{job_id}" for job_id in request.after_start),
-            f"afterany:{request.after_end}" if request.after_end else "",
-        ]
-        if any(waits):
-            # Slurm can't mix "or" with "and". The trainer already waits for what the user named.
-            ours = "?" in waits[0] and waits[1]
-            options["dependency"] = ours or ",".join(filter(None, waits))
-        return options
-
-    def _body(self, state: State, request: Request) -> tuple[list[str], str]:
-        options = options_for(state.job, request.role)
-        ranks = trainer_ranks(state.job) if request.role == "trainer" else 1
-        cores = f"SLURM_CPUS_ON_NODE * SLURM_JOB_NUM_NODES / {ranks}"
-        setup = [
-            f"export OMP_NUM_THREADS=${{SLURM_CPUS_PER_TASK:-$(({cores}))}}",
-            *scripts.preamble(state),
-        ]
-        srun = [
-            "srun",
-            "--unbuffered",
-            "--export=ALL",
-            "--kill-on-bad-exit=1",
-            "--open-mode=append",
-        ]
-        if "cpus-per-task" in options:  # Since 22.05 srun doesn't inherit it.
-            srun.append(f"--cpus-per-task={options['cpus-per-task']}")
-        srun.append(f"--output={self._log_pattern(request, rank='%t')}")
-        index = ' "$SLURM_ARRAY_TASK_ID"' if request.role == "rollout" else ""
-        return (
-            setup,
-            f"exec {shlex.join(srun)} {scripts.command(self._run, state, request.role)}{index}",
-        )
-
-    def _log_pattern(self, request: Request, rank: str) -> str:
-        job_id = "%j" if request.role == "trainer" else "%A_%a"
-        path = scripts.log_file(self._run, request.role, job_id, rank)
-        return f"{str(path.parent).replace('%', '%%')}/{path.name}"
 
 
 def _ask(*command: str, limit: float = 60) -> str:
@@ -169,8 +119,8 @@ def _accounts(ids: Collection[str]) -> dict[str, str]:
         table = _ask("sacct", "-nXP", "--format=JobID,State", f"--jobs={','.join(ids)}")
     except SchedulerSilent:
         return {}
-    # A state may have more words, as in "CANCELLED by 1000".
-    return dict(re.findall(r"^([\d_]+)\|(\w+)", table, re.MULTILINE))
+    # A state may have more words, as in "CANCELLED by 1000". A heterogeneous job is 12+0, 12+1.
+    return dict(re.findall(r"^([\d_]+)(?:\+0)?\|(\w+)", table, re.MULTILINE))
 
 
 def _seconds(text: str) -> float | None:
@@ -180,10 +130,3 @@ def _seconds(text: str) -> float | None:
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-
-
-def _ranges(indices: Collection[int]) -> str:
-    every = set(indices)
-    firsts = sorted(index for index in every if index - 1 not in every)
-    lasts = sorted(index for index in every if index + 1 not in every)
-    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))

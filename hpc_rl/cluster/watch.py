@@ -12,6 +12,10 @@ from hpc_rl.rundir.presence import Presence
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 5.0
+# In multiples of cluster.silence_limit: how long a running replica may stay away from the
+# controller, and how long its set-up may take before it first connects.
+ABSENCE = 3
+SET_UP = 60
 
 
 def beat_interval(silence_limit: float) -> float:

@@ -10,17 +10,32 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-# Below Linux's ephemeral range, so that no outgoing connection takes one meanwhile.
-PORTS = range(20000, 32000)
+from hpc_rl.spec.cluster import Cluster
+
+# One for its HTTP routes, and one where its own ranks meet.
+PORTS_A_SERVER = 2
+
+_allowed = Cluster().port_range
+
+
+class NoPort(OSError):
+    pass
+
+
+def confine(ports: range) -> None:
+    """From now on, this process takes only these."""
+    global _allowed
+    _allowed = ports
 
 
 @contextmanager
-def reserved_port(candidates: range = PORTS) -> Iterator[int]:
+def reserved_port(candidates: range | None = None) -> Iterator[int]:
     """A port that is free now, and that no other process of this user's runs will be given.
 
     The lock is on the node's own disk, where flock holds, and dies with its holder. A stranger
     may still bind the port first: the caller then takes another.
     """
+    candidates = candidates or _allowed
     folder = Path(tempfile.gettempdir(), f"hpc-rl-ports-{os.getuid()}-{socket.gethostname()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     for port in random.SystemRandom().sample(candidates, len(candidates)):
@@ -35,13 +50,13 @@ def reserved_port(candidates: range = PORTS) -> Iterator[int]:
                 return
         finally:
             lock.release()
-    raise OSError(f"No port from {candidates[0]} to {candidates[-1]} is free on this host.")
+    raise NoPort(f"No port from {candidates[0]} to {candidates[-1]} is free on this host.")
 
 
 def _can_bind(port: int) -> bool:
-    with socket.socket() as probe:
-        try:
-            probe.bind(("", port))
-        except OSError:
-            return False
+    try:
+        # As a server would: the closed connections of an earlier one are not in its way.
+        socket.create_server(("", port)).close()
+    except OSError:
+        return False
     return True

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpc_rl.algorithms.own_functions import check_functions
-from hpc_rl.cluster.resources import local_share, options_for, replica_count, trainer_ranks
+from hpc_rl.cluster.fit import check_fit
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import remove
 from hpc_rl.fs.manifest import checksum
 from hpc_rl.host.apart import call_apart
 from hpc_rl.roles.family import family_of
 from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.rundir.state import TRAINER, Origin, Slot
+from hpc_rl.rundir.state import Origin
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.section import values_of_kind
@@ -31,11 +31,7 @@ class Intake(NamedTuple):
 
 
 def check_resources(job: Job, origin: Origin) -> None:
-    options_for(job, "rollout")
-    trainer_ranks(job)
-    if job.cluster.executor == "local":
-        local_share(job, TRAINER, origin)
-        local_share(job, Slot("rollout", replica_count(job) - 1), origin)
+    check_fit(job, origin)
     for name, value in job.cluster.env.items():
         if value is None and name not in os.environ:
             raise BadInput(f"cluster.env passes on {name}, which is not set here. Export it first.")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
+from hpc_rl.cluster.watch import ABSENCE, SET_UP
 from hpc_rl.rollout.controller import Controller
 from hpc_rl.rollout.desk import Desk
 from hpc_rl.rollout.schedule import must_retire
@@ -18,10 +19,6 @@ log = logging.getLogger(__name__)
 
 # In multiples of the executor's pace: how often to look when nothing is amiss.
 _CALM = 4
-# In multiples of cluster.silence_limit: how long a running replica may stay away, and how long
-# its set-up lines may take before it first connects.
-_ABSENCE = 3
-_SET_UP = 60
 
 
 class Keeper:
@@ -70,7 +67,8 @@ class Keeper:
             self._desk.check_deadline()
             for replica in dispatcher.replicas.values():
                 job_id = replica.hello.job_id
-                self._hung_at[job_id] = now + _ABSENCE * self._job.cluster.silence_limit
+                if job_id != self._job_id:
+                    self._hung_at[job_id] = now + ABSENCE * self._job.cluster.silence_limit
                 longest, span = max(self._controller.task_seconds), self._spans.get(job_id, 0)
                 if job_id in self._deadlines and must_retire(
                     self._deadlines[job_id] - now, longest, span
@@ -103,13 +101,15 @@ class Keeper:
             j: now + s.time_left for j, s in running.items() if s.time_left is not None
         }
         self._desk.deadline = self._deadlines.get(self._job_id, self._desk.deadline)
-        replicas = {job: seen.slot.index for job, seen in running.items() if seen.slot != TRAINER}
-        set_up = now + _SET_UP * self._job.cluster.silence_limit
+        replicas = {
+            job: seen.slot.replicas for job, seen in running.items() if seen.slot != TRAINER
+        }
+        set_up = now + SET_UP * self._job.cluster.silence_limit
         self._hung_at = {job: self._hung_at.get(job, set_up) for job in replicas}
         self._spans = {j: self._spans.get(j, end - now) for j, end in self._deadlines.items()}
-        self._controller.dispatcher.release_absent(expected=set(replicas.values()))
-        gone = {trouble.slot.index for trouble in survey.state.troubles if trouble.final}
-        self._controller.dispatcher.evaluators = set(range(self._job.eval.replicas)) - gone
+        self._controller.dispatcher.release_absent(expected=set[int]().union(*replicas.values()))
+        wanted = plan.wanted_replicas(survey.state)
+        self._controller.dispatcher.evaluators = set(range(self._job.eval.replicas)) & wanted
         self._controller.stir()
         if survey.state.ending:
             self._desk.ask_to_stop("the run has ended")

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import Request, SchedulerSilent, executor_for
+from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.local import here
 from hpc_rl.cluster.reconcile import Busy, Reconciler
-from hpc_rl.cluster.resources import replica_count
+from hpc_rl.cluster.resources import layout_of, rollout_slots
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import write_whole
 from hpc_rl.roles.intake import Show, check_resources, take_in, total_steps
@@ -70,6 +71,7 @@ def start_replicas(job: Job) -> RunDir:
         trainer=replace(job.trainer, steps=None, epochs=None),
         eval=replace(job.eval, replicas=0),
         callbacks=[],
+        cluster=replace(job.cluster, layout="array"),
     )
     return start(bare, "local", attached=True)
 
@@ -85,8 +87,10 @@ def scripts_for(job: Job) -> list[str]:
     state = State(job=job, inputs=Inputs(folder=""), steps=0, label=_label(job), origin=here())
     check_resources(job, state.origin)
     executor = executor_for(RunDir(job.run_dir), state)
-    replicas = Request("rollout", tuple(range(replica_count(job))), True, ("TRAINER_JOB_ID",))
-    return [executor.script(state, each) for each in (Request("trainer", by_hand=True), replicas)]
+    requests = [Request("trainer", by_hand=True)]
+    if firsts := tuple(slot.index for slot in rollout_slots(job)):
+        requests.append(Request("rollout", firsts, True, ("TRAINER_JOB_ID",)))
+    return [executor.script(state, request) for request in requests]
 
 
 def resume(
@@ -101,7 +105,7 @@ def resume(
     if not run.state.read().steps:
         raise BadInput(f"{run.path} was a RolloutController's, and has no training to resume.")
     origin = here()
-    _check(job)
+    _check(job, attached)
     revised, outdated = revise(run, job, accept_changes, show)
     with _asking_the_scheduler():
         reconciler = Reconciler(run)
@@ -155,7 +159,13 @@ def resume_if_interrupted(run: RunDir) -> None:
 def scale(run: RunDir, replicas: int) -> None:
     job = run.state.read().job
     backend = parse_backend(job.rollout.backend)._replace(replicas=replicas)
-    rollout = override(job, [f"rollout.backend={backend}"]).rollout
+    changed = override(job, [f"rollout.backend={backend}"])
+    if layout_of(job) == "het" and not run.state.read().ending:
+        # Its replicas are part of one allocation, which has to be asked for again.
+        resume(run, changed)
+        return
+    check_fit(changed, run.state.read().origin)
+    rollout = changed.rollout
 
     def scaled(state: State) -> State:
         troubles = [trouble for trouble in state.troubles if trouble.slot == TRAINER]
@@ -187,7 +197,7 @@ def has_attached_trainer(run: RunDir) -> bool:
 
 
 def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
-    _check(job)
+    _check(job, attached)
     if strangers := run.strangers():
         raise BadInput(
             f"{run.path} is not a run directory, but holds {', '.join(strangers)}, which a run "
@@ -218,7 +228,9 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
     _write_job_file(run)
 
 
-def _check(job: Job) -> None:
+def _check(job: Job, attached: bool) -> None:
+    if attached and layout_of(job) == "het":
+        raise BadInput("A Trainer of your own is no Slurm job, so set cluster.layout to array.")
     if job.cluster.executor == "slurm" and not shutil.which("sbatch"):
         raise BadInput(
             "cluster.executor is slurm, but there is no sbatch here. "

@@ -8,7 +8,7 @@ from importlib import import_module
 from hpc_rl.roles.settings import take_on
 from hpc_rl.rundir.layout import RunDir
 
-_MODULES = {"trainer": "rank", "rollout": "replica", "controller": "controller"}
+_MODULES = {"trainer": "rank", "rollout": "replica", "node": "node", "controller": "controller"}
 
 
 def main() -> None:

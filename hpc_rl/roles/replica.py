@@ -2,18 +2,24 @@
 
 import asyncio
 import logging
+import os
 import time
 from functools import partial
 
-from hpc_rl.cluster.inside import NOTICES, my_place
+from hpc_rl.cluster.inside import NOTICES, PLACE_VARIABLE, Place, my_place
+from hpc_rl.cluster.resources import layout_of, replica_nodes
 from hpc_rl.cluster.watch import Watch
+from hpc_rl.host import addresses
+from hpc_rl.roles.brood import farewell_name
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
 from hpc_rl.rollout.blocking import interrupt_blockers
+from hpc_rl.rollout.crew import CREW, Crew
 from hpc_rl.rollout.runner import GaveUp, describe
 from hpc_rl.rollout.worker import Worker
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending, Farewell
+from hpc_rl.spec.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -26,31 +32,37 @@ _UNREACHABLE = (
 
 
 def main(run: RunDir, index: str) -> int:
-    job_id = my_place().job_id
-    run.forget_farewell(job_id)
+    place = my_place()
+    # The farewell of a forked replica is for its parent, and not for the whole job.
+    name = farewell_name(place.job_id, int(index)) if PLACE_VARIABLE in os.environ else place.job_id
+    run.forget_farewell(name)
     try:
         # Not asyncio.run, which would wait for tasks and threads that may never end.
-        farewell = asyncio.new_event_loop().run_until_complete(_serve(run, int(index), job_id))
+        farewell = asyncio.new_event_loop().run_until_complete(_serve(run, int(index), place, name))
     except GaveUp as error:
         farewell = Farewell("gave up", str(error))
     except Exception as error:
         farewell = Farewell("crash", describe(error))
     log.info("Leaving. %s", farewell.reason)
     if not run.state.read().ending:
-        run.say_farewell(job_id, farewell)
+        run.say_farewell(name, farewell)
     return int(farewell.cause in ("gave up", "crash"))
 
 
-async def _serve(run: RunDir, index: int, job_id: str) -> Farewell:
+async def _serve(run: RunDir, index: int, place: Place, name: str) -> Farewell:
     state = run.state.read()
     if state.ending:
         return Farewell("notice", "The run has ended.")
-    job = state.job
+    job, job_id = state.job, place.job_id
+    if (nodes := replica_nodes(job)) > 1:
+        CREW.set(crew := Crew(nodes))
+        await crew.listen(run, index, place.launch, job.cluster.interface)
+    _name_the_interface(job)
     build_actor = partial(family_of(job).build_actor, job, state.inputs, index)
     worker = Worker(run, job, index, job_id, build_actor)
     endings = [
         asyncio.create_task(_until_dismissed(worker)),
-        asyncio.create_task(_until_notice(run, job_id, worker)),
+        asyncio.create_task(_until_notice(run, name, worker)),
         asyncio.create_task(_until_needless(run, job_id, worker)),
     ]
     supervising = asyncio.create_task(worker.runner.supervise())
@@ -68,12 +80,24 @@ async def _serve(run: RunDir, index: int, job_id: str) -> Farewell:
     return farewell
 
 
+def _name_the_interface(job: Job) -> None:
+    """For collectives with other nodes. Left alone, gloo goes by a name that may mean loopback."""
+    interface = job.cluster.interface
+    if job.cluster.executor == "local":
+        return
+    if interface:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    if job.weights.via == "broadcast" and replica_nodes(job) == 1:
+        outward = addresses.interface_of(addresses.candidates(interface)[0])
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", outward)
+
+
 async def _until_dismissed(worker: Worker) -> Farewell:
     await worker.dismissed.wait()
-    return Farewell("notice", "It has nothing left to hand in.")
+    return Farewell("dismissed", "It has nothing left to hand in.")
 
 
-async def _until_notice(run: RunDir, job_id: str, worker: Worker) -> Farewell:
+async def _until_notice(run: RunDir, name: str, worker: Worker) -> Farewell:
     noticed = asyncio.Event()
     for number in NOTICES:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
@@ -81,7 +105,7 @@ async def _until_notice(run: RunDir, job_id: str, worker: Worker) -> Farewell:
     farewell = Farewell("notice", "It was given notice.")
     if not run.state.read().ending:
         # Now, since the kill may come first.
-        run.say_farewell(job_id, farewell)
+        run.say_farewell(name, farewell)
         worker.leave()
         await asyncio.sleep(_HANDING_IN_SECONDS)
     return farewell
@@ -89,7 +113,9 @@ async def _until_notice(run: RunDir, job_id: str, worker: Worker) -> Farewell:
 
 async def _until_needless(run: RunDir, job_id: str, worker: Worker) -> Farewell:
     """Without a controller, a replica sees to it that one is coming, but doesn't wait for ever."""
-    watch, met = Watch(run, job_id), False
+    # In the trainer's own job it is never idle, and has that job ended if the controller hangs.
+    apart = layout_of(run.state.read().job) == "array"
+    watch, met = Watch(run, job_id if apart else None), False
     alone_since = cut_off_since = time.monotonic()
     while True:
         await asyncio.sleep(min(1, watch.reconciler.executor.pace))
@@ -112,5 +138,5 @@ async def _until_needless(run: RunDir, job_id: str, worker: Worker) -> Farewell:
             if overdue or (presence and not presence.trainer.may_live()):
                 gone = Ending("interrupted", "The program that started it has gone.")
                 await asyncio.to_thread(end_run, run, state.term, job_id, gone)
-        elif overdue:
+        elif overdue and apart:
             return Farewell("idle", f"No trainer came in {state.idle_limit:g} s.", state.missed + 1)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from hpc_rl.cluster.resources import layout_of
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.manifest import checksum
 from hpc_rl.roles.intake import Show, take_in, total_steps, users_files
@@ -88,8 +89,11 @@ def _outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
             "For a new run, give another name or run_dir."
         )
     before, after = (parse_backend(job.rollout.backend) for job in (old, new))
-    if (before.engine, before.tp) != (after.engine, after.tp):
+    resized = layout_of(old) == "het" and before.replicas != after.replicas
+    if resized or (before.engine, before.tp) != (after.engine, after.tp):
         outdated.add("rollout")
+    if "rollout" in outdated and layout_of(old) != "array":
+        outdated.add("trainer")
     return outdated
 
 

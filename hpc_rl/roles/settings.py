@@ -1,9 +1,10 @@
-"""Make a process see the user's code as the run recorded it."""
+"""Make a process see the user's code as the run recorded it, and keep to the run's ports."""
 
 import os
 import sys
 from pathlib import Path
 
+from hpc_rl.host import ports
 from hpc_rl.rundir.state import State
 from hpc_rl.spec import imports
 
@@ -11,6 +12,7 @@ from hpc_rl.spec import imports
 def take_on(state: State) -> None:
     imports.use_copies({Path(original): Path(copy) for original, copy in state.copies.items()})
     make_importable(state.origin.workdir)
+    ports.confine(state.job.cluster.port_range)
 
 
 def make_importable(workdir: str) -> None:

@@ -43,6 +43,8 @@ class RunDir:
         self._control = self.path / "state"
         self._values = self._control / "values"
         self._farewells = self._control / "farewells"
+        # Where the first node of each replica that spans several can be reached.
+        self.heads = self._control / "heads"
         self._secret = self._control / "secret"
         self._reserve = self._control / "reserve"
         self.lease = self._control / "lease"
@@ -78,7 +80,7 @@ class RunDir:
         """All at submission, so that no job ever looks for one that another host has just made."""
         shared = (self.inputs, self.journal, self.checkpoints, self.weights, self._names)
         logs = (self.logs("trainer"), self.logs("rollout"))
-        for folder in (*shared, *logs, self._values, self._farewells):
+        for folder in (*shared, *logs, self._values, self._farewells, self.heads):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         present = listing(self._control)
         if self._secret.name not in present:

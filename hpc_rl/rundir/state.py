@@ -19,8 +19,16 @@ class Slot(Struct, frozen=True, array_like=True):
 
     role: Role
     index: int = 0
+    # How many replicas it has room for, from `index` on.
+    room: int = 1
+
+    @property
+    def replicas(self) -> range:
+        return range(self.index, self.index + self.room) if self.role == "rollout" else range(0)
 
     def __str__(self) -> str:
+        if self.room > 1:
+            return f"the job of replicas {self.index} to {self.replicas[-1]}"
         return "the trainer" if self.role == "trainer" else f"replica {self.index}"
 
 
@@ -35,7 +43,7 @@ class Ending(Struct, frozen=True):
 
 
 class Trouble(Struct, frozen=True):
-    """Why a slot's jobs have been ending."""
+    """Why a slot's jobs have been ending, or the process of one replica among a job's several."""
 
     slot: Slot
     # In a row, with no progress in between.
@@ -91,7 +99,7 @@ class State(Struct, frozen=True, kw_only=True):
 class Farewell(Struct, frozen=True):
     """What a job says of its own end, which the scheduler can't know."""
 
-    cause: Literal["notice", "cancelled", "idle", "crash", "gave up"]
+    cause: Literal["notice", "dismissed", "cancelled", "idle", "crash", "gave up"]
     reason: str = ""
     # What `State.missed` is to become.
     missed: int = 0

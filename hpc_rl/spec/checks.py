@@ -81,6 +81,7 @@ def _check_anywhere(job: Job, layer: Layer) -> None:
     _check_time_limits(layer)
     _check_backend(job, layer)
     _check_environment(job, layer)
+    _check_ports(job, layer)
     check_weights(job, layer)
     check_evaluation(job, layer)
     if job.data:
@@ -152,6 +153,16 @@ def _check_environment(job: Job, layer: Layer) -> None:
                 f"{key} looks like a secret, and its value would be stored with the run. "
                 f"Export {name} in your shell, and leave its value empty here to pass it on.",
             )
+
+
+def _check_ports(job: Job, layer: Layer) -> None:
+    is_range = re.fullmatch(r"[0-9]{4,5}(-[0-9]{4,5})?", job.cluster.ports)
+    if not (is_range and 1024 <= (ports := job.cluster.port_range).start < ports.stop <= 2**16):
+        raise layer.error(
+            "cluster.ports",
+            f'cluster.ports is "{job.cluster.ports}", but must be a range within 1024-65535, '
+            "such as 20000-31999.",
+        )
 
 
 def _check_paths(job: Job, layer: Layer) -> None:

@@ -1,5 +1,6 @@
 import pytest
 
+from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.resources import local_share, options_for, trainer_ranks
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, Origin, Slot
@@ -35,11 +36,11 @@ def test_a_sites_own_way_to_ask_for_gpus_gets_no_second_one(gpus):
 
 
 @pytest.mark.parametrize(
-    "options", [{"gres": "gpu"}, {"gpus": "a100:1"}, {"gpus-per-task": "1"}, {"nodes": "2"}]
+    "options", [{"gres": "gpu"}, {"gpus": "a100:1"}, {"gpus-per-task": "1"}, {"nodes": "3"}]
 )
 def test_a_replica_that_could_not_run_in_its_allocation_is_refused(options):
     with pytest.raises(BadInput, match="replica"):
-        options_for(job(rollout=options), "rollout")
+        check_fit(job(rollout=options), Origin("", "", 1, []))
 
 
 @pytest.mark.parametrize(

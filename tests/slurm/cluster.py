@@ -6,10 +6,24 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from hpc_rl.rundir.layout import RunDir
 from tests.conftest import CHECKOUT
 from tests.runs.trial import Trial, merged
 
 TESTBED = CHECKOUT / "tests/testbed/slurm-cluster"
+
+
+class SlurmTrial(Trial):
+    def until(self, condition, limit=150):
+        """A run that has failed is not waited for to the limit."""
+
+        def failed():
+            run = RunDir(self.run)
+            ending = run.holds_run() and run.state.read().ending
+            return ending and ending.state == "failed"
+
+        found = super().until(lambda: condition() or failed(), limit)
+        return super().until(condition, 30) if failed() else found
 
 
 class Cluster:
@@ -26,7 +40,7 @@ class Cluster:
 
     def trial(self, job, **changes):
         name = f"trial-{len(self.trials)}"
-        trial = Trial(
+        trial = SlurmTrial(
             self.folder / "backing" / name,
             merged(merged(job, changes), {"name": name, "cluster": {"executor": "slurm"}}),
             workdir=self.folder / "shared" / name,

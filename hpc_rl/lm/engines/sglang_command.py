@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from hpc_rl.errors import RunError
+from hpc_rl.host.addresses import interface_of
 from hpc_rl.lm.engines.model import ServedModel
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.rollout import Rollout
@@ -34,6 +35,7 @@ _OURS = {
         ["host", "port", "nccl-port", "api-key", "admin-api-key", "config", "weight-version"],
         "each replica chooses its own",
     ),
+    **dict.fromkeys(["nnodes", "node-rank", "dist-init-addr"], "rollout.sbatch.nodes decides it"),
     "allow-auto-truncate": "prompts are never cut",
 }
 
@@ -69,9 +71,14 @@ def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, An
     return [rollout.python or sys.executable, "-P", "-c", launcher, *words]
 
 
-def server_environment(model: ServedModel, rollout: Rollout) -> dict[str, str]:
+def server_environment(model: ServedModel, rollout: Rollout, address: str) -> dict[str, str]:
+    """`address` is where the server's other nodes, if it has any, reach this one."""
     # Without an address, SGLang finds its own by opening a socket towards the internet.
-    defaults = {"SGLANG_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+    defaults = {
+        "SGLANG_HOST_IP": address,
+        "GLOO_SOCKET_IFNAME": interface_of(address),
+        "PYTHONUNBUFFERED": "1",
+    }
     if model.device == "cpu":
         defaults["SGLANG_CPU_OMP_THREADS_BIND"] = _core_shares(parse_backend(rollout.backend).tp)
         # With TP it would spend minutes compiling a few trivial functions.

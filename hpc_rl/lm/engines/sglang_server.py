@@ -1,4 +1,4 @@
-"""One start of an SGLang server: its process, ports, key and log."""
+"""One start of an SGLang server: its process, ports, key and log, and its other nodes."""
 
 import asyncio
 import json
@@ -9,18 +9,23 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from contextlib import ExitStack, suppress
-from typing import IO
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
 
 import aiohttp
 
 from hpc_rl.errors import RunError
 from hpc_rl.host.children import Child
-from hpc_rl.host.ports import reserved_port
+from hpc_rl.host.ports import PORTS_A_SERVER, NoPort, reserved_port
 from hpc_rl.lm.engines.model import ServedModel
 from hpc_rl.lm.engines.sglang_command import HOST, server_command, server_environment
 from hpc_rl.lm.engines.sglang_connection import Connection, Refused
 from hpc_rl.rollout.actor import ActorBroken
+from hpc_rl.rollout.crew import CREW, Meeting, Shift, Work
+from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Rollout
 
 _PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
@@ -41,8 +46,16 @@ class Server(Connection):
         self._rollout = rollout
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         self._port_in_use = False
-        self._held = ExitStack()
-        self._port = self._held.enter_context(reserved_port())
+        self._other_nodes: asyncio.Task[None] | None = None
+        with ExitStack() as held:
+            try:
+                self._port = held.enter_context(reserved_port())
+                self._rendezvous = held.enter_context(reserved_port())
+            except NoPort as error:
+                raise ActorBroken(
+                    f"{error} A server needs {PORTS_A_SERVER}: widen cluster.ports."
+                ) from None
+            self._held = held.pop_all()
         super().__init__(f"http://{HOST}:{self._port}", secrets.token_hex(32))
 
     async def start(self) -> None:
@@ -52,7 +65,8 @@ class Server(Connection):
         with tempfile.NamedTemporaryFile("w", prefix="hpc-rl-", suffix=".yaml") as private:
             json.dump({"api-key": self._key, "weight-version": proof}, private)
             private.flush()
-            self._launch(private.name)
+            crew = CREW.get()
+            self._launch(private.name, await crew.gather(self._rendezvous) if crew else None)
             await self._wait_until_ready()
         with suppress(Refused, ValueError, TypeError, KeyError, TimeoutError):
             async with asyncio.timeout(60):
@@ -70,34 +84,30 @@ class Server(Connection):
         return ActorBroken(f"The SGLang server {what}. Its log ends:\n{''.join(self._tail.copy())}")
 
     async def close(self) -> None:
+        if self._other_nodes:
+            self._other_nodes.cancel()
         await asyncio.to_thread(self._held.close)
         await super().close()
 
-    def _launch(self, private_file: str) -> None:
-        rendezvous = self._held.enter_context(reserved_port())
-        launch = {"port": self._port, "nccl-port": rendezvous, "config": private_file}
-        command = server_command(self._model, self._rollout, launch)
-        # A killed server would leave the files behind in which it keeps its metrics.
-        metrics = self._held.enter_context(tempfile.TemporaryDirectory(prefix="hpc-rl-"))
-        environment = server_environment(self._model, self._rollout)
-        try:
-            self._process = Child(
-                command,
-                env=environment | {"PROMETHEUS_MULTIPROC_DIR": metrics},
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
-        except (FileNotFoundError, PermissionError) as error:
-            raise RunError(
-                f"Can't run {command[0]}: {error.strerror}. "
-                "Set rollout.python to an interpreter that has SGLang."
-            ) from None
-        self._held.callback(self._process.stop)
+    def _launch(self, private_file: str, shift: Shift | None) -> None:
+        launch = {"port": self._port, "nccl-port": self._rendezvous, "config": private_file}
+        if shift:
+            launch |= _spanning(shift.meeting, node=0)
+            self._other_nodes = asyncio.create_task(self._end_with(shift))
+        address = shift.meeting.host if shift else HOST
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._process = self._held.enter_context(
+            _process(self._model, self._rollout, launch, address, **streams)
+        )
         self._log_reader = threading.Thread(
             target=self._forward_log, args=[self._process.stdout], daemon=True
         )
         self._log_reader.start()
+
+    async def _end_with(self, shift: Shift) -> None:
+        """Left to itself, the server would wait for the lost node until a collective timed out."""
+        self._keep(await shift.run())
+        self._process.stop()
 
     async def _wait_until_ready(self) -> None:
         while self._process.poll() is None and not self._port_in_use:
@@ -119,9 +129,53 @@ class Server(Connection):
     def _forward_log(self, output: IO[bytes]) -> None:
         with output:
             for raw in output:
-                line = self._redacted(raw.decode(errors="replace"))
-                self._tail.append(line[-1000:])
-                self._port_in_use |= bool(_PORT_IN_USE.search(line))
+                self._keep(line := self._redacted(raw.decode(errors="replace")))
                 # If our own log is full, the server must still not block on its pipe.
                 with suppress(OSError, ValueError):
                     print(line, end="", file=sys.stderr, flush=True)
+
+    def _keep(self, text: str) -> None:
+        self._tail.append(text[-2500:])
+        self._port_in_use |= bool(_PORT_IN_USE.search(text))
+
+
+def follower(job: Job, inputs: Inputs, node: int) -> Work:
+    """The server's part on one of its other nodes. It has no routes but for health, so no key."""
+    assert inputs.model
+    model = ServedModel.read(Path(inputs.model), job.trainer.precision)
+
+    @contextmanager
+    def work(meeting: Meeting, address: str) -> Iterator[Child]:
+        with reserved_port() as port:
+            launch = {"port": port, **_spanning(meeting, node)}
+            with _process(model, job.rollout, launch, address) as process:
+                yield process
+
+    return work
+
+
+def _spanning(meeting: Meeting, node: int) -> dict[str, Any]:
+    host = f"[{meeting.host}]" if ":" in meeting.host else meeting.host
+    return {"nnodes": meeting.nodes, "node-rank": node, "dist-init-addr": f"{host}:{meeting.port}"}
+
+
+@contextmanager
+def _process(
+    model: ServedModel, rollout: Rollout, launch: dict[str, Any], address: str, **streams: int
+) -> Iterator[Child]:
+    command = server_command(model, rollout, launch)
+    # A killed server would leave the files behind in which it keeps its metrics.
+    with tempfile.TemporaryDirectory(prefix="hpc-rl-") as metrics:
+        environment = server_environment(model, rollout, address)
+        environment["PROMETHEUS_MULTIPROC_DIR"] = metrics
+        try:
+            process = Child(command, env=environment, stdin=subprocess.DEVNULL, **streams)
+        except (FileNotFoundError, PermissionError) as error:
+            raise RunError(
+                f"Can't run {command[0]}: {error.strerror}. "
+                "Set rollout.python to an interpreter that has SGLang."
+            ) from None
+        try:
+            yield process
+        finally:
+            process.stop()

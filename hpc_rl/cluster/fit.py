@@ -1,0 +1,98 @@
+"""Whether a job's replicas fit where it puts them. Asked before anything is submitted."""
+
+from hpc_rl.cluster import resources
+from hpc_rl.cluster.options import number
+from hpc_rl.errors import BadInput
+from hpc_rl.host.ports import PORTS_A_SERVER
+from hpc_rl.rundir.state import TRAINER, Origin
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.job import Job
+
+
+def check_fit(job: Job, origin: Origin) -> None:
+    resources.trainer_ranks(job)
+    if job.cluster.layout == "colocated":
+        _check_colocated(job)
+    else:
+        _check_nodes(job)
+    if job.cluster.executor == "local":
+        for slot in [TRAINER, *resources.rollout_slots(job)[-1:]]:
+            resources.local_share(job, slot, origin)
+    _check_ports(job)
+    if job.family == "lm" and job.weights.via == "broadcast" and resources.shares_gpus(job, origin):
+        raise BadInput(
+            "weights.via is broadcast, but this job puts a replica on the same GPU as a trainer "
+            "rank or another replica, and NCCL can't join two processes on one GPU. "
+            "Set weights.via to delta or disk."
+        )
+
+
+def _check_nodes(job: Job) -> None:
+    own, backend = job.rollout.sbatch, f'rollout.backend "{job.rollout.backend}"'
+    tp, nodes = parse_backend(job.rollout.backend).tp, number(own, "nodes")
+    for name, allowed in {"ntasks": nodes, "ntasks-per-node": 1}.items():
+        if own.get(name) and number(own, name) != allowed:
+            raise BadInput(
+                f"rollout.sbatch.{name} is {own[name]}, but hpc-rl starts the replicas' processes "
+                "itself. Remove it. For several replicas a node, set cluster.replicas_per_node."
+            )
+    if tp % nodes:
+        raise BadInput(
+            f"{backend} gives a replica {tp} GPU(s), which can't be spread evenly over the {nodes} "
+            f"nodes of rollout.sbatch.nodes. That counts the nodes of one replica: remove it, or "
+            f"use sglang with a t that {nodes} divides."
+        )
+    if nodes > 1 and job.rollout.servers:
+        raise BadInput("rollout.servers run elsewhere, so remove rollout.sbatch.nodes.")
+    asked, needed = resources.gpus_asked(job), resources.gpus_needed(job)
+    if not 0 < asked < needed or job.cluster.executor == "local":
+        return
+    if (packed := resources.replicas_per_node(job)) > 1:
+        raise BadInput(
+            f"cluster.replicas_per_node is {packed}, so {backend} needs {needed} GPUs a node, but "
+            f"its sbatch options ask for {asked}. Ask for {needed}, or set it to fill."
+        )
+    enough = next(count for count in range(-(-tp // asked), tp + 1) if tp % count == 0)
+    raise BadInput(
+        f"{backend} needs {tp} GPUs a replica, but its sbatch options ask for {nodes} node(s) of "
+        f"{asked}. Ask for {needed} a node, or set rollout.sbatch.nodes: {enough}."
+    )
+
+
+def _check_colocated(job: Job) -> None:
+    tp, replicas = parse_backend(job.rollout.backend).tp, resources.replica_count(job)
+    ranks, per_node = resources.trainer_ranks(job), resources.ranks_per_node(job)
+    subject = f'cluster.layout is colocated, and rollout.backend "{job.rollout.backend}"'
+    if replicas * tp > ranks:
+        raise BadInput(
+            f"{subject} needs the GPUs of {replicas * tp} trainer ranks for {replicas} replica(s), "
+            f"but trainer.sbatch gives {ranks}. Lower its d or t, or ask for more ranks."
+        )
+    if number(job.rollout.sbatch, "nodes") > 1 or (per_node % tp and replicas * tp > per_node):
+        raise BadInput(
+            f"{subject} would spread a replica over nodes, which have {per_node} rank(s) each. "
+            f"Use a t that divides {per_node} and no rollout.sbatch.nodes, or another layout."
+        )
+    if tp > 1 and resources.options_for(job, "trainer").keys() & {"gpus-per-task", "gpu-bind"}:
+        raise BadInput(
+            f"{subject} needs one rank to see {tp} GPUs, but trainer.sbatch binds each to its own. "
+            "Use gpus-per-node, with no gpu-bind."
+        )
+    if job.rollout.servers:
+        raise BadInput("rollout.servers run elsewhere, so cluster.layout can't be colocated.")
+
+
+def _check_ports(job: Job) -> None:
+    backend, ports = parse_backend(job.rollout.backend), job.cluster.port_range
+    if backend.engine != "sglang" or job.rollout.servers:
+        return
+    servers = resources.replica_count(job)
+    if job.cluster.layout == "colocated":
+        servers = min(servers, resources.ranks_per_node(job) // backend.tp)
+    elif job.cluster.executor != "local":
+        servers = min(servers, resources.replicas_per_node(job))
+    if len(ports) < (needed := servers * PORTS_A_SERVER):
+        raise BadInput(
+            f"cluster.ports holds {len(ports)} port(s), but {needed} are needed: {PORTS_A_SERVER} "
+            f"for each of the {servers} SGLang server(s) on a node. Widen it."
+        )

@@ -1,0 +1,90 @@
+"""The process that Slurm starts on a node that has several replicas, or a part of one."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+from contextlib import closing, suppress
+from functools import partial
+
+from hpc_rl.cluster import resources, scripts
+from hpc_rl.cluster.inside import NOTICES, Place, my_place
+from hpc_rl.cluster.local import here
+from hpc_rl.roles.brood import POLL_SECONDS, Berth, Brood
+from hpc_rl.rollout import crew
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.state import Farewell
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.job import Job
+
+# After a notice, for the first node to hand in what the replica has.
+_STAYING_SECONDS = 6
+
+
+def main(run: RunDir, first_of_job: str) -> int:
+    place, job = my_place(), run.state.read().job
+    count = resources.replicas_per_node(job)
+    position, node = divmod(place.rank, resources.replica_nodes(job))
+    first = int(first_of_job) + position * count
+    if node:
+        asyncio.new_event_loop().run_until_complete(_follow(run, place, first, node))
+        return 0
+    threads = int(os.environ.get("OMP_NUM_THREADS", 1))
+    berths = share_out(job, count, here().gpus, sorted(os.sched_getaffinity(0)), threads)
+    _hold(run, place, dict(enumerate(berths, first)))
+    return 0
+
+
+def share_out(job: Job, count: int, gpus: list[str], cores: list[int], threads: int) -> list[Berth]:
+    """GPUs and cores in order, since neighbours share a socket. Too few cores are shared."""
+    if count == 1:
+        return [Berth()]
+    tp, size = parse_backend(job.rollout.backend).tp, max(1, len(cores) // count)
+    if "OMP_NUM_THREADS" not in job.cluster.env:
+        threads = max(1, threads // count)
+    return [
+        Berth(
+            {
+                "CUDA_VISIBLE_DEVICES": ",".join(gpus[n * tp :][:tp]),
+                "OMP_NUM_THREADS": str(threads),
+            },
+            frozenset(cores[n * size % len(cores) :][:size]),
+        )
+        for n in range(count)
+    ]
+
+
+def _hold(run: RunDir, place: Place, berths: dict[int, Berth]) -> None:
+    noticed = threading.Event()
+    for number in NOTICES:
+        signal.signal(number, lambda *_: noticed.set())
+    # A heterogeneous job is the trainer's, which says when and why it ends.
+    is_ours = run.state.read().job.cluster.layout == "array"
+    if is_ours:
+        run.forget_farewell(place.job_id)
+    with closing(Brood(run, place, berths)) as brood:
+        while not (noticed.is_set() or brood.idle) and (brood.has_work or not is_ours):
+            brood.tend()
+            time.sleep(POLL_SECONDS)
+        if is_ours and not run.state.read().ending:
+            run.say_farewell(place.job_id, brood.idle or Farewell("notice"))
+
+
+async def _follow(run: RunDir, place: Place, index: int, node: int) -> None:
+    noticed = asyncio.Event()
+    for number in NOTICES:
+        asyncio.get_running_loop().add_signal_handler(number, noticed.set)
+    from hpc_rl.lm.engines.sglang_server import follower
+
+    state = run.state.read()
+    log = scripts.log_file(run, "rollout", place.job_id, place.rank)
+    work = await asyncio.to_thread(follower, state.job, state.inputs, node)
+    following = asyncio.create_task(
+        crew.follow(run, index, place.launch, work, partial(scripts.log_tail, log))
+    )
+    await asyncio.wait(
+        [following, asyncio.create_task(noticed.wait())], return_when="FIRST_COMPLETED"
+    )
+    with suppress(TimeoutError):
+        await asyncio.wait_for(following, _STAYING_SECONDS)
