@@ -23,6 +23,8 @@ _EVENTS = {
     "replica_lost": "Lost replica {index} ({reason}). Its {tasks} task(s) go to others.",
     "replica_back": "Replica {index} is back.",
     "replica_broken": "Replica {index} broke:\n{error}",
+    "weights_missed": "Replica {index} missed an update, and catches up. {reason}",
+    "logprob_gap_high": "WARNING: {reason}",
     "rollout_failed": "Attempt {attempt} at {task} failed:\n{error}",
 }
 # In a file, a line a step would bury the rest.

@@ -4,33 +4,25 @@ import asyncio
 from pathlib import Path
 
 from hpc_rl.lm.evaluation import evaluation_of
-from hpc_rl.lm.group_maker import GroupMaker, Recipe
+from hpc_rl.lm.group_maker import Recipe
 from hpc_rl.lm.mixture import Mixture
 from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, Rows
 from hpc_rl.lm.sample import Sample, encode_group
+from hpc_rl.lm.served import ServedWeights
 from hpc_rl.rollout.actor import Group, Task
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Job
 
 
-class LanguageActor:
+class LanguageActor(ServedWeights):
     def __init__(self, job: Job, inputs: Inputs, index: int = 0) -> None:
-        assert inputs.model and job.data
-        self._job = job
-        self._maker = GroupMaker(job, Path(inputs.model), index)
-        self._version = 0
+        assert job.data
+        super().__init__(job, inputs, index)
         self._train_rows = Rows(Path(inputs.folder, TRAIN_FILE))
         if inputs.eval_items:
             self._eval_rows = Rows(Path(inputs.folder, EVAL_FILE))
         weights = [each.weight for each in job.data.sets("train").values() if each.weight]
         self._mixture = Mixture(inputs.train_sizes, weights, job.seed) if weights else None
-
-    async def start(self) -> None:
-        await self._maker.start()
-
-    async def load(self, folder: Path, version: int) -> None:
-        await self._maker.engine.load(folder, version)
-        self._version = version
 
     async def run(self, task: Task) -> Group:
         version_at_start, is_eval = self._version, task.eval_step is not None
@@ -43,9 +35,6 @@ class LanguageActor:
             return Group(b"", version, stats=evaluation_of(rollouts, row.dataset, self._job.eval))
         data = await asyncio.to_thread(encode_group, samples)
         return Group(data, version, _cost_of(samples), self._maker.take_stats())
-
-    async def close(self) -> None:
-        await self._maker.close()
 
     def _row_of(self, task: Task) -> Row:
         if task.eval_step is not None:

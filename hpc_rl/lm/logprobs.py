@@ -1,6 +1,7 @@
 """Log-probabilities of chosen tokens, without ever holding tokens x vocabulary logits."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,12 @@ from hpc_rl.errors import RunError
 from hpc_rl.lm.attention import model_inputs
 from hpc_rl.lm.packing import Example, Layout
 from hpc_rl.lm.routing import RoutingReplay
+from hpc_rl.weights.buckets import whole_shape
 
 # The most logits held at once, by the kind of device.
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+
+Head = Callable[[Tensor], Tensor]
 
 
 class Scores(NamedTuple):
@@ -32,16 +36,19 @@ class Scorer:
     def __init__(self, network: Any, temperature: float) -> None:
         self._network = network
         self._head = network.get_output_embeddings()
-        self._vocabulary = len(self._head.weight)
+        self._vocabulary = whole_shape(self._head.weight)[0]
         # Greedy decoding has no distribution of its own, and engines then report the model's.
         self._temperature = temperature or 1.0
-        self._scale, self._cap = self._measure_finish()
         self._routing = RoutingReplay(network)
+        self._head.forward = partial(_plainly_or_through, self._head.forward)
+
+    def free_routers(self) -> None:
+        self._routing.use(None)
 
     def score(
         self, layout: Layout, *, entropy_gradient: bool = False, replay_routing: bool = True
     ) -> Scores:
-        device = self._network.device
+        device, finish = self._network.device, self._finish
         experts = layout.experts() if replay_routing else None
         self._routing.use(None if experts is None else experts.to(device))
         hidden = self._hidden_states(model_inputs(layout, self._network))
@@ -53,11 +60,15 @@ class Scorer:
         kept_sizes, kept_ids = _kept_sets(layout.examples)
         sizes = kept_sizes.split(size)
         ids = kept_ids.split([int(each.sum()) for each in sizes])
-        *earlier, last = zip(hidden.split(size), targets.split(size), sizes, ids, strict=True)
-        score = partial(self._score, entropy_gradient)
-        # The backward pass begins with the last chunk, so only the others are computed again.
-        parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
-        return Scores(*map(torch.cat, zip(*parts, score(*last), strict=True)))
+
+        def in_chunks(head: Head, hidden: Tensor) -> tuple[Tensor, ...]:
+            *earlier, last = zip(hidden.split(size), targets.split(size), sizes, ids, strict=True)
+            score = partial(self._score, lambda x: finish(head(x).float()), entropy_gradient)
+            # The backward pass begins with the last chunk, so only the others are computed again.
+            parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
+            return tuple(map(torch.cat, zip(*parts, score(*last), strict=True)))
+
+        return Scores(*self._head(hidden, in_chunks))
 
     def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
         """Taken from the output layer's input, since models differ in all that comes before."""
@@ -72,9 +83,15 @@ class Scorer:
         return taken[0]
 
     def _score(
-        self, entropy_gradient: bool, hidden: Tensor, targets: Tensor, sizes: Tensor, ids: Tensor
+        self,
+        head: Head,
+        entropy_gradient: bool,
+        hidden: Tensor,
+        targets: Tensor,
+        sizes: Tensor,
+        ids: Tensor,
     ) -> Scores:
-        logits = _finish(self._head(hidden).float(), self._scale, self._cap)
+        logits = head(hidden)
         if self._temperature != 1:
             logits = logits / self._temperature
         table = logits.log_softmax(-1)
@@ -85,12 +102,15 @@ class Scorer:
             table = table.log_softmax(-1)
         return Scores(table.gather(1, targets[:, None]).squeeze(1), entropies)
 
+    @cached_property
     @torch.no_grad()
-    def _measure_finish(self) -> tuple[float, float | None]:
+    def _finish(self) -> Head:
         """The scale and the soft cap that the model applies after its output layer.
 
-        Each architecture has its own names for them, so pass known logits through and look.
+        Each architecture has its own names for them, so pass known logits through and look. That
+        can't be done before DeepSpeed has the model, since ZeRO 3 leaves it without weights.
         """
+        self.free_routers()
         tiny, huge = 2.0**-20, 2.0**40
         known = torch.tensor([tiny, huge, -50.0, 1.0, 20.0], device=self._network.device)
         raw = known[None, :, None].expand(1, -1, self._vocabulary)
@@ -100,12 +120,19 @@ class Scorer:
         if finished.shape == raw.shape:
             scale, top = finished[0, 0, 0].item() / tiny, finished[0, 1, 0].item()
             cap = top if top < scale * huge / 2 else None
-            if torch.allclose(finished.float(), _finish(raw, scale, cap), rtol=1e-4):
-                return scale, cap
+            if torch.allclose(finished.float(), _finished(raw, scale, cap), rtol=1e-4):
+                return partial(_finished, scale=scale, cap=cap)
         raise RunError(
             f"model: {type(self._network).__name__} changes its logits by more than a scale and "
             "a soft cap, which the trainer can't follow. Choose another model."
         )
+
+
+def _plainly_or_through(
+    head: Head, hidden: Tensor, through: Callable[..., Any] | None = None
+) -> Any:
+    """All chunks are one call of the layer: ZeRO 3 gathers for each, and ranks differ in chunks."""
+    return through(head, hidden) if through else head(hidden)
 
 
 def _kept_sets(examples: list[Example]) -> tuple[Tensor, Tensor]:
@@ -126,7 +153,7 @@ def _dropped(table: Tensor, targets: Tensor, sizes: Tensor, ids: Tensor) -> Tens
     return dropped.scatter_(1, targets[:, None], False)
 
 
-def _finish(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+def _finished(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     if cap is not None:
         return cap * (logits * (scale / cap)).tanh()
     return logits if scale == 1 else logits * scale

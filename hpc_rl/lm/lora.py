@@ -1,9 +1,11 @@
 """Low-rank adapters, through peft."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
@@ -12,8 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.merging import ADAPTER_CONFIG, ADAPTER_FILE, PREFIX, merged
+from hpc_rl.lm.pieces import Recipe, recipes_of
 from hpc_rl.spec.suggest import did_you_mean
 from hpc_rl.spec.trainer import Lora
+from hpc_rl.weights.export import Export, Piece
 
 
 class Adapter:
@@ -34,25 +39,40 @@ class Adapter:
         switch: AbstractContextManager[None] = self._wrapped.disable_adapter()
         return switch
 
-    @torch.no_grad()
-    def merged_state(self) -> dict[str, Tensor]:
-        """As a plain model has it. Merging in place and back would leave rounding in the base."""
-        state = {
-            name.replace(".base_layer.", "."): tensor
-            for name, tensor in self._network.state_dict(keep_vars=True).items()
+    @property
+    def layers(self) -> dict[str, Any]:
+        modules = self._network.named_modules()
+        return {name: each for name, each in modules if isinstance(each, LoraLayer)}
+
+    def merged_recipes(self) -> dict[str, Recipe]:
+        """As a plain model has them. Merging in place and back would leave rounding in the base."""
+        recipes = {
+            name.replace(".base_layer.", "."): recipe
+            for name, recipe in recipes_of(self._network).items()
             if ".lora_" not in name
         }
-        for name, layer in self._network.named_modules():
-            if isinstance(layer, LoraLayer):
-                change = layer.get_delta_weight("default")  # type: ignore[attr-defined]
-                state[f"{name}.weight"] = (state[f"{name}.weight"] + change).cpu()
-        return state
+        for name, layer in self.layers.items():
+            merge = partial(merged, scale=layer.scaling["default"], transposed=layer.fan_in_fan_out)
+            recipes[f"{name}.weight"] = Recipe([layer.base_layer.weight, *_halves(layer)], merge)
+        return recipes
 
-    def save(self, folder: Path) -> None:
-        # Left to decide for itself about embeddings, peft may ask the hub.
-        self._wrapped.save_pretrained(folder, save_embedding_layers=False)
-        # An empty form for a model card.
-        (folder / "README.md").unlink(missing_ok=True)
+    def export(self) -> Export:
+        """As peft saves it."""
+        pieces = [
+            Piece(_halves(layer), partial(_named, name), ADAPTER_FILE)
+            for name, layer in self.layers.items()
+        ]
+        config = self._wrapped.peft_config["default"].to_dict() | {"inference_mode": True}
+        text = msgspec.json.format(msgspec.json.encode(config, order="sorted"))
+        return Export(pieces, {ADAPTER_CONFIG: text})
+
+
+def _halves(layer: Any) -> list[Tensor]:
+    return [layer.lora_A["default"].weight, layer.lora_B["default"].weight]
+
+
+def _named(layer: str, down: Tensor, up: Tensor) -> dict[str, Tensor]:
+    return {f"{PREFIX}{layer}.lora_A.weight": down, f"{PREFIX}{layer}.lora_B.weight": up}
 
 
 def check_targets(settings: Lora, model: Path) -> None:

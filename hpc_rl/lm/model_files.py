@@ -1,6 +1,7 @@
 """The starting model, as files that the compute nodes can read without a network."""
 
 import hashlib
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,21 @@ def fetch_model(model: str) -> ModelFiles:
         )
     # The hub's cache names each folder after its revision.
     return ModelFiles(folder, _fingerprint(folder) if is_local else folder.name)
+
+
+def count_parameters(folder: Path) -> int:
+    """From the files' headers. Pickled weights have none, and are taken to be of two bytes each."""
+    from safetensors import SafetensorError, safe_open
+
+    count = 0
+    for file in sorted(folder.glob(_WEIGHTS[0])):
+        try:
+            with safe_open(file, "numpy") as tensors:
+                names = tensors.offset_keys()
+                count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in names)
+        except (SafetensorError, OSError) as error:
+            raise BadInput(f"{file} is damaged ({error}). Copy or download it again.") from None
+    return count or sum(file.stat().st_size for file in _weights_in(folder)) // 2
 
 
 def _download(name: str) -> Path:

@@ -1,28 +1,25 @@
-"""The trainer's copies of a `transformers` model: loading them, and writing one out again."""
+"""The trainer's copies of a `transformers` model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from hpc_rl.errors import RunError
 from hpc_rl.spec.trainer import Trainer
+from hpc_rl.train.deepspeed_config import blaming_own_settings, deepspeed_config
 from hpc_rl.train.objective import dtype_for
 
 if TYPE_CHECKING:
     from hpc_rl.lm.lora import Adapter
-
-# The files of a model's folder that training does not change.
-_UNCHANGED_FILES = (
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
-    *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
-)
 
 
 def load_frozen(model: Path, settings: Trainer) -> Any:
@@ -41,24 +38,23 @@ def load_trainable(model: Path, settings: Trainer) -> tuple[Any, "Adapter | None
     return network, Adapter(network, settings.lora)
 
 
-def unchanged_files(model: Path) -> dict[str, bytes]:
-    files = (file for pattern in _UNCHANGED_FILES for file in model.glob(pattern))
-    return {file.name: file.read_bytes() for file in files if file.is_file()}
-
-
-def save_network(network: Any, state: Mapping[str, Tensor], folder: Path) -> None:
-    # On the host, or `transformers` would copy ZeRO's views on the GPU. Ties stay ties.
-    on_host = {tensor: tensor.detach().cpu() for tensor in set(state.values())}
-    state = {name: on_host[tensor] for name, tensor in state.items()}
-    network.save_pretrained(folder, state_dict=state, max_shard_size="5GB")
-
-
 def _load(model: Path, settings: Trainer) -> Any:
     logging.disable_progress_bar()
-    network: Any = AutoModelForCausalLM.from_pretrained(model, dtype=dtype_for(settings.precision))
-    # `transformers` loads generation settings that it then refuses to save. The file is copied.
-    network.generation_config = GenerationConfig()
-    return network
+    dtype = dtype_for(settings.precision)
+    if torch.get_default_device().type == "meta":
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model), dtype=dtype)
+    with _scattered(settings), blaming_own_settings(settings):
+        return AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+
+
+@contextmanager
+def _scattered(settings: Trainer) -> Iterator[None]:
+    """Under ZeRO 3, each parameter is divided among the ranks as it is made and read."""
+    is_scattered = settings.zero == 3 and torch.distributed.is_initialized()
+    # `transformers` looks for a live object of this class.
+    announcement = HfDeepSpeedConfig(deepspeed_config(settings)) if is_scattered else None
+    yield
+    del announcement
 
 
 def _checkpoint_layers(network: Any) -> None:

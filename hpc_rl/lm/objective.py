@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,22 +16,28 @@ from hpc_rl.lm.credit import Credit
 from hpc_rl.lm.critic import Critic, token_advantages
 from hpc_rl.lm.kept_sets import kept_set_stats
 from hpc_rl.lm.logprobs import Scorer
+from hpc_rl.lm.merging import locate
 from hpc_rl.lm.minibatches import dealt, token_weights
-from hpc_rl.lm.networks import load_frozen, load_trainable, save_network, unchanged_files
+from hpc_rl.lm.networks import load_frozen, load_trainable
 from hpc_rl.lm.packing import Example, Layout, example_of, packed, padded
+from hpc_rl.lm.pieces import files_of, pieces_of, recipes_of
+from hpc_rl.lm.probe import score_probe
 from hpc_rl.lm.sample import NO_VERSION, decode_group
 from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.rundir.records import Probe
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Count, Mean, Stats, merge
 from hpc_rl.train.objective import Objective, Plan, Share, standardised
 from hpc_rl.train.ranks import Ranks
+from hpc_rl.weights.export import Export
 
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 # A number for each trained token of each example, on the host.
 Column = dict[Example, Tensor]
+Measure = Callable[[Layout], Tensor]
 
 
 class Known(NamedTuple):
@@ -63,7 +70,7 @@ class LanguageObjective(Objective[MicroBatch]):
         self._settings = settings
         self._max_new_tokens = sampling.max_new_tokens
         self._adapter = adapter
-        self._unchanged = unchanged_files(model)
+        self._model = model
         self._credit = Credit(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = Scorer(network, sampling.temperature)
@@ -93,11 +100,12 @@ class LanguageObjective(Objective[MicroBatch]):
         # The very rows of the first pass, so that rounding can't set the first ratios off 1.
         first_pass = minibatches[: self._settings.minibatches]
         layouts = [layout for each in first_pass for layout in each.layouts]
+        column = partial(self._column, layouts, share.ranks)
         known = Known(
             share.version,
-            *self._advantages(credits, layouts, share.ranks),
-            _column(layouts, self._logprobs) if len(minibatches) > 1 else {},
-            _column(layouts, self._reference_logprobs) if self._settings.kl_weight else {},
+            *self._advantages(credits, column, share.ranks),
+            column(self._logprobs) if len(minibatches) > 1 else {},
+            column(self._reference_logprobs) if self._settings.kl_weight else {},
         )
         updates = [
             [MicroBatch(layout, each.weights, known) for layout in each.layouts]
@@ -150,15 +158,25 @@ class LanguageObjective(Objective[MicroBatch]):
         known = Known(NO_VERSION, nothing, nothing if "critic" in self.policy else {}, {}, {})
         return MicroBatch(layout, {example: 0.0}, known)
 
-    def save(self, folder: Path) -> None:
-        if self._adapter:
-            save_network(self.network, self._adapter.merged_state(), folder)
-            # Beside the weights, `transformers` would apply it a second time.
-            self._adapter.save(folder / "adapter")
-        else:
-            save_network(self.network, self.network.state_dict(keep_vars=True), folder)
-        for name, content in self._unchanged.items():
-            (folder / name).write_bytes(content)
+    def export(self) -> Export:
+        network, adapter = self.network, self._adapter
+        recipes = adapter.merged_recipes() if adapter else recipes_of(network)
+        pieces, files = adapter.export() if adapter else Export([], {})
+        return Export(
+            [*pieces_of(network, recipes), *pieces], {**files_of(network, self._model), **files}
+        )
+
+    def export_adapter(self) -> Export | None:
+        if not self._adapter:
+            return None
+        layers = self._adapter.layers
+        can_merge = len(locate(self._model, layers)) == len(layers)
+        return self._adapter.export() if can_merge else None
+
+    def probe(self) -> Probe:
+        self.eval()
+        self._scorer.free_routers()
+        return Probe(score_probe(self.network), str(self.network.dtype).removeprefix("torch."))
 
     def _credited(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
         credits: dict[Example, float] = {}
@@ -182,13 +200,13 @@ class LanguageObjective(Objective[MicroBatch]):
                 yield Minibatch(self._lay_out(mine, budget), weights)
 
     def _advantages(
-        self, credits: dict[Example, float], layouts: list[Layout], ranks: Ranks
+        self, credits: dict[Example, float], column: Callable[[Measure], Column], ranks: Ranks
     ) -> tuple[Column, Column]:
         """And what the critic is to learn, if there is one."""
         settings = self._settings
         if "critic" not in self.policy:
             return {each: torch.full([len(each.targets)], credits[each]) for each in credits}, {}
-        values = _column(layouts, self.policy["critic"])
+        values = column(self.policy["critic"])
         rewards = [credits[example] for example in values]
         found = token_advantages(
             list(values.values()), rewards, gamma=settings.gamma, lam=settings.gae_lambda
@@ -198,6 +216,19 @@ class LanguageObjective(Objective[MicroBatch]):
             scaled = standardised(torch.cat([torch.empty(0), *found]), ranks)
             found = list(scaled.split([len(each) for each in found]))
         return dict(zip(values, found, strict=False)), targets
+
+    @torch.no_grad()
+    def _column(self, layouts: list[Layout], ranks: Ranks, measure: Measure) -> Column:
+        column: Column = {}
+        for layout in layouts:
+            values = measure(layout).cpu().split(layout.sizes)
+            column.update(zip(layout.examples, values, strict=True))
+        if self._settings.zero == 3:
+            # Every pass gathers the weights, so each rank must make as many.
+            (most,) = ranks.max([len(layouts)])
+            for _ in range(int(most) - len(layouts)):
+                measure(self.filler().layout)
+        return column
 
     def _logprobs(self, layout: Layout) -> Tensor:
         return self._scorer.score(layout).logprobs
@@ -210,14 +241,6 @@ class LanguageObjective(Objective[MicroBatch]):
 def build(job: Job, inputs: Inputs) -> LanguageObjective:
     assert inputs.model
     return LanguageObjective(Path(inputs.model), job.trainer, job.rollout.sampling)
-
-
-@torch.no_grad()
-def _column(layouts: list[Layout], measure: Callable[[Layout], Tensor]) -> Column:
-    column: Column = {}
-    for layout in layouts:
-        column.update(zip(layout.examples, measure(layout).cpu().split(layout.sizes), strict=True))
-    return column
 
 
 def _mean(values: Tensor) -> Mean:

@@ -13,9 +13,10 @@ from hpc_rl.fs.manifest import checksum
 from hpc_rl.host.apart import call_apart
 from hpc_rl.lm.engine_checks import check_engine
 from hpc_rl.lm.ingest import Ingester, Tally
-from hpc_rl.lm.model_files import fetch_model
+from hpc_rl.lm.model_files import count_parameters, fetch_model
 from hpc_rl.lm.prompts import Prompter
 from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Rows, write_rows
+from hpc_rl.lm.traffic import traffic
 from hpc_rl.lm.user_code import check_functions, try_reward
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.backend import parse_backend
@@ -34,12 +35,16 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
     _check_sglang(job)
     call_apart("importing the workflow and the reward", check_functions, job.rollout)
     model = fetch_model(job.model)
+    parameters = count_parameters(model.folder)
     if job.trainer.lora and job.trainer.lora.targets:
         call_apart("checking trainer.lora", _check_lora, job, model.folder)
     folder.mkdir(parents=True, exist_ok=True)
     sizes, notes = call_apart("reading the data", _write_rows, job, model.folder, folder)
     for note in notes:
         show(note)
+    estimate, advice = traffic(job, parameters)
+    if advice and sizes["train"]:
+        show(f"{estimate} {advice}")
     checksums = {f"data.{part}": checksum(folder / file) for part, file in _FILES.items()}
     return Inputs(
         folder=str(folder),
@@ -54,6 +59,9 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
 def try_out(job: Job, inputs: Inputs, show: Show) -> None:
     """Show the first prompt as the model gets it, and call the reward on that row's answer."""
     assert inputs.model
+    estimate, advice = traffic(job, count_parameters(Path(inputs.model)))
+    if not advice:
+        show(estimate)
     row = Rows(Path(inputs.folder, TRAIN_FILE))[0]
     response = "" if row.label is None else str(row.label)
     text, tokens = call_apart("tokenizing", _translate, Path(inputs.model), row.tokens, response)

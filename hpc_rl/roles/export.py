@@ -44,11 +44,16 @@ def export(run: RunDir, target: Path, step: int | None = None) -> int:
 def _convert(run: RunDir, checkpoint: Path, target: Path) -> None:
     if fault := damage(checkpoint):
         raise BadInput(f"That checkpoint is damaged: {fault}. Choose another with --step.")
-    from hpc_rl.train.snapshot import load_parameters
+    import torch
+
+    from hpc_rl.train.snapshot import saved_values
+    from hpc_rl.weights.buckets import write_export
 
     state = run.state.read()
     take_on(state)
-    objective = family_of(state.job).build_objective(state.job, state.inputs)
-    load_parameters(objective, checkpoint)
-    target.mkdir()
-    objective.save(target)
+    job = state.job
+    # Where the checkpoint has every weight, the model needs no memory.
+    with torch.device("meta" if job.family == "lm" and not job.trainer.lora else "cpu"):
+        objective = family_of(job).build_objective(job, state.inputs)
+    values = saved_values(objective, checkpoint)
+    write_export(objective.export(), target, job.weights.bucket_size, values)

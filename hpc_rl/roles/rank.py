@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from hpc_rl.cluster.inside import NOTICES, Place, my_place
-from hpc_rl.cluster.resources import replica_count
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
+from hpc_rl.roles.colocated import colocated_replicas
 from hpc_rl.roles.failure import record_failure
 from hpc_rl.roles.family import family_of
 from hpc_rl.rollout.link import Link
@@ -24,6 +24,7 @@ from hpc_rl.rollout.requests import Briefing, Join, Quit
 from hpc_rl.rollout.wire import Disconnected
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import State
+from hpc_rl.weights.meeting import agree_on_nccl
 
 if TYPE_CHECKING:
     from hpc_rl.train.loop import Loop
@@ -87,16 +88,20 @@ def joined(
 
     job, resources = state.job, ExitStack()
     link = resources.enter_context(closing(_connect(run, state, place, controller)))
+    if job.weights.via == "broadcast":
+        agree_on_nccl(job.cluster)
     ranks, briefing = _meet(link, state, place)
     resources.callback(ranks.close)
     torch.manual_seed(job.seed)
     learner = Learner(
         family_of(job).build_objective(job, state.inputs), job.trainer, ranks, job.seed
     )
+    resources.enter_context(colocated_replicas(run, job, place))
     hooks = Callbacks(callbacks if place.rank == 0 else ())
-    makers = replica_count(job) - job.eval.replicas
-    yield Loop(run, learner, ranks, link, briefing, hooks, job.eval.replicas, makers)
+    loop = Loop(run, learner, ranks, link, briefing, hooks, job)
+    yield loop
     with resources:
+        loop.close()
         link.tell(Quit())
 
 

@@ -1,14 +1,15 @@
 """The replica's half of a family: it turns a task into a group."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from hpc_rl.rundir.records import Task
+from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.stats import Stats
+from hpc_rl.weights.meeting import Seat
 
-__all__ = ["Actor", "ActorBroken", "ContractError", "Group", "Rejected", "Task"]
+__all__ = ["Actor", "ActorBroken", "ContractError", "EngineActor", "Group", "Rejected", "Task"]
 
 
 class Group(Struct, frozen=True):
@@ -42,9 +43,10 @@ class Actor(Protocol):
         """Do what is slow and needs no trained weights, such as starting an engine."""
 
     async def load(self, folder: Path, version: int) -> None:
-        """Serve what `Objective.save` wrote to `folder`, without waiting for running tasks.
+        """Serve the files of `Objective.export`, without waiting for running tasks.
 
-        They go on, and whatever they make afterwards carries the new version.
+        They go on, and whatever they make afterwards carries the new version. The folder may
+        change once this has returned.
         """
 
     async def run(self, task: Task) -> Group:
@@ -56,3 +58,31 @@ class Actor(Protocol):
 
     async def close(self) -> None:
         """Release everything. Safe after a `start` that failed or was cancelled."""
+
+
+@runtime_checkable
+class EngineActor(Actor, Protocol):
+    """One whose weights are large, and are held by an engine that can't be taken at its word."""
+
+    @property
+    def device(self) -> str: ...
+
+    async def meet(self, seat: Seat) -> None:
+        """Be in that group. Raises Interrupted."""
+
+    async def receive(self, seat: Seat, version: int) -> None:
+        """Take a broadcast. Raises Interrupted. Either way, tasks may wait for the next weights."""
+
+    async def commit(self, weights: Weights) -> None:
+        """Serve what was last received. Raises Damaged."""
+
+    async def renumber(self, version: int) -> None: ...
+
+    async def verify(self, weights: Weights) -> None:
+        """Raises ActorBroken unless it scores the probe as the trainer did."""
+
+    async def sleep(self) -> None:
+        """Give its GPU memory back until the next `load`. No task is running."""
+
+    def take_pause(self) -> float:
+        """For how long updates have held up generation since the last call."""

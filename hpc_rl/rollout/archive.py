@@ -11,7 +11,7 @@ from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.records import CheckpointDropped, Checkpointed, Evaluated, Released, Weights
 from hpc_rl.spec.job import Checkpoint
-from hpc_rl.weights.disk import keep_copy
+from hpc_rl.weights.disk import PREFIX, Manifest, keep_copy, write_manifest
 
 _SCORE = "evaluation.json"
 
@@ -23,6 +23,12 @@ class Archive:
         self._run = run
         self._journal = journal
         self._settings = settings
+
+    def begin_version(self, name: str) -> None:
+        (self._run.weights / name).mkdir()
+
+    def seal_version(self, name: str, manifest: Manifest) -> None:
+        write_manifest(self._run.weights / name, manifest)
 
     def begin_checkpoint(self, name: str) -> None:
         (self._run.checkpoints / draft_name(name)).mkdir()
@@ -43,10 +49,8 @@ class Archive:
             # Until one is dropped, the starting model is the checkpoint to fall back on.
             self._journal.append(Released(ledger.checkpoints[0].step))
 
-    def export_if_due(self, weights: Weights) -> None:
-        every, step = self._settings.export_every, weights.version
-        if every and step and step % every == 0:
-            self._keep(weights, self._run.exports / f"step-{step:08d}")
+    def keep_export(self, weights: Weights) -> None:
+        self._keep(weights, self._run.exports / f"step-{weights.version:08d}")
 
     def keep_if_best(self, weights: Weights, result: Evaluated) -> None:
         if not self._settings.keep_best or result.figures.get("reward") is None:
@@ -60,12 +64,15 @@ class Archive:
     def keep_final(self, weights: Weights) -> None:
         self._keep(weights, self._run.final)
 
-    def spent_weights(self, in_use: Collection[Weights]) -> list[Path]:
+    def spent_weights(self, newest: Weights, in_use: Collection[Weights]) -> list[Path]:
         """Only the older ones: the trainer may be writing the next."""
-        needed = {weights.folder for weights in in_use}
-        newest = max(needed, default="")
-        names = listing(self._run.weights)
-        return [self._run.weights / name for name in names if name < newest and name not in needed]
+        chains = {(each.anchor or each.folder, each.folder) for each in (newest, *in_use)}
+        return [
+            self._run.weights / name
+            for name in listing(self._run.weights)
+            if PREFIX < name < newest.folder
+            and not any(first <= name <= last for first, last in chains)
+        ]
 
     def all_weights(self) -> list[Path]:
         return [self._run.weights / name for name in listing(self._run.weights)]

@@ -79,7 +79,8 @@ class Backlog(Roster):
         self._waiting[ticket.lane].append(ticket)
 
     def advance(self) -> None:
-        for replica in self.replicas.values():
+        self.followers = list(self.replicas.values())
+        for replica in self.followers:
             self._order_load(replica, self.serving)
         takers = [r for r in self.replicas.values() if r.available and self.holds_newest(r)]
         for lane, waiting in self._waiting.items():

@@ -9,7 +9,9 @@ from hpc_rl.errors import RunError
 from hpc_rl.rollout.admission import Window
 from hpc_rl.rollout.archive import Archive
 from hpc_rl.rollout.dispatcher import Dispatcher
+from hpc_rl.rollout.drift import Drift
 from hpc_rl.rollout.order import DataOrder
+from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rollout.switchboard import Switchboard
 from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.layout import RunDir
@@ -28,7 +30,9 @@ class Controller(Switchboard):
         self.ledger = self.journal.ledger
         self.results = Results(run, self.ledger)
         self.archive = Archive(run, self.journal, job.checkpoint)
-        batch_size, staleness = job.trainer.batch_size, job.rollout.max_staleness
+        batch_size = job.trainer.batch_size
+        # Where they take turns, stale rollouts would save no time.
+        staleness = 0 if takes_turns(job) else job.rollout.max_staleness
         concurrent = job.rollout.max_concurrent or (staleness + 1) * batch_size
         self.dispatcher = Dispatcher(
             self.journal,
@@ -38,17 +42,22 @@ class Controller(Switchboard):
             self.event,
         )
         self.dispatcher.evaluators = range(job.eval.replicas)
+        self.dispatcher.trainers_turn = takes_turns(job)
         super().__init__(self.dispatcher, job.cluster.silence_limit)
         # Whether new training tasks are given out.
         self.training = True
         # Evaluations of which the trainer has not been told.
         self.evaluated: list[Evaluated] = []
+        self.drift = Drift()
         self._unreported: list[Trained | Evaluated] = []
         self._committing = asyncio.Lock()
 
     def event(self, name: str, **details: Any) -> None:
         log.info("%s %s", name, details)
         self.results.event(name, **details)
+
+    def warnings(self) -> list[str]:
+        return [*self.dispatcher.streaks.warnings(), *filter(None, [self.drift.warning])]
 
     def report(self, record: Trained | Evaluated) -> None:
         self.journal.append(record)
@@ -69,7 +78,13 @@ class Controller(Switchboard):
     async def _advance(self) -> None:
         await self._close_evaluations()
         self.dispatcher.advance(training=self.training)
+        if self._can_close_an_evaluation():
+            self.stir()
         await self.commit()
+
+    def _can_close_an_evaluation(self) -> bool:
+        evaluations = self.ledger.evaluations
+        return bool(evaluations) and not evaluations[min(evaluations)].open
 
     async def _close_evaluations(self) -> None:
         for step, evaluation in sorted(self.ledger.evaluations.items()):
@@ -80,6 +95,7 @@ class Controller(Switchboard):
             self.dispatcher.streaks.last_evaluation_error = ""
             figures = {"reward": None, "count": 0} | figures_of(evaluation.stats)
             result = Evaluated(step, figures)
-            await asyncio.to_thread(self.archive.keep_if_best, evaluation.weights, result)
+            if evaluation.weights.folder not in self.dispatcher.damaged:
+                await asyncio.to_thread(self.archive.keep_if_best, evaluation.weights, result)
             self.report(result)
             self.evaluated.append(result)

@@ -9,15 +9,16 @@ from typing import Literal
 from hpc_rl.errors import RunError
 from hpc_rl.rollout import requests, schedule
 from hpc_rl.rollout.controller import Controller
+from hpc_rl.rollout.publishing import Publishing
 from hpc_rl.rollout.requests import Verdict
 from hpc_rl.rundir import records
 from hpc_rl.rundir.checkpoints import checkpoint_name
-from hpc_rl.rundir.records import Checkpointed, Finished, Weights
+from hpc_rl.rundir.records import Checkpointed, Finished
 from hpc_rl.rundir.state import State
 from hpc_rl.stats import Figures, figures_of
 
 Stop = Literal["notice", "cancelled", "time limit", "idle", "asked to", "the run has ended"]
-Decision = Verdict | list[Finished]
+Decision = Verdict | requests.Commission | list[Finished]
 
 
 class Desk:
@@ -32,6 +33,7 @@ class Desk:
         # When the job's time limit falls, on the monotonic clock.
         self.deadline = math.inf
         self.on_progress: Callable[[], None] = lambda: None
+        self.publishing = Publishing(controller, state.job)
         self._controller = controller
         self._dispatcher = controller.dispatcher
         self._ledger = controller.ledger
@@ -55,10 +57,14 @@ class Desk:
                 self._restored(checkpoint, damaged)
             case requests.Want(step, patience):
                 decision = await self._want(step, patience)
-            case requests.Announce(weights) if weights:
-                await self._announce(weights)
+            case requests.Offer():
+                decision = await self.publishing.commission(request)
+            case requests.Delivered():
+                await self.publishing.take(request)
+            case requests.Undelivered(error):
+                raise OSError(f"The weights could not be published:\n{error}")
             case requests.Report(step, figures):
-                decision = self._report(step, figures)
+                decision = await self._report(step, figures)
             case requests.Conclude(step):
                 decision = await self._conclude(step)
             case requests.Save(step):
@@ -88,61 +94,84 @@ class Desk:
             self._controller.event("resumed", step=step, replay=ledger.batched - step)
 
     async def _want(self, step: int, patience: float | None) -> Decision:
+        dispatcher = self._dispatcher
+
         def news() -> bool:
-            return bool(self._dispatcher.untold or self._controller.evaluated)
+            told = dispatcher.untold or self._controller.evaluated
+            return bool(self.stop or told or self.publishing.is_owed)
 
-        def ready() -> object:
-            return self.stop or news() or self._dispatcher.batch_for(step)
+        def batch() -> list[Finished] | None:
+            return dispatcher.batch_for(step) if self._may_train() else None
 
-        await self._wait(f"waiting for the rollouts of step {step}", ready, patience)
-        if self.stop or news() or not (batch := self._dispatcher.batch_for(step)):
+        await self._wait(
+            f"waiting for the rollouts of step {step}", lambda: news() or batch(), patience
+        )
+        if news() or not (groups := batch()):
             return self._verdict(step - 1)
+        if schedule.takes_turns(self._state.job):
+            await self._take_the_gpus()
         verb = "replaying" if step <= self._ledger.trained else "training"
         self.activity, self._step_began = f"{verb} step {step}", time.monotonic()
-        return batch
+        return groups
+
+    def _may_train(self) -> bool:
+        """Replicas that take turns with the trainer finish their evaluations first."""
+        is_theirs = schedule.takes_turns(self._state.job) and not self._dispatcher.trainers_turn
+        return not (is_theirs and self._ledger.evaluations)
+
+    async def _take_the_gpus(self) -> None:
+        await self.publishing.finish()
+        self.activity, self._dispatcher.trainers_turn = "waiting for the engines' memory", True
+        self._controller.stir()
+        replicas = self._dispatcher.replicas.values()
+        await self._controller.wait_until(
+            lambda: not any(replica.held or replica.loading for replica in replicas), None
+        )
 
     async def _wait(self, what: str, ready: Callable[[], object], patience: float | None) -> None:
         self.activity, self.waiting = what, True
         await self._controller.wait_until(ready, patience)
         self.waiting, self.waited_until = False, time.monotonic()
 
-    async def _announce(self, weights: Weights) -> None:
-        controller = self._controller
-        if earlier := self._ledger.weights.get(weights.version):
-            same = earlier.checksum == weights.checksum
-            controller.event("republished", version=weights.version, identical=same)
-        self._dispatcher.publish(weights)
-        controller.stir()
-        in_use = [
-            weights,
-            *(replica.loading for replica in self._dispatcher.replicas.values() if replica.loading),
-            *(evaluation.weights for evaluation in self._ledger.evaluations.values()),
-        ]
-
-        def tidy() -> None:
-            controller.archive.export_if_due(weights)
-            controller.archive.delete(controller.archive.spent_weights(in_use))
-
-        # An evaluation's weights may go only once its result is on the disk.
-        await controller.commit()
-        await asyncio.to_thread(tidy)
-
-    def _report(self, step: int, figures: Figures | None) -> Verdict:
+    async def _report(self, step: int, figures: Figures | None) -> Verdict:
         ledger, controller, line = self._ledger, self._controller, None
         if figures is not None:
             self._step_seconds = time.monotonic() - self._step_began
             if step > ledger.trained:
                 line = self._record(step, figures)
-        serving = self._dispatcher.serving
-        if serving and schedule.evaluation_due(step, self._state, ledger):
-            count = self._state.inputs.eval_items
-            controller.journal.append(records.EvaluationOpened(serving, count))
         last = schedule.is_last(step, self._state, ledger)
         controller.training = not last
         self.check_deadline()
+        if not await self._put_to_use(step, last):
+            return self._verdict(step, figures=line)
         since = time.monotonic() - self._saved_at
         due = last or schedule.checkpoint_due(step, self._state, ledger, since)
         return self._verdict(step, "conclude" if last else "go on", save=due, figures=line)
+
+    async def _put_to_use(self, step: int, last: bool) -> bool:
+        """Evaluate and export the step's weights, if due. False if they must first be whole.
+
+        Only then does the trainer wait for its publication. A resume comes by here again.
+        """
+        controller, state = self._controller, self._state
+        evaluates = schedule.evaluation_due(step, state, self._ledger)
+        exports = schedule.export_due(step, state)
+        if not (evaluates or exports or last):
+            return True
+        await controller.wait_until(lambda: self.stop or not self.publishing.under_way, None)
+        if self.publishing.under_way:
+            return False
+        if not (weights := self._dispatcher.serving):
+            return True
+        is_kept = exports or last or state.job.checkpoint.keep_best
+        if weights.form == "broadcast" or (is_kept and weights.form != "whole"):
+            self.publishing.want_whole()
+            return False
+        if evaluates:
+            controller.journal.append(records.EvaluationOpened(weights, state.inputs.eval_items))
+        if exports:
+            await asyncio.to_thread(controller.archive.keep_export, weights)
+        return True
 
     def _record(self, step: int, figures: Figures) -> Figures:
         controller = self._controller
@@ -151,6 +180,12 @@ class Desk:
         line["journal_s"], controller.journal_seconds = controller.journal_seconds, 0
         reported, self._dispatcher.reported = figures_of(self._dispatcher.reported), {}
         line |= {f"rollout/{name}": value for name, value in reported.items()}
+        line["weights_bytes"], self.publishing.bytes_moved = self.publishing.bytes_moved, 0
+        pauses, self._dispatcher.pauses = self._dispatcher.pauses, {}
+        line |= figures_of(pauses)
+        gap = figures.get("logprob_gap")
+        if gap is not None and controller.drift.is_alarming(step, gap):
+            controller.event("logprob_gap_high", step=step, reason=controller.drift.warning)
         controller.report(records.Trained(step, line))
         self.on_progress()
         return line
@@ -161,8 +196,12 @@ class Desk:
 
     async def _conclude(self, step: int) -> Verdict:
         controller, ledger = self._controller, self._ledger
-        await self._wait("evaluating", lambda: self.stop or not ledger.evaluations, None)
-        if ledger.evaluations:
+        await self._wait(
+            "evaluating",
+            lambda: self.stop or self.publishing.is_owed or not ledger.evaluations,
+            None,
+        )
+        if ledger.evaluations or self.publishing.is_owed:
             return self._verdict(step)
         assert self._dispatcher.serving
         await asyncio.to_thread(controller.archive.keep_final, self._dispatcher.serving)
@@ -182,7 +221,8 @@ class Desk:
         recreated, self._dispatcher.untold = self._dispatcher.untold, []
         evaluated, self._controller.evaluated = self._controller.evaluated, []
         checkpoint = self._begin_checkpoint(step) if save else None
-        return Verdict(outcome, checkpoint, figures, recreated, evaluated)
+        republish = outcome == "go on" and self.publishing.is_owed
+        return Verdict(outcome, checkpoint, figures, recreated, evaluated, republish)
 
     def _begin_checkpoint(self, step: int) -> str:
         self._saves += 1

@@ -38,6 +38,8 @@ class Dispatcher(Roster):
         self.reported: Stats = {}
         # The indices of the replicas that only evaluate. Others do only if the run is held up.
         self.evaluators: Collection[int] = ()
+        # Whether the trainer has, or waits for, the GPUs that it shares with the replicas.
+        self.trainers_turn = False
         self._journal = journal
         self._ledger = journal.ledger
         self._window = window
@@ -53,7 +55,7 @@ class Dispatcher(Roster):
     def publish(self, weights: Weights) -> None:
         oldest = weights.version - self._window.max_staleness
         self._journal.append(records.Published(weights, oldest))
-        self.serving = weights
+        self.serving, self.broadcasting, self.trainers_turn = weights, False, False
 
     def batch_for(self, step: int) -> list[Finished] | None:
         """The journal's batch for a step that is replayed, or else a new one if there can be."""
@@ -68,6 +70,10 @@ class Dispatcher(Roster):
 
     def advance(self, *, training: bool = True) -> None:
         """Hand out all the tasks that may be, then have idle-handed replicas load what is next."""
+        self._dismiss_stranded()
+        if self.trainers_turn:
+            self._put_to_sleep()
+            return
         present = [replica for replica in self.replicas.values() if not replica.leaving]
         makers = [replica for replica in present if replica.index not in self.evaluators]
         judges = [replica for replica in present if replica.index in self.evaluators]
@@ -76,9 +82,12 @@ class Dispatcher(Roster):
             judges = makers
         share = math.ceil(self._window.max_concurrent / max(len(makers), 1))
         wanted = dict.fromkeys(makers, self.serving)
-        if judges:
-            wanted |= self._evaluate(judges, max(share, _EVALUATION_WIDTH))
-        wanted |= {replica: replica.held for replica in present if replica.evaluating}
+        # A broadcast has replaced the weights under these ones' tasks, so they can't go back.
+        judges = [replica for replica in judges if replica.held or not replica.training]
+        kept = self._evaluate(judges, max(share, _EVALUATION_WIDTH)) if judges else {}
+        kept |= {replica: replica.held for replica in present if replica.evaluating}
+        self.followers = [replica for replica in makers if replica not in kept]
+        wanted |= kept
         if training:
             # One that must go back to older weights first has to finish what it has.
             self._train([r for r in makers if not _is_older(wanted[r], r.held)], share)
@@ -86,15 +95,42 @@ class Dispatcher(Roster):
             if not (replica.training and _is_older(weights, replica.held)):
                 self._order_load(replica, weights)
 
+    def _put_to_sleep(self) -> None:
+        for replica in self.replicas.values():
+            if replica.held and not (replica.loading or replica.load):
+                self.order(replica, messages.Sleep(replica.held, replica.boot))
+
+    def _dismiss_stranded(self) -> None:
+        """One that leaves gets no more weights, so without any it can't finish its tasks."""
+        for replica in self.replicas.values():
+            if replica.leaving and replica.training and not (replica.held or replica.loading):
+                self._lose_tasks(replica)
+                self.outbox.append((replica, messages.Dismiss()))
+
     def _evaluate(self, present: list[Replica], width: int) -> dict[Replica, Weights | None]:
         """Issue the evaluations' tasks. Returns the weights that replicas need for them."""
         wanted: dict[Replica, Weights | None] = {}
         for step in sorted(self._ledger.evaluations, reverse=True):
             evaluation = self._ledger.evaluations[step]
-            if self._issue_evaluation(evaluation, present, width):
+            if self._is_beyond_reach(evaluation.weights, present):
+                self._abandon(evaluation, present[0])
+            elif self._issue_evaluation(evaluation, present, width):
                 behind = [r for r in present if not _is_older(evaluation.weights, r.held)]
                 wanted |= dict.fromkeys(behind or present[:1], evaluation.weights)
         return wanted
+
+    def _is_beyond_reach(self, weights: Weights, present: list[Replica]) -> bool:
+        """They are damaged, the trainer has moved on, and no replica has them."""
+        at_hand = [self.serving, *(w for r in present for w in (r.held, r.loading))]
+        is_lost = weights.folder in self.damaged and not any(same(w, weights) for w in at_hand)
+        return bool(self.serving) and is_lost
+
+    def _abandon(self, evaluation: Evaluation, replica: Replica) -> None:
+        step = evaluation.weights.version
+        for task in [Task(number, number, step) for number in evaluation.open]:
+            if task not in self._ledger.running:
+                self._journal.append(records.Issued(task, replica.index, step))
+                self._journal.append(records.Rejected(task, "its weights are damaged"))
 
     def _issue_evaluation(self, evaluation: Evaluation, present: list[Replica], width: int) -> bool:
         """Returns whether any of its tasks still wait."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import TypeVar
 
 from hpc_rl.rollout import requests, wire
@@ -15,6 +16,8 @@ class Link:
     """Every method raises `wire.Disconnected` once the controller has gone."""
 
     def __init__(self, address: Address, secret: bytes, silence_limit: float) -> None:
+        # Opens a second connection, for another thread.
+        self.sibling = partial(Link, address, secret, silence_limit)
         # Not asyncio.Runner, which takes over SIGINT.
         self._loop = asyncio.new_event_loop()
         self._stack = AsyncExitStack()

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.stats import Stats
+from hpc_rl.weights.meeting import Meeting, Venue
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -23,10 +24,25 @@ class Hello(Message, frozen=True):
     loading: Weights | None = None
     # The tasks that it is running or has not had acknowledged, and their versions at issue.
     claims: dict[Task, int] = {}
+    # As in `Ready`, once it is.
+    device: str | None = None
+
+
+class Ready(Message, frozen=True):
+    """Its engine has started, and can join a broadcast."""
+
+    device: str
 
 
 class Holding(Message, frozen=True):
-    weights: Weights
+    """The answer to an `Order`."""
+
+    weights: Weights | None
+    # The broadcast that it has received whole, and will serve on a `Load`.
+    received: str = ""
+    # Why it could not do as it was told.
+    fault: str = ""
+    pause_s: float | None = None
 
 
 class Done(Message, frozen=True):
@@ -74,7 +90,7 @@ class Answer(Message, frozen=True):
 
 
 Outcome = Done | Declined | Failed | Fatal
-FromReplica = Hello | Holding | Outcome | Broken | Leaving | Answer
+FromReplica = Hello | Ready | Holding | Outcome | Broken | Leaving | Answer
 
 
 class Welcome(Message, frozen=True):
@@ -85,6 +101,25 @@ class Welcome(Message, frozen=True):
 class Load(Message, frozen=True):
     weights: Weights
     boot: str
+
+
+class Receive(Message, frozen=True):
+    # Their checksum is not known until they have been sent.
+    weights: Weights
+    boot: str
+    venue: Venue
+    meeting: Meeting
+    rank: int
+
+
+class Sleep(Message, frozen=True):
+    """Let go of these weights, and of the GPUs' memory."""
+
+    weights: Weights
+    boot: str
+
+
+Order = Load | Receive | Sleep
 
 
 class Run(Message, frozen=True):
@@ -112,4 +147,4 @@ class Call(Message, frozen=True):
     kwargs: dict[str, Any]
 
 
-ToReplica = Welcome | Load | Run | Forget | Retire | Dismiss | Call
+ToReplica = Welcome | Order | Run | Forget | Retire | Dismiss | Call

@@ -39,11 +39,20 @@ class RankServer:
         beating = asyncio.create_task(channel.keep_alive(self._state.job.cluster.silence_limit))
         join, _ = await channel.receive()
         try:
+            if isinstance(join, requests.Errand):
+                await self._serve_courier(channel, join)
             if not isinstance(join, requests.Join) or join.rank in self._joins:
                 raise wire.Disconnected("this run has a trainer already")
             await self._serve_rank(channel, join)
         finally:
             beating.cancel()
+
+    async def _serve_courier(self, channel: RankChannel, errand: requests.Request) -> None:
+        """Until it disconnects."""
+        while True:
+            await self._desk.decide(errand)
+            await channel.send(requests.Verdict())
+            errand, _ = await channel.receive()
 
     async def _serve_rank(self, channel: RankChannel, join: requests.Join) -> None:
         try:
@@ -95,7 +104,7 @@ class RankServer:
         return decision
 
     async def _reply(self, channel: RankChannel, join: requests.Join, decision: Decision) -> None:
-        if isinstance(decision, requests.Verdict):
+        if not isinstance(decision, list):
             await channel.send(decision)
             return
         for index in share_out([group.cost for group in decision], join.ranks)[join.rank]:
@@ -114,6 +123,7 @@ class RankServer:
                     makers = sorted(dispatcher.replicas.keys() - set(dispatcher.evaluators))
                     return [n for n in makers if dispatcher.holds_newest(dispatcher.replicas[n])]
 
+                await self._desk.publishing.finish()
                 await controller.wait_until(lambda: len(healthy()) >= count, timeout)
                 untold, dispatcher.untold = dispatcher.untold, []
                 return requests.Roll(healthy(), untold, dict(dispatcher.recreated))

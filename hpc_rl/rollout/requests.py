@@ -2,13 +2,15 @@
 
 Every rank makes the same requests in the same order. The controller acts on rank 0's and gives
 all ranks that one answer, so they agree without a collective. Only rank 0 sends an `Aside`.
+Each rank also has a courier, with a connection of its own, which sends `Errand`s.
 """
 
 from typing import Any, Literal
 
 from hpc_rl.rollout.messages import Message
-from hpc_rl.rundir.records import Checkpointed, Evaluated, Weights
+from hpc_rl.rundir.records import Checkpointed, Evaluated, Form, Probe
 from hpc_rl.stats import Figures
+from hpc_rl.weights.meeting import Meeting, Venue
 
 
 class Join(Message, frozen=True):
@@ -32,9 +34,29 @@ class Want(Message, frozen=True):
     patience: float | None
 
 
-class Announce(Message, frozen=True):
-    # None from the ranks that didn't write them.
-    weights: Weights | None
+class Offer(Message, frozen=True):
+    """Ask how to publish a version."""
+
+    version: int
+    # How the trainer would by itself.
+    form: Form
+    # They are the weights that it published last.
+    again: bool = False
+    ranks: int = 1
+    venue: Venue | None = None
+
+
+class Delivered(Message, frozen=True):
+    """One rank's share of a publication has been written or sent."""
+
+    checksums: dict[str, str]
+    deltas: list[str] = []
+    size: int = 0
+    probe: Probe | None = None
+
+
+class Undelivered(Message, frozen=True):
+    error: str
 
 
 class Report(Message, frozen=True):
@@ -85,7 +107,9 @@ class Muster(Message, frozen=True):
 
 
 Aside = Sum | CallReplicas | Muster
-Request = Join | Restored | Want | Announce | Report | Conclude | Save | Saved | Stop | Quit | Aside
+Errand = Delivered | Undelivered
+Turn = Restored | Want | Offer | Report | Conclude | Save | Saved | Stop | Quit
+Request = Join | Turn | Aside | Errand
 
 
 class Briefing(Message, frozen=True):
@@ -98,6 +122,15 @@ class Briefing(Message, frozen=True):
     # The journal's last step. Those before it are replayed, and not published.
     batched: int
     sums: dict[str, float]
+
+
+class Commission(Message, frozen=True):
+    """The answer to an `Offer`."""
+
+    folder: str
+    form: Form
+    # None unless replicas wait for a broadcast.
+    meeting: Meeting | None = None
 
 
 class Part(Message, frozen=True):
@@ -119,6 +152,8 @@ class Verdict(Message, frozen=True):
     figures: Figures | None = None
     recreated: list[int] = []
     evaluated: list[Evaluated] = []
+    # Publish the same weights again, and then report once more.
+    republish: bool = False
 
 
 class Answers(Message, frozen=True):
@@ -134,4 +169,4 @@ class Roll(Message, frozen=True):
     restarts: dict[int, int]
 
 
-Reply = Briefing | Part | Batch | Verdict | Answers | Roll
+Reply = Briefing | Commission | Part | Batch | Verdict | Answers | Roll

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from hpc_rl.rollout import messages
 from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.stats import Mean, Stats, merge
 
 
 @dataclass(eq=False)
@@ -15,6 +16,10 @@ class Replica:
     boot: str
     held: Weights | None
     loading: Weights | None
+    # Of its engine, once that has started.
+    device: str | None
+    # The broadcast that it has, and does not serve yet.
+    received: str = ""
     training: set[Task] = field(default_factory=set)
     evaluating: set[Task] = field(default_factory=set)
     leaving: bool = False
@@ -48,6 +53,13 @@ class Roster(ABC):
         self.untold: list[int] = []
         # What this incarnation has published last. During a replay, nothing.
         self.serving: Weights | None = None
+        # The publications that a replica has found damaged.
+        self.damaged: set[str] = set()
+        # Those who are to have the newest weights, and are not kept for an evaluation.
+        self.followers: list[Replica] = []
+        # Until the broadcast under way has been published, nobody is sent older weights.
+        self.broadcasting = False
+        self.pauses: Stats = {}
         self._event = event
         self._boots: dict[int, str] = {}
         self._turns = 0
@@ -55,7 +67,7 @@ class Roster(ABC):
     def join(self, hello: messages.Hello) -> Replica:
         if earlier := self.replicas.get(hello.index):
             self.outbox.append((earlier, messages.Dismiss()))
-        replica = Replica(hello, hello.boot, hello.held, hello.loading)
+        replica = Replica(hello, hello.boot, hello.held, hello.loading, hello.device)
         self.replicas[hello.index] = replica
         for task, version in self._issued_to(hello.index):
             if hello.claims.get(task) == version:
@@ -77,11 +89,13 @@ class Roster(ABC):
         if self.replicas.get(replica.index) is not replica:
             return
         match message:
-            case messages.Holding(weights):
-                replica.held, replica.loading = weights, None
-                self._note_comeback(replica)
+            case messages.Ready(device):
+                replica.device = device
+            case messages.Holding():
+                self._note_holding(replica, message)
             case messages.Broken(error, boot):
                 replica.boot, replica.held, replica.loading = boot, None, None
+                replica.device, replica.received = None, ""
                 tasks = self._lose_tasks(replica)
                 self._event("replica_broken", index=replica.index, error=error, tasks=tasks)
             case messages.Leaving():
@@ -98,6 +112,24 @@ class Roster(ABC):
         if not replica.leaving:
             replica.leaving = True
             self.outbox.append((replica, messages.Retire()))
+
+    def order(self, replica: Replica, order: messages.Order) -> None:
+        """It gets no task, and no other order, until it has answered."""
+        replica.loading = order.weights
+        self.outbox.append((replica, order))
+
+    def left_behind(self) -> list[Replica]:
+        """Those who could take the newest weights now, if they were broadcast again."""
+        newest = self.serving
+        if not newest or newest.form != "broadcast":
+            return []
+        behind = (r for r in self.listeners() if not self.holds_newest(r))
+        return [replica for replica in behind if not self._can_load(replica, newest)]
+
+    def listeners(self) -> list[Replica]:
+        """Those who could join a broadcast now."""
+        here = (r for r in self.followers if self.replicas.get(r.index) is r)
+        return [r for r in here if r.device and not (r.loading or r.evaluating or r.leaving)]
 
     def holds_newest(self, replica: Replica) -> bool:
         return same(replica.held, self.serving)
@@ -120,9 +152,24 @@ class Roster(ABC):
         self.outbox.append((replica, messages.Run(task, version)))
 
     def _order_load(self, replica: Replica, weights: Weights | None) -> None:
-        if weights and not (replica.loading or same(weights, replica.held)):
-            replica.loading = weights
-            self.outbox.append((replica, messages.Load(weights, replica.boot)))
+        needs_them = not (self.broadcasting or replica.loading or same(weights, replica.held))
+        if weights and needs_them and self._can_load(replica, weights):
+            self.order(replica, messages.Load(weights, replica.boot))
+
+    def _can_load(self, replica: Replica, weights: Weights) -> bool:
+        if weights.form == "broadcast":
+            return weights.folder in (replica.received, replica.held and replica.held.folder)
+        return weights.folder not in self.damaged
+
+    def _note_holding(self, replica: Replica, holding: messages.Holding) -> None:
+        asked, replica.loading = replica.loading, None
+        replica.held, replica.received = holding.weights, holding.received
+        if asked and holding.fault:
+            self._event("weights_missed", index=replica.index, reason=holding.fault)
+            self.damaged.add(asked.folder)
+        if holding.pause_s is not None:
+            self.pauses = merge([self.pauses, {"pause_s": Mean(holding.pause_s)}])
+        self._note_comeback(replica)
 
     def _lose_tasks(self, replica: Replica) -> int:
         tasks = [*replica.training, *replica.evaluating]

@@ -6,18 +6,18 @@ import secrets
 import time
 import traceback
 from collections.abc import Callable, Collection
-from pathlib import Path
 from typing import Any
 
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.fs.manifest import Damaged
 from hpc_rl.rollout import messages
-from hpc_rl.rollout.actor import Actor, ActorBroken, ContractError, Rejected
+from hpc_rl.rollout.actor import Actor, ActorBroken, ContractError, EngineActor, Rejected
 from hpc_rl.rollout.blocking import interruptible
+from hpc_rl.rollout.loader import Loader
+from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.spec import imports
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.weights import disk
+from hpc_rl.spec.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +34,29 @@ class Runner:
     def __init__(
         self,
         build_actor: Callable[[], Actor],
-        settings: Rollout,
-        silence_limit: float,
-        weights_root: Path,
+        run: RunDir,
+        job: Job,
         report: Callable[[messages.FromReplica, bytes], None],
     ) -> None:
         self.boot = secrets.token_hex(8)
-        self.held: Weights | None = None
         self.loading: Weights | None = None
+        # Of an engine that has started.
+        self.device: str | None = None
         self.attempts: dict[Task, asyncio.Task[None]] = {}
         self._build_actor = build_actor
-        self._settings = settings
-        self._silence_limit = silence_limit
-        self._weights_root = weights_root
+        self._run = run
+        self._job = job
+        self._settings = job.rollout
+        self._silence_limit = job.cluster.silence_limit
         self._report = report
         self._actor: Actor | None = None
-        self._orders: asyncio.Queue[Weights | Exception] = asyncio.Queue()
+        self._loader = Loader(run, job)
+        self._orders: asyncio.Queue[tuple[messages.Order, str] | Exception] = asyncio.Queue()
         self._breaks = 0
+
+    @property
+    def held(self) -> Weights | None:
+        return self._loader.held
 
     async def supervise(self) -> None:
         """Runs until it is cancelled, or raises GaveUp."""
@@ -71,10 +77,10 @@ class Runner:
                 raise GaveUp(failure)
             await asyncio.sleep(self._settings.restart_delay)
 
-    def load(self, order: messages.Load) -> None:
+    def obey(self, order: messages.Order, sender: str) -> None:
         if order.boot == self.boot:
             self.loading = order.weights
-            self._orders.put_nowait(order.weights)
+            self._orders.put_nowait((order, sender))
 
     def run(self, task: Task) -> None:
         # With no weights the order was meant for an actor that has broken since.
@@ -91,30 +97,22 @@ class Runner:
         return await result if asyncio.iscoroutine(result) else result
 
     async def _serve(self) -> None:
-        self._actor = await asyncio.to_thread(self._build_actor)
-        await _within(_START_LIMIT * self._silence_limit, "Starting", self._actor.start())
-        while isinstance(order := await self._orders.get(), Weights):
-            limit = _LOAD_LIMIT * self._silence_limit
-            await _within(limit, "Loading weights", self._load(self._actor, order))
-            self.held, self.loading = order, None
-            self._report(messages.Holding(order), b"")
+        if takes_turns(self._job):
+            # Until its first order comes, the GPUs may be the trainer's.
+            self._orders.put_nowait(await self._orders.get())
+        actor = self._actor = await asyncio.to_thread(self._build_actor)
+        await _within(_START_LIMIT * self._silence_limit, "Starting", actor.start())
+        if isinstance(actor, EngineActor):
+            self.device = actor.device
+            self._report(messages.Ready(actor.device), b"")
+        while not isinstance(order := await self._orders.get(), Exception):
+            # The probe may have to queue behind the rollouts.
+            queueing = self._settings.timeout if self.attempts and order[0].weights.probe else 0
+            limit = _LOAD_LIMIT * self._silence_limit + queueing
+            holding = await _within(limit, "Loading weights", self._loader.obey(actor, *order))
+            self.loading = None
+            self._report(holding, b"")
         raise order
-
-    async def _load(self, actor: Actor, weights: Weights) -> None:
-        renumbered = self.held and self.held.folder == weights.folder
-        folder = self._weights_root / weights.folder if renumbered else await self._fetch(weights)
-        await actor.load(folder, weights.version)
-
-    async def _fetch(self, weights: Weights) -> Path:
-        """With patience, for filesystems where even a listing may be old."""
-        deadline = time.monotonic() + self._silence_limit
-        while True:
-            try:
-                return await asyncio.to_thread(disk.fetch, self._weights_root, weights)
-            except Damaged as error:
-                if time.monotonic() > deadline:
-                    raise ActorBroken(f"Version {weights.version} is not whole: {error}") from None
-            await asyncio.sleep(0.5)
 
     async def _attempt(self, actor: Actor, task: Task) -> None:
         data, began = b"", time.monotonic()
@@ -136,19 +134,23 @@ class Runner:
         except Exception as error:
             outcome = messages.Failed(task, describe(error))
             log.error("An attempt at %s failed:\n%s", task, outcome.error)
+        await self._loader.trusted.wait()
         del self.attempts[task]
         self._report(outcome, data)
 
     def _forget_actor(self) -> None:
         self.keep_only(())
-        self.boot, self.held, self.loading = secrets.token_hex(8), None, None
+        self.boot, self.loading, self.device = secrets.token_hex(8), None, None
+        self._loader.held = None
         self._orders = asyncio.Queue()
 
     async def _close_actor(self) -> None:
         actor, self._actor = self._actor, None
+        loader, self._loader = self._loader, Loader(self._run, self._job)
         self.keep_only(())
         if actor:
             await asyncio.wait([asyncio.create_task(actor.close())], timeout=self._silence_limit)
+        await asyncio.to_thread(loader.close)
 
 
 class TimedOut(Exception):

@@ -2,6 +2,7 @@
 
 from hpc_rl.rundir.ledger import Ledger
 from hpc_rl.rundir.state import State
+from hpc_rl.spec.job import Job
 
 # For exiting, and for the scheduler's clock against ours.
 _MARGIN_SECONDS = 10
@@ -19,6 +20,16 @@ def evaluation_due(step: int, state: State, ledger: Ledger) -> bool:
     if every == 0 or not state.inputs.eval_items or step <= ledger.last_evaluation:
         return False
     return step == 0 or is_last(step, state, ledger) or bool(every and step % every == 0)
+
+
+def export_due(step: int, state: State) -> bool:
+    every = state.job.checkpoint.export_every
+    return bool(every and step and step % every == 0)
+
+
+def takes_turns(job: Job) -> bool:
+    """Whether the engines and the trainer have the same GPUs, one after the other."""
+    return job.cluster.layout == "colocated" and job.family == "lm"
 
 
 def is_unsaved(step: int, ledger: Ledger) -> bool:

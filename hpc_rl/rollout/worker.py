@@ -27,9 +27,7 @@ class Worker:
         self, run: RunDir, job: Job, index: int, job_id: str, build_actor: Callable[[], Actor]
     ) -> None:
         self._silence_limit = job.cluster.silence_limit
-        self.runner = Runner(
-            build_actor, job.rollout, self._silence_limit, run.weights, self._report
-        )
+        self.runner = Runner(build_actor, run, job, self._report)
         self.connected = False
         # Set when the controller has no more use for this replica.
         self.dismissed = asyncio.Event()
@@ -37,6 +35,7 @@ class Worker:
         self._index = index
         self._job_id = job_id
         self._incarnation = 0
+        self._controller_host = ""
         self._leaving = False
         # The version at issue of every task whose outcome is not yet acknowledged.
         self._claims: dict[Task, int] = {}
@@ -72,6 +71,7 @@ class Worker:
             channel: wire.Channel[messages.ToReplica]
             channel = wire.Channel(connection, messages.ToReplica, self._silence_limit)
             self._incarnation, self.connected = address.incarnation, True
+            self._controller_host = channel.addresses[1]
             log.info("Connected to incarnation %d", address.incarnation)
             self._outgoing = self._backlog()
             chores = [asyncio.create_task(channel.keep_alive(self._silence_limit))]
@@ -103,6 +103,7 @@ class Worker:
             held=self.runner.held,
             loading=self.runner.loading,
             claims=dict(self._claims),
+            device=self.runner.device,
         )
 
     def _backlog(self) -> "asyncio.Queue[Outgoing]":
@@ -131,8 +132,8 @@ class Worker:
             case messages.Welcome(tasks):
                 self.runner.keep_only(tasks)
                 self._forget(*(self._claims.keys() - set(tasks)))
-            case messages.Load():
-                self.runner.load(message)
+            case messages.Load() | messages.Receive() | messages.Sleep():
+                self.runner.obey(message, self._controller_host)
             case messages.Run(task, version):
                 self.runner.run(task)
                 if task in self.runner.attempts:

@@ -71,6 +71,11 @@ class Ledger(Struct):
             case records.Published(weights, oldest):
                 self.weights = {v: kept for v, kept in self.weights.items() if v >= oldest}
                 self.weights[weights.version] = weights
+                # They are published again when a folder is found damaged.
+                judged = self.evaluations.get(weights.version)
+                is_copy = judged and judged.weights.checksum == weights.checksum
+                if judged and is_copy and weights.form == "whole":
+                    judged.weights = weights
             case records.Trained(step, figures):
                 self.trained, self.figures = step, figures
             case records.EvaluationOpened(weights, count):

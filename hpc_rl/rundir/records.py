@@ -1,5 +1,7 @@
 """What the journal records. Stored: add fields with defaults, and rename nothing."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from hpc_rl.stats import Figures, Stats
@@ -21,12 +23,31 @@ class Task(Struct, frozen=True, array_like=True, omit_defaults=True):
         return f"task {self.id} of the evaluation at step {self.eval_step}"
 
 
-class Weights(Struct, frozen=True):
+# How a version is published. Only a whole folder is a model by itself.
+Form = Literal["whole", "delta", "adapter", "broadcast"]
+
+
+class Probe(Struct, frozen=True):
+    """What the trainer made of a fixed input."""
+
+    logprobs: tuple[float, ...]
+    precision: str
+
+
+class Weights(Struct, frozen=True, omit_defaults=True):
     """A replayed step need not be bit-equal on a GPU, so the number alone names no weights."""
 
     version: int
+    # That of their first publication, also when they are published again in another form.
     checksum: str
+    # Names this publication. A broadcast has the name, but no folder.
     folder: str
+    form: Form = "whole"
+    # The checksum of what this publication holds.
+    seal: str = ""
+    # The whole folder at which a delta's chain begins.
+    anchor: str = ""
+    probe: Probe | None = None
 
 
 class Extent(Struct, frozen=True, array_like=True):

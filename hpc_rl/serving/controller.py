@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 from msgspec.structs import replace
@@ -22,11 +22,11 @@ from hpc_rl.fs.atomic import remove
 from hpc_rl.lm.group_maker import Recipe
 from hpc_rl.lm.rows import Row
 from hpc_rl.lm.sample import Sample
-from hpc_rl.lm.serving import STARTING_MODEL
 from hpc_rl.roles import launch
 from hpc_rl.roles.front import views_of
 from hpc_rl.rollout.admission import Window
 from hpc_rl.rollout.backlog import Backlog, Lane, Ticket
+from hpc_rl.rollout.loader import STARTING_MODEL
 from hpc_rl.rollout.requests import Answers
 from hpc_rl.rundir.presence import ReplicaView
 from hpc_rl.rundir.records import Task, Weights
@@ -40,6 +40,9 @@ from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.stats import Figures, Stats, figures_of, merge
 from hpc_rl.weights import disk
+
+if TYPE_CHECKING:
+    from hpc_rl.serving.broadcaster import Broadcaster
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +61,7 @@ class RolloutController:
         self._evaluates = False
         self._ids = itertools.count()
         self._pool: Pool | None = None
+        self._broadcaster: Broadcaster | None = None
         self._backlog = self._new_backlog()
         self._open_inboxes()
 
@@ -65,8 +69,7 @@ class RolloutController:
         """Start the replicas, and wait for them. After a TimeoutError they are still coming."""
         if not self._pool:
             run = launch.start_replicas(self.job)
-            (run.weights / STARTING_MODEL).mkdir()
-            self._backlog.serving = disk.seal(run.weights / STARTING_MODEL, self.get_version())
+            self._backlog.serving = Weights(self.get_version(), "", STARTING_MODEL)
             self.path, self._pool = run.path, Pool(run, self._backlog)
             atexit.register(self.destroy)
         pool = self._pool
@@ -94,6 +97,9 @@ class RolloutController:
         """Release every replica. Raises RunError, naming those that are left, if some can't be."""
         if self._pool and not self._evaluates:
             self._pool.close()
+            if self._broadcaster:
+                self._broadcaster.close()
+            self._broadcaster = None
             atexit.unregister(self.destroy)
             self._backlog = self._new_backlog()
             self._open_inboxes()
@@ -216,8 +222,22 @@ class RolloutController:
         await asyncio.to_thread(disk.keep_copy, source, folder)
         weights = await asyncio.to_thread(disk.seal, folder, version)
         old = pool.do(lambda: self._serve(version, weights))
-        await asyncio.wrap_future(pool.spawn(pool.until_current(1, None)))
-        await asyncio.to_thread(remove, pool.run.weights / old.folder)
+        await self._replace(old)
+
+    async def init_weights_update_group(self) -> None:
+        """Form the group for broadcasts now. An update would, and does whenever replicas change."""
+        pool, broadcaster = self._require_pool(), await asyncio.to_thread(self._require_broadcaster)
+        if not await asyncio.wrap_future(pool.spawn(broadcaster.meet())):
+            raise RunError(f"Not all replicas joined the group. See `hpc-rl logs {self.path}`.")
+
+    async def update_weights_from_distributed(self, model: Any, version: int | None = None) -> None:
+        """Broadcast a `transformers` model, or tensors by name. Otherwise as from the disk."""
+        pool, broadcaster = self._require_pool(), await asyncio.to_thread(self._require_broadcaster)
+        buckets, old = await asyncio.to_thread(broadcaster.copy_of, model), self._backlog.serving
+        assert old
+        version = self.get_version() + 1 if version is None else version
+        await asyncio.wrap_future(pool.spawn(broadcaster.send(buckets, version)))
+        await self._replace(old)
 
     # The replicas.
 
@@ -274,6 +294,17 @@ class RolloutController:
         if not self._pool:
             raise RunError("This RolloutController has no replicas. Call initialize() first.")
         return self._pool
+
+    def _require_broadcaster(self) -> "Broadcaster":
+        from hpc_rl.serving.broadcaster import Broadcaster
+
+        self._broadcaster = self._broadcaster or Broadcaster(self._require_pool())
+        return self._broadcaster
+
+    async def _replace(self, old: Weights) -> None:
+        pool = self._require_pool()
+        await asyncio.wrap_future(pool.spawn(pool.until_current(1, None)))
+        await asyncio.to_thread(remove, pool.run.weights / old.folder)
 
     def _new_backlog(self) -> Backlog:
         rollout = self.job.rollout

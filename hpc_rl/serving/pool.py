@@ -73,9 +73,18 @@ class Pool(Switchboard):
             enough = len(replicas) >= min(count, self._expected)
             return enough and all(map(self.backlog.holds_newest, replicas))
 
-        await self.wait_until(lambda: self.failure or current(), timeout)
+        def unreadable() -> bool:
+            newest = self.backlog.serving
+            return bool(newest and newest.form == "whole" and newest.folder in self.backlog.damaged)
+
+        await self.wait_until(lambda: self.failure or unreadable() or current(), timeout)
         if self.failure:
             raise self.failure
+        if unreadable():
+            raise RunError(
+                "A replica found the weights' files changed or damaged, and did not load them. "
+                "Save the model to a new folder, and update again."
+            )
         return current()
 
     def close(self) -> None:

@@ -50,11 +50,11 @@ class Learner:
         loss = (figures["loss"] or 0.0) / len(norms)
         return figures | {"loss": loss, "grad_norm": fmean(norms), "lr": share * self._settings.lr}
 
-    def save_weights(self, folder: Path) -> None:
-        """Write what replicas load. Only rank 0 writes, and the others do not wait for it."""
-        if self._ranks.rank == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.objective.save(folder)
+    def release_memory(self) -> None:
+        """Hand the GPU's driver back what a step needed, for an engine that shares the GPU."""
+        if self._ranks.device.type == "cuda":
+            torch.cuda.empty_cache()
+            self._ranks.barrier()
 
     def save(self, folder: Path) -> list[Path]:
         """Write all that `load` needs. Returns the files that this rank wrote."""

@@ -5,11 +5,13 @@ from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
+from hpc_rl.cluster.resources import replica_count
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing
 from hpc_rl.rollout.link import Link
 from hpc_rl.rollout.requests import Briefing, Conclude, Outcome, Report, Save, Stop, Sum, Verdict
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.spec.job import Job
 from hpc_rl.stats import Figures
 from hpc_rl.train.callbacks import Callbacks, Metrics
 from hpc_rl.train.learner import Learner
@@ -30,19 +32,20 @@ class Loop:
         link: Link,
         briefing: Briefing,
         callbacks: Callbacks,
-        evaluators: int,
-        replicas: int,
+        job: Job,
     ) -> None:
         self.run = run
         self.learner = learner
         self.metrics = Metrics(briefing.sums)
-        self.replicas = Replicas(link, replicas, self._announce_recreated)
+        self.replicas = Replicas(
+            link, replica_count(job) - job.eval.replicas, self._announce_recreated
+        )
         self.outcome: Outcome = "go on"
         self._link = link
-        self._evaluators = evaluators
+        self._evaluators = job.eval.replicas
         self._last_journalled = briefing.batched
         self._callbacks = callbacks
-        self._weights = Publisher(run.weights, link, briefing, ranks.rank)
+        self._weights = Publisher(run.weights, job, learner, ranks, link, briefing.batched)
         self._saver = Saver(run.checkpoints, link, ranks)
         self._start(briefing)
 
@@ -60,7 +63,7 @@ class Loop:
         received = time.perf_counter()
         figures = self.learner.update(groups)
         trained = time.perf_counter()
-        self._weights.publish(self.learner)
+        self._weights.publish()
         published = time.perf_counter()
         figures |= {
             "step_s": published - began,
@@ -85,16 +88,19 @@ class Loop:
         self._saver.read(self.learner, folder)
         self.learner.step = step
         self._obey(self._link.tell(Save(step)))
-        self._weights.publish(self.learner)
+        self._weights.publish()
         self._fire("on_checkpoint_loaded", path=folder)
 
     def stop(self) -> None:
         if self.outcome == "go on":
             self._obey(self._link.tell(Stop(self.learner.step)))
 
+    def close(self) -> None:
+        self._weights.close()
+
     def _start(self, briefing: Briefing) -> None:
         checkpoint = self._saver.restore(self.learner, briefing.checkpoints)
-        self._weights.publish(self.learner)
+        self._weights.publish()
         self._fire("on_algorithm_init")
         if checkpoint:
             self._fire("on_checkpoint_loaded", path=checkpoint)
@@ -123,6 +129,9 @@ class Loop:
             self._fire("on_evaluation", step=result.step, figures=result.figures)
         self._announce_recreated(verdict.recreated)
         match verdict.outcome:
+            case "go on" if verdict.republish:
+                self._weights.publish(again=True)
+                self._obey(self._link.tell(Report(self.learner.step, None)))
             case "conclude":
                 self._obey(self._link.tell(Conclude(self.learner.step)))
             case "completed":

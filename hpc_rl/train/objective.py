@@ -3,15 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from hpc_rl.rundir.records import Probe
 from hpc_rl.spec.trainer import Precision
 from hpc_rl.stats import Figures, Stats, figures_of
 from hpc_rl.train.ranks import Ranks
+from hpc_rl.weights.export import Export
 
 MicroBatch = TypeVar("MicroBatch")
 
@@ -57,8 +58,16 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
         """A cheap micro-batch with no loss, for a rank that has fewer than another."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Write what replicas load, and what `final/` holds, into an existing folder."""
+    def export(self) -> Export:
+        """What replicas load, and what `final/` holds. It is asked for once."""
+
+    def export_adapter(self) -> Export | None:
+        """A small part of that, if replicas can make the rest from it and the starting model."""
+        return None
+
+    def probe(self) -> Probe | None:
+        """What a replica must find for a fixed input, if it has these weights. A collective."""
+        return None
 
     def figures(self, stats: Stats) -> Figures:
         """A step's figures, from the statistics of all ranks."""

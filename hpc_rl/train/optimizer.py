@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Count, Stats, merge
-from hpc_rl.train.objective import Objective, dtype_for
+from hpc_rl.train.deepspeed_config import blaming_own_settings, deepspeed_config
+from hpc_rl.train.objective import Objective
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.train.snapshot import MOMENTS, Part
-
-# In elements. DeepSpeed's default, ten times as many, takes 2 GB in float32.
-_BUCKET = 50_000_000
+from hpc_rl.weights.buckets import whole_shape
 
 
 class Optimizer:
@@ -36,11 +35,14 @@ class Optimizer:
             weight_decay=settings.weight_decay,
             fused=True,
         )
-        config = _deepspeed_config(settings, sum(each.numel() for each in self._parameters))
-        self._engine, *_ = deepspeed.initialize(
-            model=objective, optimizer=self._adam, config=config
-        )
-        self._sharded = config["zero_optimization"]["stage"] > 0
+        elements = sum(whole_shape(each).numel() for each in self._parameters)
+        config = deepspeed_config(settings, elements)
+        with blaming_own_settings(settings):
+            self._engine, *_ = deepspeed.initialize(
+                model=objective, optimizer=self._adam, config=config
+            )
+        self._stage = config["zero_optimization"]["stage"]
+        self._sharded = self._stage > 0
         # A lone rank has nothing to reduce, yet would copy all its gradients to do so.
         self._engine.enable_backward_allreduce = self._sharded or ranks.size > 1
         self._create_moments()
@@ -88,6 +90,8 @@ class Optimizer:
 
         if not self._sharded:
             self._local(parameter, part).copy_(whole)
+        elif self._stage == 3:
+            self._write_scattered(parameter, part, whole)
         elif part == "value":
             safe_set_full_fp32_param(parameter, whole)
         else:
@@ -97,8 +101,24 @@ class Optimizer:
         """Go on from what was written, as after that many updates. A collective."""
         for state in self._adam.state.values():
             state["step"].fill_(updates)
-        if self._sharded:
+        if self._stage in (1, 2):
             self._engine.optimizer.update_lp_params()
+
+    def _write_scattered(self, parameter: Any, part: Part, whole: Tensor) -> None:
+        """DeepSpeed's own setter fails where the ranks don't divide the parameter."""
+        from deepspeed.runtime.zero import GatheredParameters
+        from deepspeed.utils import safe_set_local_fp32_param, safe_set_local_optimizer_state
+
+        size = parameter.ds_tensor.ds_numel
+        mine = whole.flatten()[self._ranks.rank * size :][:size]
+        mine = nn.functional.pad(mine, (0, size - len(mine)))
+        if part != "value":
+            safe_set_local_optimizer_state(parameter, mine, part)
+            return
+        safe_set_local_fp32_param(parameter, mine)
+        with GatheredParameters([parameter], modifier_rank=0):
+            if self._ranks.rank == 0:
+                parameter.detach().copy_(whole)
 
     def _local(self, parameter: nn.Parameter, part: Part) -> Tensor:
         return parameter.detach() if part == "value" else self._adam.state[parameter][part]
@@ -126,15 +146,17 @@ class Optimizer:
         """Adam would wait for its first step, but a checkpoint is loaded into them before that."""
         from deepspeed.utils import lazy_init_hp_params_optimizer_state
 
-        # Under ZeRO, DeepSpeed has put one flat float32 shard in place of the parameters.
-        for group, parameters in zip(self._adam.param_groups, self._groups, strict=True):
-            for tensor in group["params"]:
-                self._adam.state[tensor] = {
-                    "step": torch.zeros((), device=tensor.device),
-                    **{moment: torch.zeros_like(tensor) for moment in MOMENTS},
-                }
-            if self._sharded:
-                (shard,) = group["params"]
+        # Under ZeRO, DeepSpeed has put flat float32 shards in place of the parameters.
+        stepped = [tensor for group in self._adam.param_groups for tensor in group["params"]]
+        if self._stage == 3:
+            stepped = self._engine.optimizer.fp32_partitioned_groups_flat
+        for tensor in stepped:
+            self._adam.state[tensor] = {
+                "step": torch.zeros((), device=tensor.device),
+                **{moment: torch.zeros_like(tensor) for moment in MOMENTS},
+            }
+        if self._stage in (1, 2):
+            for parameters, shard in zip(self._groups, stepped, strict=True):
                 lazy_init_hp_params_optimizer_state(parameters, shard, self._adam.state)
 
 
@@ -142,22 +164,3 @@ def _lr_of(module: str, settings: Trainer) -> float:
     if module == "critic" and settings.critic_lr is not None:
         return settings.critic_lr
     return settings.lr
-
-
-def _deepspeed_config(settings: Trainer, elements: int) -> dict[str, Any]:
-    bfloat16 = dtype_for(settings.precision) == torch.bfloat16
-    # In bfloat16, only from stage 1 on can the master weights be read and written by name.
-    stage = max(settings.zero, 1) if bfloat16 else settings.zero
-    return {
-        # Our micro-batches vary in size and number, and carry their own share of the mean.
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "gradient_clipping": settings.max_grad_norm if stage else 0.0,
-        "bf16": {"enabled": bfloat16},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": min(_BUCKET, elements)},
-        "zero_allow_untested_optimizer": True,
-        # Its timer synchronises the device at every micro-batch.
-        "timers": {"throughput": {"enabled": False}},
-    }

@@ -6,7 +6,7 @@ learner-00000.safetensors    tensors named `<part>/<parameter>` and `buffer/<nam
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from hpc_rl.errors import RunError
 from hpc_rl.train.ranks import Ranks
+from hpc_rl.weights.buckets import Gather, whole_shape
 
 if TYPE_CHECKING:
     from hpc_rl.train.optimizer import Optimizer
@@ -81,10 +82,16 @@ def load(folder: Path, objective: nn.Module, optimizer: "Optimizer") -> int:
     return header.step
 
 
-def load_parameters(objective: nn.Module, folder: Path) -> None:
-    """Load parameters and buffers alone, in one process and without DeepSpeed."""
+def saved_values(objective: nn.Module, folder: Path) -> Gather:
+    """In place of the live parameters and buffers, the checkpoint's, read only when asked for."""
+    saved: dict[Tensor, Tensor] = {}
     values = [_plain_slot(f"value/{name}", each) for name, each in _trained(objective)]
-    _fill(values + _buffer_slots(objective), folder, _read_header(folder))
+    slots = [
+        slot._replace(write=partial(saved.__setitem__, slot.like))
+        for slot in values + _buffer_slots(objective)
+    ]
+    _fill(slots, folder, _read_header(folder))
+    return lambda sources: nullcontext([saved.get(each, each).to(each.dtype) for each in sources])
 
 
 def _slots(objective: nn.Module, optimizer: "Optimizer") -> list[_Slot]:
@@ -107,7 +114,7 @@ def _trained(objective: nn.Module) -> list[tuple[str, nn.Parameter]]:
 
 
 def _buffer_slots(objective: nn.Module) -> list[_Slot]:
-    persistent = objective.state_dict().keys()
+    persistent = objective.state_dict(keep_vars=True).keys()
     buffers = objective.named_buffers()
     return [_plain_slot(f"buffer/{name}", each) for name, each in buffers if name in persistent]
 
@@ -120,7 +127,7 @@ def _into_shards(slots: list[_Slot]) -> list[list[_Slot]]:
     shards: list[list[_Slot]] = []
     room = 0
     for slot in slots:
-        size = 4 * slot.like.numel()
+        size = 4 * whole_shape(slot.like).numel()
         if not shards or size > room:
             shards.append([])
             room = SHARD_BYTES
@@ -162,8 +169,8 @@ def _fill(slots: list[_Slot], folder: Path, header: Header) -> None:
     empty = {slot.key: slot for slot in slots}
     for key, tensor in _tensors(folder, header):
         if slot := empty.pop(key, None):
-            if tensor.shape != slot.like.shape:
-                shapes = f"{list(tensor.shape)}, not {list(slot.like.shape)}"
+            if tensor.shape != (shape := whole_shape(slot.like)):
+                shapes = f"{list(tensor.shape)}, not {list(shape)}"
                 raise _other_model(folder, f"its {key} has shape {shapes}")
             slot.write(tensor)
         elif key.startswith("value/"):

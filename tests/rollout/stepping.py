@@ -104,6 +104,9 @@ class End:
     async def receive(self, timeout):
         return await self._arrived.get()
 
+    def get_extra_info(self, name):
+        return "127.0.0.1", 0
+
     async def pong(self):
         pass
 

@@ -1,9 +1,10 @@
 """The interface of an engine, and the rules that hold whichever one runs."""
 
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from itertools import groupby
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from hpc_rl.lm.engines.text_stream import TextStream
 from hpc_rl.lm.generation import NO_REPLAY, Chunk, Generation, Replay, Token
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.rollout import Sampling
+from hpc_rl.weights.meeting import Seat
 
 # SGLang refuses a prompt that reaches into the last six positions, so no engine uses them.
 CONTEXT_MARGIN = 6
@@ -25,6 +27,8 @@ class Engine(ABC):
 
     def __init__(self, model: ServedModel) -> None:
         self.model = model
+        # For how long updates have held up generation.
+        self.pause_seconds = 0.0
 
     @property
     def address(self) -> str | None:
@@ -36,12 +40,33 @@ class Engine(ABC):
         """Serve the starting model as version 0. Raises RunError if it can't do what is asked."""
 
     @abstractmethod
-    async def load(self, folder: Path, version: int) -> None:
+    async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
         """Serve the weights in a `transformers` folder. A paused engine stays paused.
 
         Running generations go on from their tokens, with nothing cached from the old weights.
         After an OSError, such as for a folder that has gone, the old weights still serve.
+        A `partial` folder has only some of the tensors, under the model's own names.
         """
+
+    @abstractmethod
+    async def meet(self, seat: Seat) -> None:
+        """Be in a broadcast's group. Raises Interrupted."""
+
+    @abstractmethod
+    async def receive(self, seat: Seat, version: int) -> None:
+        """Raises Interrupted. Either way, generations may wait for a `commit` or a `load`."""
+
+    @abstractmethod
+    async def commit(self, version: int, seal: str) -> None:
+        """Serve what was received, as `load` would. Raises Damaged."""
+
+    @abstractmethod
+    async def probe(self) -> Sequence[float]:
+        """What `score_probe` gives for the weights that are served."""
+
+    @abstractmethod
+    async def sleep(self) -> None:
+        """Give the GPU's memory back until the next `load`. No generation is running."""
 
     @abstractmethod
     async def set_version(self, version: int) -> None:
@@ -107,6 +132,12 @@ class Engine(ABC):
     def text_of(self, tokens: Sequence[int]) -> str:
         visible = [token for token in tokens if token not in self.model.stop_ids]
         return str(self.model.tokenizer.decode(visible, skip_special_tokens=True))
+
+    @contextmanager
+    def _pausing(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.pause_seconds += time.perf_counter() - began
 
     def _plan(
         self, sample: Sample, sampling: Sampling, seed: int, replay: Replay, streaming: bool

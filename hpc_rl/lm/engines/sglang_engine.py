@@ -2,10 +2,12 @@
 
 import asyncio
 import dataclasses
+import math
 import os
 import resource
+import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ import msgspec
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.engines.model import ServedModel
+from hpc_rl.lm.engines.sglang_broadcast import ServerSeat
 from hpc_rl.lm.engines.sglang_command import server_options
 from hpc_rl.lm.engines.sglang_connection import Connection, Refused
 from hpc_rl.lm.engines.sglang_reply import ReplyReader
@@ -28,14 +31,17 @@ from hpc_rl.lm.generation import (
     Generation,
     replay_for,
 )
+from hpc_rl.lm.probe import probe_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.weights.meeting import Seat
 
 KEY_VARIABLE = "SGLANG_API_KEY"
 
 _START_ATTEMPTS = 5
 _COURTESY_TIMEOUT_S = 2
+_IDLE_WITHIN_S = 60
 
 
 class SGLangEngine(Engine):
@@ -50,6 +56,9 @@ class SGLangEngine(Engine):
         self._url = url
         self._version = 0
         self._paused = False
+        self._asleep = False
+        # When a broadcast began that has not been committed. The server stays paused for it.
+        self._unfinished: float | None = None
         self._steering = asyncio.Lock()
 
     @property
@@ -61,23 +70,60 @@ class SGLangEngine(Engine):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         await (self._join(self._url) if self._url else self._launch())
+        self._seat = ServerSeat(self.server)
         await self._try_replay()
 
-    async def load(self, folder: Path, version: int) -> None:
+    async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
         # SGLang would take a missing folder for a name on the hub.
         await asyncio.to_thread(os.listdir, folder)
         update = {"model_path": str(folder), "weight_version": str(version), "flush_cache": True}
+        if server_options(self._rollout).get("load-format") == "dummy":
+            update["load_format"] = "auto"
         async with self._steering:
             try:
-                if not self._paused:
+                with self._pausing():
+                    await self._wake()
                     await self._retract()
-                await self.server.call("update_weights_from_disk", update)
-                self._version = version
-                if not self._paused:
-                    await self.server.call("continue_generation", {})
+                    await self.server.call("update_weights_from_disk", update)
+                    await self._go_on(version)
             except Refused as error:
                 # It stays paused, since it may now hold parts of two versions.
                 raise await self.server.broken(f"did not load {folder}. {error}") from None
+
+    async def meet(self, seat: Seat) -> None:
+        async with self._steering:
+            with self._pausing():
+                await self._seat.meet(seat)
+
+    async def receive(self, seat: Seat, version: int) -> None:
+        async with self._steering:
+            self._unfinished = time.perf_counter()
+            await self._retract()
+            await self._seat.receive(seat, version)
+
+    async def commit(self, version: int, seal: str) -> None:
+        """SGLang tells nothing of the bytes that it received, so only the probe checks them."""
+        async with self._steering:
+            self.pause_seconds += time.perf_counter() - (self._unfinished or 0)
+            await self._go_on(version)
+
+    async def probe(self) -> Sequence[float]:
+        request = {
+            "input_ids": probe_tokens(self.model.vocabulary_size),
+            "sampling_params": {"max_new_tokens": 1},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+        }
+        meta = _meta_in(await self.server.call("generate", request))
+        return [math.nan if each is None else each for each, *_ in meta["input_token_logprobs"][1:]]
+
+    async def sleep(self) -> None:
+        async with self._steering:
+            if not self._asleep:
+                # It dies if it is asked while a request, such as an aborted one, is still there.
+                await self.server.call(f"flush_cache?timeout={_IDLE_WITHIN_S}", {})
+                await self.server.call("release_memory_occupation", {})
+            self._asleep = True
 
     async def set_version(self, version: int) -> None:
         change = {"new_version": str(version), "abort_all_requests": False}
@@ -93,7 +139,8 @@ class SGLangEngine(Engine):
 
     async def resume(self) -> None:
         async with self._steering:
-            await self.server.call("continue_generation", {})
+            if not self._unfinished:
+                await self.server.call("continue_generation", {})
             self._paused = False
 
     async def close(self) -> None:
@@ -148,6 +195,16 @@ class SGLangEngine(Engine):
                 f"The SGLang server at {self.address} can't do {' and '.join(asked)}. {error}\n"
                 "Change the server, or turn that off."
             ) from None
+
+    async def _wake(self) -> None:
+        if self._asleep:
+            self._asleep = False
+            await self.server.call("resume_memory_occupation", {})
+
+    async def _go_on(self, version: int) -> None:
+        self._version, self._unfinished = version, None
+        if not self._paused:
+            await self.server.call("continue_generation", {})
 
     async def _retract(self) -> None:
         """Retracted requests stay open, and compute their cache again when they go on."""

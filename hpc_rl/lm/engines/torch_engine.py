@@ -2,20 +2,25 @@
 
 import asyncio
 import traceback
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 
+from hpc_rl.fs.manifest import Damaged
 from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.engines.model import ServedModel
 from hpc_rl.lm.engines.torch_decoder import Decoder, Request
 from hpc_rl.lm.engines.torch_routing import RoutingRecorder
-from hpc_rl.lm.engines.torch_weights import load_model, read_weights
+from hpc_rl.lm.engines.torch_weights import fitted, load_model, read_weights
 from hpc_rl.lm.generation import Chunk, Generation
+from hpc_rl.lm.probe import score_probe
 from hpc_rl.rollout.actor import ActorBroken
+from hpc_rl.weights.meeting import Seat
+from hpc_rl.weights.receiver import Receiver
 
 T = TypeVar("T")
 
@@ -37,6 +42,8 @@ class TorchEngine(Engine):
         self._unpaused.set()
         self._stepping: asyncio.Task[None] | None = None
         self._failure: str | None = None
+        self._receiver = Receiver()
+        self._received: tuple[dict[str, torch.Tensor], str] | None = None
 
     @property
     def busy(self) -> bool:
@@ -45,9 +52,33 @@ class TorchEngine(Engine):
     async def start(self) -> None:
         await self._in_thread(self._open)
 
-    async def load(self, folder: Path, version: int) -> None:
+    async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
         self._raise_if_failed()
-        await self._in_thread(self._load, folder, version)
+        self._received = None
+        weights = await asyncio.to_thread(read_weights, folder)
+        await self._in_thread(self._replace, weights, version, partial, f"in {folder}")
+
+    async def meet(self, seat: Seat) -> None:
+        await asyncio.to_thread(self._receiver.meet, seat)
+
+    async def receive(self, seat: Seat, version: int) -> None:
+        """Into memory of its own, so generation goes on."""
+        self._received = None
+        self._received = await asyncio.to_thread(self._receiver.receive, seat)
+
+    async def commit(self, version: int, seal: str) -> None:
+        self._raise_if_failed()
+        received, self._received = self._received, None
+        if not received or received[1] != seal:
+            raise Damaged("the checksum of what was received is not that of what was sent")
+        await self._in_thread(self._replace, received[0], version, False, "that were broadcast")
+
+    async def probe(self) -> Sequence[float]:
+        return await self._in_thread(score_probe, self._decoder.network)
+
+    async def sleep(self) -> None:
+        await self._in_thread(self._decoder.network.cpu)
+        torch.cuda.empty_cache()
 
     async def set_version(self, version: int) -> None:
         self._raise_if_failed()
@@ -63,6 +94,8 @@ class TorchEngine(Engine):
 
     async def close(self) -> None:
         self._fail("The torch engine was closed.")
+        self._receiver.close()
+        self._received = None
         if self._stepping:
             self._stepping.cancel()
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
@@ -110,13 +143,19 @@ class TorchEngine(Engine):
         self._raise_if_failed()
         return self._decoder.step(arrived)
 
-    def _load(self, folder: Path, version: int) -> None:
-        weights = read_weights(folder, self._decoder.network)
-        try:
-            self._decoder.replace_weights(weights, version)
-        except Exception as error:
-            self._failure = f"The torch engine loaded only part of {folder}: {error}"
-            raise ActorBroken(self._failure) from error
+    def _replace(
+        self, weights: dict[str, torch.Tensor], version: int, partial: bool, origin: str
+    ) -> None:
+        with self._pausing():
+            network = self._decoder.network.to(self.model.device)
+            weights = fitted(weights, network, partial, origin)
+            try:
+                self._decoder.replace_weights(weights, version)
+            except Exception as error:
+                self._failure = (
+                    f"The torch engine loaded only part of the weights {origin}: {error}"
+                )
+                raise ActorBroken(self._failure) from error
 
     def _fail(self, reason: str) -> None:
         self._failure = reason

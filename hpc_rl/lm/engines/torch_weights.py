@@ -1,4 +1,4 @@
-"""Reading a `transformers` folder for the torch engine."""
+"""The torch engine's weights, from tensors as `transformers` publishes them."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +12,8 @@ from transformers.utils import logging
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.model import ServedModel
 
+Tensors = dict[str, torch.Tensor]
+
 
 def load_model(model: ServedModel) -> Any:
     logging.disable_progress_bar()
@@ -19,36 +21,37 @@ def load_model(model: ServedModel) -> Any:
     return network.to(model.device).eval().requires_grad_(False)
 
 
-def read_weights(folder: Path, network: Any) -> dict[str, torch.Tensor]:
-    """A value for each of the network's tensors, by the network's names. Tied ones need one."""
+def read_weights(folder: Path) -> Tensors:
     files = [file for file in folder.iterdir() if file.suffix == ".safetensors"]
-    weights = {name: tensor for file in files for name, tensor in load_file(file).items()}
-    return weights if _fits(weights, network) else _converted(folder, network)
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
-def _fits(weights: dict[str, torch.Tensor], network: Any) -> bool:
+def fitted(weights: Tensors, network: Any, partial: bool, origin: str) -> Tensors:
+    """By the network's own names. Unless `partial`, one for each of its tensors, or of its ties."""
     own = network.state_dict(keep_vars=True)
-    if any(name not in own or own[name].shape != value.shape for name, value in weights.items()):
-        return False
-    return {id(own[name]) for name in weights} == {id(tensor) for tensor in own.values()}
+    known = all(name in own and own[name].shape == each.shape for name, each in weights.items())
+    if known and (partial or {own[name] for name in weights} == set(own.values())):
+        return weights
+    return _converted(weights, network, origin)
 
 
-def _converted(folder: Path, network: Any) -> dict[str, torch.Tensor]:
-    """The slow way, for files that `transformers` renames or fuses as it loads, as for experts."""
+def _converted(weights: Tensors, network: Any, origin: str) -> Tensors:
+    """The slow way, for what `transformers` renames or fuses as it loads, such as experts."""
     twin, report = type(network).from_pretrained(
-        folder,
+        None,
+        state_dict=weights,
         config=network.config,
         dtype=network.dtype,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    _refuse(folder, "lack", report["missing_keys"])
-    _refuse(folder, "hold the unknown", report["unexpected_keys"])
-    _refuse(folder, "have another shape for", [name for name, *_ in report["mismatched_keys"]])
+    _refuse(origin, "lack", report["missing_keys"])
+    _refuse(origin, "hold the unknown", report["unexpected_keys"])
+    _refuse(origin, "have another shape for", [name for name, *_ in report["mismatched_keys"]])
     return dict(twin.state_dict())
 
 
-def _refuse(folder: Path, fault: str, names: Collection[str]) -> None:
+def _refuse(origin: str, fault: str, names: Collection[str]) -> None:
     if names:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        raise RunError(f"The weights in {folder} {fault} tensor {min(names)}{more}.")
+        raise RunError(f"The weights {origin} {fault} tensor {min(names)}{more}.")

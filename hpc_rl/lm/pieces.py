@@ -1,0 +1,86 @@
+"""A `transformers` model as the files that `save_pretrained` would write, a few tensors at a time.
+
+Tied weights are there once, and fused experts are apart again, under their published names.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+
+from hpc_rl.weights.buckets import hollow
+from hpc_rl.weights.export import Piece
+
+# The files of a model's folder that training does not change.
+_UNCHANGED_FILES = (
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
+    *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
+)
+
+
+class Recipe(NamedTuple):
+    """One tensor of a state dict, from the whole values of live ones."""
+
+    sources: list[Tensor]
+    make: Callable[..., Tensor] = lambda value: value
+
+
+def recipes_of(network: Any) -> dict[str, Recipe]:
+    first_names: dict[Tensor, str] = {}
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        first_names.setdefault(tensor, name)
+    return {name: Recipe([tensor]) for tensor, name in first_names.items()}
+
+
+def pieces_of(network: Any, recipes: Mapping[str, Recipe]) -> list[Piece]:
+    rename = _renamer(network)
+    shapes = {name: each.make(*map(hollow, each.sources)) for name, each in recipes.items()}
+    published = {name: tensor.shape for name, tensor in rename(shapes).items()}
+
+    def stands_alone(name: str) -> bool:
+        try:
+            alone = rename({name: shapes[name]})
+        except (KeyError, ValueError, RuntimeError):
+            return False
+        return all(published.get(key) == tensor.shape for key, tensor in alone.items())
+
+    together: dict[str, dict[str, Recipe]] = {}
+    for name, recipe in recipes.items():
+        # Some models publish several as one, such as an attention layer's projections.
+        key = name if stands_alone(name) else name.rsplit(".", 2)[0]
+        together.setdefault(key, {})[name] = recipe
+    return [
+        Piece([s for each in some.values() for s in each.sources], partial(_convert, rename, some))
+        for some in together.values()
+    ]
+
+
+def files_of(network: Any, model: Path) -> dict[str, bytes]:
+    config = copy.deepcopy(network.config)
+    config.architectures, config.dtype = [type(network).__name__], network.dtype
+    found = (file for pattern in _UNCHANGED_FILES for file in model.glob(pattern))
+    files = {file.name: file.read_bytes() for file in found if file.is_file()}
+    return files | {"config.json": config.to_json_string().encode()}
+
+
+def _renamer(network: Any) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """By the architecture's own rules, whatever form the starting model's files had."""
+    rules = get_model_conversion_mapping(network, add_legacy=False)
+    rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+    stand_in: Any = SimpleNamespace(_weight_conversions=rules, config=network.config)
+    return partial(revert_weight_conversion, stand_in) if rules else dict
+
+
+def _convert(
+    rename: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    recipes: Mapping[str, Recipe],
+    *values: Tensor,
+) -> dict[str, Tensor]:
+    rest = iter(values)
+    return rename({n: r.make(*(next(rest) for _ in r.sources)) for n, r in recipes.items()})

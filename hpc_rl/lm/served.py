@@ -1,0 +1,104 @@
+"""What both kinds of language actor do about their engine's weights."""
+
+import asyncio
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from hpc_rl.lm import probe
+from hpc_rl.lm.engines import Engine
+from hpc_rl.lm.engines.sglang_command import server_options
+from hpc_rl.lm.group_maker import GroupMaker
+from hpc_rl.rollout.actor import ActorBroken
+from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.rundir.records import Weights
+from hpc_rl.spec.job import Job
+from hpc_rl.weights.meeting import Seat, agree_on_nccl
+
+
+class ServedWeights:
+    def __init__(self, job: Job, inputs: Inputs, index: int) -> None:
+        assert inputs.model
+        self._job = job
+        self._model = Path(inputs.model)
+        self._maker = GroupMaker(_with_server_options(job, inputs), self._model, index)
+        self._version = 0
+        if job.weights.via == "broadcast":
+            agree_on_nccl(job.cluster)
+
+    @property
+    def engine(self) -> Engine:
+        return self._maker.engine
+
+    @property
+    def device(self) -> str:
+        return self._maker.engine.model.device
+
+    async def start(self) -> None:
+        await self._maker.start()
+
+    async def load(self, folder: Path, version: int) -> None:
+        is_adapter = bool(self._job.trainer.lora) and not any(folder.glob("*.safetensors"))
+        if is_adapter:
+            from hpc_rl.lm.merging import merge_beside
+
+            folder = await asyncio.to_thread(merge_beside, folder, self._model)
+        await self.engine.load(folder, version, partial=is_adapter)
+        self._version = version
+
+    async def meet(self, seat: Seat) -> None:
+        await self.engine.meet(seat)
+
+    async def receive(self, seat: Seat, version: int) -> None:
+        await self.engine.receive(seat, version)
+
+    async def commit(self, weights: Weights) -> None:
+        await self.engine.commit(weights.version, weights.seal)
+        self._version = weights.version
+
+    async def renumber(self, version: int) -> None:
+        await self.engine.set_version(version)
+        self._version = version
+
+    async def verify(self, weights: Weights) -> None:
+        assert weights.probe
+        found = probe.distance(await self.engine.probe(), weights.probe.logprobs)
+        served = server_options(self._job.rollout).get("dtype", self.engine.model.dtype)
+        limit = self._job.weights.probe_tolerance or probe.tolerance(
+            served, weights.probe.precision
+        )
+        if not found <= limit:
+            raise ActorBroken(
+                f"With version {weights.version}, the engine's log-probabilities for a fixed input "
+                f"are {found:.2g} from the trainer's, where at most {limit:g} is allowed. It may "
+                "have passed over tensors whose names it doesn't know. If it is meant to differ, "
+                "as when it is quantized, raise weights.probe_tolerance."
+            )
+
+    async def sleep(self) -> None:
+        await self.engine.sleep()
+
+    def take_pause(self) -> float:
+        seconds, self.engine.pause_seconds = self.engine.pause_seconds, 0.0
+        return seconds
+
+    async def close(self) -> None:
+        await self._maker.close()
+
+
+def _with_server_options(job: Job, inputs: Inputs) -> Job:
+    """Those that follow from how its weights will come. The job's own win."""
+    own, options = server_options(job.rollout), {}
+    if takes_turns(job):
+        import torch
+
+        on_gpu = bool(torch.cuda.device_count())
+        options["enable-memory-saver"] = on_gpu
+        # An adapter brings only the weights that it changes.
+        options["enable-weights-cpu-backup"] = on_gpu and bool(job.trainer.lora)
+    rollout = replace(job.rollout, server_args=options | own)
+    if inputs.train_items and not (job.trainer.lora or rollout.servers or "quantization" in own):
+        # It starts sooner with random weights, and the probe shows any that an update leaves.
+        rollout = replace(rollout, server_args={"load-format": "dummy"} | rollout.server_args)
+    return replace(job, rollout=rollout)

@@ -1,0 +1,39 @@
+"""Who is in a broadcast. The group is kept for as long as its members are the same."""
+
+import secrets
+
+from hpc_rl.rollout import messages
+from hpc_rl.rollout.roster import Replica, Roster
+from hpc_rl.rundir.records import Weights
+from hpc_rl.weights.meeting import Meeting, Venue
+
+
+class Broadcasts:
+    def __init__(self, roster: Roster, ranks_each: int) -> None:
+        self._roster = roster
+        self._ranks_each = ranks_each
+        self._last: tuple[object, str, Meeting] | None = None
+
+    @property
+    def settled(self) -> bool:
+        """Whether all have done with the last one. Any that hasn't is left out of the next."""
+        loading = (replica.loading for replica in self._roster.replicas.values())
+        return not any(weights and weights.form == "broadcast" for weights in loading)
+
+    def call(self, members: list[Replica], weights: Weights, venue: Venue) -> Meeting | None:
+        if not members:
+            return None
+        members = sorted(members, key=lambda replica: replica.index)
+        company = venue.port, [(replica.index, replica.boot) for replica in members]
+        if self._last and self._last[0] == company and self._last[1] not in self._roster.damaged:
+            meeting = self._last[2]
+        else:
+            on_gpus = {venue.device, *(replica.device for replica in members)} == {"cuda"}
+            size = 1 + len(members) * self._ranks_each
+            meeting = Meeting(f"hpc-rl-{secrets.token_hex(8)}", "nccl" if on_gpus else "gloo", size)
+        self._last, self._roster.broadcasting = (company, weights.folder, meeting), True
+        for number, replica in enumerate(members):
+            rank = 1 + number * self._ranks_each
+            order = messages.Receive(weights, replica.boot, venue, meeting, rank)
+            self._roster.order(replica, order)
+        return meeting

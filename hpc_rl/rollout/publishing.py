@@ -1,0 +1,126 @@
+"""The controller's part in a publication, from the trainer's offer to its last rank's delivery."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from hpc_rl.rollout import requests
+from hpc_rl.rollout.broadcasts import Broadcasts
+from hpc_rl.rollout.controller import Controller
+from hpc_rl.rundir.records import Form, Weights
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.job import Job
+from hpc_rl.weights import disk
+
+# A new node reads a whole version and every delta since. Past this many, or once they are as
+# large as it is, the newest version is written whole as well, and the older files can go.
+_LONGEST_CHAIN = 64
+
+
+@dataclass
+class _UnderWay:
+    offer: requests.Offer
+    folder: str
+    form: Form
+    parts: list[requests.Delivered] = field(default_factory=list)
+
+
+class Publishing:
+    def __init__(self, controller: Controller, job: Job) -> None:
+        self.under_way: _UnderWay | None = None
+        # Written or broadcast since somebody last reset it.
+        self.bytes_moved = 0
+        self._controller = controller
+        self._dispatcher = controller.dispatcher
+        self._timeout = job.weights.timeout
+        self._broadcasts = Broadcasts(self._dispatcher, parse_backend(job.rollout.backend).tp)
+        self._serial = 0
+        self._whole_wanted = False
+        # The sizes of the last whole version and of the deltas since.
+        self._chain: list[int] = []
+
+    @property
+    def is_owed(self) -> bool:
+        """Whether the newest weights must be published once more."""
+        return not self.under_way and bool(self._needs_whole() or self._dispatcher.left_behind())
+
+    def want_whole(self) -> None:
+        self._whole_wanted = True
+
+    async def finish(self) -> None:
+        await self._controller.wait_until(lambda: not self.under_way, None)
+
+    async def commission(self, offer: requests.Offer) -> requests.Commission:
+        controller, dispatcher = self._controller, self._dispatcher
+        await self.finish()
+        self._serial += 1
+        folder = disk.folder_name(offer.version, controller.journal.incarnation, self._serial)
+        form, meeting = offer.form, None
+        lacks_base = form == "delta" and (not dispatcher.serving or self._is_damaged())
+        if lacks_base or (offer.again and self._needs_whole()):
+            form = "whole"
+        if form == "broadcast":
+            assert offer.venue
+            await controller.wait_until(lambda: self._broadcasts.settled, self._timeout)
+            members = dispatcher.left_behind() if offer.again else dispatcher.listeners()
+            weights = Weights(offer.version, "", folder, form)
+            meeting = self._broadcasts.call(members, weights, offer.venue)
+        else:
+            controller.archive.begin_version(folder)
+        self.under_way, self._whole_wanted = _UnderWay(offer, folder, form), False
+        return requests.Commission(folder, form, meeting)
+
+    async def take(self, part: requests.Delivered) -> None:
+        work = self.under_way
+        assert work
+        work.parts.append(part)
+        if len(work.parts) == (1 if work.form == "broadcast" else work.offer.ranks):
+            await self._publish(await self._sealed(work), work.offer.again)
+
+    async def _sealed(self, work: _UnderWay) -> Weights:
+        last, form, anchor = self._dispatcher.serving, work.form, ""
+        files = {name: each for part in work.parts for name, each in part.checksums.items()}
+        deltas = [name for part in work.parts for name in part.deltas]
+        manifest, size = disk.Manifest(files=files), sum(part.size for part in work.parts)
+        self.bytes_moved += size
+        if deltas:
+            assert last
+            anchor, self._chain = last.anchor or last.folder, [*self._chain, size]
+            manifest = disk.Manifest(
+                files=files, deltas=deltas, base_folder=last.folder, base_seal=last.seal
+            )
+        else:
+            form, self._chain = "whole" if form == "delta" else form, [size]
+        if form != "broadcast":
+            await asyncio.to_thread(self._controller.archive.seal_version, work.folder, manifest)
+        seal, probe = disk.seal_of(files), work.parts[0].probe
+        if last and work.offer.again:
+            return Weights(last.version, last.checksum, work.folder, form, seal, anchor, last.probe)
+        return Weights(work.offer.version, seal, work.folder, form, seal, anchor, probe)
+
+    async def _publish(self, weights: Weights, again: bool) -> None:
+        controller, dispatcher = self._controller, self._dispatcher
+        if not again and (earlier := controller.ledger.weights.get(weights.version)):
+            same = earlier.checksum == weights.checksum
+            controller.event("republished", version=weights.version, identical=same)
+        dispatcher.publish(weights)
+        self.under_way = None
+        controller.stir()
+        in_use = [
+            *(replica.loading for replica in dispatcher.replicas.values() if replica.loading),
+            *(evaluation.weights for evaluation in controller.ledger.evaluations.values()),
+        ]
+        # An evaluation's weights may go only once its result is on the disk.
+        await controller.commit()
+        archive = controller.archive
+        await asyncio.to_thread(lambda: archive.delete(archive.spent_weights(weights, in_use)))
+
+    def _is_damaged(self) -> bool:
+        serving = self._dispatcher.serving
+        return bool(
+            serving and serving.form != "broadcast" and serving.folder in self._dispatcher.damaged
+        )
+
+    def _needs_whole(self) -> bool:
+        whole, *deltas = self._chain or [1]
+        too_long = len(deltas) >= _LONGEST_CHAIN or sum(deltas) > whole
+        return self._whole_wanted or too_long or self._is_damaged()

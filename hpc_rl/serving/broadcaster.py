@@ -1,0 +1,123 @@
+"""A RolloutController's broadcasts. It keeps a copy of the last, for replicas that come later."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from hpc_rl.errors import BadInput
+from hpc_rl.rollout.broadcasts import Broadcasts
+from hpc_rl.rollout.roster import Replica
+from hpc_rl.rundir.records import Weights
+from hpc_rl.serving.pool import Pool
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.job import Job
+from hpc_rl.weights.buckets import Bucket, gathered, plan
+from hpc_rl.weights.disk import seal_of
+from hpc_rl.weights.export import Export, Piece
+from hpc_rl.weights.meeting import agree_on_nccl
+from hpc_rl.weights.sender import Sender
+
+
+class Broadcaster:
+    """Its coroutines belong on the pool's thread."""
+
+    def __init__(self, pool: Pool) -> None:
+        job = self._job = pool.run.state.read().job
+        _check_can_broadcast(job)
+        agree_on_nccl(job.cluster)
+        on_gpu = job.weights.via == "broadcast" and torch.cuda.is_available()
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        )
+        self._pool = pool
+        self._backlog = pool.backlog
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="broadcast")
+        self._sender = Sender(job, pool.run.weights, device, self._thread)
+        self._broadcasts = Broadcasts(self._backlog, parse_backend(job.rollout.backend).tp)
+        self._buckets: list[Bucket] = []
+        self._sending = asyncio.Lock()
+        pool.spawn(self._keep_all_current())
+
+    def copy_of(self, model: Any) -> list[Bucket]:
+        """Of a `transformers` model, or of tensors under their published names."""
+        if isinstance(model, torch.nn.Module):
+            from hpc_rl.lm.pieces import pieces_of, recipes_of
+
+            live = pieces_of(model, recipes_of(model))
+        elif model and isinstance(model, Mapping) and all(map(torch.is_tensor, model.values())):
+            live = [Piece([tensor], partial(_named, name)) for name, tensor in model.items()]
+        else:
+            raise BadInput("Give a transformers model, or a mapping of names to tensors.")
+        pieces = []
+        for piece in live:
+            with gathered(piece.sources) as values:
+                pieces.append(piece._replace(sources=[v.to("cpu", copy=True) for v in values]))
+        return plan(Export(pieces, {}), self._job.weights.bucket_size)
+
+    async def meet(self) -> bool:
+        """Whether the group has formed."""
+        async with self._sending:
+            weights = await self._broadcast([], self._backlog.listeners)
+            await self._pool.wait_until(lambda: self._broadcasts.settled, None)
+            return weights.folder not in self._backlog.damaged
+
+    async def send(self, buckets: list[Bucket], version: int) -> None:
+        async with self._sending:
+            weights = await self._broadcast(buckets, self._backlog.listeners, version)
+            self._buckets, self._backlog.version, self._backlog.serving = buckets, version, weights
+
+    def close(self) -> None:
+        self._thread.submit(self._sender.close)
+        self._thread.shutdown()
+
+    async def _keep_all_current(self) -> None:
+        backlog = self._backlog
+        while True:
+            await self._pool.wait_until(backlog.left_behind, None)
+            async with self._sending:
+                if backlog.left_behind() and (before := backlog.serving):
+                    weights = await self._broadcast(self._buckets, backlog.left_behind)
+                    # The script may have renumbered them meanwhile, or served others.
+                    if backlog.serving and backlog.serving.folder == before.folder:
+                        backlog.serving = replace(backlog.serving, folder=weights.folder)
+
+    async def _broadcast(
+        self,
+        buckets: list[Bucket],
+        members: Callable[[], list[Replica]],
+        version: int | None = None,
+    ) -> Weights:
+        await asyncio.to_thread(self._sender.lay_out, buckets, keep_copies=False)
+        await self._pool.wait_until(lambda: self._broadcasts.settled, self._job.weights.timeout)
+        version = self._backlog.version if version is None else version
+        weights = Weights(version, "", f"broadcast-{secrets.token_hex(8)}", "broadcast")
+        meeting = self._broadcasts.call(members(), weights, self._sender.venue())
+        self._pool.stir()
+        try:
+            seal = seal_of(
+                (await asyncio.to_thread(lambda: self._sender.send(meeting)())).checksums
+            )
+        finally:
+            self._backlog.broadcasting = False
+            self._pool.stir()
+        return replace(weights, checksum=seal, seal=seal)
+
+
+def _named(name: str, value: Tensor) -> dict[str, Tensor]:
+    return {name: value}
+
+
+def _check_can_broadcast(job: Job) -> None:
+    if job.rollout.servers:
+        raise BadInput("rollout.servers join no broadcast. Use update_weights_from_disk.")
+    if job.cluster.executor == "slurm" and job.weights.via != "broadcast":
+        raise BadInput(
+            "Replicas on other hosts must be started for broadcasts. Set weights.via: broadcast."
+        )

@@ -1,0 +1,143 @@
+"""An export, cut into buckets. One bucket is one file, or one message of a broadcast."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import torch
+from torch import Tensor
+
+from hpc_rl.weights.export import Export, Piece
+from hpc_rl.weights.layout import Entry, header, spans
+
+# Gives the whole values of a piece's sources, for as long as it is entered.
+Gather = Callable[[Sequence[Tensor]], AbstractContextManager[Sequence[Tensor]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket:
+    file: str
+    pieces: list[Piece]
+    entries: list[Entry]
+
+    @property
+    def size(self) -> int:
+        return sum(entry.size for entry in self.entries)
+
+    @torch.no_grad()
+    def visit(self, gather: Gather, take: Callable[[slice, Tensor], object] | None) -> None:
+        """Give `take` each tensor's place and bytes. Without it, only help others to gather."""
+        places = spans(self.entries)
+        for piece in self.pieces:
+            with gather(piece.sources) as values:
+                if take:
+                    _hand_over(piece.convert(*values), places, take)
+
+    def fill(self, gather: Gather, payload: Tensor) -> Tensor:
+        self.visit(gather, lambda place, data: payload[place].copy_(data))
+        return payload
+
+
+def whole_shape(tensor: Tensor) -> torch.Size:
+    """ZeRO 3 leaves a parameter empty, and notes its shape."""
+    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def hollow(tensor: Tensor) -> Tensor:
+    return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+
+
+@contextmanager
+def gathered(sources: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """The live values. Under ZeRO 3 it is a collective."""
+    if scattered := [each for each in sources if hasattr(each, "ds_id")]:
+        from deepspeed.runtime.zero import GatheredParameters
+
+        with GatheredParameters(scattered):
+            yield [each.detach() for each in sources]
+    else:
+        yield [each.detach() for each in sources]
+
+
+def plan(export: Export, size: int) -> list[Bucket]:
+    """In order. A piece that names its file is in that file, whatever the size."""
+    named: dict[str, list[tuple[Piece, list[Entry]]]] = {}
+    shards: list[list[tuple[Piece, list[Entry]]]] = []
+    room = -1
+    for piece in export.pieces:
+        entries = _entries_of(piece)
+        if piece.file:
+            named.setdefault(piece.file, []).append((piece, entries))
+            continue
+        if (needed := sum(entry.size for entry in entries)) > room:
+            shards.append([])
+            room = size
+        shards[-1].append((piece, entries))
+        room -= needed
+    for number, shard in enumerate(shards, 1):
+        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        named[f"model{suffix}.safetensors"] = shard
+    return [
+        Bucket(
+            file,
+            [piece for piece, _ in content],
+            # The widest first, so that each is aligned.
+            sorted((e for _, entries in content for e in entries), key=lambda e: -e.width),
+        )
+        for file, content in named.items()
+    ]
+
+
+def other_files(export: Export, buckets: Sequence[Bucket]) -> dict[str, bytes]:
+    """Those without tensors, with the index by which `transformers` finds its shards."""
+    shards = [bucket for bucket in buckets if not bucket.pieces[0].file]
+    if len(shards) < 2:
+        return dict(export.files)
+    index = {
+        "metadata": {"total_size": sum(shard.size for shard in shards)},
+        "weight_map": {entry.name: shard.file for shard in shards for entry in shard.entries},
+    }
+    return {**export.files, "model.safetensors.index.json": msgspec.json.encode(index)}
+
+
+def unpacked(entries: Sequence[Entry], payload: Tensor) -> dict[str, Tensor]:
+    places = spans(entries)
+    return {
+        entry.name: payload[places[entry.name]].view(getattr(torch, entry.dtype)).view(entry.shape)
+        for entry in entries
+    }
+
+
+def write_file(path: Path, *parts: bytes | memoryview) -> None:
+    # Not exist_ok: it looks the folder up, and NFS may remember that it was missing.
+    with suppress(FileExistsError):
+        path.parent.mkdir(parents=True)
+    with path.open("wb") as file:
+        file.writelines(parts)
+
+
+def write_export(export: Export, folder: Path, size: int, gather: Gather = gathered) -> None:
+    """In one process, which holds one bucket at a time."""
+    buckets = plan(export, size)
+    for bucket in buckets:
+        payload = bucket.fill(gather, torch.empty(bucket.size, dtype=torch.uint8, device="cpu"))
+        write_file(folder / bucket.file, header(bucket.entries), payload.numpy().data)
+    for name, content in other_files(export, buckets).items():
+        write_file(folder / name, content)
+
+
+def _entries_of(piece: Piece) -> list[Entry]:
+    tensors = piece.convert(*map(hollow, piece.sources))
+    return [
+        Entry(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        for name, tensor in tensors.items()
+    ]
+
+
+def _hand_over(
+    tensors: Mapping[str, Tensor], places: dict[str, slice], take: Callable[[slice, Tensor], object]
+) -> None:
+    for name, tensor in tensors.items():
+        take(places[name], tensor.contiguous().view(-1).view(torch.uint8))

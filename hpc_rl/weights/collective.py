@@ -1,0 +1,103 @@
+"""A group for broadcasts, apart from the process's own: NCCL on GPUs, and gloo otherwise."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from hpc_rl.weights.meeting import Interrupted, Meeting
+
+c10d: Any = torch.distributed
+
+# In 64-bit words.
+_BLOCK = 1024
+_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+
+class Group:
+    """No call takes longer than `timeout`. After Interrupted, the group is closed."""
+
+    def __init__(
+        self, store: Any, meeting: Meeting, rank: int, timeout: float, interface: str
+    ) -> None:
+        self.meeting = meeting
+        self._timeout = timeout
+        self._backend: Any = None
+        on_gpu = meeting.backend == "nccl"
+        self.device = torch.device("cuda" if on_gpu else "cpu")
+        # On a stream of its own, so that it waits for no training or generation.
+        self._stream = torch.cuda.Stream() if on_gpu else None
+        # SGLang's prefix and then torch's two, under which a server looks for its peers.
+        for prefix in (meeting.name, f"{meeting.name}/", f"{self.device.type}/"):
+            store = c10d.PrefixStore(prefix, store)
+        with self._guarded():
+            if on_gpu:
+                self._backend = _nccl(store, rank, meeting.size)
+            else:
+                self._backend = _gloo(store, rank, meeting.size, timeout, interface)
+
+    def broadcast(self, payload: Tensor) -> None:
+        """Rank 0's bytes, into every other's tensor. It returns when they have moved."""
+        with self._guarded(), torch.cuda.stream(self._stream):
+            self._backend.broadcast([payload]).wait()
+            if self._stream:
+                self._stream.synchronize()
+
+    def close(self) -> None:
+        """Peers that wait for this member then fail, and don't wait out their limit."""
+        backend, self._backend = self._backend, None
+        if backend:
+            with suppress(RuntimeError):
+                backend.abort()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        # gloo keeps its own time. A NCCL call ends only when another thread aborts it.
+        alarm = threading.Timer(self._timeout, self.close)
+        alarm.daemon = True
+        alarm.start()
+        try:
+            yield
+            fault = "" if self._backend else f"it took over {self._timeout:g} s"
+        except RuntimeError as error:
+            fault = str(error).partition("\n")[0]
+        finally:
+            alarm.cancel()
+        if fault:
+            self.close()
+            raise Interrupted(fault)
+
+
+def digest(payload: Tensor) -> str:
+    """A checksum that is cheap on any device: the hash of the sums of the blocks."""
+    whole = len(payload) - len(payload) % (8 * _BLOCK)
+    sums = payload[:whole].view(torch.int64).view(-1, _BLOCK).sum(1)
+    rest = payload[whole:].cpu().numpy().tobytes()
+    return xxhash.xxh3_128_hexdigest(sums.cpu().numpy().tobytes() + rest)
+
+
+def _gloo(store: Any, rank: int, size: int, timeout: float, interface: str) -> Any:
+    options = c10d.ProcessGroupGloo._Options()
+    options._devices = [c10d.ProcessGroupGloo.create_device(interface=interface)]
+    options._timeout = timedelta(seconds=timeout)
+    return c10d.ProcessGroupGloo(store, rank, size, options)
+
+
+def _nccl(store: Any, rank: int, size: int) -> Any:
+    options = c10d.ProcessGroupNCCL.Options()
+    # Otherwise it could not be aborted while it connects.
+    options.config.blocking = 0
+    # The group reads this once. By default its watchdog ends the process when a peer dies.
+    before, os.environ[_ERROR_HANDLING] = os.environ.get(_ERROR_HANDLING), "0"
+    try:
+        return c10d.ProcessGroupNCCL(store, rank, size, options)
+    finally:
+        del os.environ[_ERROR_HANDLING]
+        if before is not None:
+            os.environ[_ERROR_HANDLING] = before

@@ -1,0 +1,59 @@
+"""What those in a broadcast agree on beforehand. It needs no torch."""
+
+import os
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from hpc_rl.host import addresses
+from hpc_rl.spec.cluster import Cluster
+from hpc_rl.weights.layout import Entry
+
+
+class Interrupted(Exception):
+    """A member failed or was too slow. The group is gone, and another can be formed."""
+
+
+class Venue(Struct, frozen=True):
+    """What the sender offers."""
+
+    # Of its store, on the controller's host.
+    port: int
+    device: str
+    # The file, beside the versions, that lists each bucket's tensors.
+    layout: str
+
+
+class Meeting(Struct, frozen=True):
+    # A group lasts for as long as this stays the same.
+    name: str
+    backend: Literal["nccl", "gloo"]
+    # The sender, which is rank 0, and all the engines' ranks.
+    size: int
+
+
+class Seat(NamedTuple):
+    """One engine's place in a broadcast."""
+
+    meeting: Meeting
+    host: str
+    port: int
+    # The first of its ranks.
+    rank: int
+    timeout: float
+    buckets: list[list[Entry]]
+
+
+def interface_for(cluster: Cluster) -> str:
+    """Left alone, gloo goes by the host's name, which may resolve to loopback."""
+    local = cluster.executor == "local"
+    address = addresses.LOOPBACK if local else addresses.candidates(cluster.interface)[0]
+    return addresses.interface_of(address)
+
+
+def agree_on_nccl(cluster: Cluster) -> None:
+    """Call it before this process first uses NCCL."""
+    # SGLang turns this off for itself, and peers that differ in it can't connect.
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+    if cluster.interface:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", cluster.interface)

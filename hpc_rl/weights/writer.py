@@ -1,0 +1,107 @@
+"""One rank's share of the files of a version.
+
+Training stands still only while `take` copies that share to host memory. `write` can then run
+beside the next step, and must have ended before the next `take`.
+"""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from hpc_rl.weights import delta
+from hpc_rl.weights.buckets import Bucket, gathered, other_files, plan, write_file
+from hpc_rl.weights.export import Export
+from hpc_rl.weights.layout import header
+
+
+class Sent(NamedTuple):
+    # By file, or by bucket.
+    checksums: dict[str, str]
+    # The files of which only a delta was written.
+    deltas: list[str]
+    size: int
+
+
+class Writer:
+    def __init__(self, export: Export, bucket_size: int, rank: int, ranks: int) -> None:
+        self._buckets = plan(export, bucket_size)
+        self._files = other_files(export, self._buckets) if rank == 0 else {}
+        pinned = torch.cuda.is_available()
+        self._copies = {
+            bucket: torch.empty(bucket.size, dtype=torch.uint8, pin_memory=pinned)
+            for bucket in _dealt(self._buckets, ranks)[rank]
+        }
+        self._changes: dict[Bucket, delta.Changes] = {}
+        self._last: Path | None = None
+
+    def take(self, *, as_delta: bool) -> None:
+        """A collective. A delta is against what was taken last."""
+        self._changes = {}
+        for bucket in self._buckets:
+            if bucket not in self._copies:
+                bucket.visit(gathered, None)
+            elif as_delta:
+                changes = self._changes[bucket] = delta.Changes(self._copies[bucket].numpy())
+                bucket.visit(gathered, partial(_note, changes))
+            else:
+                bucket.fill(gathered, self._copies[bucket])
+
+    def write(self, folder: Path) -> Sent:
+        checksums, deltas, size = {}, [], 0
+        for bucket, copy in self._copies.items():
+            whole = header(bucket.entries), copy.numpy().data
+            checksums[bucket.file] = _checksum(*whole)
+            changes = self._changes.get(bucket)
+            if changes and (patch := changes.encode(len(whole[0]))):
+                deltas.append(bucket.file)
+                size += _write(folder / (bucket.file + delta.SUFFIX), patch)
+            else:
+                size += _write(folder / bucket.file, *whole)
+        for name, content in self._files.items():
+            checksums[name] = _checksum(content)
+            if not (deltas and self._linked(name, folder)):
+                size += _write(folder / name, content)
+        self._last = folder
+        return Sent(checksums, deltas, size)
+
+    def _linked(self, name: str, folder: Path) -> bool:
+        """A tokenizer is often larger than a delta."""
+        assert self._last
+        try:
+            os.link(self._last / name, folder / name)
+        except OSError:
+            return False
+        return True
+
+
+def _dealt(buckets: Sequence[Bucket], ranks: int) -> list[list[Bucket]]:
+    """As evenly as they go: the largest first, each to the rank that has least."""
+    shares: list[list[Bucket]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for bucket in sorted(buckets, key=lambda bucket: -bucket.size):
+        rank = loads.index(min(loads))
+        shares[rank].append(bucket)
+        loads[rank] += bucket.size
+    return shares
+
+
+def _note(changes: delta.Changes, place: slice, data: Tensor) -> None:
+    changes.update(place, data.cpu().numpy())
+
+
+def _checksum(*parts: bytes | memoryview) -> str:
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _write(path: Path, *parts: bytes | memoryview) -> int:
+    write_file(path, *parts)
+    return sum(map(len, parts))
