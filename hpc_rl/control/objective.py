@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -89,9 +88,6 @@ class PpoObjective(Objective[Minibatch]):
 
     def filler(self) -> Minibatch:
         return {name: Portion(no_steps(module), 1) for name, module in self._trained.items()}
-
-    def save(self, folder: Path) -> None:
-        self.module_set.save(folder)
 
     def export(self) -> Export:
         pieces, files = [], {}
