@@ -11,14 +11,14 @@ from hpc_rl.errors import BadInput
 ByAgent = dict[str, Any]
 
 
-class MultiCartPole(ParallelEnv[str, Any, Any]):
+class MultiCartPole(ParallelEnv):  # type: ignore[misc]
     """Each agent balances a pole of its own, and leaves the episode when that falls."""
 
     metadata = {"name": "multi_cartpole"}
 
     def __init__(self, agents: int, **kwargs: Any) -> None:
         self.possible_agents = [f"agent_{number}" for number in range(agents)]
-        self.agents = []
+        self.agents: list[str] = []
         self._poles = {
             agent: gymnasium.make("CartPole-v1", **kwargs) for agent in self.possible_agents
         }
