@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -17,7 +18,7 @@ _FILE = "cast.json"
 
 
 class Cast(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = 1
+    format: Literal[1] = 1
     # One for each agent, in the environment's order.
     modules: list[str]
     # By module, in the job's order.

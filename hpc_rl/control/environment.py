@@ -78,7 +78,7 @@ class _Parallel(Environment):
 
     def step(self, actions: Mapping[Agent, Any]) -> list[Turn]:
         observations, rewards, terminations, truncations, _ = self._inner.step(dict(actions))
-        live, turns = self._inner.agents, []
+        live, turns = dict.fromkeys(self._inner.agents), []
         for agent in dict.fromkeys([*actions, *live]):
             truncated = truncations.get(agent, False)
             # An agent may leave unannounced, and with no last observation to look ahead from.

@@ -88,6 +88,6 @@ def _actions(space: Space[Any]) -> Choices | Amounts:
     )
 
 
-def _sizes_and_starts(space: Discrete[Any] | MultiDiscrete) -> tuple[list[int], list[int]]:
+def _sizes_and_starts(space: "Discrete[Any] | MultiDiscrete") -> tuple[list[int], list[int]]:
     sizes = space.n if isinstance(space, Discrete) else space.nvec
     return np.ravel(sizes).tolist(), np.ravel(space.start).tolist()

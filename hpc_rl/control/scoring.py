@@ -16,14 +16,16 @@ from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import Figures, figures_of, merge
 
+Show = Callable[[str], None]
+
 
 def score(
-    job: Job, weights: Path | None, count: int | None, show: Callable[[str], None]
+    job: Job, weights: Path | None, count: int | None, show: Show
 ) -> tuple[list[Figures], Figures]:
     """The figures of each episode and of all. A run of the job evaluates on the same ones."""
     assert job.env
     cast, policies = cast_for(job), {}
-    for name, source in _sources(job, weights).items():
+    for name, source in _sources(job, weights, show).items():
         show(f"{name}: {source.folder if source else 'fresh weights'}")
         policies[name] = _policy(job, name, cast.spaces[name], source)
     runner, numbers = Runner(job, cast), range(count or job.eval.episodes)
@@ -34,15 +36,17 @@ def score(
     return list(map(figures_of, rewards)), figures_of(merge(parts))
 
 
-def _sources(job: Job, weights: Path | None) -> dict[str, Source | None]:
+def _sources(job: Job, weights: Path | None, show: Show) -> dict[str, Source | None]:
     """`weights`, or else those that the job starts from, or else those that its run ended with."""
-    saved = Source("--weights", weights) if weights else None
-    if not saved:
+    final = RunDir(job.run_dir).final
+    if not weights:
         starts = {name: source_of(job, name) for name in job.modules}
-        final = RunDir(job.run_dir).final
-        if any(starts.values()) or not is_listed(final):
+        if not is_listed(final):
             return starts
-        saved = Source("run_dir", final)
+        if any(starts.values()):
+            show(f"This is the job's start. For its run's end, add --weights {final}")
+            return starts
+    saved = Source("--weights", weights) if weights else Source("run_dir", final)
     mend = "Name a set with all the job's modules in --weights."
     return {name: source_in(saved, name, mend) for name in job.modules}
 

@@ -1,7 +1,6 @@
 """A job with three modules, and saved sets for it to start from."""
 
 import gymnasium
-import torch
 
 from hpc_rl import ActorCritic, ModuleSet
 from tests.control.rig import MULTI_CARTPOLE
@@ -15,7 +14,6 @@ THREE_AGENTS = merged(
 
 def saved_set(folder):
     """No two are alike, even in their statistics."""
-    torch.seed()
     pole = gymnasium.make("CartPole-v1")
     modules = ModuleSet()
     for name, shape in SHAPES.items():

@@ -1,0 +1,97 @@
+"""Trains the shipped control jobs with several seeds, and draws their rewards by environment steps.
+
+It prints a Markdown table, a row as each job ends, and fails if a run misses its goal.
+
+Usage: python benchmarks/control.py [JOB ...] [--seeds N] [--curves FILE.svg]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+from threading import Event
+from typing import NamedTuple
+
+from curves import Curve, Panel, svg_of
+
+from hpc_rl import Policy, load_job
+from hpc_rl.control.cast import cast_for
+from hpc_rl.control.runner import Runner
+from hpc_rl.spec.load import SHIPPED_JOBS
+
+# What every module's reward must reach. That of simple-spread is a fifth better than chance.
+GOALS = {"cartpole": 450, "pendulum": -250, "multi-cartpole": 400, "simple-spread": -21}
+RANDOM_EPISODES = 200
+
+
+class Outcome(NamedTuple):
+    # One for each module.
+    curves: list[Curve]
+    evaluated: float
+
+
+def train(job: Path, seed: int) -> Outcome:
+    with tempfile.TemporaryDirectory(prefix="hpc-rl-control-") as folder:
+        run, command = Path(folder, "run"), Path(sys.executable).with_name("hpc-rl")
+        settings = [f"run_dir={run}", f"seed={seed}"]
+        subprocess.run([command, "run", job, *settings], stdout=sys.stderr, check=True)
+        steps, evaluations = (lines(run / f"{name}.jsonl") for name in ("metrics", "eval"))
+    keys = [key for key in steps[-1] if key.endswith("/reward")] or ["reward"]
+    curves = [
+        Curve(seed, [(step["env_steps"], step[key]) for step in steps if step[key] is not None])
+        for key in keys
+    ]
+    return Outcome(curves, evaluations[-1]["reward"])
+
+
+def random_reward(file: Path) -> float:
+    job = load_job(file)
+    cast = cast_for(job)
+    runner = Runner(job, cast)
+    policies = {name: Policy.untrained(spaces) for name, spaces in cast.spaces.items()}
+    numbers = range(RANDOM_EPISODES)
+    return fmean(runner.episode(policies, each, Event(), draw=True).reward for each in numbers)
+
+
+def lines(file: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"among {', '.join(GOALS)}; by default all")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--curves", type=Path)
+    options = parser.parse_args()
+    if unknown := set(options.jobs) - set(GOALS):
+        parser.error(f"there is no job {min(unknown)}. Choose among {', '.join(GOALS)}.")
+
+    print("| job | random | goal | environment steps | reward | evaluated |\n" + "|---" * 6 + "|")
+    panels, missed = [], []
+    for name in options.jobs or GOALS:
+        job = SHIPPED_JOBS / f"{name}.yaml"
+        chance, outcomes = random_reward(job), [train(job, seed) for seed in range(options.seeds)]
+        # Of each run, the weakest module's last point.
+        ends = [min(curve.points[-1] for curve in each.curves) for each in outcomes]
+        cells = [
+            f"`{name}` | {chance:.1f} | {GOALS[name]}",
+            ", ".join(f"{steps / 1000:.0f}k" for steps, _ in ends),
+            ", ".join(f"{reward:.1f}" for _, reward in ends),
+            ", ".join(f"{each.evaluated:.1f}" for each in outcomes),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        curves = [curve for each in outcomes for curve in each.curves]
+        panels.append(Panel(name, curves, {"random": chance, "goal": GOALS[name]}))
+        if any(reward < GOALS[name] for _, reward in ends):
+            missed.append(name)
+    if options.curves:
+        options.curves.write_text(svg_of(panels, "environment steps"))
+    if missed:
+        sys.exit(f"A run missed its goal in: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
