@@ -5,11 +5,23 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+
+def _keys_like(incomplete: str) -> list[str]:
+    from hpc_rl.spec.schema import job_schema, keys_of
+
+    return [f"{key}=" for key in keys_of(job_schema()) if key.startswith(incomplete)]
+
+
 JobFile = Annotated[Path, Argument(metavar="JOB", help="A job file.", show_default=False)]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run directory.", show_default=False)]
 Overrides = Annotated[
     list[str] | None,
-    Argument(metavar="[KEY=VALUE]...", help="Such as trainer.lr=3e-6.", show_default=False),
+    Argument(
+        metavar="[KEY=VALUE]...",
+        help="Such as trainer.lr=3e-6.",
+        show_default=False,
+        autocompletion=_keys_like,
+    ),
 ]
 AcceptChanges = Annotated[
     bool,

@@ -5,23 +5,22 @@ import sys
 
 from typer import Typer
 
-from hpc_rl.cli import evaluating, reading, starting, steering
+from hpc_rl.cli import evaluating, reading, settling, starting, steering, submitting
 from hpc_rl.cli.output import note
 from hpc_rl.errors import BadInput, RunError
 
 app = Typer(
     help="Asynchronous reinforcement learning as ordinary Slurm jobs.",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(starting.init, starting.check, starting.run, starting.submit),
+    *(settling.init, settling.doctor, starting.check, starting.run, submitting.submit),
     *(steering.wait, reading.status, reading.logs),
     *(steering.cancel, starting.resume, steering.scale),
-    *(reading.audit, reading.rollouts, steering.export),
+    *(reading.audit, reading.rollouts, steering.export, settling.schema),
 ):
     app.command()(command)
 app.command("eval")(evaluating.evaluate)

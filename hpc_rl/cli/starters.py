@@ -1,4 +1,4 @@
-"""What `hpc-rl init` writes: a shipped job, with the folder of its name if it has one."""
+"""What `hpc-rl init` writes: a shipped job with the folder of its name, or a profile."""
 
 import os
 from pathlib import Path
@@ -33,12 +33,21 @@ def write_starter(name: str, folder: Path) -> Path:
             f"Name another folder: hpc-rl init {name} DIR."
         )
     for source, target in zip(sources, targets, strict=True):
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with target.open("xb") as file:
-                file.write(source.read_bytes())
-        except OSError as error:
-            raise BadInput(
-                f"Can't write {target}: {error.strerror}. Name another folder."
-            ) from None
+        _write_new(target, source.read_bytes())
     return targets[-1]
+
+
+def write_site(folder: Path) -> Path:
+    from hpc_rl.doctor.draft import draft_profile
+
+    _write_new(target := folder / "site.yaml", draft_profile().encode())
+    return target
+
+
+def _write_new(target: Path, data: bytes) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("xb") as file:
+            file.write(data)
+    except OSError as error:
+        raise BadInput(f"Can't write {target}: {error.strerror}. Name another folder.") from None

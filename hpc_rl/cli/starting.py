@@ -1,11 +1,12 @@
 """The commands that start a run."""
 
+import os
 import shlex
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
 from hpc_rl.cli.arguments import AcceptChanges, JobFile, Overrides, RunPath
 from hpc_rl.cli.output import note, result
@@ -13,20 +14,6 @@ from hpc_rl.errors import BadInput
 
 if TYPE_CHECKING:
     from hpc_rl.rundir.layout import RunDir
-
-
-def init(
-    starter: Annotated[
-        str, Argument(help="A shipped job, such as cartpole or gsm8k.")
-    ] = "arithmetic",
-    folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
-) -> None:
-    """Write a job file to start from."""
-    from hpc_rl.cli.starters import write_starter
-
-    job = write_starter(starter, folder)
-    result(job)
-    note(f"Train it with: hpc-rl run {shlex.quote(str(job))}")
 
 
 def check(job_file: JobFile, overrides: Overrides = None) -> None:
@@ -61,6 +48,11 @@ def run(
 
     job = load_job(job_file, overrides or ())
     directory = RunDir(job.run_dir)
+    on_one_node = os.environ.get("SLURM_JOB_NUM_NODES") == "1" and "SLURMD_NODENAME" in os.environ
+    if "SLURM_JOB_ID" in os.environ and not (job.cluster.executor or on_one_node):
+        note(
+            "This runs on this host alone. cluster.executor=allocation uses your Slurm job's nodes."
+        )
     try:
         launch.start(job, "local", accept_changes=accept_changes, show=note)
         if not _is_complete(directory):
@@ -69,30 +61,12 @@ def run(
     except KeyboardInterrupt:
         if not directory.holds_run():
             raise
-        if directory.state.read().job.cluster.executor == "local":
+        if directory.state.read().job.cluster.executor != "slurm":
             note("Stopping, with a checkpoint. The same command goes on from there.")
             launch.stop(directory, Ending("interrupted", "It was stopped with Ctrl-C."))
         else:
             note(f"The run goes on. `hpc-rl cancel {shlex.quote(str(directory.path))}` stops it.")
         raise Exit(130) from None
-
-
-def submit(
-    job_file: JobFile,
-    overrides: Overrides = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the scripts, and no more.")] = False,
-    parsable: Annotated[bool, Option("--parsable", help="Print only the job ids.")] = False,
-    accept_changes: AcceptChanges = False,
-) -> None:
-    """Submit a job, to Slurm where there is one, and return."""
-    from hpc_rl.roles import launch
-    from hpc_rl.spec.load import load_job
-
-    job = load_job(job_file, overrides or ())
-    if dry_run:
-        result("\n".join(launch.scripts_for(job)))
-    else:
-        _announce(launch.start(job, accept_changes=accept_changes, show=note), parsable)
 
 
 def resume(
@@ -119,10 +93,10 @@ def resume(
         if ending := directory.state.read().ending:
             note(f"{path} is {ending.state}, and stays so.")
             return
-    _announce(directory, parsable=False)
+    announce(directory, parsable=False)
 
 
-def _announce(directory: "RunDir", parsable: bool) -> None:
+def announce(directory: "RunDir", parsable: bool) -> None:
     if _is_complete(directory):
         return
     # An array's tasks share the id before the underscore.

@@ -67,6 +67,10 @@ def executor_for(run: RunDir, state: State) -> Executor:
         from hpc_rl.cluster.slurm import Slurm
 
         return Slurm(run)
+    if state.job.cluster.executor == "allocation":
+        from hpc_rl.cluster.allocation import Allocation
+
+        return Allocation(run)
     from hpc_rl.cluster.local import Local
 
     return Local(run)

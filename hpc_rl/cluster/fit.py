@@ -1,6 +1,7 @@
 """Whether a job's replicas fit where it puts them. Asked before anything is submitted."""
 
 from hpc_rl.cluster import resources
+from hpc_rl.cluster.allocation import check_room
 from hpc_rl.cluster.options import number
 from hpc_rl.errors import BadInput
 from hpc_rl.host.ports import PORTS_A_SERVER
@@ -18,6 +19,8 @@ def check_fit(job: Job, origin: Origin) -> None:
     if job.cluster.executor == "local":
         for slot in [TRAINER, *resources.rollout_slots(job)[-1:]]:
             resources.local_share(job, slot, origin)
+    elif job.cluster.executor == "allocation":
+        check_room(job, origin)
     _check_ports(job)
     if job.family == "lm" and job.weights.via == "broadcast" and resources.shares_gpus(job, origin):
         raise BadInput(

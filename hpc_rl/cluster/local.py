@@ -5,6 +5,7 @@ import secrets
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,9 +16,9 @@ import psutil
 
 from hpc_rl.cluster import scripts
 from hpc_rl.cluster.executor import Request, Sighting
-from hpc_rl.cluster.resources import local_share, trainer_ranks
+from hpc_rl.cluster.resources import local_share, slot_at, trainer_ranks
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Origin, Role, Slot, State
+from hpc_rl.rundir.state import TRAINER, Origin, Role, Slot, State
 
 _LEADER = "hpc_rl.cluster.local_job"
 # Time for a trainer to finish its step and checkpoint.
@@ -34,11 +35,11 @@ class Local:
         self._started: list[subprocess.Popen[bytes]] = []
 
     def script(self, state: State, request: Request) -> str:
-        slots = (Slot(request.role, index) for index in request.indices)
+        slots = (_slot(state, request.role, index) for index in request.indices)
         return "\n".join(self._script(state, slot, request.delay) for slot in slots)
 
     def submit(self, state: State, request: Request) -> dict[str, Slot]:
-        slots = (Slot(request.role, index) for index in request.indices)
+        slots = (_slot(state, request.role, index) for index in request.indices)
         return {self._start(state, slot, request.delay): slot for slot in slots}
 
     def survey(self, state: State) -> dict[str, Sighting]:
@@ -49,7 +50,9 @@ class Local:
             match process.info["cmdline"]:
                 case [_, _, leader, name, index, _] if leader == _LEADER and name in roles:
                     if _leads_a_session(process.pid):
-                        slot = Slot(roles[name], int(index))
+                        slot = state.jobs.get(str(process.pid)) or _slot(
+                            state, roles[name], int(index)
+                        )
                         seen[str(process.pid)] = Sighting(slot, "running", "RUNNING")
         return seen
 
@@ -73,17 +76,21 @@ class Local:
     def has_restarted(self, job_id: str, launch: str) -> bool:
         return False
 
+    def _tasks(self, state: State, slot: Slot) -> int:
+        return trainer_ranks(state.job) if slot.role == "trainer" else 1
+
     def _script(self, state: State, slot: Slot, delay: float) -> str:
         share = local_share(state.job, slot, state.origin)
         index = f" {slot.index}" if slot.role == "rollout" else ""
+        command = [state.origin.python, *scripts.program(self._run, slot.role)]
         lines = [
             "#!/bin/bash",
-            f"# {slot}, in {_tasks(state, slot)} process(es)",
+            f"# {slot}, in {self._tasks(state, slot)} process(es)",
             *([f"sleep {delay:g}"] if delay else []),
             f"export OMP_NUM_THREADS={share.threads}",
             f"export CUDA_VISIBLE_DEVICES={shlex.quote(','.join(share.gpus))}",
             *scripts.preamble(state),
-            f"exec {scripts.command(self._run, state, slot.role)}{index}",
+            f"exec {shlex.join(command)}{index}",
         ]
         return "\n".join(lines) + "\n"
 
@@ -93,7 +100,7 @@ class Local:
         environment = scripts.clean_environment() | {
             "SUBMITIT_EXECUTOR": "local",
             "SUBMITIT_LOCAL_COMMAND": shlex.join(["bash", "-c", script]),
-            "SUBMITIT_LOCAL_NTASKS": str(_tasks(state, slot)),
+            "SUBMITIT_LOCAL_NTASKS": str(self._tasks(state, slot)),
             "SUBMITIT_LOCAL_TIMEOUT_S": "0",
             "SUBMITIT_LOCAL_SIGNAL_DELAY_S": "0",
             "SUBMITIT_LOCAL_WITH_SHELL": "",
@@ -115,7 +122,8 @@ class Local:
 
 def here() -> Origin:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return Origin(sys.executable, os.getcwd(), cores, _gpus())
+    allocation = os.environ.get("SLURM_JOB_ID", "")
+    return Origin(sys.executable, os.getcwd(), cores, _gpus(), socket.gethostname(), allocation)
 
 
 def _gpus() -> list[str]:
@@ -129,8 +137,8 @@ def _gpus() -> list[str]:
     return [name for name in names if name.isdecimal() or name.startswith(("GPU-", "MIG-"))]
 
 
-def _tasks(state: State, slot: Slot) -> int:
-    return trainer_ranks(state.job) if slot.role == "trainer" else 1
+def _slot(state: State, role: Role, index: int) -> Slot:
+    return TRAINER if role == "trainer" else slot_at(state.job, index)
 
 
 def _leads_a_session(pid: int) -> bool:

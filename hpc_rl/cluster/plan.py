@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hpc_rl.cluster.executor import LIVE, Sighting
+from hpc_rl.cluster.executor import LIVE, Request, Sighting
 from hpc_rl.cluster.resources import replica_count, rollout_slots
 from hpc_rl.rundir.state import TRAINER, Ending, Farewell, Slot, State, Trouble
 
@@ -30,8 +30,8 @@ def review(state: State, seen: Seen, farewells: Mapping[str, Farewell]) -> State
     for job_id, slot in state.jobs.items():
         if job_id not in seen or (seen[job_id].phase in LIVE and job_id not in farewells):
             jobs[job_id] = slot
-        # A successor that was cancelled while the trainer runs is simply queued again.
-        elif not state.ending and not (slot == TRAINER and TRAINER in jobs.values()):
+        # A successor that was cancelled while its forerunner lives is simply queued again.
+        elif not state.ending and slot not in jobs.values():
             state = _after_end(state, job_id, seen[job_id], farewells.get(job_id))
     strays = sorted(seen.keys() - state.jobs.keys(), key=lambda job_id: (len(job_id), job_id))
     jobs |= {stray: seen[stray].slot for stray in strays if seen[stray].phase in LIVE[:-1]}
@@ -56,6 +56,22 @@ def needs(state: State, seen: Seen, queues: bool) -> Needs:
         # Until it has ended, there is no telling which job they should wait for.
         replicas=() if trainers[:1] == ["ending"] else missing,
     )
+
+
+def next_spares(state: State) -> Request | None:
+    """Jobs that can't submit have their successors queued for them, each behind the last."""
+    chains: dict[Slot, list[str]] = {}
+    for job_id, slot in state.jobs.items():
+        chains.setdefault(slot, []).append(job_id)
+    # An array's tasks share the id before the underscore.
+    short = {
+        s: ids[-1].partition("_")[0] for s, ids in chains.items() if len(ids) <= _spares(state)
+    }
+    if not short:
+        return None
+    first = min(short, key=lambda slot: (len(chains[slot]), slot != TRAINER))
+    indices = tuple(slot.index for slot, last in short.items() if last == short[first])
+    return Request(first.role, indices, after_end=short[first])
 
 
 def head_trainer(state: State) -> str | None:
@@ -133,11 +149,19 @@ def _ending(state: State) -> Ending | None:
     return Ending(worst.final, f"No replica is left. {worst.reason}")
 
 
+def _spares(state: State) -> int:
+    cluster = state.job.cluster
+    is_queued_ahead = cluster.executor == "slurm" and cluster.is_confined and not state.attached
+    return cluster.spares if is_queued_ahead else 0
+
+
 def _wanted(state: State, jobs: dict[str, Slot]) -> dict[str, Slot]:
     """The oldest in each slot."""
     if state.ending:
         return {}
-    room = dict.fromkeys(rollout_slots(state.job), 1) | {TRAINER: 0 if state.attached else 2}
+    wanted, depth = wanted_replicas(state), 1 + _spares(state)
+    room = {s: depth for s in rollout_slots(state.job) if not wanted.isdisjoint(s.replicas)}
+    room[TRAINER] = 0 if state.attached else max(2, depth)
     kept = {}
     for job_id, slot in jobs.items():
         if room.get(slot):

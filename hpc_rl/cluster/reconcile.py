@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import LIVE, Refused, Request, Sighting, executor_for
+from hpc_rl.cluster.inside import in_a_job
 from hpc_rl.cluster.resources import slot_at
 from hpc_rl.cluster.scripts import last_words, log_file
 from hpc_rl.rundir.layout import RunDir
@@ -34,7 +35,9 @@ class Reconciler:
     """Its methods may raise SchedulerSilent and Busy. A refused job shows in `State.refusal`."""
 
     def __init__(self, run: RunDir, own_job: str | None = None, patience: float = 90) -> None:
-        self.executor = executor_for(run, run.state.read())
+        state = run.state.read()
+        self.executor = executor_for(run, state)
+        self.may_submit = not (state.job.cluster.is_confined and in_a_job())
         self._run = run
         # Never cancelled from here: it is about to exit in good order.
         self._own_job = own_job
@@ -52,7 +55,9 @@ class Reconciler:
         """`hung` gives jobs that run without doing their work, with what was seen of each."""
         with self._exclusive():
             survey = self._review(hung)
-            self._fill(survey, by_hand)
+            if by_hand or self.may_submit:
+                self._fill(survey, by_hand)
+                self._queue_spares(survey)
             return survey._replace(state=self._run.state.read())
 
     def settle(self) -> Survey:
@@ -144,17 +149,25 @@ class Reconciler:
             after = (head,) if head and survey.seen[head].phase != "running" else ()
             self._submit(survey, Request("rollout", needs.replicas, by_hand, after, delay=delay))
 
+    def _queue_spares(self, survey: Survey) -> None:
+        while not (state := self._run.state.read()).refusal and (more := plan.next_spares(state)):
+            self._submit(survey, more)
+
     def _submit(self, survey: Survey, request: Request) -> dict[str, Slot]:
         """No jobs if the scheduler refuses."""
         try:
             jobs = self.executor.submit(survey.state, request)
         except Refused as error:
-            what = "trainer's successor" if request.after_end else f"{request.role} job"
+            what = f"{request.role}'s successor" if request.after_end else f"{request.role} job"
             refusal = (
                 f"Slurm refused the {what}:\n{error}\n"
                 f"Mend {request.role}.sbatch or cluster.sbatch. `hpc-rl submit --dry-run` shows "
                 "what was asked for."
             )
+            if in_a_job():
+                refusal += " If compute nodes can't submit, set cluster.jobs_may_submit: false."
+            elif request.after_end:
+                refusal += " If the site limits queued jobs, lower cluster.spares."
             self._run.state.update(lambda state: replace(state, refusal=refusal))
             return {}
         self._run.state.update(lambda state: replace(state, jobs=state.jobs | jobs))

@@ -8,8 +8,10 @@ from hpc_rl.cluster.options import (
     gpu_count,
     gpus_per_node,
     in_force,
+    in_sites_words,
     mentions_gpus,
     number,
+    task_count,
 )
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, Origin, Role, Slot
@@ -24,9 +26,9 @@ def replica_count(job: Job) -> int:
 
 
 def layout_of(job: Job) -> Layout:
-    """On one machine, a heterogeneous job has nothing to tell apart."""
-    cluster = job.cluster
-    return "array" if (cluster.executor, cluster.layout) == ("local", "het") else cluster.layout
+    """Only sbatch makes heterogeneous jobs."""
+    is_unqueued = job.cluster.executor in ("local", "allocation")
+    return "array" if is_unqueued and job.cluster.layout == "het" else job.cluster.layout
 
 
 def replica_nodes(job: Job) -> int:
@@ -69,16 +71,14 @@ def options_for(job: Job, role: Role) -> Options:
     """The user's sbatch options for a role, and the least that its shape needs besides."""
     given = given_options(job, role)
     if role == "trainer":
-        return in_force(given | _trainer_shape(given))
-    shape = _component_shape if layout_of(job) == "het" else _task_shape
-    return in_force(given | shape(job, given))
+        shape = _trainer_shape(given)
+    else:
+        shape = (_component_shape if layout_of(job) == "het" else _task_shape)(job, given)
+    return in_sites_words(in_force(given | shape), job.cluster)
 
 
 def trainer_ranks(job: Job) -> int:
-    options = options_for(job, "trainer")
-    if "ntasks" in options:
-        return number(options, "ntasks")
-    return number(options, "nodes") * number(options, "ntasks-per-node")
+    return task_count(options_for(job, "trainer"))
 
 
 def ranks_per_node(job: Job) -> int:
@@ -118,7 +118,9 @@ def _task_shape(job: Job, given: Options) -> Options:
 def _component_shape(job: Job, given: Options) -> Options:
     """Of all the replicas at once. They share nodes, unless the options count by the node."""
     tasks = rollout_nodes(job)
-    by_the_node = gpus_per_node(given, 1) or "exclusive" in in_force(given)
+    by_the_node = (
+        gpus_per_node(given, 1) or "exclusive" in in_force(given) or job.cluster.gpu_option
+    )
     if by_the_node or replica_nodes(job) * replicas_per_node(job) > 1:
         shape = _task_shape(job, given) | _one_process_a_node(tasks)
         if total := given.get("gpus"):
@@ -147,7 +149,8 @@ def local_share(job: Job, slot: Slot, machine: Origin) -> Share:
     ranks, backend = trainer_ranks(job), parse_backend(job.rollout.backend)
     alike = ranks if slot.role == "trainer" else replica_count(job)
     # In synchronous training the two halves take turns.
-    at_once = ranks + replica_count(job) if job.rollout.max_staleness else alike
+    together = job.rollout.max_staleness and (job.cluster.layout, job.family) != ("colocated", "lm")
+    at_once = ranks + replica_count(job) if together else alike
     threads = max(1, machine.cores // at_once)
     options = options_for(job, slot.role)
     wants_gpus = mentions_gpus(options) or (job.family == "lm" and slot.role == "trainer")

@@ -6,6 +6,7 @@ sbatch returns, which a killed submitter never does and an NFS client may not se
 
 import io
 import shlex
+import subprocess
 import tempfile
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -65,6 +66,17 @@ def _component(options: Options) -> list[str]:
 
 def render(batch: Batch) -> str:
     return _Executor(".", batch)._make_submission_file_text(batch.command, "")
+
+
+def try_only(batch: Batch) -> str:
+    """What Slurm says of when it would start. Nothing is queued."""
+    with tempfile.NamedTemporaryFile("w", suffix=".sh") as script:
+        print(render(batch), file=script, flush=True)
+        *sbatch, file = _Executor(".", batch)._make_submission_command(Path(script.name))
+        done = subprocess.run([*sbatch, "--test-only", file], capture_output=True, text=True)
+    if done.returncode:
+        raise Refused(done.stderr.strip())
+    return done.stderr.strip()
 
 
 def submit(batch: Batch) -> str:

@@ -3,9 +3,8 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Literal
 
-from hpc_rl.cluster.inside import JOB_VARIABLE, PLACE_VARIABLE
+from hpc_rl.cluster.inside import JOB_VARIABLE, PLACE_VARIABLE, TIME_VARIABLE
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Farewell, Role, State
 
@@ -19,7 +18,7 @@ _INHERITED_PREFIXES = (
 _INHERITED = {
     "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
     "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "DS_ACCELERATOR",
-    JOB_VARIABLE, PLACE_VARIABLE,
+    JOB_VARIABLE, PLACE_VARIABLE, TIME_VARIABLE,
 }  # fmt: skip
 # These say how to reach Slurm and whom to bill, not what shape a job has.
 _KEPT = {
@@ -42,10 +41,10 @@ def preamble(state: State) -> list[str]:
     ]
 
 
-def command(run: RunDir, state: State, program: Role | Literal["node"]) -> str:
-    """But for the trainer's, the index of a replica comes after it."""
+def program(run: RunDir, name: str) -> list[str]:
+    """Python's arguments. But for the trainer's, the index of a replica comes after them."""
     # -P, so that a random.py in the working directory can't stand in for a library.
-    return shlex.join([state.origin.python, "-uPm", _ENTRY, program, str(run.path)])
+    return ["-uPm", _ENTRY, name, str(run.path)]
 
 
 def inherited_names() -> list[str]:

@@ -2,13 +2,15 @@
 
 import os
 import re
-import subprocess
 from collections.abc import Collection
+from contextlib import suppress
 
 from hpc_rl.cluster import scripts
+from hpc_rl.cluster.asking import ask
 from hpc_rl.cluster.batch import batch_for
 from hpc_rl.cluster.executor import Phase, Request, SchedulerSilent, Sighting
-from hpc_rl.cluster.resources import slot_at
+from hpc_rl.cluster.inside import slurm_seconds
+from hpc_rl.cluster.resources import options_for, slot_at
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Slot, State
@@ -61,23 +63,32 @@ class Slurm:
         return seen
 
     def cancel(self, ids: Collection[str]) -> None:
-        _ask("scancel", "--quiet", *ids)
+        if "mail-type" in options_for(self._run.state.read().job, "trainer"):
+            self._spare_the_mail(ids)
+        ask("scancel", "--quiet", *ids)
 
     def is_being_cancelled(self, job_id: str) -> bool:
         """A cancel and a preemption send the same signals, but leave different marks."""
         fields = "State:40,Reason:40,PreemptTime:40,RestartCnt:40"
-        marks = _ask("squeue", "--noheader", "--jobs", job_id, "--Format", fields, limit=5)
+        marks = ask("squeue", "--noheader", "--jobs", job_id, "--Format", fields, limit=5)
         restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
         components = {tuple(line.split()) for line in marks.splitlines()}
         return components == {("COMPLETING", "None", "N/A", restarts)}
 
     def has_restarted(self, job_id: str, launch: str) -> bool:
-        restarts = _ask("squeue", "--noheader", "--jobs", job_id, "--Format", "RestartCnt")
+        restarts = ask("squeue", "--noheader", "--jobs", job_id, "--Format", "RestartCnt")
         return launch not in (f"{job_id}.{count}" for count in restarts.split())
+
+    def _spare_the_mail(self, ids: Collection[str]) -> None:
+        """That a successor was never needed is no news."""
+        for job_id in filter(str.isdecimal, ids):
+            if not is_listed(scripts.log_file(self._run, "trainer", job_id)):
+                with suppress(SchedulerSilent):
+                    ask("scontrol", "update", f"JobId={job_id}", "MailType=NONE")
 
     def _queue(self, state: State) -> dict[str, Sighting]:
         trainer, rollout = (scripts.job_name(state, role) for role in ("trainer", "rollout"))
-        table = _ask(
+        table = ask(
             "squeue", "--noheader", "--all", "--array", "--states=all",
             f"--name={trainer},{rollout}", f"--user={self._run.owner()}", "--format=%i|%T|%L|%r",
         )  # fmt: skip
@@ -97,36 +108,14 @@ class Slurm:
             )
             reason = "" if reason == "None" else reason
             if component in ("", "0"):
-                seen[job_id] = Sighting(slot, phase, name, reason, _seconds(left))
+                seen[job_id] = Sighting(slot, phase, name, reason, slurm_seconds(left))
         return seen
-
-
-def _ask(*command: str, limit: float = 60) -> str:
-    environment = scripts.clean_environment()
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=limit, env=environment
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SchedulerSilent(str(error)) from error
-    if done.returncode:
-        raise SchedulerSilent(done.stderr.strip())
-    return done.stdout
 
 
 def _accounts(ids: Collection[str]) -> dict[str, str]:
     try:
-        table = _ask("sacct", "-nXP", "--format=JobID,State", f"--jobs={','.join(ids)}")
+        table = ask("sacct", "-nXP", "--format=JobID,State", f"--jobs={','.join(ids)}")
     except SchedulerSilent:
         return {}
     # A state may have more words, as in "CANCELLED by 1000". A heterogeneous job is 12+0, 12+1.
     return dict(re.findall(r"^([\d_]+)(?:\+0)?\|(\w+)", table, re.MULTILINE))
-
-
-def _seconds(text: str) -> float | None:
-    """Of [days-][hours:]minutes:seconds. None for UNLIMITED and the like."""
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
-    if not match:
-        return None
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

@@ -1,6 +1,7 @@
 """Keep a run alive from outside its trainer job, as its replicas and `hpc-rl wait` do."""
 
 import logging
+import math
 import random
 import time
 
@@ -16,6 +17,8 @@ BEAT_SECONDS = 5.0
 # controller, and how long its set-up may take before it first connects.
 ABSENCE = 3
 SET_UP = 60
+# In multiples of the executor's pace: how often to look when nothing is amiss.
+CALM = 4
 
 
 def beat_interval(silence_limit: float) -> float:
@@ -24,14 +27,19 @@ def beat_interval(silence_limit: float) -> float:
 
 
 class Watch:
-    """Asks the scheduler only while the controller is silent, and nobody else has just asked."""
+    """Asks the scheduler only while the controller is silent, and nobody else has just asked.
+
+    Where the run's jobs can't submit, a watch outside them does the controller's rounds too.
+    """
 
     def __init__(self, run: RunDir, own_job: str | None = None) -> None:
         self.reconciler = Reconciler(run, own_job, patience=0)
         self.survey: Survey | None = None
         self.quiet = False
         self._run = run
-        self._silence_limit = run.state.read().job.cluster.silence_limit
+        cluster = run.state.read().job.cluster
+        self._silence_limit = cluster.silence_limit
+        self._stands_in = cluster.is_confined and self.reconciler.may_submit
         self._beat: object = None
         self._beat_seen = self._asked = time.monotonic()
         self._serial = run.state.serial()
@@ -52,10 +60,11 @@ class Watch:
         self.quiet = now - self._beat_seen > (
             pace / 5 if cut_off else 1.5 * beat_interval(self._silence_limit)
         )
-        if not self.quiet or now - self._asked < pace * random.uniform(1, 1.2):
+        interval = pace if self.quiet else CALM * pace if self._stands_in else math.inf
+        if now - self._asked < interval * random.uniform(1, 1.2):
             return
         serial, self._asked = self._run.state.serial(), now
-        if serial == self._serial:
+        if serial == self._serial or self._stands_in:
             self._reconcile(presence)
         self._serial = self._run.state.serial()
 

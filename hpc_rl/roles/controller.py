@@ -70,7 +70,8 @@ def _first_survey(reconciler: Reconciler) -> Survey | None:
     try:
         return reconciler.reconcile()
     except (Busy, SchedulerSilent) as error:
-        log.warning("The run's jobs could not be seen to: %s", error)
+        if reconciler.may_submit:
+            log.warning("The run's jobs could not be seen to: %s", error)
         return None
 
 
@@ -127,7 +128,7 @@ class Incarnation:
 
     def _presence(self) -> Presence:
         dispatcher, ledger = self._controller.dispatcher, self._controller.ledger
-        warnings = [*dispatcher.streaks.warnings(), *filter(None, [self.keeper.complaint])]
+        warnings = [*self._controller.warnings(), *filter(None, [self.keeper.complaint])]
         if schedule.saves_nothing(ledger):
             warnings.append(
                 f"The last {ledger.unsaved_starts - 1} incarnations saved nothing. Lower "

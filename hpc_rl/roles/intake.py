@@ -14,6 +14,7 @@ from hpc_rl.fs.atomic import remove
 from hpc_rl.fs.manifest import checksum
 from hpc_rl.host.apart import call_apart
 from hpc_rl.roles.family import family_of
+from hpc_rl.roles.forecast import forecast
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.state import Origin
 from hpc_rl.spec.imports import python_files
@@ -47,6 +48,10 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
             call_apart("importing the callbacks", _check_callbacks, job.callbacks)
         if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
             call_apart("importing the trainer's functions", check_functions, job.trainer)
+        _use_cache(job.cluster.cache)
+        if outlook := forecast(job):
+            for line in (outlook.summary, *(f"WARNING: {each}" for each in outlook.warnings)):
+                show(line)
         inputs = family_of(job).prepare(job, folder, show)
         copies = {}
         for number, file in enumerate(python_files(job)):
@@ -69,6 +74,13 @@ def total_steps(job: Job, inputs: Inputs) -> int:
         return 0
     # Rounded up, so that the last pass leaves no prompt out.
     return -(-job.trainer.epochs * inputs.train_items // job.trainer.batch_size)
+
+
+def _use_cache(folder: str | None) -> None:
+    """Before Hugging Face's libraries are imported. Not HF_HOME, which has the user's token."""
+    if folder:
+        for name, part in {"HF_HUB": "hub", "HF_DATASETS": "datasets", "HF_XET": "xet"}.items():
+            os.environ.setdefault(f"{name}_CACHE", os.path.join(folder, part))
 
 
 def _check_callbacks(names: list[str]) -> None:

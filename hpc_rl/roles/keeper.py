@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import SchedulerSilent
+from hpc_rl.cluster.inside import time_left
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
-from hpc_rl.cluster.watch import ABSENCE, SET_UP
+from hpc_rl.cluster.watch import ABSENCE, CALM, SET_UP
 from hpc_rl.rollout.controller import Controller
 from hpc_rl.rollout.desk import Desk
 from hpc_rl.rollout.schedule import must_retire
@@ -16,9 +17,6 @@ from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Slot
 
 log = logging.getLogger(__name__)
-
-# In multiples of the executor's pace: how often to look when nothing is amiss.
-_CALM = 4
 
 
 class Keeper:
@@ -41,6 +39,8 @@ class Keeper:
         # The slots that have made progress, and those of them that the run's state doesn't know of.
         self._productive: set[Slot] = set()
         self._unforgiven: asyncio.Queue[Slot] = asyncio.Queue()
+        if (left := time_left()) is not None:
+            desk.deadline = self._began + left
         desk.on_progress = lambda: self._progress(TRAINER)
         controller.on_group = lambda index: self._progress(Slot("rollout", index))
         controller.on_leave = lambda index: self._productive.discard(Slot("rollout", index))
@@ -49,15 +49,18 @@ class Keeper:
         """Runs until it is cancelled."""
         pace = self._reconciler.executor.pace
         while True:
-            for _ in range(_CALM):
+            for _ in range(CALM):
                 await asyncio.sleep(pace)
                 if self._is_amiss():
                     break
             try:
                 self.take_in(await asyncio.to_thread(self._reconciler.reconcile, hung=self._hung()))
             except (Busy, SchedulerSilent) as error:
-                log.warning("The run's jobs could not be seen to: %s", error)
-                self.complaint = "" if isinstance(error, Busy) else str(error)
+                if self._reconciler.may_submit:
+                    log.warning("The run's jobs could not be seen to: %s", error)
+                    self.complaint = "" if isinstance(error, Busy) else str(error)
+                if (await asyncio.to_thread(self._run.state.read)).ending:
+                    self._desk.ask_to_stop("the run has ended")
 
     async def keep_time(self) -> None:
         """Runs until it is cancelled."""
@@ -128,9 +131,8 @@ class Keeper:
         )
 
     def _can_yield(self) -> bool:
-        return self._reconciler.executor.queues and self._job_id in (
-            self.survey.state.jobs if self.survey else ()
-        )
+        can_return = self._reconciler.executor.queues and self._reconciler.may_submit
+        return can_return and self._job_id in (self.survey.state.jobs if self.survey else ())
 
     def _is_amiss(self) -> bool:
         if not self.survey or self.complaint:

@@ -7,12 +7,12 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
 
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import Request, SchedulerSilent, executor_for
+from hpc_rl.cluster.batch import batch_for
+from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent, executor_for
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.local import here
 from hpc_rl.cluster.reconcile import Busy, Reconciler
@@ -27,9 +27,8 @@ from hpc_rl.rundir.state import TRAINER, Ending, State
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.changes import dump_job, override
 from hpc_rl.spec.checks import safe_name
+from hpc_rl.spec.cluster import ExecutorName
 from hpc_rl.spec.job import Job
-
-ExecutorName = Literal["slurm", "local"]
 
 
 def to_stderr(text: str) -> None:
@@ -83,14 +82,38 @@ def with_executor(job: Job, default: ExecutorName | None) -> Job:
 
 def scripts_for(job: Job) -> list[str]:
     """What `start` would submit. Nothing is written."""
-    job = with_executor(job, None)
-    state = State(job=job, inputs=Inputs(folder=""), steps=0, label=_label(job), origin=here())
-    check_resources(job, state.origin)
+    state = unsubmitted(with_executor(job, None))
+    check_resources(state.job, state.origin)
     executor = executor_for(RunDir(job.run_dir), state)
-    requests = [Request("trainer", by_hand=True)]
-    if firsts := tuple(slot.index for slot in rollout_slots(job)):
-        requests.append(Request("rollout", firsts, True, ("TRAINER_JOB_ID",)))
-    return [executor.script(state, request) for request in requests]
+    return [executor.script(state, each) for each in _first_requests(state, "TRAINER_JOB_ID")]
+
+
+def try_submitting(job: Job) -> list[str]:
+    """When Slurm expects that each job would start. Nothing is queued or written."""
+    from hpc_rl.cluster.sbatch import try_only
+
+    state, answers = unsubmitted(with_executor(job, "slurm")), []
+    if state.job.cluster.executor != "slurm":
+        raise BadInput(
+            "--test-only asks Slurm's queue. Add cluster.executor=slurm, or use --dry-run."
+        )
+    _check(state.job, attached=False)
+    for request in _first_requests(state):
+        try:
+            answers.append(
+                f"{request.role}: {try_only(batch_for(RunDir(job.run_dir), state, request))}"
+            )
+        except Refused as error:
+            raise BadInput(
+                f"Slurm would refuse the {request.role} job:\n{error}\n"
+                f"Mend {request.role}.sbatch or cluster.sbatch."
+            ) from None
+    return answers
+
+
+def unsubmitted(job: Job) -> State:
+    """A state with no inputs, which is enough to write scripts from."""
+    return State(job=job, inputs=Inputs(folder=""), steps=0, label=_label(job), origin=here())
 
 
 def resume(
@@ -237,6 +260,12 @@ def _check(job: Job, attached: bool) -> None:
             "Use a login node, or add cluster.executor=local."
         )
     check_resources(job, here())
+
+
+def _first_requests(state: State, *trainer_job: str) -> list[Request]:
+    firsts = tuple(slot.index for slot in rollout_slots(state.job))
+    replicas = [Request("rollout", firsts, True, trainer_job)] if firsts else []
+    return [Request("trainer", by_hand=True), *replicas]
 
 
 def _submit_jobs(run: RunDir) -> None:

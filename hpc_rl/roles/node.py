@@ -17,6 +17,7 @@ from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Farewell
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
+from hpc_rl.weights.meeting import agree_on_nccl
 
 # After a notice, for the first node to hand in what the replica has.
 _STAYING_SECONDS = 6
@@ -27,6 +28,8 @@ def main(run: RunDir, first_of_job: str) -> int:
     count = resources.replicas_per_node(job)
     position, node = divmod(place.rank, resources.replica_nodes(job))
     first = int(first_of_job) + position * count
+    if resources.replica_nodes(job) > 1:
+        agree_on_nccl(job.cluster)
     if node:
         asyncio.new_event_loop().run_until_complete(_follow(run, place, first, node))
         return 0

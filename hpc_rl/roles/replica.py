@@ -9,7 +9,6 @@ from functools import partial
 from hpc_rl.cluster.inside import NOTICES, PLACE_VARIABLE, Place, my_place
 from hpc_rl.cluster.resources import layout_of, replica_nodes
 from hpc_rl.cluster.watch import Watch
-from hpc_rl.host import addresses
 from hpc_rl.roles.brood import farewell_name
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
@@ -19,7 +18,7 @@ from hpc_rl.rollout.runner import GaveUp, describe
 from hpc_rl.rollout.worker import Worker
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending, Farewell
-from hpc_rl.spec.job import Job
+from hpc_rl.weights.meeting import interface_for
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,8 @@ async def _serve(run: RunDir, index: int, place: Place, name: str) -> Farewell:
     if (nodes := replica_nodes(job)) > 1:
         CREW.set(crew := Crew(nodes))
         await crew.listen(run, index, place.launch, job.cluster.interface)
-    _name_the_interface(job)
+    elif job.weights.via == "broadcast":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_for(job.cluster))
     build_actor = partial(family_of(job).build_actor, job, state.inputs, index)
     worker = Worker(run, job, index, job_id, build_actor)
     endings = [
@@ -78,18 +78,6 @@ async def _serve(run: RunDir, index: int, place: Place, name: str) -> Farewell:
     farewell = done.pop().result()
     assert isinstance(farewell, Farewell)
     return farewell
-
-
-def _name_the_interface(job: Job) -> None:
-    """For collectives with other nodes. Left alone, gloo goes by a name that may mean loopback."""
-    interface = job.cluster.interface
-    if job.cluster.executor == "local":
-        return
-    if interface:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-    if job.weights.via == "broadcast" and replica_nodes(job) == 1:
-        outward = addresses.interface_of(addresses.candidates(interface)[0])
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", outward)
 
 
 async def _until_dismissed(worker: Worker) -> Farewell:

@@ -9,6 +9,7 @@ from hpc_rl.cluster.resources import layout_of
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.manifest import checksum
 from hpc_rl.roles.intake import Show, take_in, total_steps, users_files
+from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.ledger import Ledger
 from hpc_rl.rundir.segments import read_tip
@@ -24,6 +25,7 @@ _BOTH = _TRAINER + _REPLICAS
 
 # Keys that say how the run is carried out, by the roles that read them. The rest say what is
 # trained, and a replay after a change to one of those would not repeat the journal's steps.
+# The first entry that fits a key holds.
 _CHANGEABLE = {
     "run_dir": (),
     "rollout.backend": (),
@@ -42,15 +44,20 @@ _CHANGEABLE = {
     "trainer.epochs": _TRAINER,
     "trainer.stop_at_reward": _TRAINER,
     "trainer.zero": _TRAINER,
+    "trainer.offload": _TRAINER,
+    "trainer.deepspeed": _TRAINER,
     "trainer.micro_batch_tokens": _TRAINER,
     "trainer.share_prompts": _TRAINER,
     "trainer.activation_checkpointing": _TRAINER,
     "trainer.step_timeout": _TRAINER,
     "trainer.max_crashes": (),
     "trainer.sbatch": _TRAINER,
+    "weights": _BOTH,
     "checkpoint": _TRAINER,
     "eval.every": _TRAINER,
     "callbacks": _TRAINER,
+    **dict.fromkeys(("cluster.site", "cluster.runs", "cluster.cache", "cluster.spares"), ()),
+    "cluster.gpu_memory": (),
     "cluster": _BOTH,
 }
 
@@ -79,9 +86,12 @@ def _outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
     fixed = []
     for key in differences(old, new):
         found = [roles for name, roles in _CHANGEABLE.items() if f"{key}.".startswith(f"{name}.")]
-        outdated.update(*found)
+        outdated.update(*found[:1])
         if not found:
             fixed.append(key)
+    if takes_turns(new) and not takes_turns(old):
+        # The groups that are under way may be older than taking turns allows.
+        fixed.append("cluster.layout")
     if fixed:
         raise BadInput(
             f"{run.path} holds a different job: {', '.join(fixed)} can't change once a run has "
@@ -118,7 +128,8 @@ def _with_new_inputs(run: RunDir, state: State, job: Job, ledger: Ledger, show: 
             "Leave out --accept-changes, or start a new run from `hpc-rl export`."
         )
     if ledger.weights and old.fingerprints.get("model") != new.inputs.fingerprints.get("model"):
-        raise BadInput(f"{job.model} is not the model that the run began with. Start a new run.")
+        model = job.model or "What the modules start from"
+        raise BadInput(f"{model} is not the model that the run began with. Start a new run.")
     return replace(state, inputs=new.inputs, copies=new.copies, checksums=new.checksums)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -36,11 +36,12 @@ class Ready(Message, frozen=True):
 
 
 class Meeting(Message, frozen=True):
-    """Where the ranks of the engine meet."""
+    """Where the ranks of the engine meet, and the options that all must have alike."""
 
     host: str
     port: int
     nodes: int
+    options: dict[str, Any]
 
 
 class Ended(Message, frozen=True):
@@ -60,8 +61,8 @@ class _Follower(NamedTuple):
 class Shift:
     """The followers during one start of the engine."""
 
-    def __init__(self, followers: list[_Follower], port: int) -> None:
-        self.meeting = Meeting(followers[0].dialled, port, len(followers) + 1)
+    def __init__(self, followers: list[_Follower], meeting: Meeting) -> None:
+        self.meeting = meeting
         self._followers = followers
 
     async def run(self) -> str:
@@ -103,12 +104,12 @@ class Crew:
         # A new name each time: another host may read a rewritten file with its old length.
         write_whole(run.heads / f"{index}.{time.time_ns()}", msgspec.json.encode(address))
 
-    async def gather(self, port: int) -> Shift:
+    async def gather(self, port: int, options: dict[str, Any]) -> Shift:
         """Waits until every follower has ended its part of the start before."""
         while len(self._waiting) < self._nodes - 1:
             await asyncio.sleep(_POLL_SECONDS)
         followers, self._waiting = self._waiting, []
-        return Shift(followers, port)
+        return Shift(followers, Meeting(followers[0].dialled, port, self._nodes, options))
 
     async def _serve(self, connection: wire.Socket) -> None:
         channel: wire.Channel[Ready | Ended] = wire.Channel(connection, Ready | Ended, None)

@@ -61,6 +61,9 @@ class Origin(Struct, frozen=True):
     # What the local executor shares out.
     cores: int
     gpus: list[str]
+    host: str = ""
+    # The Slurm job that they were in, if any.
+    allocation: str = ""
 
 
 class State(Struct, frozen=True, kw_only=True):

@@ -35,6 +35,8 @@ _TIME_LIMITS = [
     "cluster.idle_limit",
     "weights.timeout",
 ]
+# Paths that are made when they are needed, or may be inside a container.
+_MADE_OR_ELSEWHERE = ("run_dir", "cluster.runs", "cluster.cache", "rollout.python")
 _SECRET = re.compile(r"(.*_)?(TOKEN|KEY|APIKEY|SECRET|PASSWORD)", re.IGNORECASE)
 
 
@@ -170,11 +172,13 @@ def _check_paths(job: Job, layer: Layer) -> None:
     named = [*values_of_kind(job, "path"), *values_of_kind(job, "path_or_hub_name")]
     sources = [(key, text.rpartition(":")[0]) for key, text in values_of_kind(job, "import")]
     for key, path in named + [(key, source) for key, source in sources if is_file(source)]:
-        must_exist = key in layer.places and key != "run_dir" and os.path.isabs(path)
+        must_exist = key in layer.places and key not in _MADE_OR_ELSEWHERE and os.path.isabs(path)
         if must_exist and not os.path.exists(path):
             raise missing_path(layer, key, path)
-    python = job.rollout.python
+    python = None if job.cluster.container else job.rollout.python
     if python and "rollout.python" in layer.places and not shutil.which(python):
+        if not os.path.exists(python):
+            raise missing_path(layer, "rollout.python", python)
         raise layer.error(
             "rollout.python", f"rollout.python {python} can't be run. Name a venv's bin/python."
         )

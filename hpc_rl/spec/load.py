@@ -6,10 +6,11 @@ from pathlib import Path
 
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.algorithm import preset, with_fixed_decay
-from hpc_rl.spec.checks import FOREIGN_KEYS, checked_job, missing_path, safe_name
+from hpc_rl.spec.checks import checked_job, safe_name
 from hpc_rl.spec.control import CONTROL_DEFAULTS
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.layers import Layer
+from hpc_rl.spec.site import site_beneath
 from hpc_rl.spec.suggest import did_you_mean
 
 SHIPPED_JOBS = Path(__file__).parent.parent / "jobs"
@@ -25,8 +26,7 @@ def job_layers(file: Path | None, overrides: Sequence[str]) -> Layer:
     if file and (not os.path.exists(file) or os.path.isdir(file)):
         raise BadInput(_no_job_file(file))
     given = (Layer.from_file(file) if file else Layer({})) | Layer.from_overrides(overrides)
-    if site := given.get("cluster.site"):
-        given = _site(site, given) | given
+    given = site_beneath(given) | given
     layer = _defaults(file.stem if file else "job", given) | given
     return with_fixed_decay(with_eval_sampling(layer))
 
@@ -38,19 +38,10 @@ def with_eval_sampling(layer: Layer) -> Layer:
     return Layer({"eval": {"sampling": layer.get("rollout.sampling") or {}}}) | layer
 
 
-def _site(path: str, given: Layer) -> Layer:
-    if not os.path.exists(path):
-        raise missing_path(given, "cluster.site", path)
-    site = Layer.from_file(Path(path))
-    if site.get("cluster.site"):
-        raise site.error("cluster.site", "a site profile can't name another. Remove cluster.site.")
-    # One profile serves jobs of both families.
-    return site.without(FOREIGN_KEYS["lm" if given.get("env") is None else "control"])
-
-
 def _defaults(stem: str, given: Layer) -> Layer:
     name = given.get("name") or safe_name(stem)
-    defaults = Layer({"name": name, "run_dir": str(Path.cwd() / "runs" / name)})
+    runs = Path(given.get("cluster.runs") or Path.cwd() / "runs")
+    defaults = Layer({"name": name, "run_dir": str(runs / name)})
     if given.get("env") is None:
         return defaults | preset(given)
     # The default module is only for a job that names none.

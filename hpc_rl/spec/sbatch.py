@@ -54,15 +54,16 @@ _OURS = {
     "error": _LOGS,
     "open-mode": _LOGS,
     "input": "The jobs read no input, so remove it.",
-    "wait": "Use hpc-rl run, or hpc-rl wait.",
+    "wait": "Use hpc-rl submit --wait, or hpc-rl wait.",
     "parsable": "Use hpc-rl submit --parsable.",
-    "test-only": "Use hpc-rl submit --dry-run.",
+    "test-only": "Use hpc-rl submit --test-only.",
     "chdir": "Remove it: paths in a job file are relative to that file.",
     **dict.fromkeys(("cluster", "clusters"), "Submit from a login node of that cluster."),
     **dict.fromkeys(("help", "usage", "version"), "It would submit nothing, so remove it."),
 }
 
-_KNOWN = sorted({*_FLAGS, *_FLAGS_WITH_OPTIONAL_VALUE, *_WITH_VALUE, *_OURS})
+OPTIONS = sorted({*_FLAGS, *_FLAGS_WITH_OPTIONAL_VALUE, *_WITH_VALUE})
+_KNOWN = sorted({*OPTIONS, *_OURS})
 _OTHER_SPELLINGS = {"tasks-per-node": "ntasks-per-node"}
 _OTHER_SCHEDULERS = {"cpus": "cpus-per-task", "memory": "mem", "queue": "partition"}
 

@@ -1,7 +1,6 @@
 # A site profile: what all jobs on one cluster share. It has the shape of a job file, and is merged
-# beneath any job that names it, so the job's own values win:
-#
-#   cluster: {site: sites/example.yaml}
+# beneath a job, so the job's own values win. A job names it as cluster.site; otherwise the profile
+# is $HPC_RL_SITE, or else /etc/hpc-rl/site.yaml. `hpc-rl doctor` tries it.
 #
 # Paths are relative to this file, and may use ~ and $VARIABLES.
 
@@ -22,6 +21,14 @@ cluster:
 
   # The network interface for the run's traffic, where a node has several.
   # interface: ib0
+
+  # Where runs and downloaded models go, and what a GPU holds, for the estimates at submission.
+  # runs: $SCRATCH/runs
+  # cache: $SCRATCH/huggingface
+  # gpu_memory: 80G
+
+# A node's own disk, for its copy of the weights. Variables are read on that node.
+# weights: {scratch: $SLURM_TMPDIR}
 
 rollout:
   # The interpreter that has SGLang, as `make install-gpu` prints it.

@@ -51,7 +51,7 @@ def options(script):
 def test_options_arrive_as_typed_with_none_that_a_site_might_refuse(dry_run):
     trainer, replicas = map(options, dry_run())
     for each in (trainer, replicas):
-        for ours in ("job-name", "output", "open-mode"):
+        for ours in ("job-name", "output", "open-mode", "comment"):
             del each[ours]
     typed = {"time": "12:00:00", "nodes": "2", "gres": "gpu:4", "partition": "no", "exclusive": ""}
     assert trainer == typed | {"account": "0123", "ntasks-per-node": "4"}
@@ -87,7 +87,7 @@ def test_shell_characters_in_paths_names_and_values_stay_text(
     assert arguments[-2:] == ["trainer", str(tmp_path / AWKWARD / "runs/job")]
     assert (folder, environment["NOTE"]) == (str(tmp_path / AWKWARD), value)
     assert list(tmp_path.rglob("ran")) == []
-    assert executor == "local" or options(script)["comment"] == AWKWARD
+    assert executor == "local" or options(script)["comment"].startswith(f"{AWKWARD} hpc-rl=/")
 
 
 def test_a_secret_passed_on_by_its_name_is_in_no_script(dry_run, monkeypatch):

@@ -18,7 +18,7 @@ def test_each_start_of_an_engine_begins_and_ends_on_all_its_nodes(tmp_path):
             process.stop()
 
     async def start(crew, port):
-        shift = await crew.gather(port)
+        shift = await crew.gather(port, {})
         assert shift.meeting.nodes == 3
         assert all(process.poll() is not None for _, process in started)
         running = asyncio.create_task(shift.run())

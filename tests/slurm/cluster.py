@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+import sys
+import sysconfig
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,6 +51,27 @@ class Cluster:
         self.trials.append(trial)
         return trial
 
+    def as_user(self, user):
+        """The start of a command line, for a user with no privileges."""
+        uid = {"alice": 61001, "bob": 61002}[user]
+        home = self.folder / "home" / user
+        identity = [f"--reuid={uid}", "--regid=65534", "--clear-groups"]
+        return ["setpriv", *identity, "env", f"HOME={home}", f"USER={user}", f"LOGNAME={user}"]
+
+    def publish_python(self):
+        """This interpreter and its packages, where any user of the testbed can read them."""
+        parts = {"python": sys.base_prefix, "packages": sysconfig.get_path("purelib")}
+        for name, source in (parts | {"checkout": CHECKOUT}).items():
+            (self.folder / name).mkdir()
+            for host in ("login", "n1", "n2", "n3", "n4"):
+                self.control("exec", host, "mount", "--bind", source, self.folder / name)
+        return [
+            f"LD_LIBRARY_PATH={self.folder}/python/lib",
+            f"PYTHONPATH={self.folder}/checkout:{self.folder}/packages",
+            "PATH=/usr/bin:/bin",
+            f"{self.folder}/python/bin/python{sysconfig.get_python_version()}",
+        ]
+
     def queue(self, trial, fields="%i %T"):
         """The trial's jobs, each as a list of those fields."""
         rows = self.run("squeue", "--noheader", "--array", f"--format=%j {fields}").splitlines()
@@ -71,6 +94,7 @@ class Cluster:
 def cluster_with(*options):
     # Not under pytest's folder, whose path is too long for a Unix socket.
     cluster = Cluster(Path(tempfile.mkdtemp(prefix="slurm-")))
+    cluster.folder.chmod(0o755)
     cluster.control("up", "--stale-fs", *options)
     try:
         yield cluster

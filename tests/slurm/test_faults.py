@@ -1,5 +1,7 @@
 """Runs that go on by themselves on real Slurm. After `submit`, these tests only look at them."""
 
+import sys
+
 import pytest
 
 from tests.runs.trial import CARTPOLE
@@ -8,6 +10,13 @@ from tests.slurm.cluster import job_ids
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
 STEPS = 300
+# It notes its arguments, and hides Slurm's commands as an image would.
+CONTAINER_RUNTIME = """#!/bin/sh
+echo "$*" >> contained
+while [ "${1%.sif}" = "$1" ]; do shift; done
+shift
+PATH=/nowhere exec "$@"
+"""
 
 
 def under_way(cluster, /, trainer, rollout, max_crashes=1, **changes):
@@ -77,7 +86,26 @@ def test_a_run_outlives_a_node_that_crashes_and_boots(cluster, role):
 
 
 def test_a_run_outlasts_its_time_limit_twice(cluster):
+    """And so does one in containers, where no job can ask Slurm anything."""
+    (runtime := cluster.folder / "apptainer").write_text(CONTAINER_RUNTIME)
+    runtime.chmod(0o755)
+    container = {"image": "train.sif", "rollout_image": "serve.sif", "python": sys.executable}
+    site = {"container": container, "setup": [f"PATH={cluster.folder}:$PATH"]}
+    contained = under_way(cluster, {"time": 1}, {"time": 1, "gres": "gpu:1"}, cluster=site)
     trial = under_way(cluster, {"time": 1}, {"time": 1})
+
+    contained.until(
+        lambda: contained.events("resumed") and len(set(job_ids(contained, "rollout"))) > 1
+    )
+    assert not contained.status()["warnings"]
+    cluster.until_completed(contained, STEPS)
+    assert contained.events("resumed")[0]["replay"] == 0
+    home, start = contained.workdir, f"{sys.executable} -uPm hpc_rl.roles.main"
+    assert set((contained.folder / "contained").read_text().splitlines()) == {
+        f"exec --pwd={home} --bind={home} train.sif {start} trainer {home}/run",
+        f"exec --nv --pwd={home} --bind={home} serve.sif {start} node {home}/run 0",
+    }
+
     trial.until(lambda: len(trial.events("resumed")) >= 2, limit=300)
     trial.until_it_moves_on()
     assert cluster.until_completed(trial, STEPS)["reissued"] == 0

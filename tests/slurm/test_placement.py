@@ -9,6 +9,11 @@ from tests.slurm.cluster import job_ids
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
+REQUEST = (
+    "exec 3<>/dev/tcp/127.0.0.1/{port}; "
+    "printf 'POST /pause_generation HTTP/1.0\\r\\n\\r\\n' >&3; head -n 1 <&3"
+)
+
 
 def replicas(trial):
     return {int(each.cmdline()[-1]): each for each in trial.processes("rollout")}
@@ -45,14 +50,49 @@ def test_a_replica_across_two_nodes_serves_what_was_trained(cluster, tiny_llama,
         language(tiny_llama),
         rollout=rollout | {"sbatch": {"nodes": 2, "exclude": "n1"}},
         trainer={"lr": 1e-2, "sbatch": {"nodelist": "n1"}},
+        weights={"via": "broadcast"},
     )
     trial.pace("hold-1")
     array = trial.cli("submit", "job.yaml", "--parsable").stdout.split()[1]
     trial.until(lambda: trial.step, limit=400)
     assert [f"{array}_0", "2", "gres:gpu:1"] in cluster.queue(trial, "%i %D %b")
+
+    # Another user on its node can see the server's port, but has no key to it.
+    words = next(each.cmdline() for each in trial.processes() if "--config" in each.cmdline())
+    port, host = words[words.index("--port") + 1], trial.events("replica_joined")[0]["host"]
+    stranger = [*cluster.as_user("bob"), "bash", "-c", REQUEST.format(port=port)]
+    assert " 401 " in cluster.control("exec", host, *stranger)
+
     cluster.until_completed(trial, 3)
     assert max(line["logprob_gap"] for line in trial.lines("metrics")) < 1e-3
-    assert not trial.events("replica_broken")
+    assert not trial.events("replica_broken") and not trial.events("weights_missed")
+
+
+@pytest.mark.parametrize(
+    ("cluster", "victim"),
+    [((), "trainer"), (("--accounting",), "rollout")],
+    ids=["no accounting", "accounting"],
+    indirect=["cluster"],
+)
+def test_a_heterogeneous_job_completes_through_a_preemption_of_either_part(cluster, victim):
+    trial = cluster.trial(
+        CARTPOLE,
+        trainer={"steps": 60, "max_crashes": 1, "sbatch": {"partition": "low"}},
+        rollout={"backend": "torch:d2", "sbatch": {"partition": "low", "gpus-per-task": 2}},
+        cluster={"layout": "het"},
+    )
+    trial.pace("slow")
+    (job,) = trial.cli("submit", "job.yaml", "--parsable").stdout.split()
+    trial.until(lambda: trial.step and len(job_ids(trial, "rollout")) == 2)
+    gpus = [each.environ()["CUDA_VISIBLE_DEVICES"] for each in replicas(trial).values()]
+    assert sorted(gpus) == ["0,1", "2,3"]
+    assert [f"{job}+1", "RUNNING"] in cluster.queue(trial)
+    assert trial.status()["jobs"][0]["id"] == job
+
+    cluster.take(trial.events("started" if victim == "trainer" else "replica_joined")[0]["host"])
+    trial.until(lambda: len(job_ids(trial, "rollout")) == 4)
+    cluster.until_completed(trial, 60)
+    assert [event["replay"] for event in trial.events("resumed")] == [0]
 
 
 def test_colocated_replicas_train_on_the_trainers_nodes_with_no_job_of_their_own(

@@ -35,7 +35,7 @@ def test_options_get_their_long_names(read, written, options):
         ("o: x.log", "hpc-rl logs"),
         ("outp: x.log", "hpc-rl logs"),
         ("wrap: ls", "cluster.setup"),
-        ("test_only: true", "--dry-run"),
+        ("test_only: true", "submit --test-only"),
     ],
 )
 def test_refused_option_comes_with_its_mend(refusal, written, message):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import aiohttp
+from msgspec.structs import replace
 
 from hpc_rl.errors import RunError
 from hpc_rl.host.children import Child
@@ -61,12 +62,12 @@ class Server(Connection):
     async def start(self) -> None:
         """Raises PortTaken. Start a new Server then, since the stranger may have seen this key."""
         # The server reports this as its first weight version, which no stranger could.
-        proof = secrets.token_hex(16)
+        proof, crew = secrets.token_hex(16), CREW.get()
+        shift = await crew.gather(self._rendezvous, self._rollout.server_args) if crew else None
         with tempfile.NamedTemporaryFile("w", prefix="hpc-rl-", suffix=".yaml") as private:
             json.dump({"api-key": self._key, "weight-version": proof}, private)
             private.flush()
-            crew = CREW.get()
-            self._launch(private.name, await crew.gather(self._rendezvous) if crew else None)
+            self._launch(private.name, shift)
             await self._wait_until_ready()
         with suppress(Refused, ValueError, TypeError, KeyError, TimeoutError):
             async with asyncio.timeout(60):
@@ -146,9 +147,10 @@ def follower(job: Job, inputs: Inputs, node: int) -> Work:
 
     @contextmanager
     def work(meeting: Meeting, address: str) -> Iterator[Child]:
+        rollout = replace(job.rollout, server_args=meeting.options)
         with reserved_port() as port:
             launch = {"port": port, **_spanning(meeting, node)}
-            with _process(model, job.rollout, launch, address) as process:
+            with _process(model, rollout, launch, address) as process:
                 yield process
 
     return work

@@ -1,0 +1,128 @@
+"""The executor for an allocation that the user holds: a job is a local process that runs srun."""
+
+import re
+import socket
+
+from hpc_rl.cluster import resources, scripts
+from hpc_rl.cluster.asking import ask
+from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent, Sighting
+from hpc_rl.cluster.inside import JOB_VARIABLE, in_a_job
+from hpc_rl.cluster.local import Local
+from hpc_rl.cluster.options import Options, gpu_count, gpus_per_node, number, task_count
+from hpc_rl.cluster.steps import note_time_left, step
+from hpc_rl.errors import BadInput
+from hpc_rl.rundir.state import TRAINER, Origin, Slot, State
+from hpc_rl.spec.job import Job
+
+# The options that say what a step takes of the allocation. The others are for the queue.
+_SHAPE = (
+    *("nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude", "cpus-per-gpu", "gres"),
+    *("gpus", "gpus-per-node", "gpus-per-task", "gpu-bind"),
+)
+# srun kills its tasks at once on TERM, but passes USR1 on, which is a notice too.
+_AWAIT = """\
+trap 'kill -USR1 $!' TERM
+while kill -0 $! 2>/dev/null; do wait $!; done"""
+
+
+class Allocation(Local):
+    pace = 3.0
+
+    def submit(self, state: State, request: Request) -> dict[str, Slot]:
+        if not _runs(state.origin):
+            raise Refused(f"Allocation {state.origin.allocation} has ended. Resume in a new one.")
+        return super().submit(state, request)
+
+    def survey(self, state: State) -> dict[str, Sighting]:
+        origin = state.origin
+        if socket.gethostname() == origin.host:
+            return super().survey(state)
+        if state.jobs and (in_a_job() or _runs(origin)):
+            raise SchedulerSilent(f"The run's steps can only be seen from {origin.host}.")
+        return {job_id: Sighting(slot, "stopped", "ENDED") for job_id, slot in state.jobs.items()}
+
+    def _tasks(self, state: State, slot: Slot) -> int:
+        return 1
+
+    def _script(self, state: State, slot: Slot, delay: float) -> str:
+        options, allocation = resources.options_for(state.job, slot.role), state.origin.allocation
+        # Left alone, the first step would take all of a node's cores and memory.
+        flags = [f"--jobid={allocation}", "--exact", "--mem=0"]
+        flags += [f"--job-name={scripts.job_name(state, slot.role)}"]
+        flags += [f"--{name}={options[name]}" for name in _SHAPE if name in options]
+        if not _gpus(options):
+            flags.append("--gres=none")
+        index = f" {slot.index}" if slot != TRAINER else ""
+        lines = [
+            "#!/bin/bash",
+            f"# {slot}, in allocation {allocation}",
+            *([f"sleep {delay:g}"] if delay else []),
+            f"export {JOB_VARIABLE}=$SUBMITIT_LOCAL_JOB_ID SUBMITIT_EXECUTOR=slurm",
+            note_time_left(allocation),
+            f"export OMP_NUM_THREADS={_cpus(options) // task_count(options) or 1}",
+            *scripts.preamble(state),
+            f"{step(self._run, state, slot.role, *flags)}{index} &",
+            _AWAIT,
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def check_room(job: Job, origin: Origin) -> None:
+    """A step that doesn't fit would wait for ever."""
+    if not origin.allocation:
+        raise BadInput(
+            "cluster.executor is allocation, but this shell is in none. Use salloc first, or add "
+            "cluster.executor=slurm."
+        )
+    try:
+        shown = ask("scontrol", "--details", "show", "job", origin.allocation)
+    except SchedulerSilent as error:
+        raise BadInput(f"Allocation {origin.allocation} can't be looked at: {error}") from None
+    trainer = resources.options_for(job, "trainer")
+    steps = [
+        trainer,
+        *(resources.options_for(job, "rollout") for _ in resources.rollout_slots(job)),
+    ]
+    amounts = {
+        "node(s)": (max(number(each, "nodes") for each in steps), _first(r"NumNodes=(\d+)", shown)),
+        "CPU(s)": (sum(map(_cpus, steps)), _first(r"NumCPUs=(\d+)", shown)),
+        "GPU(s)": (
+            sum(map(_gpus, steps)),
+            sum(map(int, re.findall(r"\bgpu:(?:[^:,\s]+:)?(\d+)", _line("JOB_GRES", shown)))),
+        ),
+    }
+    for what, (needed, held) in amounts.items():
+        if needed > held:
+            raise BadInput(
+                f"The job needs {needed} {what}, but allocation {origin.allocation} has {held}. "
+                "Ask for a larger one, or lower rollout.backend or the sbatch options."
+            )
+
+
+def _runs(origin: Origin) -> bool:
+    try:
+        return "RUNNING" in ask("squeue", "--noheader", "-j", origin.allocation, "--format=%T")
+    except SchedulerSilent as error:
+        if "Invalid job id" in str(error):
+            return False
+        raise
+
+
+def _gpus(options: Options) -> int:
+    if per_task := options.get("gpus-per-task"):
+        return gpu_count(per_task) * task_count(options)
+    return gpus_per_node(options, nodes := number(options, "nodes")) * nodes
+
+
+def _cpus(options: Options) -> int:
+    if "cpus-per-gpu" in options and _gpus(options):
+        return number(options, "cpus-per-gpu") * _gpus(options)
+    return number(options, "cpus-per-task") * task_count(options)
+
+
+def _first(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def _line(name: str, text: str) -> str:
+    return "".join(re.findall(rf"^\s*{name}=(.*)", text, re.MULTILINE))

@@ -1,0 +1,1 @@
+"""Trying a cluster, and drafting its site profile."""

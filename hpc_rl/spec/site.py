@@ -1,0 +1,36 @@
+"""The site profile that lies beneath a job."""
+
+import os
+from pathlib import Path
+
+from hpc_rl.errors import BadInput
+from hpc_rl.spec.checks import FOREIGN_KEYS, missing_path
+from hpc_rl.spec.layers import Layer
+
+SITE_VARIABLE = "HPC_RL_SITE"
+SYSTEM_SITE = "/etc/hpc-rl/site.yaml"
+
+
+def default_site() -> str | None:
+    """An empty variable means none, even where the system has one."""
+    named = os.environ.get(SITE_VARIABLE)
+    if named is None:
+        return SYSTEM_SITE if os.path.isfile(SYSTEM_SITE) else None
+    if named and not os.path.isfile(named):
+        raise BadInput(f"{SITE_VARIABLE} names {named}, which is not a file. Mend it, or unset it.")
+    return os.path.abspath(named) if named else None
+
+
+def site_beneath(given: Layer) -> Layer:
+    """Of the profile that the job names, which may be null, or else of the default."""
+    path = given.get("cluster.site") if "cluster.site" in given.places else default_site()
+    if not path:
+        return Layer({})
+    if not os.path.exists(path):
+        raise missing_path(given, "cluster.site", path)
+    site = Layer.from_file(Path(path))
+    if site.get("cluster.site"):
+        raise site.error("cluster.site", "a site profile can't name another. Remove cluster.site.")
+    # One profile serves jobs of both families.
+    foreign = FOREIGN_KEYS["lm" if given.get("env") is None else "control"]
+    return site.without(foreign) | Layer({"cluster": {"site": path}})

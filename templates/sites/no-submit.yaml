@@ -1,0 +1,6 @@
+# A site whose compute nodes can't call sbatch. Each job's successors are queued at submission.
+# `hpc-rl wait`, or `hpc-rl resume --if-interrupted` from cron, queues more as they are used up.
+
+cluster:
+  jobs_may_submit: false
+  spares: 5

@@ -1,0 +1,13 @@
+# A site that allots whole nodes of 4 GPUs, and refuses requests for memory.
+
+cluster:
+  # Each task of the array holds as many replicas as its GPUs do.
+  replicas_per_node: fill
+  drop_options: [mem, mem-per-cpu, mem-per-gpu]
+  sbatch: {account: my-project, exclusive: true, gpus-per-node: 4}
+  interface: hsn0
+  runs: $SCRATCH/runs
+  cache: $SCRATCH/huggingface
+
+weights:
+  scratch: /dev/shm

@@ -1,0 +1,28 @@
+import os
+import time
+
+from hpc_rl.cluster.slurm import Slurm
+from hpc_rl.cluster.watch import Watch
+from hpc_rl.spec.cluster import Cluster
+from tests.rundir.making import make_run
+
+SQUEUE = """#!/bin/sh
+echo >> "$0.asked"
+echo '1|PENDING|1:00|Priority'
+echo '2_0|RUNNING|1:00|None'
+"""
+
+
+def test_forty_replicas_without_a_trainer_ask_slurm_no_more_than_one_would(tmp_path, monkeypatch):
+    (tmp_path / "squeue").write_text(SQUEUE)
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    monkeypatch.setattr(Slurm, "pace", 0.2)
+    run, began = make_run(tmp_path / "run", cluster=Cluster(executor="slurm")), time.monotonic()
+    watches = [Watch(run) for _ in range(40)]
+    while run.state.serial() < 6:
+        for watch in watches:
+            watch.tend(cut_off=True)
+        time.sleep(0.01)
+    asked = (tmp_path / "squeue.asked").read_text().count("\n")
+    assert 5 <= asked <= (time.monotonic() - began) / Slurm.pace
