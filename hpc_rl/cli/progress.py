@@ -90,7 +90,8 @@ class _Narrator:
                 note(warning)
 
     def _tell_step(self, line: Line, steps: int) -> None:
-        figures = "  ".join(f"{name} {number(line[name])}" for name in _FIGURES if name in line)
+        names = [_FIGURES[0], *(name for name in line if name.endswith("/reward")), *_FIGURES[1:]]
+        figures = "  ".join(f"{name} {number(line[name])}" for name in names if name in line)
         note(f"step {line['step']}/{steps}  {figures}")
         self._unshown_step, self._step_shown_at = None, time.monotonic()
 
