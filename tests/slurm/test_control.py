@@ -14,12 +14,13 @@ pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 STEPS = 30
 
 
-def test_three_modules_with_a_partial_warm_start_outlive_a_preemption_of_two_ranks(cluster):
+def test_three_modules_with_a_partial_warm_start_and_an_override_outlive_a_preemption_of_two_ranks(
+    cluster,
+):
     sbatch = {"partition": "low", "nodes": 2, "exclude": "n4"}
     trial = cluster.trial(
         THREE_AGENTS,
         env={"policy_mapping": "envs.py:by_index"},
-        modules={"policy_1": {"load_from": "other/policy_1"}},
         warm_start={"path": "old", "modules": ["policy_0"]},
         rollout={"sbatch": {"nodelist": "n4"}},
         # A preemption that was taken for a crash would fail the run.
@@ -29,7 +30,7 @@ def test_three_modules_with_a_partial_warm_start_outlive_a_preemption_of_two_ran
     shutil.copy(ENVS, trial.folder)
     old, other = (saved_set(trial.folder / name) for name in ("old", "other"))
     trial.pace("slow")
-    trial.cli("submit", "job.yaml")
+    trial.cli("submit", "job.yaml", "modules.policy_1.load_from=other/policy_1")
     trial.until_step(2)
     cluster.take(trial.status()["trainer"]["host"])
     trial.until(lambda: len(job_ids(trial, "trainer")) >= 2)
