@@ -20,11 +20,13 @@ def pause_in(phase):
 
 class Ambush:
     def on_algorithm_init(self, trainer):
+        from hpc_rl.weights.writer import Writer
+
         learner = trainer.learner
         trained = trainer.run.metrics.read_text().count("\n")
 
-        def wrap(method, phase, applies=lambda step: True):
-            work = getattr(learner, method)
+        def wrap(owner, method, phase, applies=lambda step: True):
+            work = getattr(owner, method)
 
             def wrapped(*arguments):
                 here, early = applies(learner.step), random.Random(learner.step).random() < 0.5
@@ -35,11 +37,11 @@ class Ambush:
                     pause_in(phase)
                 return result
 
-            setattr(learner, method, wrapped)
+            setattr(owner, method, wrapped)
 
-        wrap("save", "checkpoint")
-        wrap("save_weights", "publish")
-        wrap("update", "replay", lambda step: step < trained)
+        wrap(learner, "save", "checkpoint")
+        wrap(Writer, "write", "publish")
+        wrap(learner, "update", "replay", lambda step: step < trained)
 
     def on_step_end(self):
         time.sleep(0.1)

@@ -10,6 +10,8 @@ import pytest
 from tests.tiny_llama import save_tiny_llama
 
 CHECKOUT = Path(__file__).parent.parent
+# No site profile of this machine reaches the tests.
+os.environ["HPC_RL_SITE"] = ""
 
 SLURM_PROGRAMS = [
     *("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd"),
@@ -21,6 +23,14 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     order = ["slurm", "runs", "serving"]
     items.sort(key=lambda item: [*order, item.path.parent.name].index(item.path.parent.name))
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("gpu"):
+        import torch
+
+        if (found := torch.cuda.device_count()) < marker.args[0]:
+            pytest.skip(f"needs {marker.args[0]} CUDA device(s), and this machine has {found}")
 
 
 def missing(reason):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from hpc_rl.errors import RunError
 from hpc_rl.lm.attention import model_inputs
 from hpc_rl.lm.packing import Example, Layout
+from hpc_rl.lm.probe import score_probe
 from hpc_rl.lm.routing import RoutingReplay
 from hpc_rl.weights.buckets import whole_shape
 
@@ -42,8 +43,11 @@ class Scorer:
         self._routing = RoutingReplay(network)
         self._head.forward = partial(_plainly_or_through, self._head.forward)
 
-    def free_routers(self) -> None:
+    def score_probe(self) -> tuple[float, ...]:
+        # So that a model that can't be followed is refused before any rollout is made for it.
+        _ = self._finish
         self._routing.use(None)
+        return score_probe(self._network)
 
     def score(
         self, layout: Layout, *, entropy_gradient: bool = False, replay_routing: bool = True
@@ -110,7 +114,7 @@ class Scorer:
         Each architecture has its own names for them, so pass known logits through and look. That
         can't be done before DeepSpeed has the model, since ZeRO 3 leaves it without weights.
         """
-        self.free_routers()
+        self._routing.use(None)
         tiny, huge = 2.0**-20, 2.0**40
         known = torch.tensor([tiny, huge, -50.0, 1.0, 20.0], device=self._network.device)
         raw = known[None, :, None].expand(1, -1, self._vocabulary)

@@ -21,7 +21,6 @@ from hpc_rl.lm.minibatches import dealt, token_weights
 from hpc_rl.lm.networks import load_frozen, load_trainable
 from hpc_rl.lm.packing import Example, Layout, example_of, packed, padded
 from hpc_rl.lm.pieces import files_of, pieces_of, recipes_of
-from hpc_rl.lm.probe import score_probe
 from hpc_rl.lm.sample import NO_VERSION, decode_group
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.records import Probe
@@ -175,8 +174,7 @@ class LanguageObjective(Objective[MicroBatch]):
 
     def probe(self) -> Probe:
         self.eval()
-        self._scorer.free_routers()
-        return Probe(score_probe(self.network), str(self.network.dtype).removeprefix("torch."))
+        return Probe(self._scorer.score_probe(), str(self.network.dtype).removeprefix("torch."))
 
     def _credited(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
         credits: dict[Example, float] = {}
@@ -219,15 +217,15 @@ class LanguageObjective(Objective[MicroBatch]):
 
     @torch.no_grad()
     def _column(self, layouts: list[Layout], ranks: Ranks, measure: Measure) -> Column:
-        column: Column = {}
-        for layout in layouts:
-            values = measure(layout).cpu().split(layout.sizes)
-            column.update(zip(layout.examples, values, strict=True))
         if self._settings.zero == 3:
             # Every pass gathers the weights, so each rank must make as many.
             (most,) = ranks.max([len(layouts)])
             for _ in range(int(most) - len(layouts)):
                 measure(self.filler().layout)
+        column: Column = {}
+        for layout in layouts:
+            values = measure(layout).cpu().split(layout.sizes)
+            column.update(zip(layout.examples, values, strict=True))
         return column
 
     def _logprobs(self, layout: Layout) -> Tensor:

@@ -71,7 +71,8 @@ def try_out(job: Job, inputs: Inputs, show: Show) -> None:
 
 
 def _check_sglang(job: Job) -> None:
-    if parse_backend(job.rollout.backend).engine != "sglang" or job.rollout.servers:
+    is_elsewhere = job.rollout.servers or job.cluster.container
+    if parse_backend(job.rollout.backend).engine != "sglang" or is_elsewhere:
         return
     python = job.rollout.python or sys.executable
     try:

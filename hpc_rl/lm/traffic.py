@@ -1,5 +1,6 @@
 """What publishing will ask of the shared filesystem, and which way would ask less."""
 
+from hpc_rl.cluster.appetite import amount
 from hpc_rl.cluster.resources import rollout_nodes
 from hpc_rl.spec.job import Job
 
@@ -7,7 +8,6 @@ from hpc_rl.spec.job import Job
 _HARMLESS_BYTES = 50e9
 # Above this, or in float32, most elements change in a step.
 _SPARSE_LR = 1e-5
-_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6))
 
 
 def traffic(job: Job, parameters: int) -> tuple[str, str]:
@@ -15,8 +15,8 @@ def traffic(job: Job, parameters: int) -> tuple[str, str]:
     precision = "float32" if job.trainer.precision == "float32" else "bfloat16"
     size, nodes = parameters * (4 if precision == "float32" else 2), rollout_nodes(job)
     is_sparse = precision == "bfloat16" and job.trainer.lr <= _SPARSE_LR
-    whole = f"The weights are {_amount(size)} in {precision}"
-    reading = f"{nodes} node(s) read {_amount(size * nodes)} from the shared filesystem each step"
+    whole = f"The weights are {amount(size)} in {precision}"
+    reading = f"{nodes} node(s) read {amount(size * nodes)} from the shared filesystem each step"
     if job.trainer.lora:
         return f"{whole}, but only the LoRA adapter is published.", ""
     if job.weights.via == "broadcast":
@@ -30,8 +30,3 @@ def traffic(job: Job, parameters: int) -> tuple[str, str]:
         elif job.cluster.layout != "colocated" and not job.rollout.servers:
             advice = "Set weights.via: broadcast, which spares the filesystem."
     return f"{whole}, so {reading}.", advice
-
-
-def _amount(size: float) -> str:
-    unit, scale = next(each for each in _UNITS if size >= each[1] or each[0] == "MB")
-    return f"{size / scale:.3g} {unit}"

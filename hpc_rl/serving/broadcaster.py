@@ -117,7 +117,7 @@ def _named(name: str, value: Tensor) -> dict[str, Tensor]:
 def _check_can_broadcast(job: Job) -> None:
     if job.rollout.servers:
         raise BadInput("rollout.servers join no broadcast. Use update_weights_from_disk.")
-    if job.cluster.executor == "slurm" and job.weights.via != "broadcast":
+    if job.cluster.executor != "local" and job.weights.via != "broadcast":
         raise BadInput(
             "Replicas on other hosts must be started for broadcasts. Set weights.via: broadcast."
         )

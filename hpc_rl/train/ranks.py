@@ -1,9 +1,10 @@
 """The trainer's processes, and what they do together."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -73,6 +74,8 @@ def join_ranks(rank: int, size: int, local_rank: int, store: Any, timeout: float
     with ExitStack() as resources:
         if device.type == "cuda":
             _keep_compile_caches_private(resources)
+        else:
+            _keep_gloo_from_spinning()
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=store,
@@ -104,6 +107,16 @@ def _keep_compile_caches_private(resources: ExitStack) -> None:
         if name not in os.environ:
             os.environ[name] = os.path.join(folder, name.lower())
             resources.callback(os.environ.pop, name, None)
+
+
+def _keep_gloo_from_spinning() -> None:
+    """On busy cores its socket thread preempts the one that holds its lock, and spins on that.
+
+    Batch threads preempt nobody when they wake. Those that are started later inherit this.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _start_deepspeed(device: torch.device, resources: ExitStack) -> None:

@@ -1,6 +1,7 @@
 """A group for broadcasts, apart from the process's own: NCCL on GPUs, and gloo otherwise."""
 
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -66,12 +67,17 @@ class Group:
             yield
             fault = "" if self._backend else f"it took over {self._timeout:g} s"
         except RuntimeError as error:
-            fault = str(error).partition("\n")[0]
+            fault = gist(error)
         finally:
             alarm.cancel()
         if fault:
             self.close()
             raise Interrupted(fault)
+
+
+def gist(error: RuntimeError) -> str:
+    """The first sentence, without the place in torch's source."""
+    return re.split(r"\n|\. ", re.sub(r"^\[\S+\] ", "", str(error)))[0] or "a peer has gone"
 
 
 def digest(payload: Tensor) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hpc_rl.weights.buckets import unpacked
-from hpc_rl.weights.collective import Group, c10d, digest
+from hpc_rl.weights.collective import Group, c10d, digest, gist
 from hpc_rl.weights.disk import seal_of
 from hpc_rl.weights.meeting import Interrupted, Seat
 
@@ -25,7 +25,7 @@ class Receiver:
         try:
             store = c10d.TCPStore(seat.host, seat.port, timeout=timedelta(seconds=seat.timeout))
         except RuntimeError as error:
-            raise Interrupted(str(error).partition("\n")[0]) from None
+            raise Interrupted(gist(error)) from None
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "lo").partition(",")[0]
         self._group = Group(store, seat.meeting, seat.rank, seat.timeout, interface)
 

@@ -4,8 +4,11 @@ from peft import PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.engines.torch_weights import read_weights
 from hpc_rl.lm.lora import check_targets
+from hpc_rl.lm.merging import merge_beside
 from hpc_rl.spec.trainer import Lora
+from hpc_rl.weights.buckets import write_export
 from tests.lm.plain_grpo import plain_logprobs, random_groups
 from tests.lm.test_objective import SMALL, backward, objective_for, plan_for
 
@@ -34,9 +37,8 @@ def test_the_merged_model_and_the_adapter_are_both_the_trained_policy(tmp_path, 
     AutoModelForCausalLM.from_config(config).save_pretrained(base)
     objective = trained_objective(base, lora=Lora(rank=4)).eval()
     expected = objective.network(TOKENS).logits
-    saved.mkdir()
 
-    objective.save(saved)
+    write_export(objective.export(), saved, 2**29)
 
     assert torch.equal(objective.network(TOKENS).logits, expected)
     merged, report = AutoModelForCausalLM.from_pretrained(saved, output_loading_info=True)
@@ -46,6 +48,11 @@ def test_the_merged_model_and_the_adapter_are_both_the_trained_policy(tmp_path, 
     assert (start(TOKENS).logits - expected).abs().max() > 0.1
     adapted = PeftModel.from_pretrained(start, saved / "adapter")
     torch.testing.assert_close(adapted(TOKENS).logits, expected)
+
+    write_export(objective.export_adapter(), tmp_path / "sent", 2**29)
+    changed, whole = read_weights(merge_beside(tmp_path / "sent", base)), read_weights(saved)
+    assert len(changed) == len(read_weights(tmp_path / "sent/adapter")) / 2
+    torch.testing.assert_close(changed, {name: whole[name] for name in changed}, rtol=0, atol=0)
 
 
 def test_the_reference_is_the_base_and_only_the_targets_are_trained(tiny_llama):

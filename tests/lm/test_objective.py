@@ -16,6 +16,7 @@ from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import figures_of, merge
 from hpc_rl.train.objective import Share
 from hpc_rl.train.ranks import Ranks
+from hpc_rl.weights.buckets import write_export
 from tests.lm.plain_grpo import (
     TEMPERATURE,
     distance,
@@ -93,11 +94,11 @@ def test_each_architecture_gets_the_plain_gradient(tmp_path, kind, settings, pac
 def test_logits_come_in_bounded_chunks_with_the_same_gradient(tiny_llama, monkeypatch):
     monkeypatch.setitem(logprobs.LOGITS_AT_ONCE, "cpu", 2000)
     groups, objective, sizes = random_groups(3), objective_for(tiny_llama), []
-    objective.network.lm_head.register_forward_hook(lambda _, __, out: sizes.append(out.numel()))
+    monkeypatch.setattr(logprobs, "_finished", lambda x, *_, **__: sizes.append(x.numel()) or x)
 
     found, _ = backward(objective, groups)
 
-    assert max(sizes) <= 2000
+    assert len(sizes) > 5 and max(sizes) <= 2000
     expected = plain_gradients(AutoModelForCausalLM.from_pretrained(tiny_llama), groups)
     assert distance(found, expected) < 1e-5
 
@@ -110,7 +111,7 @@ def test_a_model_whose_logits_we_cannot_follow_is_refused(tiny_llama):
             return output
 
     with pytest.raises(RunError, match="Squared changes its logits"):
-        logprobs.Scorer(Squared.from_pretrained(tiny_llama), 1.0)
+        logprobs.Scorer(Squared.from_pretrained(tiny_llama), 1.0).score_probe()
 
 
 @pytest.mark.parametrize(("temperature", "in_effect"), [(0.5, 0.5), (0.0, 1.0)])
@@ -158,9 +159,8 @@ def test_a_saved_folder_is_a_whole_transformers_model(tiny_llama, tmp_path):
     (source / "generation_config.json").write_text(json.dumps(generation))
     objective = objective_for(source)
     objective.network.model.norm.weight.data.fill_(3.0)
-    saved.mkdir()
 
-    objective.save(saved)
+    write_export(objective.export(), saved, 100_000)
 
     loaded = AutoModelForCausalLM.from_pretrained(saved)
     torch.testing.assert_close(loaded.state_dict(), objective.network.state_dict(), rtol=0, atol=0)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.sample import Sample
+from hpc_rl.weights.buckets import write_export
 from tests.lm.plain_grpo import TEMPERATURE, distance, plain_logprobs, random_groups
 from tests.lm.test_objective import MAX_NEW_TOKENS, backward, objective_for, plan_for
 
@@ -231,7 +232,7 @@ def test_the_critic_values_the_state_before_a_token_and_is_not_published(
         states = network.model(torch.tensor([sample.tokens])).last_hidden_state[0]
         expected.append(trained(critic.head(states[-sample.response_length - 1 : -1]), sample))
     torch.testing.assert_close(critic(micro_batch.layout), torch.cat(expected)[:, 0])
-    objective.save(tmp_path)
+    write_export(objective.export(), tmp_path, 2**29)
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
 

@@ -10,6 +10,7 @@ import random
 import shutil
 import tempfile
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,21 +25,25 @@ from hypothesis.stateful import (
 )
 
 from hpc_rl.errors import RunError
-from hpc_rl.rollout import runner, wire
+from hpc_rl.rollout import loader, runner, wire
 from hpc_rl.rollout.actor import ActorBroken, Rejected
+from hpc_rl.rollout.desk import Desk
 from hpc_rl.rundir import journal
 from hpc_rl.rundir.audit import audit_run
 from hpc_rl.rundir.state import Ending
+from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.job import Checkpoint, Eval
 from hpc_rl.spec.rollout import Rollout
 from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.weights import Weights
+from hpc_rl.weights.meeting import Interrupted
 from tests.rollout.simulated import ReplicaProcess, TrainerProcess
 from tests.rollout.stepping import connect
 from tests.rollout.witness import Witness
 from tests.rundir.making import make_run
 
 EXAMPLES = int(os.environ.get("HPC_RL_TEST_EXAMPLES", "0"))
-KINDS = ["disk", "network", "sending", "loading", "rollout", "training"]
+KINDS = ["disk", "network", "sending", "loading", "rollout", "training", "broadcast", "probe"]
 # How many events follow a fault.
 then = st.sampled_from([0, 3, 10, 30, 60])
 
@@ -56,6 +61,8 @@ class Run(RuleBasedStateMachine):
         self.patches.setattr(os, "fsync", lambda descriptor: None)
         clock = SimpleNamespace(monotonic=lambda: asyncio.get_running_loop().time())
         self.patches.setattr(runner, "time", clock)
+        self.patches.setattr(loader, "time", clock)
+        self.air = {}
         self.healthy = False
 
     @initialize(
@@ -67,8 +74,9 @@ class Run(RuleBasedStateMachine):
         evaluate=st.integers(0, 3),
         save=st.integers(0, 3),
         keep=st.integers(1, 2),
+        way=st.sampled_from(["disk", "delta", "broadcast", "broadcast", "colocated"]),
     )
-    def begin(self, seed, size, staleness, concurrent, replicas, evaluate, save, keep):
+    def begin(self, seed, size, staleness, concurrent, replicas, evaluate, save, keep, way):
         self.random = random.Random(seed)
         self.run = make_run(
             self.folder,
@@ -79,6 +87,10 @@ class Run(RuleBasedStateMachine):
                 max_staleness=staleness, max_concurrent=concurrent, retries=1, restarts=-1
             ),
             trainer=Trainer(batch_size=size),
+            weights=Weights(
+                via=way.replace("colocated", "delta"), scratch=str(self.folder / "node")
+            ),
+            cluster=Cluster(layout="colocated" if way == "colocated" else "array"),
             eval=Eval(every=evaluate),
             checkpoint=Checkpoint(every=save, keep=keep, keep_best=1, keep_rollouts=0),
         )
@@ -105,7 +117,7 @@ class Run(RuleBasedStateMachine):
     @rule(index=st.integers(0, 2), events=then)
     def replica_starts(self, index, events):
         """Perhaps beside one of the same index that was taken for dead."""
-        self.replicas.append(ReplicaProcess(self.run, index, self.serials))
+        self.replicas.append(ReplicaProcess(self.run, index, self.serials, self.air))
         self.go_on(events)
 
     @rule(replaced=st.booleans(), events=then)
@@ -126,6 +138,33 @@ class Run(RuleBasedStateMachine):
     def rollout_raises(self, error, events):
         for rollout in self.one_of([f for each in self.replicas for f in each.waits("rollout")]):
             rollout.set_exception(error("on purpose"))
+        self.go_on(events)
+
+    @rule(events=then)
+    def broadcast_fails(self, events):
+        for replica in self.replicas:
+            for waiting in replica.waits("broadcast"):
+                waiting.set_exception(Interrupted("on purpose"))
+        self.go_on(events)
+
+    @rule(events=then)
+    def probe_fails(self, events):
+        for replica in self.replicas:
+            for waiting in replica.waits("probe"):
+                for rollout in replica.waits("rollout"):
+                    replica.finish(rollout)
+                replica.settle()
+                self.witness.tainted.update(replica.unverified)
+                waiting.set_exception(ActorBroken("on purpose"))
+        self.go_on(events)
+
+    @rule(events=then)
+    def published_file_is_damaged(self, events):
+        """Not the last version's: nobody need read that before it becomes `final/`."""
+        for file in self.one_of(sorted(self.run.weights.glob("version-0000000[0-6]*/weights*"))):
+            content = file.read_bytes()
+            file.unlink()
+            file.write_bytes(content[:-1] + b"!")
         self.go_on(events)
 
     @rule(events=then)
@@ -237,8 +276,19 @@ class Run(RuleBasedStateMachine):
 
     def start_trainer(self):
         self.trainer = None
-        self.trainer = TrainerProcess(self.run, self.witness.see_batch, self.random.random() < 0.5)
+        self.trainer = TrainerProcess(
+            self.run, self.witness.see_batch, self.random.random() < 0.5, self.air
+        )
+        self.trainer.desk._take_the_gpus = partial(self.take_the_gpus, self.trainer.desk)
         self.trainer.settle()
+
+    async def take_the_gpus(self, desk):
+        await Desk._take_the_gpus(desk)
+        known = {replica.boot for replica in desk._dispatcher.replicas.values()}
+        linked = [r for r in self.replicas if any(not end.closed for end in r.ends)]
+        assert not any(
+            r.awake for r in linked if r.worker.runner.boot in known and desk is self.trainer.desk
+        )
 
     def release_absent(self):
         controller = self.trainer.controller

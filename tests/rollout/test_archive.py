@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from hpc_rl.fs.atomic import listing
 from hpc_rl.rollout.archive import Archive
@@ -17,19 +18,20 @@ def run(tmp_path):
 
 @pytest.fixture
 def archive(run):
-    return Archive(run, Journal(run.journal), Checkpoint(keep=2, keep_best=2, export_every=4))
+    return Archive(run, Journal(run.journal), Checkpoint(keep=2, keep_best=2))
 
 
 def test_a_long_run_keeps_only_what_it_was_told_to(run, archive):
     rewards = [0.1, 0.9, 0.2, None, 0.8, 0.3, 0.0, 0.4, 0.5]
     for step, reward in enumerate(rewards, start=1):
         weights, name = publish(run.weights, step, str(step)), checkpoint_name(step, 1, step)
-        archive.export_if_due(weights)
+        if step % 4 == 0:
+            archive.keep_export(weights)
         archive.keep_if_best(weights, Evaluated(step, {"reward": reward}))
         archive.begin_checkpoint(name)
         archive.place_checkpoint(name)
         archive.record_checkpoint(Checkpointed(step, name, 0))
-        archive.delete(archive.spent_weights([weights]) + archive.spent_checkpoints())
+        archive.delete(archive.spent_weights(weights, []) + archive.spent_checkpoints())
 
     def held(folder):
         return [int(path.read_text()) for path in sorted(folder.glob("*/policy/model"))]
@@ -44,7 +46,10 @@ def test_a_long_run_keeps_only_what_it_was_told_to(run, archive):
 
 def test_weights_in_use_and_those_being_written_are_not_spent(run, archive):
     slow, spent, newest, _ = (publish(run.weights, version, "") for version in range(4))
-    assert archive.spent_weights([newest, slow]) == [run.weights / spent.folder]
+    assert archive.spent_weights(newest, [slow]) == [run.weights / spent.folder]
+    assert archive.spent_weights(replace(newest, anchor=spent.folder), []) == [
+        run.weights / slow.folder
+    ]
 
 
 def test_a_checkpoint_that_a_kill_interrupted_is_not_listed_and_is_cleared_away(run, archive):

@@ -18,6 +18,8 @@ class Witness:
         self.batches = {}
         # The frames of the groups that a controller has told their replica to forget.
         self.acknowledged = {}
+        # Made with weights that then failed their check.
+        self.tainted = set()
         self._run = run
         self._state = run.state.read()
         self._groups = {}
@@ -40,6 +42,7 @@ class Witness:
     def see_batch(self, step, groups):
         job = self._state.job
         assert len(groups) == job.trainer.batch_size
+        assert not self.tainted.intersection(groups)
         for group in groups:
             assert 0 <= step - 1 - group.version <= job.rollout.max_staleness
         assert self.batches.setdefault(step, groups) == groups, "a replay trains other groups"
@@ -52,8 +55,12 @@ class Witness:
         trained = [group for batch in self.batches.values() for group in batch]
         assert set(self._groups.values()) <= set(trained), "a group was discarded"
 
-        rejected = [r.task for r in history(self._run.journal) if isinstance(r, Rejected)]
-        assert set(rejected) <= self._refused
+        rejections = [r for r in history(self._run.journal) if isinstance(r, Rejected)]
+        rejected = [rejection.task for rejection in rejections]
+        unscored = {
+            r.task for r in rejections if r.task.eval_step is not None and "damaged" in r.reason
+        }
+        assert set(rejected) <= self._refused | unscored
         rows = [(group.task, group.item) for group in trained]
         rows += [(task.id, task.item) for task in rejected if task.eval_step is None]
         assert sorted(number for number, _ in rows) == list(range(len(rows)))

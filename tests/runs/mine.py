@@ -1,9 +1,9 @@
 """The user's file of every trial. It and the test talk through files in the working directory."""
 
 import asyncio
+import copy
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -150,12 +150,63 @@ class KilledWhileSaving:
 
 
 class Withhold:
-    """Publish the weights of step 3 under every later version's number."""
+    """Publish the weights of step 3 under every later version's number, probe and all."""
 
     def on_step_end(self, trainer, step):
-        if step == 3:
-            trainer.learner.save_weights(Path("withheld"))
-            trainer.learner.save_weights = lambda folder: shutil.copytree("withheld", folder)
+        if step != 3:
+            return
+        network, publish = trainer.learner.objective.network, trainer._weights.publish
+        withheld = copy.deepcopy(network.state_dict())
+
+        def publish_withheld(**options):
+            trained = copy.deepcopy(network.state_dict())
+            network.load_state_dict(withheld)
+            publish(**options)
+            network.load_state_dict(trained)
+
+        trainer._weights.publish = publish_withheld
+
+
+class Flip:
+    """A byte of version 2 changes on the disk, before any replica is told of it."""
+
+    def on_algorithm_init(self, trainer):
+        from hpc_rl.weights.writer import Writer
+
+        write = Writer.write
+
+        def write_and_flip(writer, folder):
+            sent = write(writer, folder)
+            if trainer.learner.step == 2 and not Path("flipped").exists():
+                Path("flipped").touch()
+                with next(folder.glob("*.safetensors*")).open("r+b") as file:
+                    byte = os.pread(file.fileno(), 1, at := file.seek(-3, os.SEEK_END))
+                    os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), at)
+            return sent
+
+        Writer.write = write_and_flip
+
+
+class HoldBroadcast:
+    """The first broadcast to two replicas stops after one bucket, while `halfway` is there."""
+
+    def on_algorithm_init(self, trainer):
+        from hpc_rl.weights.collective import Group
+
+        broadcast, held = Group.broadcast, []
+
+        def broadcast_and_wait(group, payload):
+            broadcast(group, payload)
+            if group.meeting.size == 3 and not held:
+                held.append(Path("halfway").touch())
+                while Path("halfway").exists():
+                    time.sleep(0.02)
+
+        Group.broadcast = broadcast_and_wait
+
+
+def varied(sample):
+    return sum(sample.response_tokens) % 7 / 7 + 2 * Path("enough").exists()
 
 
 class Diary:

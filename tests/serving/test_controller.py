@@ -176,16 +176,21 @@ def test_figures_merge_by_their_kind(controller, tmp_path):
     assert controller.export_stats() == {}
 
 
+@pytest.mark.parametrize("way", ["disk", "broadcast"])
 def test_new_weights_are_held_by_all_and_by_a_replica_that_comes_back(
-    controller, tiny_llama, tmp_path
+    controller, tiny_llama, tmp_path, way
 ):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(tiny_llama)
-    model.lm_head.weight.data *= 5
-    model.save_pretrained(tmp_path)
+    model.lm_head.weight.data *= len(way)
     version = controller.get_version() + 1
-    asyncio.run(controller.update_weights_from_disk(tmp_path))
+    if way == "disk":
+        model.save_pretrained(tmp_path)
+        asyncio.run(controller.update_weights_from_disk(tmp_path))
+    else:
+        asyncio.run(controller.init_weights_update_group())
+        asyncio.run(controller.update_weights_from_distributed(model))
     assert [worker.version for worker in controller.workers] == [version] * 3
 
     gate = tmp_path / "open"

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from hpc_rl import RolloutController
 
@@ -46,6 +47,10 @@ def test_the_endpoint_tags_a_completion_with_the_version_served(controller, vers
 
 
 def test_updates_pauses_and_versions_reach_both_servers(controller, tiny_llama):
+    tensors = load_file(tiny_llama / "model.safetensors")
+    asyncio.run(controller.init_weights_update_group())
+    asyncio.run(controller.update_weights_from_distributed(tensors, version=2))
+    assert [asyncio.run(controller.agenerate("hi")).version for _ in "12"] == [2, 2]
     asyncio.run(controller.update_weights_from_disk(tiny_llama, version=4))
     assert [asyncio.run(controller.agenerate("hi")).version for _ in "12"] == [4, 4]
     assert not controller.call("pause").errors

@@ -1,11 +1,12 @@
 """What each rank does for test_learner.py. Starting ranks is slow, so one start runs every case.
 
-Usage: python -m tests.train.cases RANK FOLDER MODEL
+Usage: python -m tests.train.cases 0|1|alone FOLDER MODEL
 """
 
 import gc
 import json
 import sys
+import time
 from contextlib import closing
 from itertools import product
 from pathlib import Path
@@ -14,9 +15,8 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from hpc_rl.control.description import Description, Spaces
-from hpc_rl.control.objective import PpoObjective
 from hpc_rl.errors import RunError
+from hpc_rl.lm import logprobs
 from hpc_rl.lm.objective import LanguageObjective
 from hpc_rl.lm.sample import encode_group
 from hpc_rl.spec.rollout import Sampling
@@ -25,12 +25,20 @@ from hpc_rl.stats import Count
 from hpc_rl.train import snapshot
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import join_ranks
-from tests.control.fragments import random_fragment
+from hpc_rl.weights.writer import Writer
+from tests.control.fragments import random_fragment, small_objective
 from tests.lm.plain_grpo import TEMPERATURE, random_groups
 
-STAGES = (0, 1, 2)
+STAGES = (0, 1, 2, 3)
 PRECISIONS = ("float32", "bfloat16")
 FAMILIES = ("lm", "lm-parts", "control")
+KINDS = [(f, zero) for f, zero in product(FAMILIES, STAGES) if (f, zero) != ("control", 3)]
+REPLAYS = [
+    (family, zero, precision)
+    for (family, zero), precision in product(KINDS, PRECISIONS)
+    if precision == "float32" or family == "lm" or zero == 2
+]
+OFFLOADS = [(2, "optimizer"), (3, "all")]
 SETTINGS = {
     "lm": {},
     "lm-parts": {
@@ -52,14 +60,15 @@ LAYOUTS = {
     "padded": {"micro_batch_tokens": 60, "share_prompts": False},
 }
 CLIPPED_NORM = 0.01
+# Otherwise ZeRO 3 would keep every parameter of so small a model whole.
+SCATTER_ALL = {"zero_optimization": {"stage3_param_persistence_threshold": 1000}}
 
 
 def objective_for(family, model, settings):
     torch.manual_seed(0)
     if family != "control":
         return LanguageObjective(model, settings, Sampling(temperature=TEMPERATURE))
-    description = Description(spaces=Spaces(3, 2, continuous=True), hidden=[8])
-    return PpoObjective("default", description, settings)
+    return small_objective(settings)
 
 
 def batch_for(family, step, count=3):
@@ -82,17 +91,30 @@ class Cases:
         self.collectives()
         for zero in STAGES:
             self.gradients(zero)
+        for family, zero in KINDS:
+            learner = self.learner(family, zero=zero, max_grad_norm=1e9)
+            self.step_and_save(f"one-group-{family}-{zero}", learner, batch_for(family, 0, count=1))
         for zero, precision in product(STAGES, PRECISIONS):
             self.overflow(zero, precision)
-            for family in FAMILIES:
-                self.replay(family, zero, precision)
+        for replay in REPLAYS:
+            self.replay(*replay)
+        for zero, offload in OFFLOADS:
+            self.replay("lm", zero, "float32", offload=offload)
 
     def close(self):
         (self.folder / f"results-{self.ranks.rank}.json").write_text(json.dumps(self.results))
         self.ranks.close()
 
     def learner(self, family, **settings):
-        settings = Trainer(**{"precision": "float32", "lr": 1e-3, **SETTINGS[family], **settings})
+        settings = Trainer(
+            **{
+                "precision": "float32",
+                "lr": 1e-3,
+                "deepspeed": SCATTER_ALL,
+                **SETTINGS[family],
+                **settings,
+            }
+        )
         return Learner(objective_for(family, self.model, settings), settings, self.ranks, seed=7)
 
     def update(self, learner, groups):
@@ -109,35 +131,38 @@ class Cases:
             self.step_and_save(f"gradient-{zero}-{name}", learner, batch_for("lm", 0))
         learner = self.learner("lm", zero=zero, max_grad_norm=CLIPPED_NORM)
         self.step_and_save(f"clipped-{zero}", learner, batch_for("lm", 0))
-        for family in FAMILIES:
-            learner = self.learner(family, zero=zero, max_grad_norm=1e9)
-            self.step_and_save(f"one-group-{family}-{zero}", learner, batch_for(family, 0, count=1))
 
-    def replay(self, family, zero, precision):
-        name = f"{family}-{zero}-{precision}"
-        settings = {"zero": zero, "precision": precision, "micro_batch_tokens": 40}
+    def replay(self, family, zero, precision, **more):
+        name = "-".join([family, str(zero), precision, *more.values()])
+        settings = {"zero": zero, "precision": precision, "micro_batch_tokens": 40, **more}
         learner = self.learner(family, **settings)
         self.step_and_save(f"first-{name}", learner, batch_for(family, 0))
         self.step_and_save(f"second-{name}", learner, batch_for(family, 1))
-        learner.save_weights(self.folder / f"weights-{name}")
+        writer = Writer(learner.objective.export(), 100_000, self.ranks.rank, self.ranks.size)
+        writer.take(as_delta=False)
+        writer.write(self.folder / f"weights-{name}")
+        if probe := learner.objective.probe():
+            self.results[f"probe-{name}"] = probe.logprobs
         revived = self.learner(family, **settings)
         revived.load(self.folder / f"first-{name}")
         self.step_and_save(f"replayed-{name}", revived, batch_for(family, 1))
 
     def take_over(self, earlier):
         """From other ranks, and from another stage."""
-        self.ranks.barrier()
-        for family, zero in product(FAMILIES, STAGES):
-            learner = self.learner(family, zero=(zero + 1) % 3)
+        for family, zero in KINDS:
+            learner = self.learner(family, zero=(zero + 1) % (3 if family == "control" else 4))
             learner.load(earlier / f"first-{family}-{zero}-float32")
             self.step_and_save(f"taken-over-{family}-{zero}", learner, batch_for(family, 1))
 
     def overflow(self, zero, precision):
         name = f"overflow-{zero}-{precision}"
-        learner = self.learner("control", zero=zero, precision=precision, scale_advantages=False)
+        learner = self.learner("lm", zero=zero, precision=precision)
+        if self.ranks.rank == self.ranks.size - 1:
+            norm = learner.objective.network.model.norm
+            norm.register_forward_hook(lambda _, inputs, output: output * torch.inf)
         learner.save(self.folder / f"before-{name}")
         try:
-            self.update(learner, [random_fragment(0), random_fragment(1, reward=float("nan"))])
+            self.update(learner, batch_for("lm", 0))
         except RunError as error:
             self.results[name] = str(error)
         learner.save(self.folder / f"after-{name}")
@@ -162,18 +187,20 @@ def join(rank, size, folder, model):
     return Cases(ranks, folder, model)
 
 
-def main(rank, root, model):
-    """Two ranks, then rank 0 alone, then two again: each goes on from the one before."""
+def main(role, root, model):
+    """Two ranks and one alone, side by side. Each then goes on from the other's checkpoints."""
     snapshot.SHARD_BYTES = 100_000
-    with closing(join(rank, 2, root / "2", model)) as cases:
+    # So that ranks differ in how many chunks of logits they make.
+    logprobs.LOGITS_AT_ONCE["cpu"] = 2000
+    rank, size = (0, 1) if role == "alone" else (int(role), 2)
+    with closing(join(rank, size, root / str(size), model)) as cases:
         cases.run_all()
-    if rank == 0:
-        with closing(join(0, 1, root / "1", model)) as cases:
-            cases.run_all()
-            cases.take_over(root / "2")
-    with closing(join(rank, 2, root / "2-again", model)) as cases:
-        cases.take_over(root / "1")
+        (cases.folder / "trained").touch()
+        other = root / str(3 - size)
+        while not (other / "trained").exists():
+            time.sleep(0.2)
+        cases.take_over(other)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]))
+    main(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,14 +14,18 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
+from hpc_rl.lm.probe import score_probe
 from hpc_rl.spec.trainer import Trainer
-from hpc_rl.train.snapshot import load_parameters
+from hpc_rl.train.snapshot import saved_values
+from hpc_rl.weights.buckets import write_export
 from tests.lm.plain_grpo import distance, plain_gradients, random_groups
 from tests.train.cases import (
     CLIPPED_NORM,
-    FAMILIES,
+    KINDS,
     LAYOUTS,
+    OFFLOADS,
     PRECISIONS,
+    REPLAYS,
     STAGES,
     objective_for,
     saved_tensors,
@@ -29,7 +34,7 @@ from tests.train.cases import (
 pytestmark = pytest.mark.timeout(600)
 each_size = pytest.mark.parametrize("size", ["1", "2"])
 each_stage = pytest.mark.parametrize("zero", STAGES)
-each_family = pytest.mark.parametrize("family", FAMILIES)
+each_kind = pytest.mark.parametrize(("family", "zero"), KINDS)
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
 
@@ -54,10 +59,13 @@ def root(model, tmp_path_factory):
             cwd=Path(__file__).parents[2],
             env=os.environ | env,
         )
-        for rank in "01"
+        for rank in ("0", "1", "alone")
     ]
     try:
-        assert all(rank.wait() == 0 for rank in ranks)
+        # One that has failed would leave the other waiting.
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            time.sleep(0.1)
+        assert codes == [0, 0, 0]
     finally:
         for rank in ranks:
             rank.kill()
@@ -132,14 +140,12 @@ def test_bfloat16_follows_float32_and_keeps_float32_master_weights(root, size, z
     torch.testing.assert_close((master - 1).abs().median().item(), 1e-3, rtol=0.01, atol=0)
 
 
-@each_family
-@each_stage
+@each_kind
 def test_a_rank_without_groups_changes_nothing(root, family, zero):
     assert_same_state(root / f"2/one-group-{family}-{zero}", root / f"1/one-group-{family}-0")
 
 
-@each_family
-@each_stage
+@each_kind
 def test_training_and_its_figures_depend_on_neither_ranks_nor_stage(root, family, zero):
     name, plain = f"second-{family}-{zero}-float32", f"second-{family}-0-float32"
     assert_same_state(root / "2" / name, root / "1" / plain)
@@ -149,18 +155,15 @@ def test_training_and_its_figures_depend_on_neither_ranks_nor_stage(root, family
 
 
 @each_size
-@each_family
-@each_stage
-@each_precision
+@pytest.mark.parametrize(("family", "zero", "precision"), REPLAYS)
 def test_a_replayed_step_is_the_same_bit_for_bit(root, size, family, zero, precision):
     second, replayed = (f"{when}-{family}-{zero}-{precision}" for when in ("second", "replayed"))
     assert_identical(saved_tensors(root / size / replayed), saved_tensors(root / size / second))
     assert results(root / size)[replayed] == results(root / size)[second]
 
 
-@each_family
-@each_stage
-@pytest.mark.parametrize(("before", "after"), [("2", "1"), ("1", "2-again")])
+@each_kind
+@pytest.mark.parametrize(("before", "after"), [("2", "1"), ("1", "2")])
 def test_other_ranks_go_on_from_a_checkpoint_with_its_optimizer_state(
     root, family, zero, before, after
 ):
@@ -194,9 +197,27 @@ def test_published_weights_are_the_trained_ones(root, zero, precision):
     network = AutoModelForCausalLM.from_pretrained(root / f"2/weights-lm-{name}")
     masters = part(root / f"2/second-lm-{name}", "value/policy.policy.")
     assert_identical(dict(network.named_parameters()), {k: v.to(dtype) for k, v in masters.items()})
-    module = load_file(root / f"2/weights-control-{name}/default/model.safetensors")
-    masters = part(root / f"2/second-control-{name}", "value/policy.default.")
-    assert_identical(module, {key: each.to(dtype).float() for key, each in masters.items()})
+    assert results(root / "2")[f"probe-lm-{name}"] == pytest.approx(score_probe(network), abs=1e-5)
+
+
+@each_precision
+def test_a_published_module_is_the_trained_one(root, precision):
+    module = load_file(root / f"2/weights-control-2-{precision}/default/model.safetensors")
+    masters = part(root / f"2/second-control-2-{precision}", "value/policy.default.")
+    rounded = {key: each.to(getattr(torch, precision)).float() for key, each in masters.items()}
+    assert_identical({key: module[key] for key in masters}, rounded)
+
+
+def test_a_lora_policy_is_published_alike_from_scattered_weights(root):
+    found, expected = (saved_tensors(root / f"2/weights-lm-parts-{z}-float32") for z in (3, 0))
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(("zero", "offload"), OFFLOADS)
+def test_offloading_changes_neither_a_step_nor_its_replay(root, zero, offload):
+    for when in ("second", "replayed"):
+        offloaded = root / f"2/{when}-lm-{zero}-float32-{offload}"
+        assert_same_state(offloaded, root / "1/second-lm-0-float32")
 
 
 @each_stage
@@ -232,11 +253,19 @@ def test_collectives_combine_what_each_rank_brings(root):
     assert [results(root / "2", rank)["collectives"] for rank in (0, 1)] == [combined] * 2
 
 
-def test_parameters_load_without_a_learner(root, model):
-    objective = objective_for("lm", model, Trainer(precision="float32"))
-    load_parameters(objective, root / "2/second-lm-2-float32")
-    published = AutoModelForCausalLM.from_pretrained(root / "2/weights-lm-2-float32")
-    assert_identical(objective.network.state_dict(), published.state_dict())
+@each_precision
+def test_a_checkpoint_is_exported_through_a_model_that_has_no_memory(
+    root, model, tmp_path, precision
+):
+    with torch.device("meta"):
+        objective = objective_for("lm", model, Trainer(precision=precision))
+    assert all(each.is_meta for each in objective.parameters())
+    values = saved_values(objective, root / f"2/second-lm-3-{precision}")
+    write_export(objective.export(), tmp_path, 100_000, values)
+    published = root / f"2/weights-lm-3-{precision}"
+    assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {
+        f.name: f.read_bytes() for f in published.iterdir()
+    }
 
 
 @pytest.mark.parametrize(
@@ -252,16 +281,16 @@ def test_a_damaged_checkpoint_is_refused(root, tmp_path, damage, message):
     folder = shutil.copytree(root / "1/first-control-0-float32", tmp_path / "checkpoint")
     damage(folder)
     with pytest.raises(RunError, match=message):
-        load_parameters(objective_for("control", None, Trainer()), folder)
+        saved_values(objective_for("control", None, Trainer()), folder)
 
 
 def test_a_checkpoint_of_another_model_is_refused(root):
     objective = objective_for("control", None, Trainer())
     with pytest.raises(RunError, match="is of another model"):
-        load_parameters(objective, root / "1/first-lm-0-float32")
+        saved_values(objective, root / "1/first-lm-0-float32")
     objective.policy["default"].log_std = torch.nn.Parameter(torch.zeros(5))
     with pytest.raises(RunError, match=r"log_std has shape \[2\], not \[5\]"):
-        load_parameters(objective, root / "1/first-control-0-float32")
+        saved_values(objective, root / "1/first-control-0-float32")
 
 
 def test_objectives_and_snapshots_are_imported_without_deepspeed():

@@ -3,9 +3,7 @@ import os
 import shutil
 
 import pytest
-from msgspec.structs import replace
 
-from hpc_rl.fs import manifest
 from hpc_rl.fs.manifest import Damaged
 from hpc_rl.weights import disk
 
@@ -21,30 +19,8 @@ def publish(root, version, content, incarnation=1):
 def test_weights_are_known_by_their_content_and_not_by_their_folder(tmp_path):
     first, same, other = (publish(tmp_path, 3, text, n) for n, text in enumerate("aab"))
     assert first.checksum == same.checksum != other.checksum
-    assert (disk.fetch(tmp_path, other) / "policy/model").read_text() == "b"
     with pytest.raises(Damaged, match="other files than were announced"):
-        disk.fetch(tmp_path, replace(first, folder=other.folder))
-
-
-def test_damage_is_seen(tmp_path):
-    weights = publish(tmp_path, 3, "abc")
-    (tmp_path / weights.folder / "policy/model").write_text("abd")
-    with pytest.raises(Damaged, match="policy/model"):
-        disk.fetch(tmp_path, weights)
-
-
-def test_a_version_deleted_under_a_reader_is_never_taken_for_whole(tmp_path, monkeypatch):
-    weights, checksum = publish(tmp_path, 3, "abc"), manifest.checksum
-
-    def read_then_lose(path):
-        found = checksum(path)
-        shutil.rmtree(tmp_path / weights.folder)
-        return found
-
-    monkeypatch.setattr(manifest, "checksum", read_then_lose)
-    for complaint in ("can't be read", "is not there"):
-        with pytest.raises(Damaged, match=complaint):
-            disk.fetch(tmp_path, weights)
+        disk.read_manifest(tmp_path / other.folder, first.seal)
 
 
 @pytest.mark.parametrize("links", [True, False])

@@ -15,13 +15,21 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from msgspec.structs import replace
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines import build_engine
+from hpc_rl.lm.engines.torch_weights import read_weights
 from hpc_rl.lm.generation import Replay
+from hpc_rl.lm.probe import distance, score_probe
 from hpc_rl.lm.sample import Sample
+from hpc_rl.lm.served import ServedWeights
 from hpc_rl.rollout.actor import ActorBroken
+from hpc_rl.rundir.records import Probe, Weights
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.weights.meeting import Interrupted, Meeting
 from tests.lm.engines.models import (
     CONFIG_EOS,
     TOKENIZER_EOS,
@@ -31,6 +39,7 @@ from tests.lm.engines.models import (
 )
 from tests.lm.tiny_moe import save_tiny_moe
 from tests.lm.waiting import is_gone, until
+from tests.weights.test_broadcast import export_of, station_for
 
 # On a busy machine the server takes minutes to start.
 pytestmark = pytest.mark.timeout(900)
@@ -181,6 +190,85 @@ def test_a_running_generation_goes_on_with_the_new_weights(run, engine, weights)
     assert sample.versions == sorted(sample.versions)
     assert set(sample.versions) == {0, 1}
     assert_sampled_from(weights, sample)
+
+
+async def broadcast(engine, folder, scratch, name, buckets=None):
+    """Returns the checksum of what was sent. The sender goes away after so many buckets."""
+    with station_for(export_of(read_weights(folder)), scratch) as station:
+        meeting = Meeting(name, "gloo", 3 if hasattr(engine, "server") else 2)
+        seat = station.seat(meeting)
+        station.sender.lay_out(station.buckets[:buckets], keep_copies=False)
+
+        def send():
+            seal = station.send(meeting)
+            if buckets:
+                station.sender.close()
+            return seal
+
+        sending = asyncio.create_task(asyncio.to_thread(send))
+        await engine.meet(seat)
+        await engine.receive(seat, 1)
+        return await sending
+
+
+def test_a_running_generation_outlives_a_broken_broadcast_and_goes_on_with_the_next(
+    run, engine, weights, tmp_path
+):
+    async def interrupted():
+        generating = await start_long_generation(engine, 200)
+        await engine.pause()
+        with pytest.raises(Interrupted):
+            await broadcast(engine, weights[CONFIG_EOS], tmp_path, "broken", buckets=2)
+        await engine.commit(1, await broadcast(engine, weights[1], tmp_path, "whole"))
+        await engine.resume()
+        return await generating
+
+    [sample] = run(interrupted())
+    assert set(sample.versions) == {0, 1}
+    assert_sampled_from(weights, sample)
+
+
+def test_the_probe_is_what_transformers_gives_and_tells_versions_apart(run, engine, weights):
+    old, new = (score_probe(AutoModelForCausalLM.from_pretrained(weights[n])) for n in (0, 1))
+    assert run(engine.probe()) == pytest.approx(old, abs=1e-4)
+    run(engine.load(weights[1], 1))
+    assert run(engine.probe()) == pytest.approx(new, abs=1e-4)
+    assert distance(old, new) > 0.1
+
+
+def test_a_tensor_under_an_unknown_name_is_never_passed_over(run, engine, weights, tmp_path):
+    """The torch engine refuses it. SGLang reports success, and only the probe tells."""
+    network = AutoModelForCausalLM.from_pretrained(weights[1])
+    tensors = {k.replace("1.mlp.up_proj", "1.mlp.lift"): v for k, v in network.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    network.config.save_pretrained(tmp_path)
+    published = Weights(1, "", "", probe=Probe(score_probe(network), "float32"))
+    actor = SimpleNamespace(engine=engine, _job=Job(name="j", run_dir=""))
+    with pytest.raises((RunError, ActorBroken), match=r"lack tensor|names it doesn't know"):
+        run(engine.load(tmp_path, 1))
+        run(ServedWeights.verify(actor, published))
+    run(engine.load(weights[1], 1))
+    run(ServedWeights.verify(actor, published))
+
+
+def test_a_partial_folder_changes_only_its_own_tensors(run, engine, weights, tmp_path):
+    name, network = (
+        "model.layers.1.self_attn.k_proj.weight",
+        AutoModelForCausalLM.from_pretrained(weights[0]),
+    )
+    changed = {name: 5 * read_weights(weights[1])[name]}
+    save_file(changed, tmp_path / "model.safetensors")
+    network.config.save_pretrained(tmp_path)
+    network.load_state_dict(changed, strict=False)
+    run(engine.load(tmp_path, 1, partial=True))
+    assert run(engine.probe()) == pytest.approx(score_probe(network), abs=1e-4)
+
+
+def test_an_engine_that_has_slept_serves_the_next_weights(run, engine, weights):
+    run(engine.sleep()), run(engine.sleep())
+    for _ in range(2):
+        run(engine.load(weights[1], 1))
+    assert_sampled_from(weights, run(generate(engine, max_new_tokens=3))[0])
 
 
 def test_set_version_relabels_later_tokens_and_keeps_the_weights(run, engine, weights):

@@ -1,0 +1,91 @@
+"""What publishing adds to the memory of each of two ZeRO 3 ranks, beside what it may add.
+
+It may add two buckets, the largest tensor, and one copy of the rank's own shard. This measures the
+peak of resident memory, on CPUs, in a fresh pair of processes for each way.
+
+Usage: python -m benchmarks.publishing_memory [MODEL]
+"""
+
+import ctypes
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+BUCKET = 32 * 2**20
+RANKS = 2
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def publish(way, export, ranks, folder):
+    from hpc_rl.spec.cluster import Cluster
+    from hpc_rl.spec.job import Job
+    from hpc_rl.weights.buckets import gathered, plan
+    from hpc_rl.weights.sender import Sender
+    from hpc_rl.weights.writer import Writer
+
+    if way != "broadcast":
+        writer = Writer(export, BUCKET, ranks.rank, ranks.size)
+        for version in range(2):
+            writer.take(as_delta=way == "delta" and version > 0)
+            writer.write(folder / str(version))
+    elif ranks.rank == 0:
+        job = Job(name="memory", run_dir="", cluster=Cluster(executor="local"))
+        sender = Sender(job, folder, ranks.device, ThreadPoolExecutor(1))
+        sender.lay_out(plan(export, BUCKET), keep_copies=False)
+        sender.send(None)()
+    else:
+        for bucket in plan(export, BUCKET):
+            bucket.visit(gathered, None)
+
+
+def measure(rank, way, model, folder):
+    import torch.distributed as dist
+
+    from hpc_rl.lm.objective import LanguageObjective
+    from hpc_rl.spec.rollout import Sampling
+    from hpc_rl.spec.trainer import Trainer
+    from hpc_rl.train.learner import Learner
+    from hpc_rl.train.ranks import join_ranks
+    from hpc_rl.weights.buckets import hollow
+
+    ranks = join_ranks(rank, RANKS, rank, dist.FileStore(str(folder / "store"), RANKS), 600)
+    settings = Trainer(zero=3, precision="bfloat16")
+    learner = Learner(LanguageObjective(model, settings, Sampling()), settings, ranks, seed=0)
+    export = learner.objective.export()
+    sizes = [hollow(each).nbytes for each in learner.objective.parameters()]
+    allowed = 2 * BUCKET + max(sizes) + sum(sizes) / RANKS
+    # Memory that is free but still resident would hide what is added.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    publish(way, export, ranks, folder)
+    added = resident("VmHWM") - before
+    print(
+        f"{way}, rank {rank}: {added / 1e6:.0f} MB added, of {allowed / 1e6:.0f} MB allowed",
+        flush=True,
+    )
+    ranks.barrier()
+
+
+def main():
+    from hpc_rl.lm.model_files import fetch_model
+
+    model = fetch_model(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
+    os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    for way in ("disk", "delta", "broadcast"):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            multiprocessing.get_context("spawn").Pool(RANKS) as pool,
+        ):
+            pool.starmap(measure, [(r, way, model.folder, Path(folder)) for r in range(RANKS)], 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hpc_rl.lm.engines.torch_weights import read_weights
+from hpc_rl.lm.pieces import files_of, pieces_of, recipes_of
+from hpc_rl.weights.buckets import write_export
+from hpc_rl.weights.export import Export
+from tests.lm.test_lora import SMALL
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "name"),
+    [
+        ("qwen2", {"tie_word_embeddings": True}, "model.embed_tokens.weight"),
+        ("gpt2", {}, "transformer.wte.weight"),
+        ("gpt_neox", {}, "embed_out.weight"),
+        (
+            "qwen3_moe",
+            {"num_experts": 8, "moe_intermediate_size": 8},
+            "model.layers.0.mlp.experts.7.up_proj.weight",
+        ),
+        ("mixtral", {}, "model.layers.0.block_sparse_moe.experts.1.w3.weight"),
+    ],
+)
+def test_an_export_has_the_tensors_that_transformers_would_save(tmp_path, kind, settings, name):
+    network = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SMALL, **settings))
+    network.save_pretrained(tmp_path / "theirs")
+    export = Export(pieces_of(network, recipes_of(network)), files_of(network, tmp_path))
+    write_export(export, tmp_path / "ours", 20_000)
+
+    ours = read_weights(tmp_path / "ours")
+    assert name in ours and max(len(piece.sources) for piece in export.pieces) == 1
+    torch.testing.assert_close(ours, read_weights(tmp_path / "theirs"), rtol=0, atol=0)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    torch.testing.assert_close(loaded.state_dict(), network.state_dict(), rtol=0, atol=0)
