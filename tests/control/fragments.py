@@ -5,12 +5,13 @@ from hpc_rl.control.fragment import Episode, Fragment, Trails, encode_fragment
 from hpc_rl.control.modules import ActorCritic
 from hpc_rl.control.objective import PpoObjective
 
+NAMES = ("default", "seldom", "frozen")
+
 
 def small_objective(settings):
     """For `random_fragment`, of which only every other one has steps for the second module."""
     spaces = Box(-np.inf, np.inf, (3,)), Box(-1, 1, (2,))
-    names = ("default", "seldom", "frozen")
-    modules = {name: ActorCritic.build(*spaces, hidden=[8]) for name in names}
+    modules = {name: ActorCritic.build(*spaces, hidden=[8]) for name in NAMES}
     return PpoObjective(modules, settings, frozen=["frozen"])
 
 
@@ -38,7 +39,7 @@ def random_fragment(task, reward=1.0):
         task=task,
         version=0,
         env_steps=12,
-        trails={name: trails() for name in ["default", "seldom"][: 2 - task % 2]},
-        episodes=[Episode(each, {"default": each}) for each in returns],
+        trails={name: trails() for name in NAMES[: 2 - task % 2]},
+        episodes=[Episode(each, dict.fromkeys(NAMES, each)) for each in returns],
     )
     return encode_fragment(fragment)
