@@ -8,10 +8,10 @@ from hpc_rl.cluster.asking import ask
 from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent, Sighting
 from hpc_rl.cluster.inside import JOB_VARIABLE, in_a_job
 from hpc_rl.cluster.local import Local
-from hpc_rl.cluster.options import Options, gpu_count, gpus_per_node, number, task_count
+from hpc_rl.cluster.options import Options, gpu_total, number, task_count
 from hpc_rl.cluster.steps import note_time_left, step
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import TRAINER, Origin, Slot, State
+from hpc_rl.rundir.state import TRAINER, Ending, Origin, Slot, State
 from hpc_rl.spec.job import Job
 
 # The options that say what a step takes of the allocation. The others are for the queue.
@@ -30,7 +30,9 @@ class Allocation(Local):
 
     def submit(self, state: State, request: Request) -> dict[str, Slot]:
         if not _runs(state.origin):
-            raise Refused(f"Allocation {state.origin.allocation} has ended. Resume in a new one.")
+            reason = f"Allocation {state.origin.allocation} has ended. Resume in a new one."
+            self._run.end(Ending("interrupted", reason))
+            raise Refused(reason)
         return super().submit(state, request)
 
     def survey(self, state: State) -> dict[str, Sighting]:
@@ -50,7 +52,7 @@ class Allocation(Local):
         flags = [f"--jobid={allocation}", "--exact", "--mem=0"]
         flags += [f"--job-name={scripts.job_name(state, slot.role)}"]
         flags += [f"--{name}={options[name]}" for name in _SHAPE if name in options]
-        if not _gpus(options):
+        if not gpu_total(options):
             flags.append("--gres=none")
         index = f" {slot.index}" if slot != TRAINER else ""
         lines = [
@@ -87,7 +89,7 @@ def check_room(job: Job, origin: Origin) -> None:
         "node(s)": (max(number(each, "nodes") for each in steps), _first(r"NumNodes=(\d+)", shown)),
         "CPU(s)": (sum(map(_cpus, steps)), _first(r"NumCPUs=(\d+)", shown)),
         "GPU(s)": (
-            sum(map(_gpus, steps)),
+            sum(map(gpu_total, steps)),
             sum(map(int, re.findall(r"\bgpu:(?:[^:,\s]+:)?(\d+)", _line("JOB_GRES", shown)))),
         ),
     }
@@ -108,15 +110,9 @@ def _runs(origin: Origin) -> bool:
         raise
 
 
-def _gpus(options: Options) -> int:
-    if per_task := options.get("gpus-per-task"):
-        return gpu_count(per_task) * task_count(options)
-    return gpus_per_node(options, nodes := number(options, "nodes")) * nodes
-
-
 def _cpus(options: Options) -> int:
-    if "cpus-per-gpu" in options and _gpus(options):
-        return number(options, "cpus-per-gpu") * _gpus(options)
+    if "cpus-per-gpu" in options and gpu_total(options):
+        return number(options, "cpus-per-gpu") * gpu_total(options)
     return number(options, "cpus-per-task") * task_count(options)
 
 

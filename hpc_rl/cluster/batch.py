@@ -1,6 +1,7 @@
 """What a Slurm job's script asks for and runs."""
 
 import math
+import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def batch_for(
         return Batch([options], setup, f'exec {step(run, state, "rollout")} "$SLURM_ARRAY_TASK_ID"')
     if job.cluster.layout == "het":
         return _heterogeneous(run, state, options, setup)
-    return Batch([options], setup, f"exec {step(run, state, 'trainer', program=program)}")
+    return Batch([options], setup, _last(state, step(run, state, "trainer", program=program)))
 
 
 def _heterogeneous(run: RunDir, state: State, trainer: Options, setup: list[str]) -> Batch:
@@ -58,9 +59,18 @@ def _heterogeneous(run: RunDir, state: State, trainer: Options, setup: list[str]
         threads = ""
     steps = [
         f"{{ {threads}{step(run, state, 'rollout', '--het-group=1')} 0 || kill $$; }} &",
-        f"exec {step(run, state, 'trainer', '--het-group=0')}",
+        _last(state, step(run, state, "trainer", "--het-group=0")),
     ]
     return Batch([trainer, replicas], setup, "\n".join(steps))
+
+
+def _last(state: State, trainer: str) -> str:
+    """Only the trainer that completes the run exits with 0. It may be unable to cancel spares."""
+    if not state.job.cluster.is_confined:
+        return f"exec {trainer}"
+    names = (shlex.quote(scripts.job_name(state, role)) for role in ("trainer", "rollout"))
+    cancels = (f'scancel --quiet --user="$UID" --state=PENDING --name={name}' for name in names)
+    return "\n".join([f"{trainer} || exit", *cancels, "exit 0"])
 
 
 def _named(run: RunDir, state: State, role: Role, by_hand: bool) -> Options:

@@ -69,6 +69,12 @@ def gpus_per_node(options: Options, nodes: int) -> int:
     return sum(map(gpu_count, entries))
 
 
+def gpu_total(options: Options) -> int:
+    if per_task := options.get("gpus-per-task"):
+        return gpu_count(per_task) * task_count(options)
+    return gpus_per_node(options, nodes := number(options, "nodes")) * nodes
+
+
 def gpu_count(text: str | bool) -> int:
     """Of entries such as 4, a100:4, gpu:a100:4, or a bare gpu, which is one."""
     lasts = (entry.rpartition(":")[2] for entry in str(text).split(","))

@@ -15,6 +15,7 @@ from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Slot, State
 
+_COLUMNS = "%i|%T|%L|%r"
 _PHASES: dict[str, Phase] = {
     "PENDING": "queued",
     "RUNNING": "running",
@@ -90,26 +91,45 @@ class Slurm:
         trainer, rollout = (scripts.job_name(state, role) for role in ("trainer", "rollout"))
         table = ask(
             "squeue", "--noheader", "--all", "--array", "--states=all",
-            f"--name={trainer},{rollout}", f"--user={self._run.owner()}", "--format=%i|%T|%L|%r",
+            f"--name={trainer},{rollout}", f"--user={self._run.owner()}", f"--format={_COLUMNS}",
         )  # fmt: skip
-        seen = {}
+        return _sightings(state, table.splitlines())
+
+
+class WholeQueue:
+    """Every user's live jobs, from one question. Raises SchedulerSilent."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, list[str]] = {}
+        table = ask("squeue", "--noheader", "--all", "--array", f"--format=%U %j|{_COLUMNS}")
         for line in table.splitlines():
-            job_id, name, left, reason = line.split("|", 3)
-            job_id, _, component = job_id.partition("+")
-            index = job_id.partition("_")[2]
-            if index and not index.isdecimal():
-                continue  # The remains of a cancelled array, as in 12_[0-3].
-            slot = state.jobs.get(job_id) or (slot_at(state.job, int(index)) if index else TRAINER)
-            # Such as CONFIGURING or SUSPENDED: alive, and not at work.
-            phase = (
-                "held"
-                if "held" in reason.lower() and name == "PENDING"
-                else _PHASES.get(name, "queued")
-            )
-            reason = "" if reason == "None" else reason
-            if component in ("", "0"):
-                seen[job_id] = Sighting(slot, phase, name, reason, slurm_seconds(left))
-        return seen
+            owner_and_name, _, columns = line.partition("|")
+            self._lines.setdefault(owner_and_name, []).append(columns)
+
+    def jobs_of(self, run: RunDir, state: State) -> dict[str, Sighting]:
+        keys = (f"{run.owner()} {scripts.job_name(state, r)}" for r in ("trainer", "rollout"))
+        return _sightings(state, [line for key in keys for line in self._lines.get(key, [])])
+
+
+def _sightings(state: State, lines: list[str]) -> dict[str, Sighting]:
+    seen = {}
+    for line in lines:
+        job_id, name, left, reason = line.split("|", 3)
+        job_id, _, component = job_id.partition("+")
+        index = job_id.partition("_")[2]
+        if index and not index.isdecimal():
+            continue  # The remains of a cancelled array, as in 12_[0-3].
+        slot = state.jobs.get(job_id) or (slot_at(state.job, int(index)) if index else TRAINER)
+        # Such as CONFIGURING or SUSPENDED: alive, and not at work.
+        phase = (
+            "held"
+            if "held" in reason.lower() and name == "PENDING"
+            else _PHASES.get(name, "queued")
+        )
+        reason = "" if reason == "None" else reason
+        if component in ("", "0"):
+            seen[job_id] = Sighting(slot, phase, name, reason, slurm_seconds(left))
+    return seen
 
 
 def _accounts(ids: Collection[str]) -> dict[str, str]:

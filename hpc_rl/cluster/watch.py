@@ -88,4 +88,5 @@ class Watch:
             hung = self._hung(presence) if presence else {}
             self.survey = self.reconciler.reconcile(hung=hung)
         except (Busy, SchedulerSilent, OSError) as error:
-            log.info("The run's jobs could not be seen to: %s", error)
+            if self.reconciler.may_submit:
+                log.info("The run's jobs could not be seen to: %s", error)

@@ -36,7 +36,7 @@ def draft_profile() -> str:
     trainer = max(fit, key=lambda each: (each.preemption == "OFF", each.is_default))
     # A lost replica costs only its unfinished groups.
     rollout = max(
-        fit, key=lambda each: (each.preemption == "REQUEUE", each == trainer, each.is_default)
+        fit, key=lambda each: ("REQUEUE" in each.preemption, each == trainer, each.is_default)
     )
     lines = ["# Drafted by `hpc-rl init site`. The partitions are:"]
     lines += [f"#   {_described(each, kinds[each.name])}" for each in known]
@@ -64,8 +64,9 @@ def draft_profile() -> str:
 def _described(partition: Partition, nodes: Nodes) -> str:
     gpus = f"{nodes.gpus} {nodes.gpu_type} GPUs".replace("  ", " ")
     return (
-        f"{partition.name}: {nodes.number} nodes of {nodes.cpus} CPUs, {nodes.megabytes // 1024}G "
-        f"and {gpus}; time {partition.max_time}; preemption {partition.preemption}"
+        f"{partition.name}: {nodes.number} node(s) of {nodes.cpus} CPUs, "
+        f"{nodes.megabytes // 1024}G and {gpus}; time {partition.max_time}; "
+        f"preemption {partition.preemption}"
     )
 
 

@@ -16,6 +16,8 @@ from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
 from hpc_rl.roles.failure import end_run, record_failure
 from hpc_rl.roles.front import Front, views_of
 from hpc_rl.roles.keeper import Keeper
+from hpc_rl.roles.meter import Meter
+from hpc_rl.roles.wandb_feed import wandb_feed
 from hpc_rl.rollout import schedule
 from hpc_rl.rollout.controller import Controller
 from hpc_rl.rollout.desk import Desk
@@ -58,7 +60,8 @@ async def _control(run: RunDir, state: State, place: Place) -> int:
     if survey:
         incarnation.keeper.take_in(survey)
     try:
-        return await incarnation.live(noticed)
+        with wandb_feed(run, state.job):
+            return await incarnation.live(noticed)
     except Exception:
         # One that wakes after it was replaced may trip over anything, and must blame nobody.
         incarnation.journal.check_current()
@@ -95,6 +98,7 @@ class Incarnation:
         self._desk = Desk(self._controller, state)
         self._ranks = RankServer(self._controller, self._desk, state)
         self.keeper = Keeper(run, reconciler, self._controller, self._desk, place.job_id)
+        self._meter = Meter(run, state, self._controller, self._desk)
         self._front = Front(run, state.job.cluster, self.journal.incarnation, place.launch)
 
     async def live(self, noticed: asyncio.Event) -> int:
@@ -117,11 +121,13 @@ class Incarnation:
             self.keeper.keep_time(),
             self.keeper.forgive(),
             self._front.show(self._presence, self._reconciler.executor.pace),
+            self._meter.keep_count(self._reconciler.executor.pace),
             self._heed_notice(noticed),
             self._watch_trainer(),
         ]
         tasks: list[asyncio.Future[Any]] = [*map(asyncio.ensure_future, chores), self._front.fault]
         done, _ = await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
+        self._meter.publish()
         for task in done:
             task.result()
         return await self._wind_up()

@@ -23,7 +23,8 @@ class _Size(NamedTuple):
 
 def forecast(job: Job) -> Forecast | None:
     """None where the model's size can't be learnt. Fetching it will say why."""
-    if not (job.model and job.data and job.data.train and (size := _size_of(job.model))):
+    size = _size_of(job.model) if job.model and job.data and job.data.train else None
+    if not (size and size.parameters):
         return None
     needs = appetite(job, size.parameters, job.trainer.steps or 0)
     warnings = shortfalls(job, needs, Room(*_free_at(job.run_dir), _gpu_memory(job)))

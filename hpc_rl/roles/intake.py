@@ -15,6 +15,7 @@ from hpc_rl.fs.manifest import checksum
 from hpc_rl.host.apart import call_apart
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.forecast import forecast
+from hpc_rl.roles.wandb_feed import check_wandb
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.state import Origin
 from hpc_rl.spec.imports import python_files
@@ -33,6 +34,8 @@ class Intake(NamedTuple):
 
 def check_resources(job: Job, origin: Origin) -> None:
     check_fit(job, origin)
+    if job.wandb and not job.cluster.container:
+        check_wandb()
     for name, value in job.cluster.env.items():
         if value is None and name not in os.environ:
             raise BadInput(f"cluster.env passes on {name}, which is not set here. Export it first.")

@@ -56,6 +56,7 @@ _CHANGEABLE = {
     "checkpoint": _TRAINER,
     "eval.every": _TRAINER,
     "callbacks": _TRAINER,
+    "wandb": _TRAINER,
     **dict.fromkeys(("cluster.site", "cluster.runs", "cluster.cache", "cluster.spares"), ()),
     "cluster.gpu_memory": (),
     "cluster": _BOTH,

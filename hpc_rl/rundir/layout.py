@@ -17,6 +17,7 @@ from hpc_rl.fs.names import Names
 from hpc_rl.fs.register import Register
 from hpc_rl.rundir.presence import Presence
 from hpc_rl.rundir.state import Ending, Farewell, Role, State, decode_state
+from hpc_rl.rundir.usage import Usage
 
 _RESERVE_BYTES = 2**20
 
@@ -35,6 +36,9 @@ class RunDir:
         self.exports = self.path / "exports"
         self.best = self.path / "best"
         self.final = self.path / "final"
+        self.tensorboard = self.path / "tensorboard"
+        self.wandb = self.path / "wandb"
+        self.report = self.path / "report.html"
         # Only a RolloutController writes these two.
         self.targets = self.path / "targets.json"
         self.trace = self.path / "trace.jsonl"
@@ -47,8 +51,10 @@ class RunDir:
         self.heads = self._control / "heads"
         self._secret = self._control / "secret"
         self._reserve = self._control / "reserve"
+        self._usage = self._control / "usage"
         self.lease = self._control / "lease"
         self.names = Names(self._names, Presence)
+        self.usage = Names(self._usage, Usage)
         self.state = Register(self._values, self._decode_state)
 
     @classmethod
@@ -80,7 +86,7 @@ class RunDir:
         """All at submission, so that no job ever looks for one that another host has just made."""
         shared = (self.inputs, self.journal, self.checkpoints, self.weights, self._names)
         logs = (self.logs("trainer"), self.logs("rollout"))
-        for folder in (*shared, *logs, self._values, self._farewells, self.heads):
+        for folder in (*shared, *logs, self._values, self._farewells, self.heads, self._usage):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         present = listing(self._control)
         if self._secret.name not in present:

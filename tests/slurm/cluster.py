@@ -64,7 +64,7 @@ class Cluster:
         for name, source in (parts | {"checkout": CHECKOUT}).items():
             (self.folder / name).mkdir()
             for host in ("login", "n1", "n2", "n3", "n4"):
-                self.control("exec", host, "mount", "--bind", source, self.folder / name)
+                self.control("exec", host, "mount", "-Br", source, self.folder / name)
         return [
             f"LD_LIBRARY_PATH={self.folder}/python/lib",
             f"PYTHONPATH={self.folder}/checkout:{self.folder}/packages",

@@ -51,8 +51,9 @@ def test_sbatchs_flags_reach_each_run_of_a_sweep(cluster):
     flags = ["-p", "grace", "-A", "lab", "-t", "1:00:00", "-J", "mine", "-d", f"afterok:{first}"]
     sweep = ["--sweep", "trainer.lr=1e-3,3e-3", "--parsable"]
     jobs = trial.cli("submit", "job.yaml", *flags, *sweep).stdout.split()
-    rows = cluster.run("squeue", "-h", "-j", ",".join(jobs), "-o", "%.5j %P %a %l %r").splitlines()
-    assert rows == ["mine- grace lab 1:00:00 Dependency"] * 4
+    rows = cluster.run("squeue", "-h", "-j", ",".join(jobs), "-o", "%.5j %P %a %l %E").splitlines()
+    waits = [f"afterok:{first}", f"after:{jobs[0]}", f"afterok:{first}", f"after:{jobs[2]}"]
+    assert sorted(rows) == sorted(f"mine- grace lab 1:00:00 {wait}(unfulfilled)" for wait in waits)
     runs = [trial.workdir / f"run-lr-{rate}" for rate in ("1e-3", "3e-3")]
     assert "lr: 0.003" in (trial.folder / runs[1].name / "job.yaml").read_text()
     found = cluster.run(sys.executable, "-c", FINDING.format(job=f"{jobs[3]}_0"))
@@ -60,7 +61,7 @@ def test_sbatchs_flags_reach_each_run_of_a_sweep(cluster):
 
 
 def test_a_run_uses_an_allocation_or_is_submitted_from_one_unchanged(cluster):
-    trial = cluster.trial(CARTPOLE, rollout={"backend": "torch:d1", "sbatch": {"gpus": 1}})
+    trial = cluster.trial(CARTPOLE, rollout={"backend": "torch:d1", "sbatch": {"gpus-per-node": 1}})
     inside = ["--nodes=2", "--ntasks-per-node=2", "--gpus-per-node=1", "--no-bell"]
     trial.launcher = [*trial.launcher, "salloc", *inside]
     held = "cluster.executor=allocation"
@@ -77,7 +78,8 @@ def test_a_run_uses_an_allocation_or_is_submitted_from_one_unchanged(cluster):
     assert [event["host"] in ("n1", "n2") for event in trial.events("started")] == [True] * 2
 
     trial.cli("submit", "job.yaml", "run_dir=queued", "--hold")
-    assert cluster.queue(trial, "%D %C %b") == [["1", "1", "gres:gpu:1"], ["1", "1", "N/A"]]
+    shapes = sorted(cluster.queue(trial, "%D %C %b"))
+    assert shapes == [["1", "1", "N/A"], ["1", "1", "gres:gpu:1"]]
     trial.launcher = trial.launcher[: -len(inside) - 1]
     trial.assert_completed(12)
 

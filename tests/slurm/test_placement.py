@@ -1,6 +1,7 @@
 """Replicas that share a job, or span nodes, on real Slurm."""
 
 import signal
+import time
 
 import pytest
 
@@ -89,8 +90,16 @@ def test_a_heterogeneous_job_completes_through_a_preemption_of_either_part(clust
     assert [f"{job}+1", "RUNNING"] in cluster.queue(trial)
     assert trial.status()["jobs"][0]["id"] == job
 
-    cluster.take(trial.events("started" if victim == "trainer" else "replica_joined")[0]["host"])
-    trial.until(lambda: len(job_ids(trial, "rollout")) == 4)
+    host = trial.events("started" if victim == "trainer" else "replica_joined")[0]["host"]
+    blocker = cluster.take(host)
+
+    def is_back():
+        # Backfill looks again only when a job has changed, as on a real cluster one always has.
+        cluster.run("scontrol", "update", f"JobId={blocker}", "Comment=changed")
+        time.sleep(1)
+        return len(job_ids(trial, "rollout")) == 4
+
+    trial.until(is_back)
     cluster.until_completed(trial, 60)
     assert [event["replay"] for event in trial.events("resumed")] == [0]
 
