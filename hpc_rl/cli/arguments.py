@@ -14,6 +14,9 @@ def _keys_like(incomplete: str) -> list[str]:
 
 JobFile = Annotated[Path, Argument(metavar="JOB", help="A job file.", show_default=False)]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run directory.", show_default=False)]
+RunOrJob = Annotated[
+    Path, Argument(metavar="RUN", help="A run directory, or a Slurm job's id.", show_default=False)
+]
 Overrides = Annotated[
     list[str] | None,
     Argument(

@@ -28,6 +28,8 @@ def init(
         note(f"Read it through, then: {export}; hpc-rl doctor")
         return
     result(job := write_starter(starter, folder))
+    if (first := job.with_suffix("") / "first.yaml").exists():
+        note(f"First train what it starts from: hpc-rl run {shlex.quote(str(first))}")
     note(f"Train it with: hpc-rl run {shlex.quote(str(job))}")
     if shutil.which("sinfo") and not default_site():
         note("For this cluster's partitions and GPUs, draft a profile with: hpc-rl init site")

@@ -6,58 +6,59 @@ from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import Role
 from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sbatch import GPU_OPTIONS, displaced_by
 
 Options = dict[str, str | bool]
 
-_GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 _MAIL = ("mail-type", "mail-user")
-# sbatch refuses two of a kind, so a role's own choice displaces the cluster section's.
-_ALTERNATIVES = (
-    {"mem", "mem-per-cpu", "mem-per-gpu"},
-    {"cpus-per-task", "cpus-per-gpu"},
-    {"requeue", "no-requeue"},
-    {*_GPU_OPTIONS, "gres"},
-)
+# sbatch refuses these in a job that has no GPUs.
+_PER_GPU = ("cpus-per-gpu", "mem-per-gpu")
 
 
 def given_options(job: Job, role: Role) -> Options:
     own = job.trainer.sbatch if role == "trainer" else job.rollout.sbatch
-    displaced = {name for kind in _ALTERNATIVES if kind & own.keys() for name in kind}
-    shared = {name: value for name, value in job.cluster.sbatch.items() if name not in displaced}
     # Mail is about the run, which the trainer's job stands for.
-    unwanted = [*job.cluster.drop_options, *(_MAIL if role == "rollout" else ())]
-    shared = {name: value for name, value in shared.items() if name not in unwanted}
+    unwanted = {
+        *displaced_by(own),
+        *job.cluster.drop_options,
+        *(_MAIL if role == "rollout" else ()),
+    }
+    shared = {name: value for name, value in job.cluster.sbatch.items() if name not in unwanted}
     return shared | {name: v for name, v in own.items() if name not in job.cluster.drop_options}
 
 
 def in_sites_words(options: Options, cluster: Cluster) -> Options:
     """GPUs by the option that the site wants, and of its type unless they name one."""
-    nodes, options = number(options, "nodes"), dict(options)
-    asked = [name for name in ("gpus-per-node", "gpus", "gpus-per-task") if name in options]
-    if len(asked) != 1 or "," in str(options[name := asked[0]]):
+    asked = list(options.keys() & {"gpus-per-node", "gpus", "gpus-per-task"})
+    if len(asked) != 1 or "," in str(options[asked[0]]):
         return options
-    kind = str(options[name]).rpartition(":")[0] or cluster.gpu_type
-    count, wanted = gpu_count(options[name]), cluster.gpu_option
-    if wanted not in (None, name) and name != "gpus-per-task":
-        per_node = gpus_per_node(options, nodes)
-        del options[name]
-        name, count = str(wanted), per_node * nodes if wanted == "gpus" else per_node
+    name, nodes = asked[0], number(options, "nodes")
+    others = {other: value for other, value in options.items() if other != name}
+    kind, count = (
+        str(options[name]).rpartition(":")[0] or cluster.gpu_type,
+        gpu_count(options[name]),
+    )
+    if cluster.gpu_option and name not in (cluster.gpu_option, "gpus-per-task"):
+        name = cluster.gpu_option
+        count = gpus_per_node(options, nodes) * (nodes if name == "gpus" else 1)
     request = f"{kind}:{count}" if kind else str(count)
     if name == "gres":
         request = ",".join(filter(None, [str(options.get("gres", "")), f"gpu:{request}"]))
-    return options | {name: request}
+    return others | {name: request}
 
 
 def in_force(options: Options) -> Options:
-    return {
+    kept = {
         name: value
         for name, value in options.items()
-        if value is not False and not (name in _GPU_OPTIONS and value == "0")
+        if value is not False and not (name in GPU_OPTIONS and value == "0")
     }
+    has_gpus = mentions_gpus(kept) or "gpu" in str(kept.get("tres-per-task"))
+    return {name: value for name, value in kept.items() if has_gpus or name not in _PER_GPU}
 
 
 def mentions_gpus(options: Options) -> bool:
-    return any(name in options for name in _GPU_OPTIONS) or "gpu" in str(options.get("gres"))
+    return any(name in options for name in GPU_OPTIONS) or "gpu" in str(options.get("gres"))
 
 
 def gpus_per_node(options: Options, nodes: int) -> int:

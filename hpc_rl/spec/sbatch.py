@@ -1,6 +1,7 @@
 """sbatch options as people write them, turned into long names and text."""
 
 import re
+from collections.abc import Collection
 
 from hpc_rl.errors import BadInput
 from hpc_rl.spec import scalars
@@ -66,6 +67,20 @@ OPTIONS = sorted({*_FLAGS, *_FLAGS_WITH_OPTIONAL_VALUE, *_WITH_VALUE})
 _KNOWN = sorted({*OPTIONS, *_OURS})
 _OTHER_SPELLINGS = {"tasks-per-node": "ntasks-per-node"}
 _OTHER_SCHEDULERS = {"cpus": "cpus-per-task", "memory": "mem", "queue": "partition"}
+
+GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
+# sbatch refuses two of a kind.
+_ALTERNATIVES = (
+    {"mem", "mem-per-cpu", "mem-per-gpu"},
+    {"cpus-per-task", "cpus-per-gpu"},
+    {"requeue", "no-requeue"},
+    {*GPU_OPTIONS, "gres"},
+)
+
+
+def displaced_by(names: Collection[str]) -> set[str]:
+    """The options of a layer beneath that give way to these."""
+    return set(names).union(*(kind for kind in _ALTERNATIVES if not kind.isdisjoint(names)))
 
 
 def is_option(name: str) -> bool:

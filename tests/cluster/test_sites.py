@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from hpc_rl.cluster.comments import _runs_in, comment_naming
+from hpc_rl.cluster.resources import options_for
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.launch import scripts_for
 from hpc_rl.spec import site
@@ -71,6 +72,16 @@ def test_the_jobs_profile_wins_over_the_variables_and_that_over_the_systems(file
     monkeypatch.setenv("HPC_RL_SITE", "gone")
     with pytest.raises(BadInput, match="HPC_RL_SITE names gone"):
         folder()
+
+
+def test_a_jobs_options_displace_the_profiles_of_their_kind(file):
+    own = "sbatch: {partition: a, mem-per-gpu: 1G, cpus-per-gpu: 2, gres: gpu}"
+    file.with_name("site").write_text(f"trainer: {{{own}}}\nrollout: {{{own}}}")
+    changes = ["cluster.site=site", "cluster.sbatch.partition=b", "rollout.sbatch.gpus-per-node=0"]
+    trainer, replicas = (options_for(load_job(file, changes), r) for r in ("trainer", "rollout"))
+    asked = {"partition": "b", "mem": "99G", "cpus-per-gpu": "2", "gpus-per-node": "4"}
+    assert trainer == asked | {"nodes": "1", "ntasks-per-node": "4"}
+    assert replicas == {"partition": "b", "nodes": "1", "ntasks": "1"}
 
 
 def test_a_sweep_names_a_run_for_each_combination(file):

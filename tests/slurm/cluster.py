@@ -99,6 +99,9 @@ def cluster_with(*options):
     try:
         yield cluster
     finally:
+        # pytest shows these if the test has failed.
+        subprocess.run([TESTBED, "exec", cluster.folder, "login", "squeue", "--long"])
+        print((cluster.folder / "log/slurmctld.log").read_text()[-3000:])
         cluster.control("down")
         for trial in cluster.trials:
             trial.close()

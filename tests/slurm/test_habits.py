@@ -105,6 +105,7 @@ def test_two_users_share_a_node_and_neither_can_drive_the_others_run(cluster):
         assert done.returncode == 0, done.stderr
     for trial in trials.values():
         trial.until_step(2)
+        assert [job["state"] for job in trial.status()["jobs"]] == ["RUNNING", "PENDING", "RUNNING"]
 
     for user, other in (("alice", trials["bob"]), ("bob", trials["alice"])):
         run = other.workdir / "run"
