@@ -8,10 +8,8 @@ from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
 
-import numpy as np
-
 from hpc_rl.control.cast import Cast
-from hpc_rl.control.fragment import Episode, encode_fragment
+from hpc_rl.control.fragment import encode_fragment
 from hpc_rl.control.policy import Policy
 from hpc_rl.control.runner import Policies, Runner
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group, Task
@@ -66,30 +64,13 @@ class ControlActor:
     def _collect(self, task: Task, stop: Event) -> Group:
         policies, version = self._served
         fragment = self._runner.fragment(policies, version, task.id, stop)
-        self._require_finite_returns(fragment.episodes)
-        for trails in fragment.trails.values():
-            self._require_finite("a reward", trails.rewards, trails.discounted)
-            self._require_finite("an observation", *trails.observations)
         cost = sum(len(trails.rewards) for trails in fragment.trails.values())
         return Group(encode_fragment(fragment), version, cost)
 
     def _evaluate(self, task: Task, stop: Event) -> Group:
         policies, version = self._served
         episode = self._runner.episode(policies, task.item, stop)
-        self._require_finite_returns([episode])
         return Group(b"", version, stats=self._runner.stats(episode))
-
-    def _require_finite_returns(self, episodes: list[Episode]) -> None:
-        returns = [total for episode in episodes for total in episode.by_module.values()]
-        self._require_finite("a reward", np.array(returns))
-
-    def _require_finite(self, what: str, *arrays: np.ndarray) -> None:
-        """Once journalled, such a fragment would fail every replay of its step."""
-        if not all(np.isfinite(each).all() for each in arrays):
-            raise ContractError(
-                f"The environment {self._settings.id} gave {what} that is NaN or infinite. "
-                "Make it give finite numbers."
-            )
 
     async def _in_thread(self, work: Callable[[Event], T]) -> T:
         stop = Event()

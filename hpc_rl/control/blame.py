@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
+from hpc_rl.rollout.actor import ContractError
 
 
 @contextlib.contextmanager
@@ -15,6 +16,8 @@ def as_bad_input(problem: str) -> Iterator[None]:
         yield
     except BadInput:
         raise
+    except ContractError as error:
+        raise BadInput(str(error)) from None
     except (Exception, SystemExit) as error:
         report = traceback.TracebackException.from_exception(error)
         ours = (str(Path(__file__).parents[1]), contextlib.__file__)

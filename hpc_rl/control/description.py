@@ -1,5 +1,7 @@
 """What a saved module is, so that it loads without its job. A saved set is a folder of modules."""
 
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -7,9 +9,10 @@ import msgspec
 from hpc_rl.control.spaces import Spaces
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import is_listed, listing, write_whole
+from hpc_rl.spec import imports
 from hpc_rl.spec.control import Shape
 
-FORMAT = 2
+FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "module.json"
 
@@ -18,6 +21,8 @@ MOST_DEVIATIONS = 10.0
 LEAST_VARIANCE = 1e-8
 # Finite, so that the entropy is, but with a probability of exactly 0.
 FORBIDDEN_LOGIT = -1e4
+
+TensorShapes = Mapping[str, Sequence[int]]
 
 
 class _Versioned(msgspec.Struct, frozen=True):
@@ -40,6 +45,9 @@ class Description(_Versioned, frozen=True, kw_only=True):
         """The same, where the user's class is now found under another name."""
         if not (network and self.shape.network):
             return self
+        source, name = imports.split(network)
+        if imports.is_file(source):
+            network = f"{os.path.abspath(source)}:{name}"
         shape = msgspec.structs.replace(self.shape, network=network)
         return msgspec.structs.replace(self, shape=shape)
 
@@ -57,7 +65,7 @@ def read_description(folder: Path) -> Description:
     try:
         if (found := msgspec.json.decode(data, type=_Versioned).format) == FORMAT:
             return msgspec.json.decode(data, type=Description)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise damaged(folder / DESCRIPTION_FILE, error) from None
     raise BadInput(
         f"The module in {folder} has format {found}, and this hpc-rl reads format {FORMAT}. "
@@ -76,6 +84,24 @@ def read_file(folder: Path, name: str) -> bytes:
         ) from None
     except OSError as error:
         raise BadInput(f"Can't read {folder / name}: {error.strerror}.") from None
+
+
+def require_tensors(folder: Path, found: TensorShapes, wanted: TensorShapes) -> None:
+    if difference := _difference(found, wanted):
+        raise BadInput(
+            f"{folder / WEIGHTS_FILE} {difference}. Use the network with which it was saved."
+        )
+
+
+def _difference(found: TensorShapes, wanted: TensorShapes) -> str | None:
+    for name in {**wanted, **found}:
+        if name not in found:
+            return f"has no {name}"
+        if name not in wanted:
+            return f"has {name}, which the module has not"
+        if list(found[name]) != list(wanted[name]):
+            return f"has {name} of shape {list(found[name])}, not {list(wanted[name])}"
+    return None
 
 
 def damaged(file: Path, fault: object) -> BadInput:

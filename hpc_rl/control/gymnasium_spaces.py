@@ -18,17 +18,23 @@ _LEAST_SIDE = 16
 def spaces_of(observation_space: Space[Any], action_space: Space[Any]) -> Spaces:
     parts = list(_parts(observation_space, []))
     vector = [part for part in parts if not isinstance(part, Image)]
-    actions, offset = _actions(action_space), 0
-    for number, part in enumerate(vector):
-        if part.path == ["action_mask"] and isinstance(actions, Choices):
-            if not isinstance(part, Numbers) or part.size != actions.outputs:
-                raise BadInput(
-                    f"The observation's action_mask does not fit the actions {action_space}. "
-                    f"Make it a Box of {actions.outputs} zeros and ones, or rename it."
-                )
-            vector[number], actions = replace(part, binary=True), replace(actions, mask_at=offset)
-        offset += part.size
+    actions = _actions(action_space)
+    # A Tuple has several, one for each choice.
+    masks = [number for number, part in enumerate(vector) if _is_mask(part.path)]
+    if masks and isinstance(actions, Choices):
+        flags = [part for number in masks if isinstance(part := vector[number], Numbers)]
+        if len(flags) < len(masks) or sum(part.size for part in flags) != actions.outputs:
+            raise BadInput(
+                f"The observation's action_mask does not fit the actions {action_space}. "
+                f"Make it a Box of {actions.outputs} zeros and ones, or rename it."
+            )
+        vector[masks[0] : masks[-1] + 1] = [replace(part, binary=True) for part in flags]
+        actions = replace(actions, mask_at=sum(part.size for part in vector[: masks[0]]))
     return Spaces(vector, [part for part in parts if isinstance(part, Image)], actions)
+
+
+def _is_mask(path: list[str | int]) -> bool:
+    return path[:1] == ["action_mask"]
 
 
 def _parts(space: Space[Any], path: list[str | int]) -> Iterator[Numbers | OneHot | Image]:
@@ -46,7 +52,8 @@ def _parts(space: Space[Any], path: list[str | int]) -> Iterator[Numbers | OneHo
         case Box():
             whole = np.dtype(space.dtype).kind != "f"
             binary = whole and bool((space.low >= 0).all() and (space.high <= 1).all())
-            yield _image(space, path) or Numbers(path, math.prod(space.shape), binary)
+            image = None if _is_mask(path) else _image(space, path)
+            yield image or Numbers(path, math.prod(space.shape), binary)
         case _:
             raise BadInput(
                 f"The environment observes {space}, but only Box, Discrete, MultiDiscrete and "
@@ -61,11 +68,12 @@ def _image(space: Box, path: list[str | int]) -> Image | None:
     match space.shape:
         case (height, width) if holds_bytes:
             return Image(path, (1, height, width), False, dtype)
-        case (first, middle, last):
+        # Stacked frames are more channels.
+        case (*frames, first, middle, last) if len(frames) <= 1:
             channels_last = last < first
-            shape = (last, first, middle) if channels_last else (first, middle, last)
-            if holds_bytes or min(shape[1:]) >= _LEAST_SIDE:
-                return Image(path, shape, channels_last, dtype)
+            sides, channels = ((first, middle), last) if channels_last else ((middle, last), first)
+            if holds_bytes or min(sides) >= _LEAST_SIDE:
+                return Image(path, (math.prod(frames) * channels, *sides), channels_last, dtype)
     return None
 
 

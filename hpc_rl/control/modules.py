@@ -1,7 +1,7 @@
 """What a control job trains: a module, or a set of them by name. They need no trainer."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -20,6 +20,7 @@ from hpc_rl.control.description import (
     modules_in,
     read_description,
     read_file,
+    require_tensors,
 )
 from hpc_rl.control.moments import Moments
 from hpc_rl.control.networks import build_network
@@ -85,18 +86,18 @@ class ActorCritic(nn.Module):
         write_whole(Path(folder, WEIGHTS_FILE), save(tensors))
 
     def take_weights(self, folder: Path) -> None:
-        file = folder / WEIGHTS_FILE
         try:
             tensors = load(read_file(folder, WEIGHTS_FILE))
         except SafetensorError as error:
-            raise damaged(file, error) from None
-        if difference := _difference(tensors, self.state_dict()):
-            raise BadInput(f"{file} {difference}. Use the network with which it was saved.")
+            raise damaged(folder / WEIGHTS_FILE, error) from None
+        wanted = {name: each.shape for name, each in self.state_dict().items()}
+        require_tensors(folder, {name: each.shape for name, each in tensors.items()}, wanted)
         self.load_state_dict(tensors)
 
     def forward(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The policy's outputs, before any mask, and the values."""
-        count, dtype = len(batch[0]), next(self.parameters()).dtype
+        count = len(batch[0])
+        dtype = next((each.dtype for each in self.parameters()), torch.float32)
         # A rank with no steps must still reach every parameter, and not all networks take no rows.
         vector, *images = batch if count else (each.new_zeros(1, *each.shape[1:]) for each in batch)
         if self.description.shape.normalize_observations:
@@ -158,14 +159,3 @@ def stored(tensor: Tensor) -> Tensor:
     """A copy, since tensors may share memory, and not in bfloat16, which numpy can't read."""
     dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
     return tensor.detach().to(dtype, copy=True).contiguous()
-
-
-def _difference(found: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str | None:
-    for name in {**wanted, **found}:
-        if name not in found:
-            return f"has no {name}"
-        if name not in wanted:
-            return f"has {name}, which the module has not"
-        if found[name].shape != wanted[name].shape:
-            return f"has {name} of shape {list(found[name].shape)}, not {list(wanted[name].shape)}"
-    return None

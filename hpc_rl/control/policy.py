@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,11 @@ from hpc_rl.control.description import (
     damaged,
     read_description,
     read_file,
+    require_tensors,
 )
 from hpc_rl.control.spaces import Array, Choices, Observation, Spaces, stacked
+
+_LAYERS = "network.actor.layers"
 
 
 class Policy:
@@ -44,12 +47,8 @@ class Policy:
             module = ActorCritic.load(folder, network).for_acting()
             log_std = 0.0 if module.log_std is None else module.log_std.numpy(force=True)
             return cls(spaces, module.outputs, log_std)
-        try:
-            tensors = load(read_file(folder, WEIGHTS_FILE))
-            log_std = 0.0 if isinstance(spaces.actions, Choices) else tensors["log_std"]
-            return cls(spaces, _Mlp(description, tensors), log_std)
-        except (SafetensorError, KeyError) as error:
-            raise damaged(folder / WEIGHTS_FILE, repr(error)) from None
+        tensors = _acting_tensors(folder, description)
+        return cls(spaces, _Mlp(description, tensors), tensors.get("log_std", 0.0))
 
     @classmethod
     def untrained(cls, spaces: Spaces) -> "Policy":
@@ -86,12 +85,32 @@ def _choices(
     return choices, logprobs
 
 
+def _acting_tensors(folder: Path, description: Description) -> dict[str, Array]:
+    try:
+        tensors = load(read_file(folder, WEIGHTS_FILE))
+    # A KeyError names a type that numpy lacks.
+    except (SafetensorError, KeyError) as error:
+        raise damaged(folder / WEIGHTS_FILE, error) from None
+    spaces = description.spaces
+    sizes = [spaces.vector_size, *description.shape.hidden, spaces.actions.outputs]
+    wanted = {"seen.mean": sizes[:1], "seen.variance": sizes[:1]}
+    for number, (inputs, outputs) in enumerate(pairwise(sizes)):
+        wanted[f"{_LAYERS}.{number}.weight"] = [outputs, inputs]
+        wanted[f"{_LAYERS}.{number}.bias"] = [outputs]
+    if not isinstance(spaces.actions, Choices):
+        wanted["log_std"] = sizes[-1:]
+    kinds = (_LAYERS, "log_std", *wanted)
+    acting = {name: each for name, each in tensors.items() if name.startswith(kinds)}
+    require_tensors(folder, {name: each.shape for name, each in acting.items()}, wanted)
+    return acting
+
+
 class _Mlp:
     """It mirrors what `modules.ActorCritic` computes for the actor."""
 
-    def __init__(self, description: Description, tensors: Mapping[str, Array]) -> None:
+    def __init__(self, description: Description, tensors: dict[str, Array]) -> None:
         shape = description.shape
-        names = (f"network.actor.layers.{number}" for number in range(len(shape.hidden) + 1))
+        names = (f"{_LAYERS}.{number}" for number in range(len(shape.hidden) + 1))
         self._layers = [(tensors[f"{name}.weight"].T, tensors[f"{name}.bias"]) for name in names]
         self._normalizes = shape.normalize_observations
         self._mean = tensors["seen.mean"]

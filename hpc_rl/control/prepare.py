@@ -1,7 +1,9 @@
 """Checking a control job before it is queued."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
+from statistics import fmean
 from threading import Event
 
 import xxhash
@@ -42,14 +44,23 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
 
 
 def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> None:
-    """Act at random, for one episode or one fragment."""
+    """Act at random for one fragment, in one copy."""
     assert job.env
-    cast, steps = read_cast(Path(inputs.folder)), job.env.fragment_steps
+    cast = read_cast(Path(inputs.folder))
     policies = {name: Policy.untrained(spaces) for name, spaces in cast.spaces.items()}
-    runner = Runner(replace(job, eval=replace(job.eval, max_steps=steps)), cast)
-    with as_bad_input(f"The environment {job.env.id} failed on random actions."):
-        episode = runner.episode(policies, 0, Event(), draw=True)
-    show(f"Up to {steps} random steps earn a reward of {episode.reward:g}.")
+    runner = Runner(replace(job, env=replace(job.env, copies=1)), cast)
+    with as_bad_input(f"The environment {job.env.id} failed on random actions."), closing(runner):
+        runner.open()
+        fragment = runner.fragment(policies, 0, 0, Event())
+    returns = [episode.reward for episode in fragment.episodes]
+    mean = f", with a mean reward of {fmean(returns):g}" if returns else ""
+    show(f"{fragment.env_steps} random steps end {len(returns)} episode(s){mean}.")
+    for name, module in job.modules.items():
+        if not (module.frozen or name in fragment.trails):
+            show(
+                f"WARNING: {name} has no step to train on among them. "
+                "If its agents wait long for their turn, raise env.fragment_steps."
+            )
 
 
 def _digest(folder: Path) -> str:

@@ -14,6 +14,7 @@ from hpc_rl.control.fragment import Episode, Fragment
 from hpc_rl.control.policy import Policy
 from hpc_rl.control.spaces import stacked
 from hpc_rl.control.stage import Stage, joined
+from hpc_rl.rollout.actor import ContractError
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import Count, Mean, Stats
 
@@ -40,39 +41,37 @@ class Runner:
     def fragment(self, policies: Policies, version: int, task: int, stop: Event) -> Fragment:
         # No other replica runs this task, so none shares these streams.
         random = np.random.default_rng([self._job.seed, _ACTIONS, task])
-        stages, episodes = self._stages, []
-        if not stages[0].waiting:
-            self._start(stages, _RESETS, task)
-        length = self._settings.fragment_steps * stages[0].environment.steps_a_round
-        for _ in range(length):
-            _step(stages, policies, random, stop)
-            for stage in stages:
-                if not stage.waiting:
-                    episodes.append(stage.episode())
-                    stage.reset()
-        trails = defaultdict(list)
-        for trail in (each for stage in stages for each in stage.cut()):
-            trails[trail.module].append(trail)
+        if not self._stages[0].waiting:
+            self._start(self._stages, _RESETS, task)
+        try:
+            env_steps, episodes = self._play(policies, random, stop)
+        finally:
+            # Also those of a cancelled task, which would be older than the next one's version.
+            made = [trail for stage in self._stages for trail in stage.cut()]
+        by_module = defaultdict(list)
+        for trail in made:
+            by_module[trail.module].append(trail)
+        trails = {name: joined(each) for name, each in by_module.items()}
+        self._require_finite_returns(episodes)
+        for each in trails.values():
+            self._require_finite("a reward", each.rewards, each.discounted)
+            self._require_finite("an observation", *each.observations)
         return Fragment(
-            task=task,
-            version=version,
-            env_steps=length * len(stages),
-            trails={name: joined(each) for name, each in trails.items()},
-            episodes=episodes,
+            task=task, version=version, env_steps=env_steps, trails=trails, episodes=episodes
         )
 
-    def episode(self, policies: Policies, number: int, stop: Event, draw: bool = False) -> Episode:
-        """From a start that the number alone decides. Unless drawn, actions are the likeliest."""
-        random = np.random.default_rng([self._job.seed, _EVALUATION, number]) if draw else None
+    def episode(self, policies: Policies, number: int, stop: Event) -> Episode:
+        """Of the likeliest actions, from a start that the number alone decides."""
         with ExitStack() as resources:
             stage = self._new_stage(resources)
             self._start([stage], _EVALUATION, number)
             for _ in range(self._job.eval.max_steps):
-                _step([stage], policies, random, stop)
+                _step([stage], policies, None, stop)
                 stage.cut()
                 if not stage.waiting:
                     break
-            return stage.episode()
+        self._require_finite_returns([episode := stage.episode()])
+        return episode
 
     def stats(self, episode: Episode) -> Stats:
         """Of an evaluation's episode."""
@@ -83,6 +82,35 @@ class Runner:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _play(
+        self, policies: Policies, random: np.random.Generator, stop: Event
+    ) -> tuple[int, list[Episode]]:
+        """A copy goes on, for up to as long again, while a move awaits its outcome."""
+        length = self._settings.fragment_steps * self._stages[0].environment.steps_a_round
+        playing, env_steps, episodes = self._stages, 0, []
+        for number in range(2 * length):
+            if number >= length and not (playing := list(filter(Stage.in_suspense, playing))):
+                break
+            _step(playing, policies, random, stop)
+            env_steps += len(playing)
+            for stage in playing:
+                if not stage.waiting:
+                    episodes.append(stage.episode())
+                    stage.reset()
+        return env_steps, episodes
+
+    def _require_finite_returns(self, episodes: list[Episode]) -> None:
+        returns = [total for episode in episodes for total in episode.by_module.values()]
+        self._require_finite("a reward", np.array(returns))
+
+    def _require_finite(self, what: str, *arrays: np.ndarray) -> None:
+        """Once journalled, such a fragment would fail every replay of its step."""
+        if not all(np.isfinite(each).all() for each in arrays):
+            raise ContractError(
+                f"The environment {self._settings.id} gave {what} that is NaN or infinite. "
+                "Make it give finite numbers."
+            )
 
     def _new_stage(self, resources: ExitStack) -> Stage:
         environment = resources.enter_context(closing(make_environment(self._settings)))

@@ -66,7 +66,7 @@ class Image(_Part, frozen=True, tag="image"):
 
     def encode(self, observation: Any) -> Array:
         pixels = np.array(self._within(observation), self.dtype)
-        return (np.moveaxis(pixels, -1, 0) if self.channels_last else pixels).reshape(self.shape)
+        return (np.moveaxis(pixels, -1, -3) if self.channels_last else pixels).reshape(self.shape)
 
 
 class _Actions(Struct, frozen=True, tag_field="kind"):

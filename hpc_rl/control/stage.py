@@ -77,11 +77,15 @@ class Stage:
         reward = _mean([total for name in counted for total in returns[name]])
         return Episode(reward, {name: _mean(totals) for name, totals in returns.items()})
 
+    def in_suspense(self) -> bool:
+        """Whether a move that is to be trained on awaits its outcome, as it does between turns."""
+        return any(seat.move and seat.module in self._trained for seat in self._seats.values())
+
     def cut(self) -> list[Trail]:
         """Hand over the trails. The episode goes on, in new ones.
 
-        Where agents take turns, a move may still await its outcome. It is left out, since in the
-        next fragment it would be older than that fragment's version.
+        A move that still awaits its outcome is left out, since in the next fragment it would be
+        older than that fragment's version.
         """
         trails, self._trails = self._trails, []
         for seat in self._seats.values():
@@ -104,8 +108,9 @@ class Stage:
                 seat.trail.observations.append(seat.observation)
                 seat.trail.steps.append((*seat.move, reward, seat.discounted))
                 seat.trail.terminated = bool(terminated)
+            seat.move = None
             if terminated or truncated:
-                seat.move, seat.trail, seat.discounted = None, None, 0.0
+                seat.trail, seat.discounted = None, 0.0
             else:
                 self.waiting.append(seat)
 

@@ -76,6 +76,10 @@ def write_start(job: Job, name: str, spaces: Spaces, source: Source | None, fold
             f"modules.{name}.network gives outputs of shape {found} for a batch of 2, not "
             f"{wanted}. Make it return (outputs, values), with as many outputs as it is given."
         )
+    if not (job.modules[name].frozen or any(each.requires_grad for each in module.parameters())):
+        raise BadInput(
+            f"modules.{name}.network has no parameter to train. Set modules.{name}.frozen: true."
+        )
     if source:
         with blaming(source):
             module.take_weights(source.folder)

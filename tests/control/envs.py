@@ -71,6 +71,24 @@ class Nested(Counter):
         return {"speed": [[self.count], [7]], "camera": camera, "more": ([1, 2], [0, 1])}
 
 
+class Film(Counter):
+    """Two stacked colour frames, and a mask for each of two choices."""
+
+    observation_space = Dict(
+        {
+            "a_count": Box(0, 9, (1,)),
+            "action_mask": Tuple([MultiBinary(2), MultiBinary(3)]),
+            "frames": Box(0, 255, (2, 5, 7, 3), np.uint8),
+        }
+    )
+    action_space = MultiDiscrete([2, 3])
+
+    def observe(self):
+        frames = np.zeros((2, 5, 7, 3), np.uint8)
+        frames[1, 4, 6, 1] = 255
+        return {"a_count": [self.count], "action_mask": ([0, 1], [1, 0, 0]), "frames": frames}
+
+
 class Switches(Counter):
     action_space = MultiBinary(3)
 
@@ -141,6 +159,10 @@ class Duel(AECEnv):
 
     possible_agents = ("first", "second")
 
+    def __init__(self, solo=False):
+        # Whether, after the opening, the second makes every pick.
+        self.solo = solo
+
     def observation_space(self, agent):
         return Dict({"action_mask": Box(0, 1, (5,), np.int8), "a_count": Box(0, 5, (1,))})
 
@@ -167,7 +189,7 @@ class Duel(AECEnv):
             self.rewards = {"first": 1, "second": -1}
             self.terminations = dict.fromkeys(self.agents, True)
             self._accumulate_rewards()
-        self.agent_selection = self.agents[self.agent_selection == "first"]
+        self.agent_selection = self.agents[self.solo or self.agent_selection == "first"]
 
 
 class Crashing(MultiCartPole):

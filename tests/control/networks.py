@@ -21,3 +21,14 @@ class Own(nn.Module):
 class Narrow(Own):
     def forward(self, vector, images):
         return torch.zeros(len(vector), 1), torch.zeros(len(vector))
+
+
+class Scripted(nn.Module):
+    """It has no parameter, and takes the last choice that is allowed."""
+
+    def __init__(self, inputs, images, outputs):
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, vector, images):
+        return 100.0 * torch.arange(self.outputs).expand(len(vector), -1), vector[:, 0]

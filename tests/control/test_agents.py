@@ -4,7 +4,9 @@ import pytest
 import torch
 from pettingzoo.test import parallel_api_test
 
+from hpc_rl.control import family
 from hpc_rl.control.envs import multi_cartpole
+from hpc_rl.control.fragment import decode_fragment
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import Task
 from hpc_rl.stats import figures_of
@@ -47,30 +49,57 @@ def test_one_module_serves_every_agent(tmp_path):
     assert sorted(fragment.trails["default"].rewards) == [1, 1, 2, 2, 3, 3, 3, 3]
 
 
-def test_in_turns_a_move_gets_what_came_before_the_next_and_none_crosses_a_border(tmp_path):
-    environment = env("Duel") | {"copies": 1, "fragment_steps": 2}
-    early, late = Rig(tmp_path, environment, modules={"a": {}, "b": {}}).fragments(0, 1)
+def duel(folder, fragment_steps, modules=None, **kwargs):
+    environment = env("Duel", **kwargs) | {"copies": 1, "fragment_steps": fragment_steps}
+    return Rig(folder, environment, modules=modules or {"a": {}, "b": {}})
+
+
+def test_in_turns_a_fragment_goes_on_until_every_move_has_its_outcome(tmp_path):
     # After four moves, the outcome of the fourth is open. It then loses the game.
-    assert trails_of(early.trails["a"]) == [([0, 2, 4], [0, 0], False)]
+    (fragment,) = duel(tmp_path, 2).fragments(0)
+    assert trails_of(fragment.trails["a"]) == [([0, 2, 4, 4], [0, 0, 1], True)]
+    assert trails_of(fragment.trails["b"]) == [([1, 3, 3], [0, -1], True)]
+    assert [each.by_module for each in fragment.episodes] == [{"a": 1, "b": -1}]
+    assert fragment.env_steps == 5
+
+
+def test_an_agent_that_waits_longer_than_a_fragment_is_trained_or_check_warns(tmp_path):
+    (fragment,) = duel(tmp_path / "enough", 2, solo=True).fragments(0)
+    assert trails_of(fragment.trails["a"]) == [([0, 0], [1], True)]
+    rig, shown = duel(tmp_path / "short", 1, solo=True), []
+    family.try_out(rig.job, rig.inputs, shown.append)
+    assert shown[0] == "4 random steps end 0 episode(s)."
+    assert [line[:22] for line in shown[1:]] == ["WARNING: a has no step"]
+
+
+def test_no_move_crosses_the_border_of_a_fragment_that_has_doubled(tmp_path):
+    early, late = duel(tmp_path, 1).fragments(0, 1)
     assert trails_of(early.trails["b"]) == [([1, 3], [0], False)]
-    assert trails_of(late.trails["a"]) == [([4, 4], [1], True), ([0, 2], [0], False)]
+    assert trails_of(late.trails["a"])[0] == ([4, 4], [1], True)
     assert trails_of(late.trails["b"]) == [([1, 3], [0], False)]
-    assert [each.by_module for each in late.episodes] == [{"a": 1, "b": -1}]
+
+
+def test_a_scripted_rival_needs_no_parameter_if_it_is_frozen(tmp_path):
+    rival = {"network": "tests.control.networks:Scripted"}
+    with pytest.raises(BadInput, match=r"Set modules\.a\.frozen"):
+        duel(tmp_path / "trained", 2, {"a": rival, "b": {}})
+    (fragment,) = duel(tmp_path, 2, {"a": rival | {"frozen": True}, "b": {}}).fragments(0)
+    assert fragment.trails["b"].observations[0][0].tolist() == [1, 1, 1, 1, 1, 0]
 
 
 @pytest.mark.parametrize(
     "name",
     ["classic/tictactoe-v3", "mpe2.simple_spread_v4:env", "mpe2.simple_spread_v4:parallel_env"],
 )
-def test_every_step_of_a_published_environment_is_trained_on_but_the_open_ones(tmp_path, name):
+def test_every_step_of_a_published_environment_is_trained_on(tmp_path, name):
     rig = Rig(tmp_path, env(name) | {"fragment_steps": 30})
     (group,) = rig.run(Task(0, 0))
-    agents = 2 if "tictactoe" in name else 3
-    open_moves = 0 if "parallel" in name else 2 * (agents - 1)
-    assert 0 <= 2 * 30 * agents - len(rig.steps(group).actions) <= open_moves
-    if agents == 2:
+    fragment = decode_fragment(group.data)
+    moves = fragment.env_steps * (3 if "parallel" in name else 1)
+    assert len(rig.steps(group).actions) == moves >= 2 * 30 * 2
+    if "tictactoe" in name:
         # An illegal move would cost its maker 1, and earn the other nothing.
-        assert {each.reward for each in rig.fragments(0)[0].episodes} == {0}
+        assert {each.reward for each in fragment.episodes} == {0}
 
 
 def test_a_frozen_module_acts_but_is_neither_trained_nor_counted_in_the_reward(tmp_path):

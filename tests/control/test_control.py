@@ -3,6 +3,8 @@
 import asyncio
 import subprocess
 import sys
+from concurrent.futures import CancelledError
+from threading import Event
 
 import numpy as np
 import pytest
@@ -12,7 +14,9 @@ from gymnasium.spaces import Box
 from hpc_rl import ActorCritic, Policy
 from hpc_rl.control import actor as actor_module
 from hpc_rl.control import family
+from hpc_rl.control.cast import read_cast
 from hpc_rl.control.fragment import decode_fragment
+from hpc_rl.control.runner import Runner
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Task
 from hpc_rl.stats import figures_of
@@ -53,7 +57,10 @@ def test_advantages_look_past_a_truncation_and_a_border_but_not_a_termination(tm
 @pytest.mark.parametrize(
     ("name", "module"),
     [
-        *((name, {}) for name in ["Steering", "Nested", "Switches", "Lamp", "Duel", *CLASSIC]),
+        *(
+            (name, {})
+            for name in ["Steering", "Nested", "Film", "Switches", "Lamp", "Duel", *CLASSIC]
+        ),
         *((name, {}) for name in ["Blackjack-v1", "FrozenLake-v1"]),
         ("Counter", PLAIN),
         ("Pendulum-v1", OWN),
@@ -89,6 +96,14 @@ def test_nested_observations_become_one_vector_and_images_with_their_channels_fi
     assert vectors[3].tolist() == [0, 1, 0, 0, 1, 0, 1, 3, 7]
     assert (images.dtype, images.shape[1:]) == (np.uint8, (3, 5, 7))
     assert images[3, 1, 4, 6] == images[3].sum() == 150
+
+
+def test_stacked_frames_are_channels_and_a_tuple_masks_each_choice(tmp_path):
+    (fragment,) = Rig(tmp_path, env("Film")).fragments(0)
+    trails = fragment.trails["default"]
+    image = trails.observations[1][0]
+    assert image.shape == (6, 5, 7) and np.argwhere(image).tolist() == [[4, 4, 6]]
+    assert trails.actions.tolist() == [[1, 0]] * 8
 
 
 def test_continuous_actions_span_their_bounds_where_they_have_any():
@@ -186,8 +201,29 @@ def test_an_environment_that_raises_breaks_the_actor_with_its_exception(tmp_path
 
 
 def test_a_reward_that_is_not_a_number_never_reaches_a_group(tmp_path):
+    rig = Rig(tmp_path, env("Counter", length=2, end="nan"))
     with pytest.raises(ContractError, match="a reward that is NaN"):
-        Rig(tmp_path, env("Counter", length=2, end="nan")).fragments(0)
+        rig.fragments(0)
+    with pytest.raises(BadInput, match="a reward that is NaN"):
+        family.try_out(rig.job, rig.inputs, print)
+
+
+def test_the_steps_of_a_cancelled_fragment_do_not_enter_the_next(tmp_path):
+    job, stop = Rig(tmp_path, env("Counter", length=-1) | {"copies": 1}).job, Event()
+    cast = read_cast(tmp_path / "inputs")
+    runner = Runner(job, cast)
+    runner.open()
+
+    def outputs(batch):
+        if batch[0].item() == 1:
+            stop.set()
+        return np.zeros((1, 2))
+
+    policies = {"default": Policy(cast.spaces["default"], outputs)}
+    with pytest.raises(CancelledError):
+        runner.fragment(policies, 0, 0, stop)
+    fragment = runner.fragment(policies, 5, 1, Event())
+    assert trails_of(fragment.trails["default"]) == [([2, 3, 4, 5, 6], [3, 4, 5, 6], False)]
 
 
 def test_cancelling_an_endless_episode_frees_the_replica(tmp_path):

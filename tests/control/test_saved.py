@@ -69,6 +69,32 @@ def test_a_module_whose_class_has_moved_loads_with_its_new_name(tmp_path):
     assert Policy.load(tmp_path / "saved", network=OWN).act([0, 0, 0, 0]) in (0, 1)
 
 
+def test_a_class_that_was_named_by_a_relative_path_is_found_from_elsewhere(tmp_path, monkeypatch):
+    built(network=OWN).save(tmp_path / "saved")
+    monkeypatch.chdir(NETWORKS.parent)
+    ActorCritic.load(tmp_path / "saved", network="networks.py:Own").save(tmp_path / "again")
+    with pytest.raises(BadInput, match=r"Write networks\.py:name"):
+        Policy.load(tmp_path / "saved", network="networks.py")
+    monkeypatch.chdir(tmp_path)
+    assert Policy.load("again").act([0, 0, 0, 0]) in (0, 1)
+
+
+@pytest.mark.parametrize("kind", [Policy, ActorCritic])
+@pytest.mark.parametrize(
+    ("hidden", "message"),
+    [
+        ([8, 8], r"layers.1.weight of shape \[8, 8\], not \[2, 8\]"),
+        ([8, 2], "which the module has not|of shape"),
+        ([], r"layers.0.weight of shape \[2, 4\], not \[8, 4\]"),
+    ],
+)
+def test_another_modules_weights_are_refused(tmp_path, kind, hidden, message):
+    built(hidden=hidden).save(tmp_path)
+    built(hidden=[8]).description.save(tmp_path)
+    with pytest.raises(BadInput, match=message):
+        kind.load(tmp_path)
+
+
 def test_eval_scores_the_named_weights_or_the_start_or_the_runs_end(tmp_path):
     ModuleSet(a=balancer(), b=built()).save(tmp_path / "set")
 
@@ -97,7 +123,7 @@ def saved(tmp_path_factory):
     ModuleSet(odd | {name: built() for name in names}).save(folder / "final")
     (folder / "final/torn/model.safetensors").write_bytes(b"half")
     (folder / "final/garbled/module.json").write_text("{")
-    (folder / "final/newer/module.json").write_text(json.dumps({"format": 3}))
+    (folder / "final/newer/module.json").write_text(json.dumps({"format": 2}))
     return folder
 
 
@@ -119,7 +145,7 @@ def saved(tmp_path_factory):
         ),
         ({"load_from": "final/torn"}, None, "model.safetensors is damaged"),
         ({"load_from": "final/garbled"}, None, "module.json is damaged"),
-        ({"load_from": "final/newer"}, None, "has format 3"),
+        ({"load_from": "final/newer"}, None, "has format 2"),
         ({"load_from": "final"}, None, "not a saved module.* Name .*final/a or"),
         ({"load_from": "final/ab"}, None, "does not exist"),
         ({}, {"path": "final"}, "but no module b. List those"),
