@@ -1,19 +1,19 @@
-# Three CartPole agents, whose modules start in three ways. Compare their rewards in metrics.jsonl.
+# Three CartPole agents, whose modules start in three ways. First train what they start from:
+#   hpc-rl run warm-start/first.yaml
+#   hpc-rl run warm-start.yaml
 name: warm-start
 
 env:
   id: hpc_rl.control.envs:multi_cartpole
   kwargs: {agents: 3}
 
-# warm-start/ is one saved module: the final/default of
-#   hpc-rl run cartpole.yaml 'modules.default.hidden=[16]' trainer.lr=3e-3
 modules:
-  policy_0: {hidden: [16]}                                        # trained further
-  policy_1: {hidden: [16], load_from: warm-start, frozen: true}   # only acts
-  policy_2: {hidden: [64, 64]}                                    # fresh
+  policy_0: {}                                                    # trained further
+  policy_1: {load_from: runs/first/final/policy_1, frozen: true}  # only acts
+  policy_2: {hidden: [96]}                                        # fresh
 
 warm_start:
-  path: warm-start          # or a whole set, such as runs/multi-cartpole/final
+  path: runs/first/final
   modules: [policy_0]
 
 rollout:

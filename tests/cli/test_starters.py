@@ -5,6 +5,7 @@ import pytest
 
 from hpc_rl.cli.starters import starter_names, write_starter
 from hpc_rl.errors import BadInput
+from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.load import SHIPPED_JOBS, load_job
 
 
@@ -15,6 +16,11 @@ def test_arithmetic_is_the_default():
 @pytest.mark.parametrize("name", starter_names())
 def test_starter_loads_alone_and_with_the_example_site(name, tmp_path):
     file = write_starter(name, tmp_path / "new folder")
+    if (first := file.with_suffix("") / "first.yaml").exists():
+        # The folders that its run would leave.
+        earlier = load_job(first)
+        for module in earlier.modules:
+            (RunDir(earlier.run_dir).final / module).mkdir(parents=True)
     assert load_job(file).name == name
     site = SHIPPED_JOBS.parent / "templates/sites/example.yaml"
     assert load_job(file, [f"cluster.site={site}"]).cluster.sbatch["account"] == "my-lab"
