@@ -5,7 +5,16 @@ import sys
 
 from typer import Typer
 
-from hpc_rl.cli import evaluating, reading, settling, starting, steering, submitting
+from hpc_rl.cli import (
+    admin,
+    evaluating,
+    reading,
+    settling,
+    starting,
+    steering,
+    submitting,
+    watching,
+)
 from hpc_rl.cli.output import note
 from hpc_rl.errors import BadInput, RunError
 
@@ -18,9 +27,10 @@ app = Typer(
 )
 for command in (
     *(settling.init, settling.doctor, starting.check, starting.run, submitting.submit),
-    *(steering.wait, reading.status, reading.logs),
+    *(steering.wait, reading.status, reading.logs, watching.top, watching.report, watching.wandb),
     *(steering.cancel, starting.resume, steering.scale),
     *(reading.audit, reading.rollouts, steering.export, settling.schema),
+    *(admin.runs, admin.exporter, admin.gc),
 ):
     app.command()(command)
 app.command("eval")(evaluating.evaluate)

@@ -2,16 +2,16 @@
 
 import re
 import sys
+from collections.abc import Container
 from typing import Any
 
 import msgspec
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from hpc_rl.monitor.wording import number as number
+from hpc_rl.monitor.wording import plain, turns_of
 
-
-def plain(text: object) -> str:
-    """A model's or a user's text must not drive the terminal."""
-    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
+# JSON lets these through, and some terminals obey them.
+_RAW_CONTROLS = re.compile(r"[\x7f-\x9f]")
 
 
 def result(text: object) -> None:
@@ -19,22 +19,30 @@ def result(text: object) -> None:
 
 
 def result_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    text = msgspec.json.encode(value).decode()
+    text = _RAW_CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    sys.stdout.buffer.write(text.encode() + b"\n")
+
+
+def aligned(rows: list[list[str]], numbers: Container[int] = ()) -> list[str]:
+    """One line a row, however wide. The columns in `numbers` are set flush right."""
+    cells = [[plain(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(widths[n]) if n in numbers else cell.ljust(widths[n])
+            for n, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    ]
 
 
 def result_rollout(rollout: dict[str, Any]) -> None:
-    figures = dict(rollout)
-    texts = [(name, figures.pop(name)) for name in ("prompt", "response") if name in figures]
-    if chat := figures.pop("messages", None):
-        texts = [(each["role"], each.get("tool_calls") or each.get("content")) for each in chat]
+    figures = {k: v for k, v in rollout.items() if k not in ("prompt", "response", "messages")}
     result("  ".join(f"{name} {number(value)}" for name, value in figures.items()))
-    for name, text in texts:
+    for name, text in turns_of(rollout):
         result(f"  {name}: " + str(text).replace("\n", "\n    "))
 
 
 def note(text: object) -> None:
     print(plain(text), file=sys.stderr, flush=True)
-
-
-def number(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else "-" if value is None else str(value)

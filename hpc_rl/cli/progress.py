@@ -7,26 +7,14 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
-from hpc_rl.cli.output import note, number, plain, result
+from hpc_rl.cli.output import note, result
 from hpc_rl.fs.lines import Line
 from hpc_rl.monitor.follow import News, follow
 from hpc_rl.monitor.status import Status
+from hpc_rl.monitor.wording import NEWS, duration, number, plain, told
 from hpc_rl.rundir.layout import RunDir
 
 _FIGURES = ("reward", "loss", "grad_norm", "logprob_gap", "env_steps", "staleness_max", "step_s")
-_EVENTS = {
-    "resumed": "Resumed from step {step}, with {replay} step(s) to replay from the journal.",
-    "preempted": "The trainer was given notice, and stops.",
-    "journal_cut": "Cut {bytes} torn bytes from the journal's end, after step {step}.",
-    "checkpoint_damaged": "Passed over the checkpoint {folder}: {reason}.",
-    "trainer_hung": "The trainer hung while {activity}, and is replaced.",
-    "replica_lost": "Lost replica {index} ({reason}). Its {tasks} task(s) go to others.",
-    "replica_back": "Replica {index} is back.",
-    "replica_broken": "Replica {index} broke:\n{error}",
-    "weights_missed": "Replica {index} missed an update, and catches up. {reason}",
-    "logprob_gap_high": "WARNING: {reason}",
-    "rollout_failed": "Attempt {attempt} at {task} failed:\n{error}",
-}
 # In a file, a line a step would bury the rest.
 _LEAST_SECONDS_BETWEEN_STEPS = 1.0
 
@@ -47,12 +35,16 @@ def show_until_end(run: RunDir) -> int:
             narrator.tell(news)
             status = news.status
             headline = plain(status.reason.partition("\n")[0])
+            if status.time_left is not None:
+                headline = f"{duration(status.time_left)} left. {headline}"
             bar.update(task, description=headline, completed=status.step, total=status.steps)
     return _conclude(run, status)
 
 
 def _conclude(run: RunDir, status: Status) -> int:
     if status.state == "completed":
+        if status.advice:
+            note(status.advice)
         result(f"{status.name} completed at step {status.step}. The weights are in {run.final}")
         return 0
     path = shlex.quote(str(run.path))
@@ -97,8 +89,8 @@ class _Narrator:
 
     def _tell_event(self, event: Line) -> None:
         """The same error, from the same place, is shown once."""
-        if (form := _EVENTS.get(event["event"])) and self._is_new(event.get("error", str(event))):
-            note(form.format_map(event))
+        if event["event"] in NEWS and self._is_new(event.get("error", str(event))):
+            note(told(event))
 
     def _is_new(self, text: str) -> bool:
         kind = "".join(character for character in text if not character.isdigit())

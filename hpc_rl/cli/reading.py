@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from hpc_rl.cli.arguments import AsJson, RunPath
-from hpc_rl.cli.output import note, number, result, result_json, result_rollout
+from hpc_rl.cli.arguments import AsJson, RunOrJob, RunPath
+from hpc_rl.cli.output import aligned, note, result, result_json, result_rollout
 
 
 class RoleName(StrEnum):
@@ -14,39 +14,36 @@ class RoleName(StrEnum):
     rollout = "rollout"
 
 
-def status(path: RunPath, as_json: AsJson = False) -> None:
-    """Show a run's state and jobs, and why it waits or failed."""
+def status(path: RunOrJob, as_json: AsJson = False) -> None:
+    """Show a run's state, jobs and time left, and why it waits or failed."""
+    from hpc_rl.monitor.finding import open_run
     from hpc_rl.monitor.status import status_of
-    from hpc_rl.rundir.layout import RunDir
+    from hpc_rl.monitor.tables import headline, job_rows
 
-    found = status_of(RunDir.open(path))
+    run = open_run(path)
+    found = status_of(run)
     if as_json:
         result_json(found)
         return
-    reward = "" if found.reward is None else f", reward {number(found.reward)}"
-    result(f"{found.name}: {found.state} at step {found.step} of {found.steps}{reward}")
-    result("\n".join([found.reason, *found.warnings]))
-    for job in found.jobs:
-        name = "trainer" if job.role == "trainer" else f"replica {job.index}"
-        facts = [f"{name:<12}job {job.id:<12}{job.state}", *([job.reason] if job.reason else [])]
-        for replica in found.replicas:
-            if job.role == "rollout" and replica.index == job.index:
-                facts += [f"on {replica.host}", f"version {number(replica.version)}"]
-                facts.append(f"{replica.running} task(s)")
-        result(", ".join(facts))
+    result(f"{found.name}: {headline(found)}")
+    if not path.exists():
+        result(f"The run is in {run.path}")
+    result("\n".join(filter(None, [found.reason, *found.warnings, found.advice])))
+    if len(rows := job_rows(found)) > 1:
+        result("\n".join(["", *aligned(rows)]))
 
 
 def logs(
-    path: RunPath,
+    path: RunOrJob,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
     role: Annotated[RoleName | None, Option(help="Default: both.")] = None,
     lines: Annotated[int, Option("--lines", "-n", min=0, help="Of each log. 0 is all.")] = 200,
 ) -> None:
     """Print the end of each job's log."""
+    from hpc_rl.monitor.finding import open_run
     from hpc_rl.monitor.logs import read_logs
-    from hpc_rl.rundir.layout import RunDir
 
-    run, shown = RunDir.open(path), None
+    run, shown = open_run(path), None
     roles = [each.value for each in RoleName if role in (None, each)]
     for file, text in read_logs(run, roles, lines or None, follow):  # type: ignore[arg-type]
         if file != shown:

@@ -1,7 +1,7 @@
 """JSON Lines files that one process appends to while others read."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,31 @@ def encode(lines: Iterable[Line]) -> bytes:
     return msgspec.json.Encoder().encode_lines(lines)
 
 
-def last_line(path: Path) -> Line | None:
+def last_lines(path: Path) -> list[Line]:
+    """Those in the last 64 KB."""
     size = os.path.getsize(path) if is_listed(path) else 0
-    lines = parse(whole_lines(path, max(0, size - 2**16)))
-    return lines[-1] if lines else None
+    return parse(whole_lines(path, max(0, size - 2**16)))
+
+
+def every_line(path: Path) -> Iterator[Line]:
+    """One at a time, since a long run's would not fit into a login node's memory."""
+    if is_listed(path):
+        with path.open("rb") as file:
+            yield from (line for text in file for line in parse(text))
+
+
+def spread_lines(path: Path, count: int) -> list[Line]:
+    """About `count` from all over the file, with the first and the last. It reads no others."""
+    size = os.path.getsize(path) if is_listed(path) else 0
+    if size <= 2**18:
+        return parse(whole_lines(path))
+    with path.open("rb") as file:
+        texts = [file.readline()]
+        for part in range(1, count):
+            file.seek(size * part // count)
+            file.readline()
+            texts.append(file.readline())
+    return parse(b"".join(texts)) + last_lines(path)[-1:]
 
 
 class LineWriter:

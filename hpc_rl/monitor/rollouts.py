@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from hpc_rl.errors import RunError
+from hpc_rl.fs.atomic import is_listed
 from hpc_rl.roles.family import family_of
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.records import Batched, Extent, Finished, Task, Trained
-from hpc_rl.rundir.segments import history, read_group
+from hpc_rl.rundir.segments import files, history, read_group
+
+Rollout = dict[str, Any]
 
 
 class Rollouts:
@@ -15,18 +19,32 @@ class Rollouts:
         self.cleared = 0
         self._run = run
         self._step = step
+        self._describe = family_of(run.state.read().job).describe
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        describe = family_of(self._run.state.read().job).describe
-        for step, extent in self._groups():
-            try:
-                data = read_group(self._run.journal, extent)
-            except FileNotFoundError:
-                self.cleared += 1
-                continue
-            yield from ({"step": step, **rollout} for rollout in describe(data))
+    def __iter__(self) -> Iterator[Rollout]:
+        for step, batch in self._kept_batches():
+            for extent in batch:
+                yield from self._group(step, extent)
 
-    def _groups(self) -> Iterator[tuple[int, Extent]]:
+    def samples(self, groups: int) -> list[list[Rollout]]:
+        """Some groups of the last step, of the first that is kept, and of one between them."""
+        kept = [(step, batch[:groups]) for step, batch in self._kept_batches() if batch]
+        chosen = dict(kept[-1:] + kept[len(kept) // 2 :][:1] + kept[:1])
+        found = (self._group(step, extent) for step, batch in chosen.items() for extent in batch)
+        return list(filter(None, found))
+
+    def _group(self, step: int, extent: Extent) -> list[Rollout]:
+        try:
+            data = read_group(self._run.journal, extent)
+        except RunError:
+            if is_listed(self._run.journal / extent.file):
+                raise
+            self.cleared += 1
+            return []
+        return [{"step": step, **rollout} for rollout in self._describe(data)]
+
+    def _kept_batches(self) -> Iterator[tuple[int, list[Extent]]]:
+        present = set(files(self._run.journal, ".groups"))
         finished: dict[Task, Extent] = {}
         batches: dict[int, list[Extent]] = {}
         for record in history(self._run.journal):
@@ -38,4 +56,6 @@ class Rollouts:
                 case Trained(step):
                     batch = batches.pop(step)
                     if self._step in (None, step):
-                        yield from ((step, extent) for extent in batch)
+                        kept = [extent for extent in batch if extent.file in present]
+                        self.cleared += len(batch) - len(kept)
+                        yield step, kept

@@ -1,5 +1,8 @@
 """Where a run stands, and why. It only reads."""
 
+import time
+from itertools import pairwise
+from statistics import mean
 from typing import Literal
 
 from msgspec import Struct
@@ -7,12 +10,19 @@ from msgspec import Struct
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import LIVE, SchedulerSilent
 from hpc_rl.cluster.reconcile import Reconciler, Survey
-from hpc_rl.fs.lines import last_line
+from hpc_rl.fs.lines import Line, last_lines
+from hpc_rl.monitor.advice import advice
+from hpc_rl.monitor.waits import holdup, why_queued
+from hpc_rl.monitor.wording import duration
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process, ReplicaView
 from hpc_rl.rundir.state import TRAINER, Role, State
+from hpc_rl.rundir.usage import Usage
 
 RunState = Literal["pending", "running", "interrupted", "completed", "failed", "cancelled"]
+
+# For a filesystem's cache, and for another host's clock against ours.
+_SLACK_SECONDS = 120
 
 
 class JobView(Struct, frozen=True):
@@ -21,6 +31,8 @@ class JobView(Struct, frozen=True):
     state: str
     index: int
     reason: str
+    # Seconds until its time limit.
+    time_left: float | None
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -29,8 +41,11 @@ class Status(Struct, frozen=True, kw_only=True):
     step: int
     steps: int
     reward: float | None
+    # Seconds of training until the last step, at the latest steps' pace.
+    time_left: float | None
     reason: str
     warnings: list[str]
+    advice: str
     jobs: list[JobView]
     replicas: list[ReplicaView]
     trainer: Process | None
@@ -46,23 +61,51 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
             warnings.append(f"Slurm did not answer, so this may be out of date: {error}")
     presence = _live_presence(run, survey)
     state, reason = _standing(survey, presence)
+    lines, usage = last_lines(run.metrics), run.usage.resolve() or Usage()
+    line, pace = lines[-1] if lines else {}, step_seconds(lines)
+    if state == "completed" and usage.step > line.get("step", 0):
+        # This host may not see the file's last lines yet.
+        line = {"step": usage.step, "reward": usage.reward}
+    if presence and presence.address.incarnation == usage.incarnation:
+        overdue = holdup(run, stored.job, usage, pace, presence.activity)
+        reason = " ".join(filter(None, [reason, overdue]))
+        if not is_fresh(usage, stored):
+            warnings.append(
+                f"The controller has shown no life for {duration(time.time() - usage.time)}, so "
+                "this is out of date. Its job is starting again, or hangs and will be replaced."
+            )
     if not survey.state.ending:
         warnings += presence.warnings if presence else []
         warnings += [trouble.reason for trouble in survey.state.troubles]
         warnings += filter(None, [survey.state.refusal, _misses(survey.state)])
-    line = last_line(run.metrics) or {}
+    step = line.get("step", 0)
     return Status(
         name=stored.job.name,
         state=state,
-        step=line.get("step", 0),
+        step=step,
         steps=stored.steps,
         reward=line.get("reward"),
+        time_left=(stored.steps - step) * pace
+        if pace and state in ("pending", "running")
+        else None,
         reason=reason,
         warnings=warnings,
+        advice=advice(stored, usage.recent, step),
         jobs=_jobs(survey),
         replicas=presence.replicas if presence else [],
         trainer=presence.trainer if presence else None,
     )
+
+
+def step_seconds(lines: list[Line]) -> float:
+    """With checkpoints and evaluations, but without the longest tenth, which has the restarts."""
+    times = [line["time"] for line in lines[-51:] if "time" in line]
+    gaps = sorted(later - earlier for earlier, later in pairwise(times))
+    return float(mean(gaps[: max(1, len(gaps) * 9 // 10)])) if gaps else 0
+
+
+def is_fresh(usage: Usage, state: State) -> bool:
+    return time.time() - usage.time < state.job.cluster.silence_limit + _SLACK_SECONDS
 
 
 def _misses(state: State) -> str:
@@ -106,7 +149,7 @@ def _standing(survey: Survey, presence: Presence | None) -> tuple[RunState, str]
             return "pending", f"The trainer's job is held. `scontrol release {head}` frees it."
     others = sum(s.phase == "running" and s.slot != TRAINER for s in survey.seen.values())
     idle = f" {others} replica(s) wait for it, {state.idle_limit:g} s at most." if others else ""
-    return "pending", f"The trainer is queued{_why(sighting.reason)}.{idle}"
+    return "pending", f"The trainer is queued{why_queued(sighting.reason)}.{idle}"
 
 
 def _replicas_note(survey: Survey, presence: Presence) -> str:
@@ -116,12 +159,8 @@ def _replicas_note(survey: Survey, presence: Presence) -> str:
         return " The replicas are starting their engines."
     queued = [s for s in survey.seen.values() if s.slot != TRAINER and s.phase in LIVE[:2]]
     if queued:
-        return f" No replica is running: {len(queued)} queued{_why(queued[0].reason)}."
+        return f" No replica is running: {len(queued)} queued{why_queued(queued[0].reason)}."
     return " No replica has connected yet."
-
-
-def _why(reason: str) -> str:
-    return f" ({reason})" if reason else ""
 
 
 def _jobs(survey: Survey) -> list[JobView]:
@@ -129,4 +168,7 @@ def _jobs(survey: Survey) -> list[JobView]:
     seen = sorted(survey.seen.items(), key=lambda item: (len(item[0].split("_")[0]), item[0]))
     shown = [(job_id, s) for job_id, s in seen if s.phase in LIVE]
     shown.sort(key=lambda item: (item[1].slot != TRAINER, item[1].slot.index))
-    return [JobView(s.slot.role, job_id, s.state, s.slot.index, s.reason) for job_id, s in shown]
+    return [
+        JobView(s.slot.role, job_id, s.state, s.slot.index, s.reason, s.time_left)
+        for job_id, s in shown
+    ]

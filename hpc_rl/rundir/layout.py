@@ -145,6 +145,7 @@ class RunDir:
             self.weights,
             self._names,
             self._logs,
+            self.tensorboard,
         )
         return [*folders, self.job_file, self.metrics, self.evaluations, self.events, self._control]
 

@@ -40,6 +40,12 @@ class Eval(Section, kw_only=True, frozen=True):
     sampling: Sampling | None = None
 
 
+class Wandb(Section, kw_only=True, frozen=True):
+    project: str = "hpc-rl"
+    entity: str | None = None
+    offline: bool = False
+
+
 class Job(Section, kw_only=True, frozen=True):
     name: str
     run_dir: LocalPath
@@ -55,6 +61,7 @@ class Job(Section, kw_only=True, frozen=True):
     checkpoint: Checkpoint = Checkpoint()
     eval: Eval = Eval()
     callbacks: list[ImportString] = []
+    wandb: Wandb | None = None
     cluster: Cluster = Cluster()
 
     @property

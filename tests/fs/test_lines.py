@@ -1,7 +1,7 @@
 import json
 from pathlib import Path
 
-from hpc_rl.fs.lines import LineReader, LineWriter, last_line, parse
+from hpc_rl.fs.lines import LineReader, LineWriter, last_lines, parse
 
 
 def test_a_reader_gives_each_line_once_however_the_bytes_arrive(tmp_path):
@@ -20,9 +20,9 @@ def test_lines_that_are_not_objects_are_passed_over():
 
 
 def test_the_last_line_is_the_last_whole_one(tmp_path):
-    assert last_line(tmp_path / "lines") is None
+    assert last_lines(tmp_path / "lines") == []
     (tmp_path / "lines").write_text("".join(f'{{"n": {n}}}\n' for n in range(20000)) + '{"n": 2')
-    assert last_line(tmp_path / "lines") == {"n": 19999}
+    assert last_lines(tmp_path / "lines")[-1] == {"n": 19999}
 
 
 def test_a_replaced_writer_can_add_nothing(tmp_path):

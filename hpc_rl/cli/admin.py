@@ -1,0 +1,200 @@
+"""The commands for many users' runs. All but `gc` only read."""
+
+import os
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, BadParameter, Exit, Option
+
+from hpc_rl.cli.arguments import AsJson
+from hpc_rl.cli.output import aligned, note, result, result_json
+from hpc_rl.errors import BadInput
+from hpc_rl.monitor.wording import duration, gist, number
+
+if TYPE_CHECKING:
+    from hpc_rl.monitor.fleet import Fleet, Summary
+
+
+class StateName(StrEnum):
+    pending = "pending"
+    running = "running"
+    interrupted = "interrupted"
+    completed = "completed"
+    failed = "failed"
+    cancelled = "cancelled"
+    unreadable = "unreadable"
+
+
+def _seconds(text: str) -> float:
+    from hpc_rl.spec import scalars
+
+    try:
+        return scalars.duration(str(text))
+    except ValueError as error:
+        raise BadParameter(f"It must be {error}.") from None
+
+
+Roots = Annotated[
+    list[Path] | None, Argument(metavar="ROOT...", help="Folders to search.", show_default=False)
+]
+Depth = Annotated[int, Option(min=0, max=32, help="How many folders below a root a run may lie.")]
+Queued = Annotated[bool, Option("--queue", help="Also the runs that have jobs in Slurm's queue.")]
+_DEPTH = 4
+
+
+def runs(
+    roots: Roots = None,
+    queued: Queued = False,
+    depth: Depth = _DEPTH,
+    state: Annotated[list[StateName] | None, Option(help="Only these. May be repeated.")] = None,
+    stalled: Annotated[
+        float | None,
+        Option(parser=_seconds, metavar="TIME", help="Only those with no progress for this long."),
+    ] = None,
+    idle: Annotated[
+        float | None,
+        Option(
+            min=0, max=1, metavar="SHARE", help="Only live ones with this share of idle GPU time."
+        ),
+    ] = None,
+    why: Annotated[bool, Option("--why", help="With each one's reason and advice.")] = False,
+    as_json: AsJson = False,
+    print0: Annotated[bool, Option("--print0", help="Only paths, as for xargs -0.")] = False,
+) -> None:
+    """List runs, with the GPU-hours that each has used, idled and lost."""
+    chosen = {
+        path: run
+        for path, run in _look(_checked(roots, queued), depth, queued).runs.items()
+        if (not state or run.state in state)
+        and (stalled is None or (run.quiet_s is not None and run.quiet_s >= stalled))
+        and (idle is None or _idles(run, idle))
+    }
+    if print0:
+        sys.stdout.buffer.writelines(os.fsencode(path) + b"\0" for path in chosen)
+    elif as_json:
+        result_json(list(chosen.values()))
+    elif chosen:
+        _print_runs(list(chosen.values()), why)
+    elif not state and stalled is None and idle is None:
+        note("No run was found." + (f" The search went {depth} folders deep." if roots else ""))
+
+
+def exporter(
+    roots: Roots = None,
+    queued: Queued = False,
+    depth: Depth = _DEPTH,
+    textfile: Annotated[
+        Path | None, Option(metavar="FILE", help="Write this once, for node_exporter, and exit.")
+    ] = None,
+    address: Annotated[str, Option(help="Anybody who can reach it sees all runs.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 9868,
+    interval: Annotated[
+        float, Option(parser=_seconds, metavar="TIME", help="Between two looks at the runs.")
+    ] = 60,
+) -> None:
+    """Serve the runs' figures to Prometheus."""
+    from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
+
+    from hpc_rl.monitor.prometheus import Snapshot
+
+    roots, registry, snapshot = _checked(roots, queued), CollectorRegistry(), Snapshot()
+    registry.register(snapshot)
+    snapshot.take(_look(roots, depth, queued))
+    try:
+        if textfile:
+            write_to_textfile(str(textfile), registry)
+            return
+        server, _ = start_http_server(port, address, registry)
+    except OSError as error:
+        failure = f"write {textfile}" if textfile else f"listen on {address}:{port}"
+        raise BadInput(f"Can't {failure}: {error.strerror}. Name another.") from None
+    note(f"Serving http://{address}:{server.server_port}/metrics")
+    while True:
+        time.sleep(max(1, interval))
+        snapshot.take(_look(roots, depth, queued))
+
+
+def gc(
+    roots: Annotated[list[Path], Argument(metavar="ROOT...", help="Folders to search.")],
+    delete: Annotated[bool, Option("--delete", help="Without this, it only lists.")] = False,
+    older_than: Annotated[
+        float,
+        Option(parser=_seconds, metavar="TIME", show_default="7d", help="Since a run ended."),
+    ] = 7 * 86400,
+    depth: Depth = _DEPTH,
+) -> None:
+    """Reclaim the space of ended runs. Each keeps its results and its last checkpoint."""
+    from hpc_rl.cluster.appetite import amount
+    from hpc_rl.host.owner import Failed
+    from hpc_rl.monitor.finding import Search
+    from hpc_rl.monitor.reclaim import delete_litter, find_litter
+
+    search, total, complete = Search(_checked(roots, queued=False), depth), 0, True
+    for gap in search.gaps:
+        note(gap)
+    for path in dict.fromkeys(search.runs):
+        try:
+            litter = find_litter(path, older_than)
+            for name, size in litter.sizes.items():
+                result(f"{amount(size):>10}  {path / name}")
+            if delete and litter.sizes:
+                listed, litter = litter, delete_litter(path, litter, older_than)
+                if litter != listed:
+                    raise Failed("It was resumed meanwhile, or some files can't be deleted.")
+            total += sum(litter.sizes.values())
+        except Failed as error:
+            complete = False
+            note(f"{path} is passed over. {gist(str(error))}")
+    if delete:
+        note(f"Freed {amount(total)}.")
+    elif total:
+        note(f"Nothing was deleted. --delete frees these {amount(total)}.")
+    else:
+        note(f"No run that ended over {duration(older_than)} ago has space to spare.")
+    raise Exit(0 if complete else 1)
+
+
+def _checked(roots: list[Path] | None, queued: bool) -> list[Path]:
+    if not (roots or queued):
+        raise BadInput("Name a folder to search, such as runs, or add --queue.")
+    for root in roots or ():
+        if not os.path.isdir(root):
+            raise BadInput(f"{root} is not a folder. Name one that holds run directories.")
+    return roots or []
+
+
+def _look(roots: list[Path], depth: int, queued: bool) -> "Fleet":
+    from hpc_rl.monitor.fleet import Fleet
+
+    fleet = Fleet(roots, depth, queued)
+    for gap in fleet.gaps:
+        note(gap)
+    return fleet
+
+
+def _idles(run: "Summary", share: float) -> bool:
+    """Every run begins with a wait, so under an hour does not count."""
+    is_live = run.state in ("pending", "running")
+    return is_live and run.idle_gpu_hours >= max(1, share * run.gpu_hours)
+
+
+def _print_runs(found: list["Summary"], why: bool) -> None:
+    hours = [(run.gpu_hours, run.idle_gpu_hours, run.lost_gpu_hours) for run in found]
+    rows = [["USER", "STATE", "STEP", "REWARD", "LEFT", "GPUS", "GPU-H", "IDLE", "LOST", "RUN"]]
+    for run, own in zip(found, hours, strict=True):
+        left = "-" if run.time_left is None else duration(run.time_left)
+        figures = [f"{run.step}/{run.steps}", number(run.reward), left, f"{run.gpus:g}"]
+        figures += [f"{each:.1f}" for each in own]
+        shown = ["-"] * len(figures) if run.state == "unreadable" else figures
+        rows.append([run.user, run.state, *shown, run.path])
+    if len(found) > 1:
+        sums = [f"{sum(column):.1f}" for column in zip(*hours, strict=True)]
+        rows.append(["total", "", "", "", "", f"{sum(run.gpus for run in found):g}", *sums, ""])
+    result("\n".join(aligned(rows, numbers=range(2, 9))))
+    for run in found:
+        if why or run.state == "unreadable":
+            remarks = filter(None, map(gist, [run.reason, *run.warnings, run.advice]))
+            result("\n  ".join([f"\n{run.path}", *remarks]))

@@ -1,0 +1,70 @@
+"""The commands that draw a run, or send it to be drawn."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from hpc_rl.cli.arguments import RunOrJob
+from hpc_rl.cli.output import result
+from hpc_rl.errors import BadInput
+
+
+def top(
+    path: RunOrJob,
+    once: Annotated[bool, Option("--once", help="Print one screen, as into a file.")] = False,
+) -> None:
+    """Watch a run live. q leaves, and the run goes on."""
+    from hpc_rl.cli.screen import show
+    from hpc_rl.monitor.finding import open_run
+
+    show(open_run(path), once)
+
+
+def report(
+    path: RunOrJob,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Default: RUN/report.html.")
+    ] = None,
+) -> None:
+    """Write one HTML file with a run's curves, timeline and sample rollouts."""
+    from hpc_rl.fs.atomic import write_whole
+    from hpc_rl.monitor.finding import open_run
+    from hpc_rl.monitor.report.page import render
+
+    run = open_run(path)
+    target, page = output or run.report, render(run)
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"{target} is no name for a web page. End it with .html.")
+    try:
+        write_whole(target, page.encode())
+    except OSError as error:
+        raise BadInput(f"Can't write {target}: {error.strerror}. Name another with -o.") from None
+    result(target)
+
+
+def wandb(
+    path: RunOrJob,
+    project: Annotated[str | None, Option(help="Default: the job's wandb.project.")] = None,
+    entity: Annotated[str | None, Option(help="Default: the job's wandb.entity.")] = None,
+    offline: Annotated[bool, Option("--offline", help="Only write RUN/wandb/.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
+) -> None:
+    """Send a run's figures to Weights & Biases, from a host that has the internet."""
+    from hpc_rl.monitor.finding import open_run
+    from hpc_rl.monitor.wandb_upload import upload
+    from hpc_rl.roles.wandb_feed import check_wandb
+    from hpc_rl.spec.job import Wandb
+
+    run = open_run(path)
+    check_wandb()
+    own = run.state.read().job.wandb or Wandb()
+
+    def goes_on() -> bool:
+        if is_live := follow and not run.state.read().ending:
+            time.sleep(5)
+        return is_live
+
+    settings = Wandb(project=project or own.project, entity=entity or own.entity, offline=offline)
+    result(upload(run, settings, goes_on))

@@ -1,0 +1,143 @@
+"""Many users' runs at a glance. Slurm is asked once for all, and no run hides another."""
+
+import os
+import shutil
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+# The executors are imported here, since a run's owner may not be able to read them.
+from hpc_rl.cluster import allocation as allocation
+from hpc_rl.cluster.comments import runs_in_queue
+from hpc_rl.cluster.executor import SchedulerSilent
+from hpc_rl.cluster.gpus import gpus_of
+from hpc_rl.cluster.reconcile import Survey
+from hpc_rl.cluster.resources import replica_count
+from hpc_rl.cluster.slurm import WholeQueue
+from hpc_rl.fs.lines import last_lines
+from hpc_rl.host.owner import Failed, as_owner, name_of
+from hpc_rl.monitor.finding import Search
+from hpc_rl.monitor.status import RunState, Status, is_fresh, status_of, step_seconds
+from hpc_rl.monitor.wording import plain
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.state import State
+from hpc_rl.rundir.usage import Usage
+
+PATIENCE_SECONDS = 20
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    path: str = ""
+    user: str = ""
+    name: str = ""
+    state: RunState | Literal["unreadable"]
+    reason: str
+    warnings: list[str] = []
+    advice: str = ""
+    step: int = 0
+    steps: int = 0
+    reward: float | None = None
+    eval_reward: float | None = None
+    step_s: float | None = None
+    time_left: float | None = None
+    # While it runs: seconds since its last start, step or evaluation.
+    quiet_s: float | None = None
+    restarts: int = 0
+    replicas: int = 0
+    replicas_wanted: int = 0
+    # At this moment.
+    gpus: float = 0
+    idle_gpus: float = 0
+    # Over its life. The idle and the lost are parts of the used.
+    gpu_hours: float = 0
+    idle_gpu_hours: float = 0
+    lost_gpu_hours: float = 0
+
+
+class Fleet:
+    def __init__(self, roots: Sequence[Path], depth: int, queued: bool) -> None:
+        search = Search(roots, depth)
+        self.gaps, paths = search.gaps, set(search.runs)
+        try:
+            paths.update(
+                Path(os.path.realpath(each)) for each in (runs_in_queue() if queued else ())
+            )
+        except SchedulerSilent as error:
+            self.gaps.append(f"Slurm did not answer: {error}")
+        self.runs = _summaries(sorted(paths))
+
+
+def _summaries(paths: Sequence[Path]) -> dict[Path, Summary]:
+    queue = None
+    if paths and shutil.which("squeue"):
+        with suppress(SchedulerSilent):
+            queue = WholeQueue()
+    return {path: _read(path, queue) for path in paths}
+
+
+def _read(path: Path, queue: WholeQueue | None) -> Summary:
+    try:
+        found = as_owner(
+            path, lambda: _summary(RunDir.open(path), queue), Summary, PATIENCE_SECONDS
+        )
+    except Failed as error:
+        found = Summary(state="unreadable", reason=str(error))
+    user = ""
+    with suppress(OSError):
+        user = name_of(path.lstat().st_uid)
+    return replace(found, path=plain(path), user=user, name=found.name or plain(path.name))
+
+
+def _summary(run: RunDir, queue: WholeQueue | None) -> Summary:
+    state, usage = run.state.read(), run.usage.resolve() or Usage()
+    status = status_of(run, _survey(run, state, usage, queue))
+    is_metered = bool(status.trainer) and is_fresh(usage, state)
+    gpus, idle_gpus = (usage.gpus, usage.idle_gpus) if is_metered else _unmetered(state, status)
+    evaluations = last_lines(run.evaluations)
+    return Summary(
+        name=status.name,
+        state=status.state,
+        reason=status.reason,
+        warnings=status.warnings,
+        advice=status.advice,
+        step=status.step,
+        steps=status.steps,
+        reward=status.reward,
+        eval_reward=evaluations[-1].get("reward") if evaluations else None,
+        step_s=step_seconds(last_lines(run.metrics)) or None,
+        time_left=status.time_left,
+        quiet_s=max(0, time.time() - usage.progress_at) if status.trainer and usage.time else None,
+        restarts=max(0, usage.incarnation - 1),
+        replicas=len(status.replicas),
+        replicas_wanted=replica_count(state.job),
+        gpus=gpus,
+        idle_gpus=idle_gpus,
+        gpu_hours=usage.gpu_time.used / 3600,
+        idle_gpu_hours=usage.gpu_time.idle / 3600,
+        lost_gpu_hours=usage.gpu_time.lost / 3600,
+    )
+
+
+def _survey(run: RunDir, state: State, usage: Usage, queue: WholeQueue | None) -> Survey | None:
+    """None where the scheduler has to be asked what became of this run's jobs."""
+    if state.ending:
+        return Survey(state, {})
+    if state.job.cluster.executor == "slurm":
+        seen = queue.jobs_of(run, state) if queue else {}
+        return Survey(state, seen) if queue and seen.keys() >= state.jobs.keys() else None
+    is_elsewhere = state.origin.host != socket.gethostname()
+    return Survey(state, {}) if is_elsewhere and is_fresh(usage, state) else None
+
+
+def _unmetered(state: State, status: Status) -> tuple[float, float]:
+    """With no controller, the replicas can only wait."""
+    each, running = gpus_of(state), [job for job in status.jobs if job.state == "RUNNING"]
+    slots = [state.jobs[job.id] for job in running if job.id in state.jobs]
+    idle = each.replica * sum(len(slot.replicas) for slot in slots)
+    return idle + each.trainer * any(job.role == "trainer" for job in running), idle

@@ -1,0 +1,81 @@
+"""Runs as Prometheus metrics."""
+
+import time
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from hpc_rl.monitor.fleet import Fleet, Summary
+from hpc_rl.monitor.status import RunState
+from hpc_rl.monitor.wording import plain
+
+_LABELS = ["run", "name", "user"]
+# By name: the field of a summary, and its meaning.
+_GAUGES = {
+    "step": ("step", "The last step that was trained."),
+    "steps": ("steps", "The step at which the run ends."),
+    "reward": ("reward", "The last step's reward."),
+    "eval_reward": ("eval_reward", "The last evaluation's reward."),
+    "step_seconds": ("step_s", "The usual time from one step to the next, of late."),
+    "left_seconds": ("time_left", "Training time until the last step, at that pace."),
+    "quiet_seconds": ("quiet_s", "Time since a running run's last start, step or evaluation."),
+    "replicas": ("replicas", "The replicas that are connected."),
+    "replicas_wanted": ("replicas_wanted", "The replicas that the job asks for."),
+    "gpus": ("gpus", "The GPUs that the run holds."),
+    "idle_gpus": ("idle_gpus", "Those of them that wait for the run's other half."),
+}
+# Likewise, with a factor.
+_COUNTERS = {
+    "restarts": ("restarts", "Starts of the trainer after the first.", 1),
+    "gpu_seconds": ("gpu_hours", "GPU time that the run has held.", 3600),
+    "idle_gpu_seconds": ("idle_gpu_hours", "The part spent waiting for the other half.", 3600),
+    "lost_gpu_seconds": ("lost_gpu_hours", "The part spent on restarts and replays.", 3600),
+}
+
+
+class Snapshot(Collector):
+    """A scrape gets the last look, so no number of scrapes adds load to Slurm or the filesystem."""
+
+    def __init__(self) -> None:
+        self._metrics: list[Metric] = []
+
+    def take(self, fleet: Fleet) -> None:
+        self._metrics = list(_metrics(fleet))
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+def _metrics(fleet: Fleet) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "hpc_rl_look_timestamp_seconds", "When the runs were read.", time.time()
+    )
+    yield GaugeMetricFamily(
+        "hpc_rl_search_errors", "Folders or queues that could not be searched.", len(fleet.gaps)
+    )
+    runs = list(fleet.runs.values())
+    states = GaugeMetricFamily(
+        "hpc_rl_run_state", "1 for the state that the run is in.", labels=[*_LABELS, "state"]
+    )
+    for run in runs:
+        for state in (*get_args(RunState), "unreadable"):
+            states.add_metric([*_labels(run), state], run.state == state)
+    yield states
+    runs = [run for run in runs if run.state != "unreadable"]
+    for name, (field, meaning) in _GAUGES.items():
+        gauge = GaugeMetricFamily(f"hpc_rl_run_{name}", meaning, labels=_LABELS)
+        for run in runs:
+            if (value := getattr(run, field)) is not None:
+                gauge.add_metric(_labels(run), value)
+        yield gauge
+    for name, (field, meaning, factor) in _COUNTERS.items():
+        counter = CounterMetricFamily(f"hpc_rl_run_{name}", meaning, labels=_LABELS)
+        for run in runs:
+            counter.add_metric(_labels(run), getattr(run, field) * factor)
+        yield counter
+
+
+def _labels(run: Summary) -> list[str]:
+    return [run.path, plain(run.name)[:100], run.user]

@@ -1,0 +1,89 @@
+"""What an ended run no longer needs. It can still be resumed, exported and audited without."""
+
+import os
+import time
+from pathlib import Path
+
+from msgspec import Struct
+
+# The executors are imported here, since a run's owner may not be able to read them.
+from hpc_rl.cluster import allocation as allocation
+from hpc_rl.cluster import slurm as slurm
+from hpc_rl.cluster.executor import LIVE
+from hpc_rl.cluster.reconcile import Reconciler
+from hpc_rl.errors import RunError
+from hpc_rl.fs.atomic import listing, remove
+from hpc_rl.host.owner import as_owner
+from hpc_rl.monitor.fleet import PATIENCE_SECONDS
+from hpc_rl.rundir.checkpoints import damage
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.segments import read_tip
+
+# For checking and deleting terabytes.
+_DELETING_SECONDS = 6 * 3600
+
+
+class Litter(Struct, frozen=True):
+    # Bytes, by path within the run.
+    sizes: dict[str, int]
+
+
+def find_litter(path: Path, least_age: float) -> Litter:
+    """Raises Failed."""
+
+    def find() -> Litter:
+        run = RunDir.open(path)
+        spent = _litter(run, least_age)
+        return Litter({str(each.relative_to(run.path)): _size(each) for each in spent})
+
+    return as_owner(path, find, Litter, PATIENCE_SECONDS)
+
+
+def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
+    """Of what was listed, what still is litter. Returns what was deleted. Raises Failed."""
+
+    def delete() -> Litter:
+        run = RunDir.open(path)
+        kept = read_tip(run.journal).ledger.checkpoints
+        if len(kept) > 1 and (fault := damage(run.checkpoints / kept[-1].folder)):
+            raise RunError(f"Its last checkpoint is damaged, so all are kept: {fault}")
+        # It stops no role, but holds the lease that a resume needs, from the look to the deletion.
+        with Reconciler(run).stopping():
+            spent = _litter(run, least_age)
+            gone = {name: size for name, size in litter.sizes.items() if run.path / name in spent}
+            for name in gone:
+                remove(run.path / name)
+        return Litter({name: n for name, n in gone.items() if not os.path.lexists(run.path / name)})
+
+    return as_owner(path, delete, Litter, _DELETING_SECONDS)
+
+
+def _litter(run: RunDir, least_age: float) -> list[Path]:
+    """A run whose jobs have all died has no ending, and cron may be about to revive it."""
+    usage = run.usage.resolve()
+    last_life = usage.time if usage else run.job_file.stat().st_mtime
+    if not run.state.read().ending or time.time() - last_life < least_age:
+        return []
+    if not (spent := _spent(run)):
+        return []
+    return [] if any(job.phase in LIVE for job in Reconciler(run).look().seen.values()) else spent
+
+
+def _spent(run: RunDir) -> list[Path]:
+    ledger, spent = read_tip(run.journal).ledger, []
+    present = listing(run.checkpoints)
+    if ledger.checkpoints and (last := ledger.checkpoints[-1].folder) in present:
+        # A later one than the journal knows of would mean that the journal is damaged.
+        spent += [run.checkpoints / name for name in present if name < last]
+    if not ledger.evaluations:
+        spent += [run.weights / name for name in listing(run.weights)]
+    for folder in (run.checkpoints, run.exports, run.best):
+        spent += folder.glob(".step-*")
+    spent += run.path.glob(f".{run.final.name}.*")
+    return [each for each in spent if not (each.is_symlink() or each.parent.is_symlink())]
+
+
+def _size(path: Path) -> int:
+    """A file that final/ or best/ links to as well frees nothing."""
+    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return sum(found.st_size for found in map(Path.lstat, files) if found.st_nlink == 1)

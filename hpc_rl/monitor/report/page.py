@@ -1,0 +1,124 @@
+"""The report's page. All text passes through `_shown`, and is then escaped."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from hpc_rl.errors import RunError
+from hpc_rl.fs.lines import every_line
+from hpc_rl.monitor.report.charts import Chart, Curve, chart, curves_of
+from hpc_rl.monitor.report.timeline import Timeline
+from hpc_rl.monitor.rollouts import Rollout, Rollouts
+from hpc_rl.monitor.status import status_of
+from hpc_rl.monitor.tables import shares
+from hpc_rl.monitor.wording import NEWS, duration, gist, number, plain, told, turns_of
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.usage import Usage
+
+# After the reward, these are in view. All other figures are folded away.
+_CHIEF = {
+    "Staleness, in versions": ("staleness_max",),
+    "Seconds a step": ("train_s", "wait_s", "publish_s"),
+    "Loss": ("loss",),
+    "Entropy": ("entropy",),
+    "Gradient norm": ("grad_norm",),
+    "Response length": ("response_length",),
+    "Episodes": ("episodes",),
+}
+_REWARD_SERIES = 6
+_GROUPS_A_STEP = 2
+_TEXT_CHARACTERS = 6000
+_EVENTS = 200
+
+
+def render(run: RunDir) -> str:
+    status, usage = status_of(run), run.usage.resolve() or Usage()
+    curves, scores = curves_of(every_line(run.metrics)), curves_of(every_line(run.evaluations))
+    restarts = [
+        event["step"] + event["replay"] for event in _events(run) if event["event"] == "resumed"
+    ]
+    notable = (e for e in _events(run) if e["event"] in (*NEWS, "started", "stopping", "completed"))
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_shown,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        duration=duration, number=number, clock=_clock, cut=_cut, gist=gist, told=told
+    )
+    groups, unreadable = _samples(run)
+    return environment.get_template("page.html").render(
+        status=status,
+        job=run.state.read().job,
+        path=run.path,
+        now=time.time(),
+        usage=usage,
+        scores=scores.get("reward"),
+        timeline=Timeline(_events(run), usage.time),
+        events=deque(notable, _EVENTS),
+        groups=groups,
+        unreadable=unreadable,
+        shares=shares,
+        turns_of=turns_of,
+        **_charts(curves, scores, max(1, status.step), restarts),
+    )
+
+
+def _events(run: RunDir) -> Iterator[dict[str, Any]]:
+    return (line for line in every_line(run.events) if {"time", "event"} <= line.keys())
+
+
+def _charts(
+    curves: dict[str, Curve], scores: dict[str, Curve], last: int, restarts: list[int]
+) -> dict[str, list[Chart]]:
+    """Each figure is drawn once, where there is room."""
+    curves.pop("time", None)
+    curves |= {f"eval/{name}": curve for name, curve in scores.items() if name != "count"}
+    # A live run has gone on since its status was taken.
+    last = max([last, *(curve.steps[-1] for curve in curves.values())])
+
+    def take(title: str, names: tuple[str, ...]) -> list[Chart]:
+        found = {name: curves.pop(name) for name in names if name in curves}
+        return [chart(title, found, last, restarts)] if found else []
+
+    parts = [n for n in curves if n.startswith("reward/") or n.endswith("/reward")]
+    rewards = dict.fromkeys(["reward", "eval/reward", *parts])
+    return {
+        "reward": take("Reward", tuple(rewards)[:_REWARD_SERIES]),
+        "chief": [each for title, names in _CHIEF.items() for each in take(title, names)],
+        "others": [each for name in sorted(curves) for each in take(name, (name,))],
+    }
+
+
+def _samples(run: RunDir) -> tuple[list[list[Rollout]], str]:
+    """Of each group, the best and the worst. And what kept them from being read."""
+    try:
+        groups = Rollouts(run).samples(_GROUPS_A_STEP)
+    except RunError as error:
+        return [], str(error)
+    ranked = (sorted(group, key=lambda each: -(each["reward"] or 0)) for group in groups)
+    return [group[:1] + group[1:][-1:] for group in ranked], ""
+
+
+def _shown(value: object) -> object:
+    return value if isinstance(value, Markup) else plain(value)
+
+
+def _cut(value: object) -> str:
+    """The answer is mostly at the end, so the middle goes."""
+    text, half = str(value), _TEXT_CHARACTERS // 2
+    if len(text) <= _TEXT_CHARACTERS:
+        return text
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters are left out]\n{text[-half:]}"
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
