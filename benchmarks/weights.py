@@ -1,6 +1,6 @@
 """What each way of moving weights costs the arithmetic job, beside saving and reloading plainly.
 
-Usage: python -m benchmarks.weights FOLDER [--sglang PYTHON] [key=value ...]
+Usage: python -m benchmarks.weights FOLDER [--sglang PYTHON] [--via WAY] [key=value ...]
 """
 
 import argparse
@@ -58,6 +58,7 @@ def main():
     parser.add_argument(
         "--sglang", metavar="PYTHON", help="serve with SGLang, not the torch engine"
     )
+    parser.add_argument("--via", action="append", choices=WAYS, help="only this way")
     parser.add_argument("settings", nargs="*")
     options = parser.parse_intermixed_args()
     options.folder.mkdir(parents=True)
@@ -69,7 +70,7 @@ def main():
     print("| way | bytes a step | of whole | trainer's stall | of plain | replica's pause | gap |")
     print("|---|---|---|---|---|---|---|")
     print(f"| plain | {size / 1e6:.0f} MB | | {saving + loading:.3f} s | | {loading:.3f} s | |")
-    for way in WAYS:
+    for way in options.via or WAYS:
         lines = train(options.folder.absolute() / way, [*settings, f"weights.via={way}"])
         # A line has the bytes and the pause of the version before, and version 0 is always whole.
         moved, stall, pause = (

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -22,6 +22,12 @@ def listing(folder: Path) -> list[str]:
 
 def is_listed(path: Path) -> bool:
     return path.name in listing(path.parent)
+
+
+def make_folder(path: Path) -> None:
+    """Not `exist_ok`, which looks the folder up: NFS may remember that it was missing."""
+    with suppress(FileExistsError):
+        path.mkdir(parents=True)
 
 
 def sync(path: Path) -> None:

@@ -20,7 +20,7 @@ from hpc_rl.lm.merging import locate
 from hpc_rl.lm.minibatches import dealt, token_weights
 from hpc_rl.lm.networks import load_frozen, load_trainable
 from hpc_rl.lm.packing import Example, Layout, example_of, packed, padded
-from hpc_rl.lm.pieces import files_of, pieces_of, recipes_of
+from hpc_rl.lm.pieces import INSEPARABLE, files_of, pieces_of, recipes_of
 from hpc_rl.lm.sample import NO_VERSION, decode_group
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.records import Probe
@@ -169,7 +169,8 @@ class LanguageObjective(Objective[MicroBatch]):
         if not self._adapter:
             return None
         layers = self._adapter.layers
-        can_merge = len(locate(self._model, layers)) == len(layers)
+        fused = {layer.rpartition(".")[2] for layer in layers}.intersection(INSEPARABLE)
+        can_merge = len(fused) != 1 and len(locate(self._model, layers)) == len(layers)
         return self._adapter.export() if can_merge else None
 
     def probe(self) -> Probe:

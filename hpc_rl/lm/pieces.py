@@ -22,6 +22,8 @@ _UNCHANGED_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
     *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
 )
+# SGLang fuses these, and drops either without a word unless one update brings both.
+INSEPARABLE = ("q_a_proj", "kv_a_proj_with_mqa")
 
 
 class Recipe(NamedTuple):
@@ -53,7 +55,8 @@ def pieces_of(network: Any, recipes: Mapping[str, Recipe]) -> list[Piece]:
     together: dict[str, dict[str, Recipe]] = {}
     for name, recipe in recipes.items():
         # Some models publish several as one, such as an attention layer's projections.
-        key = name if stands_alone(name) else name.rsplit(".", 2)[0]
+        is_alone = stands_alone(name) and not any(f".{part}." in name for part in INSEPARABLE)
+        key = name if is_alone else name.rsplit(".", 2)[0]
         together.setdefault(key, {})[name] = recipe
     return [
         Piece([s for each in some.values() for s in each.sources], partial(_convert, rename, some))

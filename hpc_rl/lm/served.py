@@ -24,8 +24,7 @@ class ServedWeights:
         self._model = Path(inputs.model)
         self._maker = GroupMaker(_with_server_options(job, inputs), self._model, index)
         self._version = 0
-        if job.weights.via == "broadcast":
-            agree_on_nccl(job.cluster)
+        agree_on_nccl(job)
 
     @property
     def engine(self) -> Engine:
@@ -89,16 +88,20 @@ class ServedWeights:
 
 def _with_server_options(job: Job, inputs: Inputs) -> Job:
     """Those that follow from how its weights will come. The job's own win."""
-    own, options = server_options(job.rollout), {}
+    own, lora = server_options(job.rollout), bool(job.trainer.lora)
+    options: dict[str, object] = {}
     if takes_turns(job):
         import torch
 
         on_gpu = bool(torch.cuda.device_count())
         options["enable-memory-saver"] = on_gpu
         # An adapter brings only the weights that it changes.
-        options["enable-weights-cpu-backup"] = on_gpu and bool(job.trainer.lora)
-    rollout = replace(job.rollout, server_args=options | own)
-    if inputs.train_items and not (job.trainer.lora or rollout.servers or "quantization" in own):
-        # It starts sooner with random weights, and the probe shows any that an update leaves.
-        rollout = replace(rollout, server_args={"load-format": "dummy"} | rollout.server_args)
-    return replace(job, rollout=rollout)
+        options["enable-weights-cpu-backup"] = on_gpu and lora
+    if inputs.train_items and not job.rollout.servers:
+        if "schedule-policy" not in own:
+            # So that the probe need not queue behind the rollouts.
+            options |= {"enable-priority-scheduling": True, "default-priority-value": 0}
+        if not (lora or "quantization" in own):
+            # It starts sooner with random weights, and the probe shows any that an update leaves.
+            options["load-format"] = "dummy"
+    return replace(job, rollout=replace(job.rollout, server_args=options | own))

@@ -1,7 +1,7 @@
 """What publishing will ask of the shared filesystem, and which way would ask less."""
 
 from hpc_rl.cluster.appetite import amount
-from hpc_rl.cluster.resources import rollout_nodes
+from hpc_rl.cluster.resources import replica_nodes, rollout_nodes
 from hpc_rl.spec.job import Job
 
 # What a parallel filesystem delivers in a few seconds without its other users noticing.
@@ -14,7 +14,9 @@ def traffic(job: Job, parameters: int) -> tuple[str, str]:
     """An estimate, and advice if there is any."""
     precision = "float32" if job.trainer.precision == "float32" else "bfloat16"
     size, nodes = parameters * (4 if precision == "float32" else 2), rollout_nodes(job)
-    is_sparse = precision == "bfloat16" and job.trainer.lr <= _SPARSE_LR
+    # Otherwise a replica's copy is on the shared filesystem, and is written anew for each delta.
+    has_own_disk = replica_nodes(job) == 1 and not job.rollout.servers
+    is_sparse = has_own_disk and precision == "bfloat16" and job.trainer.lr <= _SPARSE_LR
     whole = f"The weights are {amount(size)} in {precision}"
     reading = f"{nodes} node(s) read {amount(size * nodes)} from the shared filesystem each step"
     if job.trainer.lora:

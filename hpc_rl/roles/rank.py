@@ -88,8 +88,7 @@ def joined(
 
     job, resources = state.job, ExitStack()
     link = resources.enter_context(closing(_connect(run, state, place, controller)))
-    if job.weights.via == "broadcast":
-        agree_on_nccl(job.cluster)
+    agree_on_nccl(job)
     ranks, briefing = _meet(link, state, place)
     resources.callback(ranks.close)
     torch.manual_seed(job.seed)
@@ -133,8 +132,6 @@ def _meet(link: Link, state: State, place: Place) -> tuple["Ranks", Briefing]:
     # Left alone, gloo goes by the host's name, which may resolve to loopback.
     interface = addresses.interface_of(link.own_address if remote else host)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    if state.job.cluster.interface:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", state.job.cluster.interface)
     store = dist.TCPStore(  # type: ignore[attr-defined]
         host,
         briefing.store_port,

@@ -12,6 +12,8 @@ class Broadcasts:
     def __init__(self, roster: Roster, ranks_each: int) -> None:
         self._roster = roster
         self._ranks_each = ranks_each
+        # Of the broadcasts before the last, how many in a row failed.
+        self._failures = 0
         self._last: tuple[object, str, Meeting] | None = None
 
     @property
@@ -20,12 +22,18 @@ class Broadcasts:
         loading = (replica.loading for replica in self._roster.replicas.values())
         return not any(weights and weights.form == "broadcast" for weights in loading)
 
+    @property
+    def failures(self) -> int:
+        """How many in a row have failed, up to the last."""
+        return self._failures + 1 if self._last and self._last[1] in self._roster.damaged else 0
+
     def call(self, members: list[Replica], weights: Weights, venue: Venue) -> Meeting | None:
         if not members:
             return None
         members = sorted(members, key=lambda replica: replica.index)
         company = venue.port, [(replica.index, replica.boot) for replica in members]
-        if self._last and self._last[0] == company and self._last[1] not in self._roster.damaged:
+        self._failures = self.failures
+        if self._last and self._last[0] == company and not self._failures:
             meeting = self._last[2]
         else:
             on_gpus = {venue.device, *(replica.device for replica in members)} == {"cuda"}

@@ -119,6 +119,14 @@ class Desk:
         is_theirs = schedule.takes_turns(self._state.job) and not self._dispatcher.trainers_turn
         return not (is_theirs and self._ledger.evaluations)
 
+    async def give_the_gpus_back(self) -> None:
+        """Only once the trainer waits, since a checkpoint needs their memory too."""
+        if self._dispatcher.trainers_turn:
+            await self.publishing.finish()
+            # A replay has no use for the replicas.
+            self._dispatcher.trainers_turn = not self._dispatcher.serving
+            self._controller.stir()
+
     async def _take_the_gpus(self) -> None:
         await self.publishing.finish()
         self.activity, self._dispatcher.trainers_turn = "waiting for the engines' memory", True
@@ -129,6 +137,7 @@ class Desk:
         )
 
     async def _wait(self, what: str, ready: Callable[[], object], patience: float | None) -> None:
+        await self.give_the_gpus_back()
         self.activity, self.waiting = what, True
         await self._controller.wait_until(ready, patience)
         self.waiting, self.waited_until = False, time.monotonic()

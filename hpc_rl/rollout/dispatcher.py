@@ -55,7 +55,7 @@ class Dispatcher(Roster):
     def publish(self, weights: Weights) -> None:
         oldest = weights.version - self._window.max_staleness
         self._journal.append(records.Published(weights, oldest))
-        self.serving, self.broadcasting, self.trainers_turn = weights, False, False
+        self.serving, self.broadcasting = weights, False
 
     def batch_for(self, step: int) -> list[Finished] | None:
         """The journal's batch for a step that is replayed, or else a new one if there can be."""

@@ -32,14 +32,17 @@ _MISSES_IN_A_ROW = 5
 class Loader:
     """For one actor's life."""
 
-    def __init__(self, run: RunDir, job: Job) -> None:
+    def __init__(self, run: RunDir, job: Job, index: int) -> None:
         self.held: Weights | None = None
         # Not from when new weights begin to serve until they have passed their check.
         self.trusted = asyncio.Event()
         self._run = run
         self._job = job
+        self._index = index
         self._copies: Copies | None = None
         self._misses = 0
+        self._outages = 0.0
+        self._outage_began: float | None = None
         # The publication that the engine is known to have.
         self._inside: str | None = STARTING_MODEL
 
@@ -64,6 +67,11 @@ class Loader:
             await actor.sleep()
         return messages.Holding(self.held, fault=fault)
 
+    def unserved_seconds(self) -> float:
+        """For how long in all it has been between a broadcast and serving it."""
+        began = self._outage_began
+        return self._outages + (time.monotonic() - began if began else 0)
+
     def close(self) -> None:
         if self._copies:
             self._copies.close()
@@ -84,6 +92,7 @@ class Loader:
         if engine and weights.probe:
             await engine.verify(weights)
         self.held, self._inside, self._misses = weights, weights.folder, 0
+        self._outages, self._outage_began = self.unserved_seconds(), None
         self.trusted.set()
         return messages.Holding(weights, pause_s=engine.take_pause() if engine else None)
 
@@ -97,6 +106,7 @@ class Loader:
         if not buckets:
             return messages.Holding(self.held)
         self.held = self._inside = None
+        self._outage_began = self._outage_began or time.monotonic()
         await actor.receive(seat, order.weights.version)
         return messages.Holding(None, received=order.weights.folder)
 
@@ -115,7 +125,7 @@ class Loader:
         job, published, label = self._job, self._run.weights, self._run.state.read().label
         if job.rollout.servers or replica_nodes(job) > 1:
             # Other hosts open the files too.
-            return Copies(published, published, label, private=False)
+            return Copies(published, published / f"copies-{self._index}", label, private=False)
         scratch = os.path.expanduser(os.path.expandvars(job.weights.scratch or ""))
         return Copies(
             published, Path(scratch or tempfile.gettempdir()).absolute(), label, private=True

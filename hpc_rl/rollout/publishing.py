@@ -14,6 +14,8 @@ from hpc_rl.weights import disk
 # A new node reads a whole version and every delta since. Past this many, or once they are as
 # large as it is, the newest version is written whole as well, and the older files can go.
 _LONGEST_CHAIN = 64
+# In versions.
+_LONGEST_AVOIDANCE = 64
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Publishing:
         self._broadcasts = Broadcasts(self._dispatcher, parse_backend(job.rollout.backend).tp)
         self._serial = 0
         self._whole_wanted = False
+        # After how many failed broadcasts none is tried, and until which version.
+        self._avoidance = 0, 0
         # The sizes of the last whole version and of the deltas since.
         self._chain: list[int] = []
 
@@ -59,8 +63,10 @@ class Publishing:
         if lacks_base or (offer.again and self._needs_whole()):
             form = "whole"
         if form == "broadcast":
-            assert offer.venue
             await controller.wait_until(lambda: self._broadcasts.settled, self._timeout)
+            form = "whole" if self._avoids_broadcast(offer.version) else form
+        if form == "broadcast":
+            assert offer.venue
             members = dispatcher.left_behind() if offer.again else dispatcher.listeners()
             weights = Weights(offer.version, "", folder, form)
             meeting = self._broadcasts.call(members, weights, offer.venue)
@@ -113,6 +119,15 @@ class Publishing:
         await controller.commit()
         archive = controller.archive
         await asyncio.to_thread(lambda: archive.delete(archive.spent_weights(weights, in_use)))
+
+    def _avoids_broadcast(self, version: int) -> bool:
+        """One member that can't be reached fails them all. The disk then keeps the run going."""
+        failures, (judged, until) = self._broadcasts.failures, self._avoidance
+        if failures > 1 and failures != judged:
+            until = version + min(2**failures, _LONGEST_AVOIDANCE)
+            self._controller.event("broadcast_avoided", failures=failures, until=until)
+        self._avoidance = failures, until
+        return version < until
 
     def _is_damaged(self) -> bool:
         serving = self._dispatcher.serving

@@ -124,6 +124,7 @@ class RankServer:
                     return [n for n in makers if dispatcher.holds_newest(dispatcher.replicas[n])]
 
                 await self._desk.publishing.finish()
+                await self._desk.give_the_gpus_back()
                 await controller.wait_until(lambda: len(healthy()) >= count, timeout)
                 untold, dispatcher.untold = dispatcher.untold, []
                 return requests.Roll(healthy(), untold, dict(dispatcher.recreated))

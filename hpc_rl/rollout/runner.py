@@ -6,6 +6,7 @@ import secrets
 import time
 import traceback
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from hpc_rl.errors import BadInput, RunError
@@ -36,6 +37,7 @@ class Runner:
         build_actor: Callable[[], Actor],
         run: RunDir,
         job: Job,
+        index: int,
         report: Callable[[messages.FromReplica, bytes], None],
     ) -> None:
         self.boot = secrets.token_hex(8)
@@ -44,13 +46,13 @@ class Runner:
         self.device: str | None = None
         self.attempts: dict[Task, asyncio.Task[None]] = {}
         self._build_actor = build_actor
-        self._run = run
+        self._new_loader = partial(Loader, run, job, index)
         self._job = job
         self._settings = job.rollout
         self._silence_limit = job.cluster.silence_limit
         self._report = report
         self._actor: Actor | None = None
-        self._loader = Loader(run, job)
+        self._loader = self._new_loader()
         self._orders: asyncio.Queue[tuple[messages.Order, str] | Exception] = asyncio.Queue()
         self._breaks = 0
 
@@ -106,7 +108,7 @@ class Runner:
             self.device = actor.device
             self._report(messages.Ready(actor.device), b"")
         while not isinstance(order := await self._orders.get(), Exception):
-            # The probe may have to queue behind the rollouts.
+            # Without priorities in its server, the probe queues behind the rollouts.
             queueing = self._settings.timeout if self.attempts and order[0].weights.probe else 0
             limit = _LOAD_LIMIT * self._silence_limit + queueing
             holding = await _within(limit, "Loading weights", self._loader.obey(actor, *order))
@@ -118,9 +120,8 @@ class Runner:
         data, began = b"", time.monotonic()
         outcome: messages.FromReplica
         try:
-            group = await _within(
-                self._settings.timeout, "The rollout", interruptible(actor.run(task))
-            )
+            work, excused = interruptible(actor.run(task)), self._loader.unserved_seconds
+            group = await _within(self._settings.timeout, "The rollout", work, excused)
             data, seconds = group.data, time.monotonic() - began
             outcome = messages.Done(task, group.version, group.cost, group.stats, seconds)
             self._breaks = 0
@@ -146,7 +147,7 @@ class Runner:
 
     async def _close_actor(self) -> None:
         actor, self._actor = self._actor, None
-        loader, self._loader = self._loader, Loader(self._run, self._job)
+        loader, self._loader = self._loader, self._new_loader()
         self.keep_only(())
         if actor:
             await asyncio.wait([asyncio.create_task(actor.close())], timeout=self._silence_limit)
@@ -157,11 +158,17 @@ class TimedOut(Exception):
     pass
 
 
-async def _within(limit: float, what: str, work: Any) -> Any:
-    """Unlike `asyncio.timeout`, this doesn't wait for code that swallows its cancellation."""
-    running = asyncio.create_task(work)
+async def _within(limit: float, what: str, work: Any, excused: Callable[[], float] = float) -> Any:
+    """Unlike `asyncio.timeout`, this doesn't wait for code that swallows its cancellation.
+
+    By as much as `excused` rises meanwhile, the limit is put off.
+    """
+    running, left = asyncio.create_task(work), limit
     try:
-        await asyncio.wait([running], timeout=limit)
+        while left and not running.done():
+            before = excused()
+            await asyncio.wait([running], timeout=left)
+            left = excused() - before
     finally:
         running.cancel()
     if not running.done():

@@ -27,7 +27,7 @@ class Worker:
         self, run: RunDir, job: Job, index: int, job_id: str, build_actor: Callable[[], Actor]
     ) -> None:
         self._silence_limit = job.cluster.silence_limit
-        self.runner = Runner(build_actor, run, job, self._report)
+        self.runner = Runner(build_actor, run, job, index, self._report)
         self.connected = False
         # Set when the controller has no more use for this replica.
         self.dismissed = asyncio.Event()

@@ -4,38 +4,42 @@ import asyncio
 import secrets
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import torch
 from msgspec.structs import replace
-from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.pieces import Recipe, pieces_of, recipes_of
 from hpc_rl.rollout.broadcasts import Broadcasts
 from hpc_rl.rollout.roster import Replica
 from hpc_rl.rundir.records import Weights
 from hpc_rl.serving.pool import Pool
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
-from hpc_rl.weights.buckets import Bucket, gathered, plan
+from hpc_rl.weights.buckets import Bucket, gathered, plan, whole_shape
 from hpc_rl.weights.disk import seal_of
-from hpc_rl.weights.export import Export, Piece
+from hpc_rl.weights.export import Export
 from hpc_rl.weights.meeting import agree_on_nccl
 from hpc_rl.weights.sender import Sender
 
 
 class Broadcaster:
-    """Its coroutines belong on the pool's thread."""
+    """Its coroutines belong on the pool's thread, and the rest on the script's, for its GPU."""
 
     def __init__(self, pool: Pool) -> None:
-        job = self._job = pool.run.state.read().job
+        state = pool.run.state.read()
+        job = self._job = state.job
         _check_can_broadcast(job)
-        agree_on_nccl(job.cluster)
+        agree_on_nccl(job)
         on_gpu = job.weights.via == "broadcast" and torch.cuda.is_available()
         device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
+        with torch.device("meta"):
+            config = AutoConfig.from_pretrained(str(state.inputs.model))
+            self._network = AutoModelForCausalLM.from_config(config)
         self._pool = pool
         self._backlog = pool.backlog
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="broadcast")
@@ -46,20 +50,17 @@ class Broadcaster:
         pool.spawn(self._keep_all_current())
 
     def copy_of(self, model: Any) -> list[Bucket]:
-        """Of a `transformers` model, or of tensors under their published names."""
-        if isinstance(model, torch.nn.Module):
-            from hpc_rl.lm.pieces import pieces_of, recipes_of
-
-            live = pieces_of(model, recipes_of(model))
-        elif model and isinstance(model, Mapping) and all(map(torch.is_tensor, model.values())):
-            live = [Piece([tensor], partial(_named, name)) for name, tensor in model.items()]
-        else:
-            raise BadInput("Give a transformers model, or a mapping of names to tensors.")
-        pieces = []
-        for piece in live:
-            with gathered(piece.sources) as values:
-                pieces.append(piece._replace(sources=[v.to("cpu", copy=True) for v in values]))
-        return plan(Export(pieces, {}), self._job.weights.bucket_size)
+        """Of a `transformers` model or its state dict, which must be the job's, and whole."""
+        given = model.state_dict(keep_vars=True) if isinstance(model, torch.nn.Module) else model
+        if not isinstance(given, Mapping):
+            raise BadInput("Give a transformers model, or its state_dict().")
+        recipes = {}
+        for name, ([like], _) in recipes_of(self._network).items():
+            if not torch.is_tensor(given.get(name)) or whole_shape(given[name]) != like.shape:
+                raise BadInput(f"The job's model needs {name}, of shape {list(like.shape)}.")
+            with gathered([given[name]]) as (value,):
+                recipes[name] = Recipe([value.to("cpu", copy=True)])
+        return plan(Export(pieces_of(self._network, recipes), {}), self._job.weights.bucket_size)
 
     async def meet(self) -> bool:
         """Whether the group has formed."""
@@ -108,10 +109,6 @@ class Broadcaster:
             self._backlog.broadcasting = False
             self._pool.stir()
         return replace(weights, checksum=seal, seal=seal)
-
-
-def _named(name: str, value: Tensor) -> dict[str, Tensor]:
-    return {name: value}
 
 
 def _check_can_broadcast(job: Job) -> None:

@@ -226,14 +226,14 @@ class RolloutController:
 
     async def init_weights_update_group(self) -> None:
         """Form the group for broadcasts now. An update would, and does whenever replicas change."""
-        pool, broadcaster = self._require_pool(), await asyncio.to_thread(self._require_broadcaster)
+        pool, broadcaster = self._require_pool(), self._require_broadcaster()
         if not await asyncio.wrap_future(pool.spawn(broadcaster.meet())):
             raise RunError(f"Not all replicas joined the group. See `hpc-rl logs {self.path}`.")
 
     async def update_weights_from_distributed(self, model: Any, version: int | None = None) -> None:
-        """Broadcast a `transformers` model, or tensors by name. Otherwise as from the disk."""
-        pool, broadcaster = self._require_pool(), await asyncio.to_thread(self._require_broadcaster)
-        buckets, old = await asyncio.to_thread(broadcaster.copy_of, model), self._backlog.serving
+        """Broadcast a `transformers` model, or its state dict. Otherwise as from the disk."""
+        pool, broadcaster = self._require_pool(), self._require_broadcaster()
+        buckets, old = broadcaster.copy_of(model), self._backlog.serving
         assert old
         version = self.get_version() + 1 if version is None else version
         await asyncio.wrap_future(pool.spawn(broadcaster.send(buckets, version)))

@@ -10,6 +10,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing
 from hpc_rl.rollout.link import Link
 from hpc_rl.rollout.requests import Briefing, Conclude, Outcome, Report, Save, Stop, Sum, Verdict
+from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import Figures
@@ -42,6 +43,7 @@ class Loop:
         )
         self.outcome: Outcome = "go on"
         self._link = link
+        self._shares_gpus = takes_turns(job)
         self._evaluators = job.eval.replicas
         self._last_journalled = briefing.batched
         self._callbacks = callbacks
@@ -128,6 +130,8 @@ class Loop:
         for result in verdict.evaluated:
             self._fire("on_evaluation", step=result.step, figures=result.figures)
         self._announce_recreated(verdict.recreated)
+        if self._shares_gpus:
+            self.learner.release_memory()
         match verdict.outcome:
             case "go on" if verdict.republish:
                 self._weights.publish(again=True)

@@ -57,17 +57,16 @@ class Publisher:
         if self._learner.step < self._first_step:
             return
         self._wait()
-        probe = None if again else self._learner.objective.probe()
         venue = self._sender.venue() if self._sender else None
         offer = Offer(self._learner.step, self._form, again, self._ranks.size, venue)
         commission = self._link.ask(offer, Commission)
         errand = (
             self._send(commission) if commission.form == "broadcast" else self._take(commission)
         )
-        if self._job.cluster.layout == "colocated":
-            self._learner.release_memory()
-        if errand:
-            self._delivery = self._courier.submit(self._deliver, errand, probe)
+        sent = self._courier.submit(errand) if errand else None
+        probe = None if again else self._learner.objective.probe()
+        if sent:
+            self._delivery = self._courier.submit(self._deliver, sent, probe)
 
     def close(self) -> None:
         self._courier.submit(self._hang_up)
@@ -77,12 +76,15 @@ class Publisher:
         if self._delivery:
             self._delivery.result()
 
-    def _writer_of(self, export: Export) -> Writer:
-        return Writer(export, self._job.weights.bucket_size, self._ranks.rank, self._ranks.size)
+    def _writer_of(self, export: Export, *, lasting: bool = True) -> Writer:
+        ranks, size = self._ranks, self._job.weights.bucket_size
+        # torch never gives pinned memory back.
+        pinned = lasting and ranks.device.type == "cuda"
+        return Writer(export, size, ranks.rank, ranks.size, pinned=pinned)
 
     def _take(self, commission: Commission) -> Errand:
         is_usual = commission.form == self._form or self._form == "delta"
-        writer = self._writer if self._writer and is_usual else self._writer_of(self._whole)
+        writer = (self._writer if is_usual else None) or self._writer_of(self._whole, lasting=False)
         writer.take(as_delta=commission.form == "delta")
         return partial(writer.write, self._root / commission.folder)
 
@@ -93,11 +95,11 @@ class Publisher:
             bucket.visit(gathered, None)
         return None
 
-    def _deliver(self, errand: Errand, probe: Probe | None) -> None:
+    def _deliver(self, sent: Future[Sent], probe: Probe | None) -> None:
         """A failure goes to the controller too: the trainer may be waiting for a batch."""
         news: Delivered | Undelivered
         try:
-            news = Delivered(*errand(), probe)
+            news = Delivered(*sent.result(), probe)
         except Exception as error:
             news = Undelivered(describe(error))
         self._couriers_link = self._couriers_link or self._link.sibling()

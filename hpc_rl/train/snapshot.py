@@ -6,7 +6,7 @@ learner-00000.safetensors    tensors named `<part>/<parameter>` and `buffer/<nam
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hpc_rl.errors import RunError
+from hpc_rl.fs.atomic import make_folder
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.buckets import Gather, whole_shape
 
@@ -55,9 +56,7 @@ def save(
     folder: Path, objective: nn.Module, optimizer: "Optimizer", step: int, ranks: Ranks
 ) -> list[Path]:
     """A collective. Returns the files that this rank wrote."""
-    # Not exist_ok: it looks the folder up, and NFS may remember that it was missing.
-    with suppress(FileExistsError):
-        folder.mkdir(parents=True)
+    make_folder(folder)
     shards = _into_shards(_slots(objective, optimizer))
     names = [f"learner-{number:05}.safetensors" for number in range(len(shards))]
     written = []

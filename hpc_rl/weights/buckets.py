@@ -1,7 +1,7 @@
 """An export, cut into buckets. One bucket is one file, or one message of a broadcast."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from hpc_rl.fs.atomic import make_folder
 from hpc_rl.weights.export import Export, Piece
 from hpc_rl.weights.layout import Entry, header, spans
 
@@ -111,9 +112,7 @@ def unpacked(entries: Sequence[Entry], payload: Tensor) -> dict[str, Tensor]:
 
 
 def write_file(path: Path, *parts: bytes | memoryview) -> None:
-    # Not exist_ok: it looks the folder up, and NFS may remember that it was missing.
-    with suppress(FileExistsError):
-        path.parent.mkdir(parents=True)
+    make_folder(path.parent)
     with path.open("wb") as file:
         file.writelines(parts)
 

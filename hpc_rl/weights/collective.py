@@ -43,10 +43,14 @@ class Group:
             else:
                 self._backend = _gloo(store, rank, meeting.size, timeout, interface)
 
+    def is_for(self, meeting: Meeting) -> bool:
+        return bool(self._backend) and meeting == self.meeting
+
     def broadcast(self, payload: Tensor) -> None:
         """Rank 0's bytes, into every other's tensor. It returns when they have moved."""
         with self._guarded(), torch.cuda.stream(self._stream):
-            self._backend.broadcast([payload]).wait()
+            if self._backend:
+                self._backend.broadcast([payload]).wait()
             if self._stream:
                 self._stream.synchronize()
 
@@ -77,7 +81,9 @@ class Group:
 
 def gist(error: RuntimeError) -> str:
     """The first sentence, without the place in torch's source."""
-    return re.split(r"\n|\. ", re.sub(r"^\[\S+\] ", "", str(error)))[0] or "a peer has gone"
+    # NCCL gives its reason last.
+    text = str(error).rpartition("Last error:")[2].strip() or str(error)
+    return re.split(r"\n|\. ", re.sub(r"^\[\S+\] ", "", text))[0] or "a peer has gone"
 
 
 def digest(payload: Tensor) -> str:
@@ -97,7 +103,7 @@ def _gloo(store: Any, rank: int, size: int, timeout: float, interface: str) -> A
 
 def _nccl(store: Any, rank: int, size: int) -> Any:
     options = c10d.ProcessGroupNCCL.Options()
-    # Otherwise it could not be aborted while it connects.
+    # Otherwise connecting would have no time limit.
     options.config.blocking = 0
     # The group reads this once. By default its watchdog ends the process when a peer dies.
     before, os.environ[_ERROR_HANDLING] = os.environ.get(_ERROR_HANDLING), "0"

@@ -28,12 +28,16 @@ _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Copies:
-    """`label` names the run. Copies are `private` unless other hosts or users read them."""
+    """`label` names the run.
+
+    Unless they are `private`, other hosts read the copies, and `scratch` is one replica's alone.
+    """
 
     def __init__(self, published: Path, scratch: Path, label: str, *, private: bool) -> None:
         self._published = published
         self._private = private
-        self._home = scratch / f"hpc-rl-weights-{os.getuid()}-{socket.gethostname()}"
+        own = f"hpc-rl-weights-{os.getuid()}-{socket.gethostname()}"
+        self._home = scratch / own if private else scratch
         self._root = self._home / label
         # Whoever has locked this may add and remove versions.
         self._bench = self._root / ".bench"

@@ -1,5 +1,6 @@
 """What those in a broadcast agree on beforehand. It needs no torch."""
 
+import math
 import os
 from typing import Literal, NamedTuple
 
@@ -7,6 +8,7 @@ from msgspec import Struct
 
 from hpc_rl.host import addresses
 from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.job import Job
 from hpc_rl.weights.layout import Entry
 
 
@@ -51,9 +53,12 @@ def interface_for(cluster: Cluster) -> str:
     return addresses.interface_of(address)
 
 
-def agree_on_nccl(cluster: Cluster) -> None:
+def agree_on_nccl(job: Job) -> None:
     """Call it before this process first uses NCCL."""
-    # SGLang turns this off for itself, and peers that differ in it can't connect.
-    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
-    if cluster.interface:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", cluster.interface)
+    if job.cluster.interface:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", job.cluster.interface)
+    if job.weights.via == "broadcast":
+        # SGLang turns this off for itself, and peers that differ in it can't connect.
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+        # The only limit on a group that is still connecting.
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(job.weights.timeout)))

@@ -19,7 +19,7 @@ class Receiver:
         self._group: Group | None = None
 
     def meet(self, seat: Seat) -> None:
-        if self._group and self._group.meeting == seat.meeting:
+        if self._group and self._group.is_for(seat.meeting):
             return
         self.close()
         try:
@@ -31,7 +31,7 @@ class Receiver:
 
     def receive(self, seat: Seat) -> tuple[dict[str, Tensor], str]:
         """The tensors by name, and the checksum of what came."""
-        group, self._group = self._group, None
+        group = self._group
         assert group
         tensors, digests = {}, {}
         for number, entries in enumerate(seat.buckets):
@@ -43,7 +43,6 @@ class Receiver:
             group.broadcast(payload)
             tensors |= unpacked(entries, payload)
             digests[str(number)] = digest(payload)
-        self._group = group
         return tensors, seal_of(digests)
 
     def close(self) -> None:

@@ -72,7 +72,7 @@ class Sender:
                 payload = self._room_for(bucket)
             bucket.fill(gathered, payload)
             if payload.is_cuda:
-                torch.cuda.current_stream().synchronize()
+                torch.cuda.current_stream(self._device).synchronize()
             steps.append(self._thread.submit(self._pass_on, payload, meeting))
 
         def outcome() -> Sent:

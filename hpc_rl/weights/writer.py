@@ -29,10 +29,11 @@ class Sent(NamedTuple):
 
 
 class Writer:
-    def __init__(self, export: Export, bucket_size: int, rank: int, ranks: int) -> None:
+    def __init__(
+        self, export: Export, bucket_size: int, rank: int, ranks: int, *, pinned: bool = False
+    ) -> None:
         self._buckets = plan(export, bucket_size)
         self._files = other_files(export, self._buckets) if rank == 0 else {}
-        pinned = torch.cuda.is_available()
         self._copies = {
             bucket: torch.empty(bucket.size, dtype=torch.uint8, pin_memory=pinned)
             for bucket in _dealt(self._buckets, ranks)[rank]

@@ -37,7 +37,7 @@ from hpc_rl.spec.rollout import Rollout
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.spec.weights import Weights
 from hpc_rl.weights.meeting import Interrupted
-from tests.rollout.simulated import ReplicaProcess, TrainerProcess
+from tests.rollout.simulated import Engine, ReplicaProcess, TrainerProcess
 from tests.rollout.stepping import connect
 from tests.rollout.witness import Witness
 from tests.rundir.making import make_run
@@ -46,6 +46,10 @@ EXAMPLES = int(os.environ.get("HPC_RL_TEST_EXAMPLES", "0"))
 KINDS = ["disk", "network", "sending", "loading", "rollout", "training", "broadcast", "probe"]
 # How many events follow a fault.
 then = st.sampled_from([0, 3, 10, 30, 60])
+
+
+async def unreachable(engine, seat):
+    raise Interrupted("on purpose")
 
 
 class Run(RuleBasedStateMachine):
@@ -145,6 +149,11 @@ class Run(RuleBasedStateMachine):
         for replica in self.replicas:
             for waiting in replica.waits("broadcast"):
                 waiting.set_exception(Interrupted("on purpose"))
+        self.go_on(events)
+
+    @rule(events=then)
+    def no_broadcast_ever_arrives_again(self, events):
+        self.patches.setattr(Engine, "meet", unreachable)
         self.go_on(events)
 
     @rule(events=then)

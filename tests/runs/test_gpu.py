@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.runs.test_weights import JOB
+from tests.runs.test_weights import JOB, survive_a_kill_in_mid_broadcast
 from tests.runs.trial import merged
 
 # bfloat16 has about three digits.
@@ -34,6 +34,11 @@ def train(request, llama):
 def test_weights_are_broadcast_over_nccl(train):
     trial = train(weights={"via": "broadcast"}, cluster={"env": {"NCCL_DEBUG": "INFO"}})
     assert "nranks 2" in trial.cli("logs", "run", "--role", "trainer").stdout.lower()
+
+
+@pytest.mark.gpu(3)
+def test_a_replica_killed_in_a_broadcast_over_nccl_holds_up_nobody(llama):
+    survive_a_kill_in_mid_broadcast(lambda **changes: llama(**merged(JOB, changes)), "20s")
 
 
 @pytest.mark.gpu(1)

@@ -29,11 +29,10 @@ def job(llama, tmp_path):
 
 
 def assert_served_as_trained(trial, steps):
-    audit = trial.assert_completed(steps)
+    trial.assert_completed(steps)
     assert max(line["logprob_gap"] for line in trial.lines("metrics")) < 1e-3
     assert all(line["grad_norm"] for line in trial.lines("metrics")[:2])
     assert not os.listdir(trial.run / "weights")
-    return audit
 
 
 def test_deltas_from_zero_3_survive_a_flipped_byte_and_end_in_whole_weights(job, tmp_path):
@@ -69,10 +68,10 @@ def test_deltas_from_zero_3_survive_a_flipped_byte_and_end_in_whole_weights(job,
     assert not torch.equal(final["lm_head.weight"], earlier["lm_head.weight"])
 
 
-def test_a_replica_killed_in_mid_broadcast_holds_up_nobody_and_its_successor_catches_up(job):
+def survive_a_kill_in_mid_broadcast(job, timeout):
     trial = job(
         rollout={"backend": "torch:d2"},
-        weights={"via": "broadcast", "timeout": "1h"},
+        weights={"via": "broadcast", "timeout": timeout},
         trainer={"steps": 1000, "stop_at_reward": 2},
         callbacks=["mine.py:HoldBroadcast", "mine.py:Pace"],
     )
@@ -86,4 +85,10 @@ def test_a_replica_killed_in_mid_broadcast_holds_up_nobody_and_its_successor_cat
     (trial.folder / "enough").touch()
     trial.finish()
     assert len(trial.events("started")) == 1 and not trial.events("replica_broken")
-    assert assert_served_as_trained(trial, trial.step)["regenerated"] == 0
+    assert trial.assert_completed(trial.step)["regenerated"] == 0
+    return trial
+
+
+def test_a_replica_killed_in_mid_broadcast_holds_up_nobody_and_its_successor_catches_up(job):
+    trial = survive_a_kill_in_mid_broadcast(job, timeout="1h")
+    assert_served_as_trained(trial, trial.step)

@@ -189,6 +189,10 @@ def test_new_weights_are_held_by_all_and_by_a_replica_that_comes_back(
         model.save_pretrained(tmp_path)
         asyncio.run(controller.update_weights_from_disk(tmp_path))
     else:
+        with pytest.raises(BadInput, match=r"needs model\.embed_tokens\.weight, of shape"):
+            asyncio.run(
+                controller.update_weights_from_distributed({"lm_head.weight": torch.ones(1)})
+            )
         asyncio.run(controller.init_weights_update_group())
         asyncio.run(controller.update_weights_from_distributed(model))
     assert [worker.version for worker in controller.workers] == [version] * 3

@@ -151,7 +151,11 @@ def test_training_and_its_figures_depend_on_neither_ranks_nor_stage(root, family
     assert_same_state(root / "2" / name, root / "1" / plain)
     first, second = (results(root / "2", rank)[name]["figures"] for rank in (0, 1))
     assert first == second
-    assert first == pytest.approx(results(root / "1")[plain]["figures"], rel=1e-3)
+    expected = results(root / "1")[plain]["figures"]
+    assert first == {
+        key: None if each is None else pytest.approx(each, rel=1e-3)
+        for key, each in expected.items()
+    }
 
 
 @each_size

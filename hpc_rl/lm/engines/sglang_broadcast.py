@@ -57,7 +57,7 @@ class ServerSeat:
                 await self._call(seat, "destroy_weights_update_group", {"group_name": group})
 
     async def _call(self, seat: Seat, route: str, body: dict[str, Any]) -> None:
-        """The server's own limit is many minutes. The sender gives up first, which frees it."""
+        """The server's own limit is many minutes. Over gloo, the sender frees it by giving up."""
         try:
             async with asyncio.timeout(2 * seat.timeout):
                 await self._server.call(route, body)

@@ -113,6 +113,7 @@ class SGLangEngine(Engine):
             "sampling_params": {"max_new_tokens": 1},
             "return_logprob": True,
             "logprob_start_len": 0,
+            "priority": 1,
         }
         meta = _meta_in(await self.server.call("generate", request))
         return [math.nan if each is None else each for each, *_ in meta["input_token_logprobs"][1:]]
