@@ -36,6 +36,9 @@ install-gpu:
 	"$(GPU_HOME)/trainer/bin/python" -m pip install $(PIP_FLAGS) -c constraints.txt .
 	$(PYTHON) -m venv --upgrade-deps "$(GPU_HOME)/sglang"
 	"$(GPU_HOME)/sglang/bin/python" -m pip install $(PIP_FLAGS) "$(SGLANG)"
+	@# NCCL refuses a peer of another release, and weights.via: broadcast joins the two environments.
+	"$(GPU_HOME)/sglang/bin/python" -m pip freeze | grep '^nvidia-nccl-' | \
+		xargs -r "$(GPU_HOME)/trainer/bin/python" -m pip install $(PIP_FLAGS) --no-deps
 	@cd "$(GPU_HOME)" && printf '\nThe command is %s\nPut this in your job file or site profile:\n\nrollout:\n  python: %s\n' \
 		"$$PWD/trainer/bin/hpc-rl" "$$PWD/sglang/bin/python"
 

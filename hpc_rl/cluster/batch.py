@@ -16,6 +16,7 @@ from hpc_rl.rundir.state import Role, State
 
 # The user's say on when the run starts. It doesn't bind the jobs that keep the run going.
 _ONLY_AT_FIRST = ("hold", "begin", "dependency")
+_FAIL = """{ echo "The replicas' step has failed: see their logs." >&2; kill $$; }"""
 
 
 class Batch(NamedTuple):
@@ -58,7 +59,7 @@ def _heterogeneous(run: RunDir, state: State, trainer: Options, setup: list[str]
     if "OMP_NUM_THREADS" in state.job.cluster.env:
         threads = ""
     steps = [
-        f"{{ {threads}{step(run, state, 'rollout', '--het-group=1')} 0 || kill $$; }} &",
+        f"{{ {threads}{step(run, state, 'rollout', '--het-group=1')} 0 || {_FAIL}; }} &",
         _last(state, step(run, state, "trainer", "--het-group=0")),
     ]
     return Batch([trainer, replicas], setup, "\n".join(steps))

@@ -39,6 +39,10 @@ from hpc_rl.weights.meeting import agree_on_nccl
 _PATIENCE_SECONDS = 120
 _CONTESTED_NAMES = 50
 _FIND_SGLANG = "import importlib.util as u; u.find_spec('sglang').origin"
+_FIND_NCCL = """
+from importlib.metadata import distributions
+print(*(f"{d.name}=={d.version}" for d in distributions() if str(d.name).startswith("nvidia-nccl")))
+"""
 
 
 class Report(Struct):
@@ -102,9 +106,23 @@ class Probe:
         command = [python, "-P", "-c", _FIND_SGLANG]
         if shutil.which(python) and not subprocess.run(command, capture_output=True).returncode:
             yield Finding("ok", "SGLang", f"{python} has it.")
+            yield from self._same_nccl(python)
         else:
             mend = "Set rollout.python to an interpreter that has it, and that the nodes can see."
             yield Finding("fault", "SGLang", f"{python} on {self._host} can't import it.", mend)
+
+    def _same_nccl(self, sglang_python: str) -> Iterator[Finding]:
+        """NCCL refuses a peer of another release."""
+        if self._job.weights.via != "broadcast":
+            return
+        ours, theirs = (
+            subprocess.check_output([python, "-P", "-c", _FIND_NCCL], text=True).strip()
+            for python in (sys.executable, sglang_python)
+        )
+        if ours and theirs and ours != theirs:
+            text = f"The trainer has {ours} and SGLang {theirs}, so no broadcast can join them."
+            mend = f"Run `{sys.executable} -m pip install --no-deps {theirs}`, or use delta."
+            yield Finding("fault", "NCCL", text, mend)
 
     def _scratch(self) -> Iterator[Finding]:
         named = os.path.expanduser(os.path.expandvars(self._job.weights.scratch or ""))
@@ -226,7 +244,7 @@ class Probe:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", addresses.interface_of(own))
         # Otherwise a collective that hangs ends the whole process.
         os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
-        agree_on_nccl(self._job.cluster)
+        agree_on_nccl(self._job)
         listener, limit = addresses.listener(loopback=False), timedelta(seconds=_PATIENCE_SECONDS)
         port = listener.getsockname()[1]
         theirs = self._exchange("store", port)

@@ -29,7 +29,7 @@ def main(run: RunDir, first_of_job: str) -> int:
     position, node = divmod(place.rank, resources.replica_nodes(job))
     first = int(first_of_job) + position * count
     if resources.replica_nodes(job) > 1:
-        agree_on_nccl(job.cluster)
+        agree_on_nccl(job)
     if node:
         asyncio.new_event_loop().run_until_complete(_follow(run, place, first, node))
         return 0

@@ -8,7 +8,7 @@ from functools import partial
 
 from hpc_rl.cluster.inside import NOTICES, PLACE_VARIABLE, Place, my_place
 from hpc_rl.cluster.resources import layout_of, replica_nodes
-from hpc_rl.cluster.watch import Watch
+from hpc_rl.cluster.watch import ABSENCE, Watch
 from hpc_rl.roles.brood import farewell_name
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
@@ -54,7 +54,7 @@ async def _serve(run: RunDir, index: int, place: Place, name: str) -> Farewell:
         return Farewell("notice", "The run has ended.")
     job, job_id = state.job, place.job_id
     if (nodes := replica_nodes(job)) > 1:
-        CREW.set(crew := Crew(nodes))
+        CREW.set(crew := Crew(nodes, ABSENCE * job.cluster.silence_limit))
         await crew.listen(run, index, place.launch, job.cluster.interface)
     elif job.weights.via == "broadcast":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_for(job.cluster))

@@ -21,6 +21,7 @@ from hpc_rl.fs.atomic import listing, write_whole
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
 from hpc_rl.rollout import wire
+from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.messages import Message
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Address
@@ -30,12 +31,12 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 
 
-class Ready(Message, frozen=True):
+class Standby(Message, frozen=True):
     # The first node's address that worked.
     dialled: str
 
 
-class Meeting(Message, frozen=True):
+class Start(Message, frozen=True):
     """Where the ranks of the engine meet, and the options that all must have alike."""
 
     host: str
@@ -49,11 +50,11 @@ class Ended(Message, frozen=True):
 
 
 # Starts a follower's part of the engine. It also gets the address of its own node.
-Work = Callable[[Meeting, str], AbstractContextManager[Child]]
+Work = Callable[[Start, str], AbstractContextManager[Child]]
 
 
 class _Follower(NamedTuple):
-    channel: wire.Channel[Ready | Ended]
+    channel: wire.Channel[Standby | Ended]
     dialled: str
     released: asyncio.Event
 
@@ -61,8 +62,8 @@ class _Follower(NamedTuple):
 class Shift:
     """The followers during one start of the engine."""
 
-    def __init__(self, followers: list[_Follower], meeting: Meeting) -> None:
-        self.meeting = meeting
+    def __init__(self, followers: list[_Follower], start: Start) -> None:
+        self.start = start
         self._followers = followers
 
     async def run(self) -> str:
@@ -77,7 +78,7 @@ class Shift:
 
     async def _part_of(self, follower: _Follower) -> str:
         with suppress(wire.Disconnected):
-            await follower.channel.send(self.meeting)
+            await follower.channel.send(self.start)
             if isinstance(message := (await follower.channel.receive())[0], Ended):
                 return message.why
         return "Another node of the replica has gone."
@@ -86,8 +87,9 @@ class Shift:
 class Crew:
     """The first node's side."""
 
-    def __init__(self, nodes: int) -> None:
+    def __init__(self, nodes: int, patience: float) -> None:
         self._nodes = nodes
+        self._patience = patience
         self._waiting: list[_Follower] = []
 
     async def listen(self, run: RunDir, index: int, launch: str, interface: str | None) -> None:
@@ -106,14 +108,20 @@ class Crew:
 
     async def gather(self, port: int, options: dict[str, Any]) -> Shift:
         """Waits until every follower has ended its part of the start before."""
-        while len(self._waiting) < self._nodes - 1:
+        deadline = time.monotonic() + self._patience
+        while (missing := self._nodes - 1 - len(self._waiting)) > 0:
+            if time.monotonic() > deadline:
+                raise ActorBroken(
+                    f"{missing} of the replica's nodes did not reach its first in "
+                    f"{self._patience:g} s. Set cluster.interface to a network that all share."
+                )
             await asyncio.sleep(_POLL_SECONDS)
         followers, self._waiting = self._waiting, []
-        return Shift(followers, Meeting(followers[0].dialled, port, self._nodes, options))
+        return Shift(followers, Start(followers[0].dialled, port, self._nodes, options))
 
     async def _serve(self, connection: wire.Socket) -> None:
-        channel: wire.Channel[Ready | Ended] = wire.Channel(connection, Ready | Ended, None)
-        if isinstance(message := (await channel.receive())[0], Ready):
+        channel: wire.Channel[Standby | Ended] = wire.Channel(connection, Standby | Ended, None)
+        if isinstance(message := (await channel.receive())[0], Standby):
             self._waiting.append(follower := _Follower(channel, message.dialled, asyncio.Event()))
             await follower.released.wait()
 
@@ -131,7 +139,7 @@ async def follow(
         try:
             if address := _head(run, index, launch):
                 async with wire.dial(address, "crew", run.secret()) as connection:
-                    await _take_part(wire.Channel(connection, Meeting, None), work, last_words)
+                    await _take_part(wire.Channel(connection, Start, None), work, last_words)
         except wire.Disconnected as error:
             if complaint != (complaint := str(error)):
                 log.info("No first node: %s", complaint)
@@ -139,12 +147,12 @@ async def follow(
 
 
 async def _take_part(
-    channel: wire.Channel[Meeting], work: Work, last_words: Callable[[], str]
+    channel: wire.Channel[Start], work: Work, last_words: Callable[[], str]
 ) -> None:
     own, dialled = channel.addresses
-    await channel.send(Ready(dialled))
-    meeting, _ = await channel.receive()
-    with work(meeting, own) as process, suppress(wire.Disconnected):
+    await channel.send(Standby(dialled))
+    start, _ = await channel.receive()
+    with work(start, own) as process, suppress(wire.Disconnected):
         hanging_up = asyncio.create_task(channel.receive())
         while process.poll() is None and not hanging_up.done():
             await asyncio.sleep(_POLL_SECONDS)

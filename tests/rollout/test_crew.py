@@ -1,7 +1,10 @@
 import asyncio
 from contextlib import contextmanager
 
+import pytest
+
 from hpc_rl.host.children import Child
+from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.crew import Crew, follow
 from tests.rundir.making import make_run
 
@@ -10,8 +13,8 @@ def test_each_start_of_an_engine_begins_and_ends_on_all_its_nodes(tmp_path):
     run, started = make_run(tmp_path), []
 
     @contextmanager
-    def work(meeting, address):
-        started.append((meeting.port, process := Child(["sleep", "1000"])))
+    def work(order, address):
+        started.append((order.port, process := Child(["sleep", "1000"])))
         try:
             yield process
         finally:
@@ -19,7 +22,7 @@ def test_each_start_of_an_engine_begins_and_ends_on_all_its_nodes(tmp_path):
 
     async def start(crew, port):
         shift = await crew.gather(port, {})
-        assert shift.meeting.nodes == 3
+        assert shift.start.nodes == 3
         assert all(process.poll() is not None for _, process in started)
         running = asyncio.create_task(shift.run())
         while len(processes := [process for each, process in started if each == port]) < 2:
@@ -27,13 +30,15 @@ def test_each_start_of_an_engine_begins_and_ends_on_all_its_nodes(tmp_path):
         return running, processes
 
     async def scenario():
-        await Crew(3).listen(run, 0, "an earlier start of the job", "lo")
+        with pytest.raises(ActorBroken, match=r"2 of the replica's nodes.*cluster\.interface"):
+            await Crew(3, 0).gather(2000, {})
+        await Crew(3, 60).listen(run, 0, "an earlier start of the job", "lo")
         followers = [
             asyncio.create_task(follow(run, 0, "this", work, lambda: "out of memory"))
             for _ in range(2)
         ]
         await asyncio.sleep(0.1)
-        await (crew := Crew(3)).listen(run, 0, "this", "lo")
+        await (crew := Crew(3, 60)).listen(run, 0, "this", "lo")
         running, processes = await start(crew, 2001)
         processes[0].kill()
         assert (await running).endswith("exited with status -9:\nout of memory")

@@ -79,7 +79,7 @@ def test_a_heterogeneous_job_completes_through_a_preemption_of_either_part(clust
     trial = cluster.trial(
         CARTPOLE,
         trainer={"steps": 60, "max_crashes": 1, "sbatch": {"partition": "low"}},
-        rollout={"backend": "torch:d2", "sbatch": {"partition": "low", "gpus-per-task": 2}},
+        rollout={"backend": "torch:d2", "sbatch": {"partition": "grace", "gpus-per-task": 2}},
         cluster={"layout": "het"},
     )
     trial.pace("slow")

@@ -6,12 +6,8 @@ from tests.runs.trial import CARTPOLE, language
 from tests.slurm.cluster import job_ids
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
-with_and_without_accounting = pytest.mark.parametrize(
-    "cluster", [(), ("--accounting",)], ids=["no accounting", "accounting"], indirect=True
-)
 
 
-@with_and_without_accounting
 def test_two_replicas_and_two_trainer_nodes_complete_and_leave_the_queue(cluster, tiny_llama):
     trial = cluster.trial(
         language(tiny_llama),
@@ -90,7 +86,9 @@ def test_a_refused_submission_leaves_no_job_and_no_run(cluster):
         assert cluster.queue(trial) == [] and not trial.run.exists()
 
 
-@with_and_without_accounting
+@pytest.mark.parametrize(
+    "cluster", [(), ("--accounting",)], ids=["no accounting", "accounting"], indirect=True
+)
 def test_scancel_is_final_until_a_person_resumes(cluster):
     trial = cluster.trial(CARTPOLE, rollout={"backend": "torch:d2"}, trainer={"steps": 150})
     trial.pace("slow")

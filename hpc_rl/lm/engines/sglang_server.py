@@ -24,7 +24,7 @@ from hpc_rl.lm.engines.model import ServedModel
 from hpc_rl.lm.engines.sglang_command import HOST, server_command, server_environment
 from hpc_rl.lm.engines.sglang_connection import Connection, Refused
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.rollout.crew import CREW, Meeting, Shift, Work
+from hpc_rl.rollout.crew import CREW, Shift, Start, Work
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Rollout
@@ -93,9 +93,9 @@ class Server(Connection):
     def _launch(self, private_file: str, shift: Shift | None) -> None:
         launch = {"port": self._port, "nccl-port": self._rendezvous, "config": private_file}
         if shift:
-            launch |= _spanning(shift.meeting, node=0)
+            launch |= _spanning(shift.start, node=0)
             self._other_nodes = asyncio.create_task(self._end_with(shift))
-        address = shift.meeting.host if shift else HOST
+        address = shift.start.host if shift else HOST
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._process = self._held.enter_context(
             _process(self._model, self._rollout, launch, address, **streams)
@@ -146,19 +146,19 @@ def follower(job: Job, inputs: Inputs, node: int) -> Work:
     model = ServedModel.read(Path(inputs.model), job.trainer.precision)
 
     @contextmanager
-    def work(meeting: Meeting, address: str) -> Iterator[Child]:
-        rollout = replace(job.rollout, server_args=meeting.options)
+    def work(start: Start, address: str) -> Iterator[Child]:
+        rollout = replace(job.rollout, server_args=start.options)
         with reserved_port() as port:
-            launch = {"port": port, **_spanning(meeting, node)}
+            launch = {"port": port, **_spanning(start, node)}
             with _process(model, rollout, launch, address) as process:
                 yield process
 
     return work
 
 
-def _spanning(meeting: Meeting, node: int) -> dict[str, Any]:
-    host = f"[{meeting.host}]" if ":" in meeting.host else meeting.host
-    return {"nnodes": meeting.nodes, "node-rank": node, "dist-init-addr": f"{host}:{meeting.port}"}
+def _spanning(start: Start, node: int) -> dict[str, Any]:
+    host = f"[{start.host}]" if ":" in start.host else start.host
+    return {"nnodes": start.nodes, "node-rank": node, "dist-init-addr": f"{host}:{start.port}"}
 
 
 @contextmanager
