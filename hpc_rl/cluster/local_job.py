@@ -5,6 +5,7 @@ Its arguments are the job's name and index, by which it is found again, and the 
 
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,8 +17,11 @@ from hpc_rl.host.children import guard_group
 def main() -> None:
     # However this process ends, the rest of the job goes with it.
     guard = guard_group(os.getpid())
-    controller = Controller(Path(sys.argv[-1]))
-    controller.start_tasks()
+    # Through a link, since submitit would fill in any %j or %a that the folder's path has.
+    with tempfile.TemporaryDirectory() as scratch:
+        (logs := Path(scratch, "logs")).symlink_to(sys.argv[-1])
+        controller = Controller(logs)
+        controller.start_tasks()
     while None in (codes := [task.poll() for task in controller.tasks]) and not any(codes):
         time.sleep(0.05)
     guard.communicate()

@@ -129,7 +129,7 @@ class Probe:
         folder = (named if "rollout" in self._roles else "") or tempfile.gettempdir()
         try:
             if "$" in folder:
-                raise OSError(0, "that variable is not set there")
+                raise OSError("that variable is not set there")
             os.makedirs(folder, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as private:
                 FileLock(Path(private, "lock"), fallback_to_soft=False).acquire(timeout=5)

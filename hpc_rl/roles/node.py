@@ -63,7 +63,7 @@ def _hold(run: RunDir, place: Place, berths: dict[int, Berth]) -> None:
     for number in NOTICES:
         signal.signal(number, lambda *_: noticed.set())
     # A heterogeneous job is the trainer's, which says when and why it ends.
-    is_ours = run.state.read().job.cluster.layout == "array"
+    is_ours = resources.layout_of(run.state.read().job) == "array"
     if is_ours:
         run.forget_farewell(place.job_id)
     with closing(Brood(run, place, berths)) as brood:
