@@ -58,8 +58,7 @@ class Broadcaster:
         for name, ([like], _) in recipes_of(self._network).items():
             if not torch.is_tensor(given.get(name)) or whole_shape(given[name]) != like.shape:
                 raise BadInput(f"The job's model needs {name}, of shape {list(like.shape)}.")
-            with gathered([given[name]]) as (value,):
-                recipes[name] = Recipe([value.to("cpu", copy=True)])
+            recipes[name] = Recipe([gathered(given[name]).to("cpu", copy=True)])
         return plan(Export(pieces_of(self._network, recipes), {}), self._job.weights.bucket_size)
 
     async def meet(self) -> bool:

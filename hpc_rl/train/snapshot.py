@@ -6,7 +6,6 @@ learner-00000.safetensors    tensors named `<part>/<parameter>` and `buffer/<nam
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -90,7 +89,7 @@ def saved_values(objective: nn.Module, folder: Path) -> Gather:
         for slot in values + _buffer_slots(objective)
     ]
     _fill(slots, folder, _read_header(folder))
-    return lambda sources: nullcontext([saved.get(each, each).to(each.dtype) for each in sources])
+    return lambda source: saved.get(source, source).to(source.dtype)
 
 
 def _slots(objective: nn.Module, optimizer: "Optimizer") -> list[_Slot]:

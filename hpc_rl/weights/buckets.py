@@ -1,20 +1,20 @@
 """An export, cut into buckets. One bucket is one file, or one message of a broadcast."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from hpc_rl.fs.atomic import make_folder
 from hpc_rl.weights.export import Export, Piece
 from hpc_rl.weights.layout import Entry, header, spans
 
-# Gives the whole values of a piece's sources, for as long as it is entered.
-Gather = Callable[[Sequence[Tensor]], AbstractContextManager[Sequence[Tensor]]]
+# Gives the whole value of one of a piece's sources.
+Gather = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,9 +32,10 @@ class Bucket:
         """Give `take` each tensor's place and bytes. Without it, only help others to gather."""
         places = spans(self.entries)
         for piece in self.pieces:
-            with gather(piece.sources) as values:
-                if take:
-                    _hand_over(piece.convert(*values), places, take)
+            values = list(map(gather, piece.sources))
+            if take:
+                _hand_over(piece.convert(*values), places, take)
+            del values
 
     def fill(self, gather: Gather, payload: Tensor) -> Tensor:
         self.visit(gather, lambda place, data: payload[place].copy_(data))
@@ -50,16 +51,24 @@ def hollow(tensor: Tensor) -> Tensor:
     return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
 
 
-@contextmanager
-def gathered(sources: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
-    """The live values. Under ZeRO 3 it is a collective."""
-    if scattered := [each for each in sources if hasattr(each, "ds_id")]:
-        from deepspeed.runtime.zero import GatheredParameters
+def gathered(source: Tensor) -> Tensor:
+    """The live value. Under ZeRO 3 it is a collective.
 
-        with GatheredParameters(scattered):
-            yield [each.detach() for each in sources]
+    DeepSpeed's own gathering takes twice the memory, and lets go of what it keeps for a step.
+    """
+    if not hasattr(source, "ds_tensor"):
+        return source.detach()
+    mine: Tensor = source.ds_tensor.detach().to(source.device)
+    group, shape = vars(source)["ds_process_group"], whole_shape(source)
+    parts = mine.new_empty(dist.get_world_size(group), len(mine))
+    if parts.is_cuda:
+        dist.all_gather_single(parts.view(-1), mine, group)
     else:
-        yield [each.detach() for each in sources]
+        # gloo would gather into a buffer of its own.
+        parts[dist.get_rank(group)] = mine
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+    return parts.view(-1)[: shape.numel()].view(shape)
 
 
 def plan(export: Export, size: int) -> list[Bucket]:
