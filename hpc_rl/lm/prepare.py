@@ -118,6 +118,7 @@ def _write_rows(job: Job, model: Path, folder: Path) -> tuple[dict[Part, list[in
                 prompter=Prompter(data, tokenizer),
                 context_length=context,
                 needs_answers=needs_answers,
+                needs_numbers=needs_answers and job.rollout.reward == "gsm8k",
                 name=name,
             )
             own.append((tally, ingester.read(source, split, tally)))

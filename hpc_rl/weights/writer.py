@@ -19,6 +19,9 @@ from hpc_rl.weights.buckets import Bucket, gathered, other_files, plan, write_fi
 from hpc_rl.weights.export import Export
 from hpc_rl.weights.layout import header
 
+# Comparing doubles the stall, so a file whose delta was too large is next compared this much later.
+_DENSE_FOR = 8
+
 
 class Sent(NamedTuple):
     # By file, or by bucket.
@@ -39,15 +42,17 @@ class Writer:
             for bucket in _dealt(self._buckets, ranks)[rank]
         }
         self._changes: dict[Bucket, delta.Changes] = {}
+        self._taken = 0
+        self._dense_until: dict[Bucket, int] = {}
         self._last: Path | None = None
 
     def take(self, *, as_delta: bool) -> None:
         """A collective. A delta is against what was taken last."""
-        self._changes = {}
+        self._changes, self._taken = {}, self._taken + 1
         for bucket in self._buckets:
             if bucket not in self._copies:
                 bucket.visit(gathered, None)
-            elif as_delta:
+            elif as_delta and self._taken >= self._dense_until.get(bucket, 0):
                 changes = self._changes[bucket] = delta.Changes(self._copies[bucket].numpy())
                 bucket.visit(gathered, partial(_note, changes))
             else:
@@ -64,6 +69,8 @@ class Writer:
                 size += _write(folder / (bucket.file + delta.SUFFIX), patch)
             else:
                 size += _write(folder / bucket.file, *whole)
+                if changes:
+                    self._dense_until[bucket] = self._taken + _DENSE_FOR
         for name, content in self._files.items():
             checksums[name] = _checksum(content)
             if not (deltas and self._linked(name, folder)):

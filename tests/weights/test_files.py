@@ -139,6 +139,9 @@ def test_a_file_is_written_whole_where_its_delta_would_be_larger(source, replica
         "model-00002-of-00004.safetensors"
     ]
     fetch(node, version)
+    later = [source.publish(as_delta=True) for _ in range(8)]
+    assert [any(each.folder.glob("*ors")) for each in later] == [True] * 7 + [False]
+    fetch(node, later[-1])
 
 
 def test_a_node_reads_a_version_once_and_never_changes_one_that_is_being_loaded(source, replica_on):

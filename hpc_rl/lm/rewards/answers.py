@@ -16,25 +16,37 @@ _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _DECORATION = re.compile(r"\\?[$€£]|\\[,!]|(?<=\{,)\}|\{(?=,\})")
 # "#### 72" marks an answer, but "#### 2. Add them up" is a Markdown heading.
 _MARKED = re.compile(r"####[ \t*]*(?!\d+[.):][ \t*]+\w)(-?\.?\d.*)")
+_SCIENTIFIC = re.compile(r"[-+]?\d{1,99}(?:\.\d{1,99})?[eE][-+]?\d{1,3}")
+_WORDLESS = re.compile(r"[-+\d\s.,()']+")
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]")
 _MAX_DIGITS = 1000
 
 
 def gsm8k(sample: Sample) -> float:
     """Compares numbers: the one after the last ####, else in the last box, else the last one."""
-    expected = _final_number(_label_of(sample))
-    if expected is None:
+    return float(_final_number(sample.response) == expected_number(sample.label))
+
+
+def expected_number(label: object) -> Fraction:
+    """What `gsm8k` makes of a label. One such as 2,5 or (3) is refused, and not guessed at."""
+    text = _text_of(label).strip().replace("\N{MINUS SIGN}", "-")
+    if _SCIENTIFIC.fullmatch(text):
+        return Fraction(text)
+    if (number := _final_number(text)) is None or _SPREADSHEET_ERROR.fullmatch(text):
         raise ValueError(
-            f"The gsm8k reward needs a number in the label, which is {sample.label!r}. "
+            f"The gsm8k reward needs a number in the label, which is {label!r}. "
             "Check data.answer_key, or use the math reward."
         )
-    return float(_final_number(sample.response) == expected)
+    if _WORDLESS.fullmatch(text) and not _NUMBER.fullmatch(text.lstrip("+").rstrip(".")):
+        raise ValueError(f"The label {label!r} is not one plain number. Write it as in -1234.5.")
+    return number
 
 
 def math(sample: Sample) -> float:
     """Compares expressions, sets and intervals with math-verify, which needs the main thread."""
     from math_verify import parse, verify
 
-    label = _label_of(sample).rpartition("####")[2].strip()
+    label = _text_of(sample.label).rpartition("####")[2].strip()
     # math-verify reads LaTeX only between delimiters, and data sets mostly give it bare.
     delimited = re.search(r"\\boxed|(?<!\\)\$.*\$|\\\(|\\\[", label, re.DOTALL)
     expected = parse(label if delimited else f"\\boxed{{{label}}}")
@@ -43,8 +55,7 @@ def math(sample: Sample) -> float:
     return float(verify(expected, parse(sample.response)))
 
 
-def _label_of(sample: Sample) -> str:
-    label = sample.label
+def _text_of(label: object) -> str:
     if label is None or label == "":
         raise ValueError("The sample has no label. Set data.answer_key to the column of answers.")
     # str() would write 0.00001 as 1e-05.
