@@ -144,9 +144,9 @@ def _fitted(values: Sequence[float], count: int) -> list[float]:
 
 
 def _bars(values: Sequence[float], height: int) -> list[str]:
-    """Rows of text, from the top. The least value has the least block."""
+    """Rows of text, from the top. The highest value leaves a gap to the line above."""
     low, span = min(values), max(values) - min(values)
-    eighths = [1 + round((each - low) / (span or 1) * (8 * height - 1)) for each in values]
+    eighths = [1 + round((each - low) / (span or 1) * (8 * height - 3)) for each in values]
     return [
         "".join(_BLOCKS[min(8, max(0, each - 8 * row))] for each in eighths)
         for row in reversed(range(height))

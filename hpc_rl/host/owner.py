@@ -45,7 +45,17 @@ def as_owner(path: Path, function: Callable[[], Result], kind: type[Result], lim
         raise Failed(f"It holds a figure that makes no sense: {error}") from None
 
 
-def name_of(uid: int) -> str:
+def owner_of(path: Path) -> os.stat_result | None:
+    """The deepest part of the path that is not root's, since its owner decides where it leads."""
+    for part in (path, *path.parents):
+        with suppress(OSError):
+            if (found := part.lstat()).st_uid:
+                return found
+    return None
+
+
+def owners_name(path: Path) -> str:
+    uid = found.st_uid if (found := owner_of(path)) else 0
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -73,8 +83,7 @@ def _confine(path: Path, limit: int) -> None:
     with suppress(ValueError, OSError):
         size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + _MEMORY_BYTES,) * 2)
-    found = path.lstat()
-    if os.geteuid() == 0 and found.st_uid != 0:
+    if os.geteuid() == 0 and (found := owner_of(path)):
         try:
             user = pwd.getpwuid(found.st_uid)
             groups = [user.pw_gid, *os.getgrouplist(user.pw_name, user.pw_gid)]

@@ -40,7 +40,7 @@ class Search:
             return
         run = RunDir(folder)
         # Any two will do, so that a run that has lost a part is shown as damaged.
-        if len(inside & {run.journal.name, run.inputs.name, run.lease.parent.name}) > 1:
+        if len(inside & {run.journal.name, run.inputs.name, run.control.name}) > 1:
             self.runs.append(folder)
         elif depth:
             for name in sorted(name for name in inside if not name.startswith(".")):

@@ -1,11 +1,9 @@
 """Many users' runs at a glance. Slurm is asked once for all, and no run hides another."""
 
 import os
-import shutil
 import socket
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +19,7 @@ from hpc_rl.cluster.reconcile import Survey
 from hpc_rl.cluster.resources import replica_count
 from hpc_rl.cluster.slurm import WholeQueue
 from hpc_rl.fs.lines import last_lines
-from hpc_rl.host.owner import Failed, as_owner, name_of
+from hpc_rl.host.owner import Failed, as_owner, owners_name
 from hpc_rl.monitor.finding import Search
 from hpc_rl.monitor.status import RunState, Status, is_fresh, status_of, step_seconds
 from hpc_rl.monitor.wording import plain
@@ -70,28 +68,35 @@ class Fleet:
             )
         except SchedulerSilent as error:
             self.gaps.append(f"Slurm did not answer: {error}")
-        self.runs = _summaries(sorted(paths))
+        self._queue: WholeQueue | None = None
+        self._has_asked = False
+        self.runs = {path: self._read(RunDir(path)) for path in sorted(paths)}
 
+    def _read(self, run: RunDir) -> Summary:
+        try:
+            while not (found := self._try_reading(run)):
+                self._ask_slurm()
+        except Failed as error:
+            found = Summary(state="unreadable", reason=str(error))
+        name, user = found.name or plain(run.path.name), owners_name(run.control)
+        return replace(found, path=plain(run.path), user=user, name=name)
 
-def _summaries(paths: Sequence[Path]) -> dict[Path, Summary]:
-    queue = None
-    if paths and shutil.which("squeue"):
-        with suppress(SchedulerSilent):
-            queue = WholeQueue()
-    return {path: _read(path, queue) for path in paths}
+    def _try_reading(self, run: RunDir) -> Summary | None:
+        """None if it is the first that has jobs in Slurm's queue."""
 
+        def read() -> list[Summary]:
+            state = RunDir.open(run.path).state.read()
+            is_queued = state.job.cluster.executor == "slurm" and not state.ending
+            return [] if is_queued and not self._has_asked else [_summary(run, self._queue)]
 
-def _read(path: Path, queue: WholeQueue | None) -> Summary:
-    try:
-        found = as_owner(
-            path, lambda: _summary(RunDir.open(path), queue), Summary, PATIENCE_SECONDS
-        )
-    except Failed as error:
-        found = Summary(state="unreadable", reason=str(error))
-    user = ""
-    with suppress(OSError):
-        user = name_of(path.lstat().st_uid)
-    return replace(found, path=plain(path), user=user, name=found.name or plain(path.name))
+        return next(iter(as_owner(run.control, read, list[Summary], PATIENCE_SECONDS)), None)
+
+    def _ask_slurm(self) -> None:
+        self._has_asked = True
+        try:
+            self._queue = WholeQueue()
+        except SchedulerSilent as error:
+            self.gaps.append(f"Slurm did not answer, so states may be out of date: {error}")
 
 
 def _summary(run: RunDir, queue: WholeQueue | None) -> Summary:
@@ -130,7 +135,7 @@ def _survey(run: RunDir, state: State, usage: Usage, queue: WholeQueue | None) -
         return Survey(state, {})
     if state.job.cluster.executor == "slurm":
         seen = queue.jobs_of(run, state) if queue else {}
-        return Survey(state, seen) if queue and seen.keys() >= state.jobs.keys() else None
+        return Survey(state, seen) if not queue or seen.keys() >= state.jobs.keys() else None
     is_elsewhere = state.origin.host != socket.gethostname()
     return Survey(state, {}) if is_elsewhere and is_fresh(usage, state) else None
 

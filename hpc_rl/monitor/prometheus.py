@@ -53,7 +53,7 @@ def _metrics(fleet: Fleet) -> Iterator[Metric]:
         "hpc_rl_look_timestamp_seconds", "When the runs were read.", time.time()
     )
     yield GaugeMetricFamily(
-        "hpc_rl_search_errors", "Folders or queues that could not be searched.", len(fleet.gaps)
+        "hpc_rl_search_errors", "Folders or queues that gave no answer.", len(fleet.gaps)
     )
     runs = list(fleet.runs.values())
     states = GaugeMetricFamily(

@@ -36,7 +36,7 @@ def find_litter(path: Path, least_age: float) -> Litter:
         spent = _litter(run, least_age)
         return Litter({str(each.relative_to(run.path)): _size(each) for each in spent})
 
-    return as_owner(path, find, Litter, PATIENCE_SECONDS)
+    return as_owner(RunDir(path).control, find, Litter, PATIENCE_SECONDS)
 
 
 def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
@@ -55,7 +55,7 @@ def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
                 remove(run.path / name)
         return Litter({name: n for name, n in gone.items() if not os.path.lexists(run.path / name)})
 
-    return as_owner(path, delete, Litter, _DELETING_SECONDS)
+    return as_owner(RunDir(path).control, delete, Litter, _DELETING_SECONDS)
 
 
 def _litter(run: RunDir, least_age: float) -> list[Path]:

@@ -66,7 +66,7 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
     if state == "completed" and usage.step > line.get("step", 0):
         # This host may not see the file's last lines yet.
         line = {"step": usage.step, "reward": usage.reward}
-    if presence and presence.address.incarnation == usage.incarnation:
+    if presence and usage.time and presence.address.incarnation == usage.incarnation:
         overdue = holdup(run, stored.job, usage, pace, presence.activity)
         reason = " ".join(filter(None, [reason, overdue]))
         if not is_fresh(usage, stored):

@@ -47,7 +47,8 @@ def upload(run: RunDir, settings: Wandb, goes_on: Callable[[], bool]) -> str:
         raise RunError(f"Weights & Biases did not take the run: {error}") from None
     with remote:
         readers = {"train": LineReader(run.metrics), "eval": LineReader(run.evaluations)}
-        sent = {section: remote.summary.get(f"{section}/step", -1) for section in readers}
+        summary: Any = remote.summary
+        sent = {section: summary.get(f"{section}/step", -1) for section in readers}
         for section in readers:
             # An evaluation ends after later steps, so each has an axis of its own.
             remote.define_metric(f"{section}/*", step_metric=f"{section}/step")

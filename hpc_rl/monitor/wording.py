@@ -50,7 +50,8 @@ def number(value: object) -> str:
 
 def duration(seconds: float) -> str:
     """In its two largest units, as in 2h 5m."""
-    parts, rest = [], max(0, round(seconds))
+    parts: list[str] = []
+    rest = max(0, round(seconds))
     for unit, size in _UNITS:
         count, rest = divmod(rest, size)
         if count or parts:

@@ -44,15 +44,15 @@ class RunDir:
         self.trace = self.path / "trace.jsonl"
         self._logs = self.path / "logs"
         self._names = self.path / "names"
-        self._control = self.path / "state"
-        self._values = self._control / "values"
-        self._farewells = self._control / "farewells"
+        self.control = self.path / "state"
+        self._values = self.control / "values"
+        self._farewells = self.control / "farewells"
         # Where the first node of each replica that spans several can be reached.
-        self.heads = self._control / "heads"
-        self._secret = self._control / "secret"
-        self._reserve = self._control / "reserve"
-        self._usage = self._control / "usage"
-        self.lease = self._control / "lease"
+        self.heads = self.control / "heads"
+        self._secret = self.control / "secret"
+        self._reserve = self.control / "reserve"
+        self._usage = self.control / "usage"
+        self.lease = self.control / "lease"
         self.names = Names(self._names, Presence)
         self.usage = Names(self._usage, Usage)
         self.state = Register(self._values, self._decode_state)
@@ -72,12 +72,12 @@ class RunDir:
         return run
 
     def holds_run(self) -> bool:
-        return self._control.name in listing(self.path) and self.state.serial() > 0
+        return self.control.name in listing(self.path) and self.state.serial() > 0
 
     def strangers(self) -> list[str]:
         """What lies in a folder that holds no run, and would be in the way of one."""
         present = listing(self.path)
-        if self._secret.name in listing(self._control):
+        if self._secret.name in listing(self.control):
             return []  # A submission was interrupted here.
         ours = (*self._parts(), self.exports, self.best, self.final)
         return [path.name for path in ours if path.name in present]
@@ -88,7 +88,7 @@ class RunDir:
         logs = (self.logs("trainer"), self.logs("rollout"))
         for folder in (*shared, *logs, self._values, self._farewells, self.heads, self._usage):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)
-        present = listing(self._control)
+        present = listing(self.control)
         if self._secret.name not in present:
             write_whole(self._secret, secrets.token_hex(32).encode(), mode=0o600)
         if self._reserve.name not in present:
@@ -105,7 +105,7 @@ class RunDir:
         return self._logs / role
 
     def owner(self) -> int:
-        return self._control.stat().st_uid
+        return self.control.stat().st_uid
 
     def secret(self) -> bytes:
         return self._secret.read_bytes()
@@ -147,14 +147,14 @@ class RunDir:
             self._logs,
             self.tensorboard,
         )
-        return [*folders, self.job_file, self.metrics, self.evaluations, self.events, self._control]
+        return [*folders, self.job_file, self.metrics, self.evaluations, self.events, self.control]
 
     def _decode_state(self, data: bytes) -> State:
         """A run that was moved or copied finds its files here, and none of the original's jobs."""
         state = decode_state(data)
         was = state.job.run_dir
         with suppress(OSError):
-            if os.path.samefile(was, self.path):
+            if was == str(self.path) or os.path.samefile(was, self.path):
                 return state
 
         def here(path: str) -> str:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from google_crc32c import value as crc32c
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
 from hpc_rl.fs.lines import Line
 

@@ -65,7 +65,7 @@ def chart(title: str, curves: Mapping[str, Curve], last: int, restarts: Iterable
     if high - low <= 1e-9 * abs(high):
         low, high = min(0, low), max(0, high) or (0 if low else 1)
     is_whole = all(value.is_integer() for curve in curves.values() for value in curve.values)
-    gap = max(round_gap(high - low, 4), is_whole)
+    gap = max(_round_gap(high - low, 4), is_whole)
     levels = [n * gap for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
     def y(value: float) -> float:
@@ -83,16 +83,20 @@ def chart(title: str, curves: Mapping[str, Curve], last: int, restarts: Iterable
             hint = f"{span}: {number(mean)}"
             yield Point(x(fmean(steps)), y(mean), y(max(values)), y(min(values)), hint)
 
+    marked = range(0, last + 1, math.ceil(_round_gap(last, 6)))
     return Chart(
         title,
         {name: list(points(curve)) for name, curve in curves.items()},
-        [Tick(x(step), f"{step:,}") for step in range(0, last + 1, math.ceil(round_gap(last, 5)))],
+        [
+            Tick(x(step), f"{step / 1000:g}k" if step and last > 3000 else str(step))
+            for step in marked
+        ],
         [Tick(y(level), number(float(level))) for level in levels],
         sorted({x(step) for step in restarts}),
     )
 
 
-def round_gap(span: float, most: int) -> float:
+def _round_gap(span: float, most: int) -> float:
     """1, 2 or 5 times a power of ten, of which at most `most` make up the span."""
     power = 10.0 ** math.floor(math.log10(max(span, 1e-300) / most))
     return next(each * power for each in (1, 2, 5, 10) if each * power * most >= span * (1 - 1e-9))

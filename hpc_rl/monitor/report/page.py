@@ -23,7 +23,7 @@ from hpc_rl.rundir.usage import Usage
 # After the reward, these are in view. All other figures are folded away.
 _CHIEF = {
     "Staleness, in versions": ("staleness_max",),
-    "Seconds a step": ("train_s", "wait_s", "publish_s"),
+    "Seconds": ("train_s", "wait_s", "publish_s"),
     "Loss": ("loss",),
     "Entropy": ("entropy",),
     "Gradient norm": ("grad_norm",),
@@ -31,7 +31,6 @@ _CHIEF = {
     "Episodes": ("episodes",),
 }
 _REWARD_SERIES = 6
-_GROUPS_A_STEP = 2
 _TEXT_CHARACTERS = 6000
 _EVENTS = 200
 
@@ -101,7 +100,7 @@ def _charts(
 def _samples(run: RunDir) -> tuple[list[list[Rollout]], str]:
     """Of each group, the best and the worst. And what kept them from being read."""
     try:
-        groups = Rollouts(run).samples(_GROUPS_A_STEP)
+        groups = Rollouts(run).samples(2 if run.state.read().job.family == "lm" else 1)
     except RunError as error:
         return [], str(error)
     ranked = (sorted(group, key=lambda each: -(each["reward"] or 0)) for group in groups)

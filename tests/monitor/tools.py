@@ -1,0 +1,90 @@
+"""Run directories in any state, and the real programs that read what monitoring writes."""
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from html.parser import HTMLParser
+
+from msgspec.structs import replace
+
+from hpc_rl.fs.lines import encode
+from hpc_rl.rundir.presence import Address, Presence, Process
+from hpc_rl.rundir.state import TRAINER, Ending
+from hpc_rl.rundir.usage import Usage
+from hpc_rl.spec.cluster import Cluster
+from tests.conftest import CHECKOUT, missing
+from tests.rundir.making import make_run
+from tests.runs.trial import COMMAND
+
+ADMIN = CHECKOUT / "templates/admin"
+HOSTILE = "</pre><script>document.title='hacked'</script><img src=x> \x1b]0;x\x07\x9b2J [red]"
+
+
+def program(name):
+    return shutil.which(name) or missing(f"no {name}: .ci/run lists the packages")
+
+
+def call(*command, status=0, **environment):
+    environment = os.environ | {"HPC_RL": str(COMMAND)} | environment
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def cli(*arguments, **options):
+    return call(COMMAND, *arguments, **options)
+
+
+def ended_run(path, ending="completed", reason="", **sections):
+    run = make_run(path, **{"cluster": Cluster(executor="local")} | sections)
+    run.end(Ending(ending, reason))
+    return run
+
+
+def live_run(path, activity="training step 1", usage=None, warnings=(), **sections):
+    """As one that runs on another host looks from here."""
+    run = make_run(path, **{"cluster": Cluster(executor="local")} | sections)
+    run.state.update(lambda state: replace(state, jobs={"7": TRAINER}))
+    where = {"address": Address(1, "7.0", [], 0), "trainer": Process("n1", 1), "job_id": "7"}
+    run.names.publish(1, 0, Presence(**where, beat=0, activity=activity, warnings=list(warnings)))
+    now = {"incarnation": 1, "time": time.time(), "progress_at": time.time()}
+    run.usage.publish(1, 0, Usage(**now | (usage or {})))
+    return run
+
+
+def write_steps(run, times):
+    lines = [{"step": n, "time": at, "reward": n / len(times)} for n, at in enumerate(times, 1)]
+    run.metrics.write_bytes(encode(lines))
+
+
+def is_inert(text):
+    return not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", text)
+
+
+class Document(HTMLParser):
+    def reset(self):
+        super().reset()
+        self.elements, self.text = [], ""
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append({"tag": tag, **dict(attrs)})
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def opened_in_chromium(page):
+    """Any message on the console fails, as a blocked load does."""
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--enable-logging=stderr", "--dump-dom"]
+    flags += [f"--user-data-dir={page}.profile", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
+    done = call(program("chromium"), *flags, page.as_uri())
+    assert not re.findall(r".*CONSOLE.*", done.stderr)
+    document = Document()
+    document.feed(done.stdout)
+    fetches = [each for each in document.elements if each.keys() & {"src", "href"}]
+    assert fetches == [{"tag": "link", "rel": "icon", "href": "data:,"}]
+    return document
