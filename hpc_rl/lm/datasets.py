@@ -93,9 +93,25 @@ def _is_row(item: Any) -> bool:
     return isinstance(item, dict) and "role" not in item
 
 
+class _Twice(Exception):
+    """A key that an object has more than once."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise _Twice(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return found
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+
+
 def _parse_json(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text, strict=False)
+        return _DECODER.decode(text)
+    except _Twice as error:
+        place = path if "\n" in text.strip() else f"{path}:{first_line}"
+        raise BadInput(f'{place}: an object has the key "{error}" twice. Keep one.') from None
     except json.JSONDecodeError as error:
         line, problem = first_line + error.lineno - 1, f"{error.msg}, column {error.colno}"
     except (RecursionError, ValueError):

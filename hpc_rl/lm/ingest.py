@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.datasets import Record, folded, read_records
 from hpc_rl.lm.prompts import Prompter, fill, template_fields
+from hpc_rl.lm.rewards.answers import expected_number
 from hpc_rl.lm.rows import Row
 from hpc_rl.spec.data import Data
 from hpc_rl.spec.suggest import did_you_mean
@@ -32,6 +33,7 @@ class Ingester:
     prompter: Prompter
     context_length: int | None
     needs_answers: bool
+    needs_numbers: bool = False
     name: str = ""
 
     def read(self, source: str, split: str, tally: Tally) -> Iterator[Row]:
@@ -80,6 +82,8 @@ class Ingester:
         try:
             columns = storable(record.columns)
             row = row_of(columns, self.data, self.needs_answers)
+            if self.needs_numbers:
+                _check_number(row.label)
             if self.name:
                 row.metadata.setdefault("dataset", self.name)
             return record.place, row, self.prompter.render(row.prompt, columns)
@@ -107,6 +111,13 @@ def row_of(columns: Mapping[str, Any], data: Data, needs_answers: bool = False) 
         raise BadInput(f'The reward needs "{answer_column}", which is empty. Fill it in.')
     others = {k: v for k, v in columns.items() if k not in (prompt_column, answer_column)}
     return Row(prompt, label, others, tokens=[])
+
+
+def _check_number(label: Any) -> None:
+    try:
+        expected_number(label)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
 
 
 def _column(columns: Mapping[str, Any], wanted: str) -> str | None:

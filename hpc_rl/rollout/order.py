@@ -13,7 +13,7 @@ class DataOrder:
         self._items = items
         self._seed = seed
         self._pass = -1
-        self._rows = array("L")
+        self._rows = array("I")
 
     def task(self, task_id: int) -> Task:
         if self._items is None:
@@ -25,6 +25,9 @@ class DataOrder:
 
 
 def shuffled(count: int, seed: str) -> "array[int]":
+    """Four bytes a row. Python's own sort would take twenty times that while it worked."""
+    import numpy as np
+
     # Of the random module, only random() is promised to stay the same between Pythons.
-    draw = random.Random(seed).random
-    return array("L", sorted(range(count), key=lambda _: draw()))
+    draws = np.fromiter(iter(random.Random(seed).random, None), float, count)
+    return array("I", draws.argsort(kind="stable").astype(np.uintc).tobytes())

@@ -3,6 +3,7 @@
 No scalar is given a type here: `12:00:00` and `no` mean what their key needs them to mean.
 """
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,12 @@ MAX_VALUES = 50_000
 COMMAND_LINE = "command line"
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# What the eye can't see, or takes for no part of the file. The parser fails there or just after.
+_PASTING_FAULTS = {
+    r" *\t": "this line begins with a tab. Indent with spaces.",
+    r"[ \w.-]*:?\xa0": "this line has a no-break space, as from a web page. Type a plain one.",
+    r"```": "this line is a Markdown fence. Remove it, and the one at the end.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,13 +51,14 @@ def read_document(path: Path) -> Node:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise BadInput(f"{path} is over 1 MB, too large for a job file. Is it the right file?")
-        return _Composer(data.decode(encoding_of(data[:4])), str(path)).document()
+        text = data.decode(encoding_of(data[:4]))
+        return _Composer(text, str(path)).document()
     except OSError as error:
         raise BadInput(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise BadInput(undecodable(path)) from None
     except yaml.MarkedYAMLError as error:
-        raise BadInput(_syntax_message(path, error)) from None
+        raise BadInput(_syntax_message(path, text, error)) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise BadInput(f"{path}:{line}: YAML allows no control character. Remove it.") from None
@@ -78,8 +86,12 @@ def _override_value(text: str) -> Node:
     return node if node.quoted else replace(node, typed=text)
 
 
-def _syntax_message(path: Path, error: yaml.MarkedYAMLError) -> str:
+def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    for number, content in list(enumerate(text.splitlines(), 1))[max(0, line - 3) : line]:
+        for pattern, cause in _PASTING_FAULTS.items():
+            if re.match(pattern, content):
+                return f"{path}:{number}: {cause}"
     context = ""
     if error.context and error.context_mark:
         context = f", {error.context} from line {error.context_mark.line + 1}"

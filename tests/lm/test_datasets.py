@@ -44,6 +44,11 @@ def test_files_as_people_save_them_read_alike(tmp_path, name, text, saved):
         ("a.jsonl", b'{"prompt": "a"}\n"b"\n', "a.jsonl:2: a row must be an object"),
         ("a.jsonl", b'{"prompt": "a"}\n{"prompt": "\xe9"}\n', "a.jsonl:2: .*UTF-8"),
         ("a.json", b'[\n{"prompt": "a"}\n{"prompt": "b"}]', "a.json:3: this is not valid JSON"),
+        (
+            "a.jsonl",
+            b'{"prompt": "a"}\n{"prompt": "b", "prompt": "c"}',
+            'a.jsonl:2: .*"prompt" twice',
+        ),
         ("a.json", b"[" * 100_000, "nested"),
         ("a.csv", b'title\nprompt,answer\n"a\nb",1\nc,d,2\n', "a.csv:5: this row has 3 cells"),
         ("a.csv", b"prompt,answer\na\n", "a.csv:2: this row has 1 cells"),

@@ -6,7 +6,9 @@ from tokenizers.processors import TemplateProcessing
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.ingest import Ingester, Tally
 from hpc_rl.lm.prompts import Prompter
+from hpc_rl.lm.rewards import gsm8k
 from hpc_rl.lm.rows import Rows, write_rows
+from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.data import Data
 from tests.tiny_llama import byte_tokenizer
 
@@ -18,7 +20,7 @@ def tokenizer():
 
 @pytest.fixture
 def ingest(tmp_path, tokenizer):
-    def ingest(*rows, needs_answers=False, **settings):
+    def ingest(*rows, needs_answers=False, needs_numbers=False, **settings):
         source = tmp_path / "a.jsonl"
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
         data = Data(train=str(source), **settings)
@@ -27,6 +29,7 @@ def ingest(tmp_path, tokenizer):
             prompter=Prompter(data, tokenizer),
             context_length=200,
             needs_answers=needs_answers,
+            needs_numbers=needs_numbers,
         )
         tally = Tally()
         write_rows(tmp_path / "a.rows", ingester.read(data.train, "train", tally))
@@ -81,6 +84,15 @@ def test_row_keeps_its_values_as_given(ingest):
     assert (row.prompt, row.label, row.metadata) == ("q", 4, {"id": "1" + "0" * 30})
 
 
+@pytest.mark.parametrize(
+    "label", [1200, 1200.0, "1200", " +1,200. ", "1.20E+03", "$1,200", "#### 1200"]
+)
+def test_a_number_is_the_same_answer_however_it_was_saved(ingest, label):
+    (row,), _ = ingest({"prompt": "a", "answer": label}, needs_numbers=True)
+    rewards = [gsm8k(Sample(prompt="a", response=text, label=row.label)) for text in ("1200", "3")]
+    assert rewards == [1, 0]
+
+
 def test_plain_text_begins_with_one_start_token():
     tokenizer = byte_tokenizer()
     tokenizer.bos_token = "<|im_start|>"
@@ -110,6 +122,10 @@ def test_model_without_a_chat_template_is_refused():
         ({"prompt": "a"}, {"answer_key": "gold"}, "data.answer_key"),
         ({"prompt": "a"}, {"needs_answers": True}, "data.answer_key"),
         ({"prompt": "a", "answer": None}, {"needs_answers": True}, "empty"),
+        *(
+            ({"prompt": "a", "answer": label}, {"needs_numbers": True}, "number")
+            for label in ("2,5", "1 234", "1.234,5", "(3)", "3-", "#DIV/0!", "n/a")
+        ),
         ({"prompt": "a"}, {"template": "Solve it."}, "uses no column"),
         ({"prompt": "a", "context": ""}, {"template": "{prompt}{contxt}"}, "Write {context}"),
         ({"prompt": "a" * 200}, {"chat": False}, "200 tokens.*context of 200.*overlong"),

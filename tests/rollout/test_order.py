@@ -1,4 +1,6 @@
-from hpc_rl.rollout.order import DataOrder
+import tracemalloc
+
+from hpc_rl.rollout.order import DataOrder, shuffled
 
 
 def rows(order, ids):
@@ -17,6 +19,15 @@ def test_a_tasks_row_depends_on_nothing_that_was_asked_before():
 
 def test_the_order_never_changes_since_runs_resume_across_upgrades():
     assert rows(DataOrder(5, 0), range(10)) == [0, 3, 4, 1, 2, 3, 1, 2, 0, 4]
+
+
+def test_the_order_of_a_million_rows_takes_a_few_bytes_a_row():
+    shuffled(1, "imports")
+    tracemalloc.start()
+    order = shuffled(10**6, "0")
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(order) == 10**6 and kept < 5e6 and peak < 25e6
 
 
 def test_tasks_without_data_differ_by_their_id():

@@ -202,6 +202,20 @@ def test_file_saved_on_windows_reads_the_same(read, folder, encoding):
     assert load_job(folder / "job.yaml") == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\ntrainer:\n\tsteps: 3\n", ":3: .* a tab"),
+        ("name:\xa0a\nseed: 1\n", ":1: .* no-break space"),
+        ("```yaml\nseed: 1\n```\n", ":1: .* Markdown fence"),
+    ],
+)
+def test_what_pasting_brings_along_is_named(folder, text, message):
+    (folder / "pasted.yaml").write_text(text)
+    with pytest.raises(BadInput, match=message):
+        load_job(folder / "pasted.yaml")
+
+
 def test_legacy_encoding_is_refused_at_its_line(folder):
     (folder / "job.yaml").write_text(MINIMAL + "name: café\n", "latin-1")
     with pytest.raises(BadInput, match=r"job\.yaml:8: .*UTF-8"):
