@@ -48,7 +48,7 @@ def in_sites_words(options: Options, cluster: Cluster) -> Options:
 
 
 def in_force(options: Options) -> Options:
-    kept = {
+    kept: Options = {
         name: value
         for name, value in options.items()
         if value is not False and not (name in GPU_OPTIONS and value == "0")
