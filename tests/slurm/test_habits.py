@@ -1,5 +1,6 @@
 """What users of sbatch and salloc expect, and what they expect of each other."""
 
+import json
 import os
 import subprocess
 import sys
@@ -117,8 +118,13 @@ def test_two_users_share_a_node_and_neither_can_drive_the_others_run(cluster):
         told = [" ".join([*each.cmdline(), *each.environ().values()]) for each in other.processes()]
         told += [log.read_text() for log in other.run.glob("logs/*/*")]
         assert not any(secret in text for text in told)
-    found = cluster.run(sys.executable, "-c", FINDING.format(job=1)).split()
-    assert found[:2] == [str(trial.workdir / "run") for trial in trials.values()]
+    alice = trials["alice"]
+    for where in ("--queue", cluster.folder / "shared"):
+        seen = json.loads(alice.cli("runs", where, "--json").stdout)
+        assert [(run["user"], run["path"], run["state"]) for run in seen] == [
+            (user, str(trial.workdir / "run"), "running") for user, trial in trials.items()
+        ]
+    assert f"The run is in {alice.workdir}/run" in alice.cli("status", 1).stdout
 
     for user, trial in trials.items():
         cluster.until_completed(trial, 12)
