@@ -28,7 +28,7 @@ def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: b
 
 def locate(model: Path, layers: Iterable[str]) -> dict[str, tuple[Path, str]]:
     """The file and the name under which the starting model has each layer's weight, if it has."""
-    stored = {}
+    stored: dict[str, Path] = {}
     for file in model.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             stored |= dict.fromkeys(tensors.keys(), file)

@@ -172,10 +172,9 @@ def _check_heads(job: Job, config: Any) -> None:
 
 
 def _context_length(job: Job, config: Any) -> int | None:
-    if parse_backend(job.rollout.backend).engine == "sglang":
-        for name, value in job.rollout.server_args.items():
-            if name.lstrip("-").replace("_", "-") == "context-length" and isinstance(value, int):
-                return value
+    own = job.rollout.server_options.get("context-length")
+    if parse_backend(job.rollout.backend).engine == "sglang" and isinstance(own, int):
+        return own
     return getattr(config, "max_position_embeddings", None)
 
 

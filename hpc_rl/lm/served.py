@@ -2,12 +2,11 @@
 
 import asyncio
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from hpc_rl.lm import probe
-from hpc_rl.lm.engines import Engine
-from hpc_rl.lm.engines.sglang_command import server_options
 from hpc_rl.lm.group_maker import GroupMaker
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.schedule import takes_turns
@@ -15,6 +14,9 @@ from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.records import Weights
 from hpc_rl.spec.job import Job
 from hpc_rl.weights.meeting import Seat, agree_on_nccl
+
+if TYPE_CHECKING:
+    from hpc_rl.lm.engines import Engine
 
 
 class ServedWeights:
@@ -27,7 +29,7 @@ class ServedWeights:
         agree_on_nccl(job)
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> "Engine":
         return self._maker.engine
 
     @property
@@ -63,7 +65,7 @@ class ServedWeights:
     async def verify(self, weights: Weights) -> None:
         assert weights.probe
         found = probe.distance(await self.engine.probe(), weights.probe.logprobs)
-        served = server_options(self._job.rollout).get("dtype", self.engine.model.dtype)
+        served = self._job.rollout.server_options.get("dtype", self.engine.model.dtype)
         limit = self._job.weights.probe_tolerance or probe.tolerance(
             served, weights.probe.precision
         )
@@ -88,7 +90,7 @@ class ServedWeights:
 
 def _with_server_options(job: Job, inputs: Inputs) -> Job:
     """Those that follow from how its weights will come. The job's own win."""
-    own, lora = server_options(job.rollout), bool(job.trainer.lora)
+    own, lora = job.rollout.server_options, bool(job.trainer.lora)
     options: dict[str, object] = {}
     if takes_turns(job):
         import torch

@@ -49,6 +49,11 @@ class Rollout(Section, kw_only=True, frozen=True):
     servers: list[str] = []
     sbatch: SbatchOptions = {}
 
+    @property
+    def server_options(self) -> dict[str, Any]:
+        """`server_args`, by the names that SGLang's command line uses."""
+        return {key.lstrip("-").replace("_", "-"): each for key, each in self.server_args.items()}
+
 
 # The keys that a control job refuses.
 LANGUAGE_ONLY = [

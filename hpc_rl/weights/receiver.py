@@ -33,7 +33,8 @@ class Receiver:
         """The tensors by name, and the checksum of what came."""
         group = self._group
         assert group
-        tensors, digests = {}, {}
+        tensors: dict[str, Tensor] = {}
+        digests = {}
         for number, entries in enumerate(seat.buckets):
             size = sum(entry.size for entry in entries)
             payload = torch.empty(size, dtype=torch.uint8, device=group.device)

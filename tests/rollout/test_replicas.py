@@ -14,7 +14,7 @@ def begin():
 
     def begin(**settings):
         usual = {"seed": 0, "size": 2, "staleness": 1, "concurrent": None, "replicas": 0}
-        run.begin(**usual | {"evaluate": 0, "save": 2, "keep": 2} | settings)
+        run.begin(**usual | {"evaluate": 0, "save": 2, "keep": 2, "way": "disk"} | settings)
         return run
 
     yield begin

@@ -41,10 +41,7 @@ _OURS = {
 
 
 def server_options(rollout: Rollout) -> dict[str, Any]:
-    """`rollout.server_args`, by the names that SGLang's command line uses."""
-    options = {
-        name.lstrip("-").replace("_", "-"): value for name, value in rollout.server_args.items()
-    }
+    options = rollout.server_options
     for name in options.keys() & _OURS.keys():
         raise RunError(f"Take {name} out of rollout.server_args: {_OURS[name]}.")
     return options
