@@ -12,7 +12,7 @@ from typer import Argument, BadParameter, Exit, Option
 from hpc_rl.cli.arguments import AsJson
 from hpc_rl.cli.output import aligned, note, result, result_json
 from hpc_rl.errors import BadInput
-from hpc_rl.monitor.wording import duration, gist, number
+from hpc_rl.monitor.wording import duration, gist, number, one_line
 
 if TYPE_CHECKING:
     from hpc_rl.monitor.fleet import Fleet, Summary
@@ -139,7 +139,7 @@ def gc(
         try:
             litter = find_litter(path, older_than)
             for name, size in litter.sizes.items():
-                result(f"{amount(size):>10}  {path / name}")
+                result(f"{amount(size):>10}  {one_line(path / name)}")
             if delete and litter.sizes:
                 listed, litter = litter, delete_litter(path, litter, older_than)
                 if litter != listed:
@@ -147,7 +147,7 @@ def gc(
             total += sum(litter.sizes.values())
         except Failed as error:
             complete = False
-            note(f"{path} is passed over. {gist(str(error))}")
+            note(f"{one_line(path)} is passed over. {gist(str(error))}")
     if delete:
         note(f"Freed {amount(total)}.")
     elif total:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from hpc_rl.monitor.wording import number as number
-from hpc_rl.monitor.wording import plain, turns_of
+from hpc_rl.monitor.wording import one_line, plain, turns_of
 
 # JSON lets these through, and some terminals obey them.
 _RAW_CONTROLS = re.compile(r"[\x7f-\x9f]")
@@ -26,7 +26,7 @@ def result_json(value: object) -> None:
 
 def aligned(rows: list[list[str]], numbers: Container[int] = ()) -> list[str]:
     """One line a row, however wide. The columns in `numbers` are set flush right."""
-    cells = [[plain(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(

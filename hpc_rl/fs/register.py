@@ -34,6 +34,10 @@ class Register(Generic[Value]):
         """How many values there have been."""
         return max(self._serials(), default=0)
 
+    def changed_at(self) -> float:
+        """In Unix time."""
+        return (self._entry(self.serial()) / _FILE).stat().st_mtime
+
     def create(self, value: Value) -> bool:
         """Write the first value. False if somebody else has."""
         return not self.serial() and self._write(1, value)

@@ -7,9 +7,11 @@ in, and a file that never ends or never answers costs only the child.
 import os
 import pwd
 import resource
+import select
 import signal
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -27,16 +29,21 @@ class Failed(Exception):
 
 
 def as_owner(path: Path, function: Callable[[], Result], kind: type[Result], limit: int) -> Result:
-    """`limit` is in seconds. Import first what `function` needs: the user may not be able to."""
+    """`path` leads through no link, and `limit` is in seconds.
+
+    Import first what `function` needs: the user may not be able to.
+    """
     reading, writing = os.pipe()
     if not (child := os.fork()):
         _answer(path, function, writing, limit)
     os.close(writing)
-    with open(reading, "rb") as pipe:
-        answer = pipe.read(_ANSWER_BYTES)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if status == -signal.SIGALRM:
-        raise Failed(f"It gave no answer in {limit} s.")
+    try:
+        answer = _hear(reading, limit)
+    finally:
+        os.close(reading)
+        # Its owner may have stopped it. One that has answered has exited, and keeps its status.
+        os.kill(child, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status:
         raise Failed(answer[:1000].decode(errors="replace") or f"Its reader ended with {status}.")
     try:
@@ -45,50 +52,80 @@ def as_owner(path: Path, function: Callable[[], Result], kind: type[Result], lim
         raise Failed(f"It holds a figure that makes no sense: {error}") from None
 
 
-def owner_of(path: Path) -> os.stat_result | None:
-    """The deepest part of the path that is not root's, since its owner decides where it leads."""
+def owners_name(path: Path) -> str:
+    """Only for showing."""
     for part in (path, *path.parents):
         with suppress(OSError):
-            if (found := part.lstat()).st_uid:
-                return found
-    return None
+            if uid := part.lstat().st_uid:
+                try:
+                    return pwd.getpwuid(uid).pw_name
+                except KeyError:
+                    return str(uid)
+    return "root"
 
 
-def owners_name(path: Path) -> str:
-    uid = found.st_uid if (found := owner_of(path)) else 0
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
+def _hear(pipe: int, limit: int) -> bytes:
+    answer, deadline = b"", time.monotonic() + limit
+    while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0]:
+        if not (more := os.read(pipe, 2**16)):
+            return answer
+        if len(answer := answer + more) > _ANSWER_BYTES:
+            raise Failed(f"What it has to say is over {_ANSWER_BYTES >> 20} MB long.")
+    raise Failed(f"It gave no answer in {limit} s.")
 
 
 def _answer(path: Path, function: Callable[[], object], pipe: int, limit: int) -> NoReturn:
     status = 1
     try:
-        with open(pipe, "wb") as out:
-            try:
-                _confine(path, limit)
-                out.write(msgspec.json.encode(function()))
-                status = 0
-            except Exception as error:
-                out.write((str(error) or type(error).__name__).encode(errors="replace"))
+        try:
+            _confine(path, limit)
+            answer, status = msgspec.json.encode(function()), 0
+        except Exception as error:
+            answer = (str(error) or type(error).__name__).encode(errors="replace")
+        # Only the exit closes the pipe.
+        with open(pipe, "wb", closefd=False) as out:
+            out.write(answer)
     finally:
         os._exit(status)
 
 
 def _confine(path: Path, limit: int) -> None:
+    # For when the parent is gone.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(limit)
+    signal.alarm(2 * limit)
     # A login node may have set a lower limit already.
     with suppress(ValueError, OSError):
         size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + _MEMORY_BYTES,) * 2)
-    if os.geteuid() == 0 and (found := owner_of(path)):
+    if os.geteuid() == 0 and (found := _owners_part(path)):
         try:
             user = pwd.getpwuid(found.st_uid)
             groups = [user.pw_gid, *os.getgrouplist(user.pw_name, user.pw_gid)]
         except KeyError:
             groups = [found.st_gid or 65534]
+        # The user may trace the commands that it runs, so those must not have root's terminal.
+        os.setsid()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.setgroups(groups)
         os.setgid(groups[0])
         os.setuid(found.st_uid)
+
+
+def _owners_part(path: Path) -> os.stat_result | None:
+    """The deepest part of the path that is not root's, since its owner decides where it leads.
+
+    Each is opened from the one above, and all must be there. So to take a folder away, or to put a
+    link in its place, wins nobody the identity of root or of another user.
+    """
+    found, above = None, None
+    with ExitStack() as opened:
+        try:
+            for name in path.parts:
+                above = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=above)
+                opened.callback(os.close, above)
+                found = part if (part := os.fstat(above)).st_uid else found
+        except OSError as error:
+            # Where root is squashed, a user's private folder is as deep as it gets.
+            if not (found and isinstance(error, PermissionError)):
+                raise Failed(f"{path} can't be opened: {error.strerror}.") from None
+    return found

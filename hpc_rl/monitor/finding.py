@@ -22,7 +22,7 @@ def open_run(name: Path) -> RunDir:
 
 
 class Search:
-    """It follows no link below a root, and looks inside no run and no hidden folder."""
+    """It follows no link below a root, and looks inside no hidden folder and no run's own."""
 
     def __init__(self, roots: Iterable[Path], depth: int) -> None:
         self.runs: list[Path] = []
@@ -42,6 +42,8 @@ class Search:
         # Any two will do, so that a run that has lost a part is shown as damaged.
         if len(inside & {run.journal.name, run.inputs.name, run.control.name}) > 1:
             self.runs.append(folder)
-        elif depth:
+            # It may only look like one, and hold many.
+            inside -= {*run.own_names(), run.wandb.name}
+        if depth:
             for name in sorted(name for name in inside if not name.startswith(".")):
                 self._visit(folder / name, depth - 1)

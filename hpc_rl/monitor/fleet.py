@@ -5,9 +5,9 @@ import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 # The executors are imported here, since a run's owner may not be able to read them.
@@ -22,12 +22,15 @@ from hpc_rl.fs.lines import last_lines
 from hpc_rl.host.owner import Failed, as_owner, owners_name
 from hpc_rl.monitor.finding import Search
 from hpc_rl.monitor.status import RunState, Status, is_fresh, status_of, step_seconds
-from hpc_rl.monitor.wording import plain
+from hpc_rl.monitor.wording import one_line
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import State
 from hpc_rl.rundir.usage import Usage
 
 PATIENCE_SECONDS = 20
+
+# One that no float can hold would fail the whole scrape.
+Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -38,17 +41,17 @@ class Summary(Struct, frozen=True, kw_only=True):
     reason: str
     warnings: list[str] = []
     advice: str = ""
-    step: int = 0
-    steps: int = 0
+    step: Count = 0
+    steps: Count = 0
     reward: float | None = None
     eval_reward: float | None = None
     step_s: float | None = None
     time_left: float | None = None
     # While it runs: seconds since its last start, step or evaluation.
     quiet_s: float | None = None
-    restarts: int = 0
-    replicas: int = 0
-    replicas_wanted: int = 0
+    restarts: Count = 0
+    replicas: Count = 0
+    replicas_wanted: Count = 0
     # At this moment.
     gpus: float = 0
     idle_gpus: float = 0
@@ -63,9 +66,7 @@ class Fleet:
         search = Search(roots, depth)
         self.gaps, paths = search.gaps, set(search.runs)
         try:
-            paths.update(
-                Path(os.path.realpath(each)) for each in (runs_in_queue() if queued else ())
-            )
+            paths.update(map(_real, runs_in_queue() if queued else ()))
         except SchedulerSilent as error:
             self.gaps.append(f"Slurm did not answer: {error}")
         self._queue: WholeQueue | None = None
@@ -78,8 +79,8 @@ class Fleet:
                 self._ask_slurm()
         except Failed as error:
             found = Summary(state="unreadable", reason=str(error))
-        name, user = found.name or plain(run.path.name), owners_name(run.control)
-        return replace(found, path=plain(run.path), user=user, name=name)
+        name, user = one_line(found.name or run.path.name)[:100], owners_name(run.control)
+        return replace(found, path=one_line(run.path), user=user, name=name)
 
     def _try_reading(self, run: RunDir) -> Summary | None:
         """None if it is the first that has jobs in Slurm's queue."""
@@ -97,6 +98,14 @@ class Fleet:
             self._queue = WholeQueue()
         except SchedulerSilent as error:
             self.gaps.append(f"Slurm did not answer, so states may be out of date: {error}")
+
+
+def _real(path: Path) -> Path:
+    """If its links can't be followed, it is found unreadable later."""
+    try:
+        return Path(os.path.realpath(path))
+    except (OSError, RecursionError):
+        return path
 
 
 def _summary(run: RunDir, queue: WholeQueue | None) -> Summary:

@@ -9,7 +9,6 @@ from prometheus_client.registry import Collector
 
 from hpc_rl.monitor.fleet import Fleet, Summary
 from hpc_rl.monitor.status import RunState
-from hpc_rl.monitor.wording import plain
 
 _LABELS = ["run", "name", "user"]
 # By name: the field of a summary, and its meaning.
@@ -55,7 +54,8 @@ def _metrics(fleet: Fleet) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "hpc_rl_search_errors", "Folders or queues that gave no answer.", len(fleet.gaps)
     )
-    runs = list(fleet.runs.values())
+    # Two paths may read alike once they are escaped, and a series that comes twice spoils a file.
+    runs = list({tuple(_labels(run)): run for run in fleet.runs.values()}.values())
     states = GaugeMetricFamily(
         "hpc_rl_run_state", "1 for the state that the run is in.", labels=[*_LABELS, "state"]
     )
@@ -78,4 +78,4 @@ def _metrics(fleet: Fleet) -> Iterator[Metric]:
 
 
 def _labels(run: Summary) -> list[str]:
-    return [run.path, plain(run.name)[:100], run.user]
+    return [run.path, run.name, run.user]

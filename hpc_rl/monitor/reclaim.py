@@ -15,9 +15,10 @@ from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import listing, remove
 from hpc_rl.host.owner import as_owner
 from hpc_rl.monitor.fleet import PATIENCE_SECONDS
-from hpc_rl.rundir.checkpoints import damage
+from hpc_rl.rundir.checkpoints import damage, is_checkpoint_name
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.segments import read_tip
+from hpc_rl.weights.disk import PREFIX
 
 # For checking and deleting terabytes.
 _DELETING_SECONDS = 6 * 3600
@@ -45,10 +46,10 @@ def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
     def delete() -> Litter:
         run = RunDir.open(path)
         kept = read_tip(run.journal).ledger.checkpoints
-        if len(kept) > 1 and (fault := damage(run.checkpoints / kept[-1].folder)):
-            raise RunError(f"Its last checkpoint is damaged, so all are kept: {fault}")
-        # It stops no role, but holds the lease that a resume needs, from the look to the deletion.
-        with Reconciler(run).stopping():
+        if kept and (fault := damage(run.checkpoints / kept[-1].folder)):
+            raise RunError(f"Its last checkpoint is damaged, so everything is kept: {fault}")
+        # A resume waits, from the look to the end of the deletion.
+        with Reconciler(run).exclusive():
             spent = _litter(run, least_age)
             gone = {name: size for name, size in litter.sizes.items() if run.path / name in spent}
             for name in gone:
@@ -60,9 +61,7 @@ def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
 
 def _litter(run: RunDir, least_age: float) -> list[Path]:
     """A run whose jobs have all died has no ending, and cron may be about to revive it."""
-    usage = run.usage.resolve()
-    last_life = usage.time if usage else run.job_file.stat().st_mtime
-    if not run.state.read().ending or time.time() - last_life < least_age:
+    if not run.state.read().ending or time.time() - run.state.changed_at() < least_age:
         return []
     if not (spent := _spent(run)):
         return []
@@ -70,16 +69,17 @@ def _litter(run: RunDir, least_age: float) -> list[Path]:
 
 
 def _spent(run: RunDir) -> list[Path]:
+    """Only under names that hpc-rl gives: a person may have put their own files beside them."""
     ledger, spent = read_tip(run.journal).ledger, []
-    present = listing(run.checkpoints)
+    present = list(filter(is_checkpoint_name, listing(run.checkpoints)))
     if ledger.checkpoints and (last := ledger.checkpoints[-1].folder) in present:
         # A later one than the journal knows of would mean that the journal is damaged.
         spent += [run.checkpoints / name for name in present if name < last]
     if not ledger.evaluations:
-        spent += [run.weights / name for name in listing(run.weights)]
+        spent += [run.weights / name for name in listing(run.weights) if name.startswith(PREFIX)]
     for folder in (run.checkpoints, run.exports, run.best):
         spent += folder.glob(".step-*")
-    spent += run.path.glob(f".{run.final.name}.*")
+    spent += run.path.glob(f".{run.final.name}.{'[0-9a-f]' * 8}")
     return [each for each in spent if not (each.is_symlink() or each.parent.is_symlink())]
 
 

@@ -42,6 +42,10 @@ def plain(text: object) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
+def one_line(text: object) -> str:
+    return plain(text).replace("\n", "\\n")
+
+
 def number(value: object) -> str:
     if not isinstance(value, float):
         return "-" if value is None else str(value)

@@ -1,5 +1,6 @@
 """Checkpoint folders. One counts only once the journal has recorded it."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from hpc_rl.fs.manifest import Damaged, verify, write_manifest
 
 def checkpoint_name(step: int, incarnation: int, serial: int) -> str:
     return f"step-{step:08d}.{incarnation}.{serial}"
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return bool(re.fullmatch(r"step-\d+\.\d+\.\d+", name))
 
 
 def draft_name(name: str) -> str:

@@ -20,6 +20,8 @@ from hpc_rl.rundir.state import Ending, Farewell, Role, State, decode_state
 from hpc_rl.rundir.usage import Usage
 
 _RESERVE_BYTES = 2**20
+# Root, and what a filesystem that squashes root makes of it.
+_ROOT_IDS = (0, 65534)
 
 
 class RunDir:
@@ -71,6 +73,17 @@ class RunDir:
             raise BadInput(f"The state of {path} can't be read: {error}") from error
         return run
 
+    @classmethod
+    def open_to_steer(cls, path: str | os.PathLike[str]) -> Self:
+        """For whatever executes the run's code or writes its state."""
+        run = cls.open(path)
+        if os.geteuid() == 0 and (owner := run.owner()) not in _ROOT_IDS:
+            raise BadInput(
+                f"{path} is another user's. As root, this would run their code or leave files that "
+                f"they can't replace. Put `sudo -u '#{owner}'` before the command."
+            )
+        return run
+
     def holds_run(self) -> bool:
         return self.control.name in listing(self.path) and self.state.serial() > 0
 
@@ -79,8 +92,10 @@ class RunDir:
         present = listing(self.path)
         if self._secret.name in listing(self.control):
             return []  # A submission was interrupted here.
-        ours = (*self._parts(), self.exports, self.best, self.final)
-        return [path.name for path in ours if path.name in present]
+        return [name for name in self.own_names() if name in present]
+
+    def own_names(self) -> list[str]:
+        return [path.name for path in (*self._parts(), self.exports, self.best, self.final)]
 
     def make_folders(self) -> None:
         """All at submission, so that no job ever looks for one that another host has just made."""

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -12,12 +13,16 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
+from hpc_rl.cli import starting, steering
+from hpc_rl.errors import BadInput
+from hpc_rl.host.owner import Failed, as_owner
 from hpc_rl.monitor import fleet
 from hpc_rl.monitor.finding import Search
 from hpc_rl.monitor.reclaim import delete_litter, find_litter
 from hpc_rl.rundir.checkpoints import checkpoint_name, seal_share
 from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.records import Checkpointed
+from hpc_rl.rundir.state import TRAINER
 from hpc_rl.rundir.usage import GpuTime, Usage
 from hpc_rl.spec.cluster import Cluster
 from tests.conftest import missing
@@ -63,7 +68,9 @@ def saved(run, steps, days_ago=30):
         seal_share(folder, [folder / "weights"], 0, 1)
         journal.append(Checkpointed(step, folder.name, 0))
     commit(journal)
-    run.usage.publish(2, 0, Usage(time=time.time() - days_ago * 24 * HOUR))
+    run.usage.publish(2, 0, Usage(time=time.time() - 30 * 24 * HOUR))
+    for value in run.path.glob("state/values/*/*"):
+        os.utime(value, (time.time() - days_ago * 24 * HOUR,) * 2)
     return run
 
 
@@ -83,16 +90,57 @@ def test_a_search_has_a_depth_and_follows_no_link(tmp_path):
     assert Search([tmp_path / "root"], 9).runs == [near, far]
 
 
+def test_a_folder_that_looks_like_a_run_hides_none_below_it(tmp_path):
+    (tmp_path / "inputs").mkdir()
+    (tmp_path / "state").mkdir()
+    below = ended_run(tmp_path / "runs/a").path
+    assert below in Search([tmp_path], 4).runs
+
+
+def test_no_comment_in_the_queue_hides_a_run(tmp_path, monkeypatch):
+    for n in range(1100):
+        (tmp_path / f"link{n}").symlink_to(f"link{n + 1}")
+    named = [tmp_path / "link0", ended_run(tmp_path / "whole").path]
+    monkeypatch.setattr(fleet, "runs_in_queue", lambda: named)
+    found = fleet.Fleet([], 0, queued=True).runs
+    assert [run.state for run in found.values()] == ["unreadable", "completed"]
+
+
+def test_a_reader_that_is_stopped_is_given_up(tmp_path):
+    with pytest.raises(Failed, match="no answer in 1 s"):
+        as_owner(tmp_path, lambda: signal.raise_signal(signal.SIGSTOP), int, 1)
+
+
+def test_a_folder_that_goes_or_becomes_a_link_wins_no_other_identity(public):
+    give_away(run := ended_run(public / "run"))
+    (public / "link").symlink_to(run.path)
+    os.lchown(public / "link", 61002, 61002)
+    assert as_owner(run.control, os.getuid, int, 20) == 61001
+    for name in ("link", "gone"):
+        with pytest.raises(Failed, match="can't be opened"):
+            as_owner(public / name / "state", os.getuid, int, 20)
+
+
+def test_root_steers_no_other_users_run(public):
+    give_away(run := ended_run(public / "run"))
+    commands = {steering.cancel: (), steering.wait: (), steering.scale: (2,), starting.resume: ()}
+    for command, rest in (commands | {steering.export: (public / "out",)}).items():
+        with pytest.raises(BadInput, match="sudo -u '#61001'"):
+            command(run.path, *rest)
+
+
 def test_no_damaged_run_hides_another(tmp_path, monkeypatch):
     monkeypatch.setattr(fleet, "PATIENCE_SECONDS", 4)
-    runs = {name: ended_run(tmp_path / name) for name in ("fifo", "gone", "odd", "torn", "whole")}
+    names = ("fifo", "gone", "odd", "torn", "vast", "whole")
+    runs = {name: ended_run(tmp_path / name) for name in names}
+    runs["vast"].metrics.write_text(f'{{"step": {10**400}}}\n')
     os.mkfifo(runs["fifo"].metrics)
     shutil.rmtree(runs["gone"].path / "state")
     runs["odd"].metrics.write_text('{"step": "many"}\n')
     for value in runs["torn"].path.glob("state/values/*/*"):
         value.write_text("{")
     found = fleet.Fleet([tmp_path], 1, queued=False).runs
-    assert [run.state for run in found.values()] == [*["unreadable"] * 4, "completed"]
+    assert [run.state for run in found.values()] == [*["unreadable"] * 5, "completed"]
     assert "no answer in 4 s" in found[runs["fifo"].path].reason
 
 
@@ -130,11 +178,12 @@ def test_gc_lists_first_and_spares_the_live_the_recent_and_the_last(tmp_path):
     saved(live_run(tmp_path / "live"), [1, 2])
     damaged = saved(ended_run(tmp_path / "damaged"), [1, 2])
     (damaged.checkpoints / checkpoint_name(2, 1, 1) / "weights").write_bytes(b"1" * 1000)
-    spent = [old.checkpoints / checkpoint_name(1, 1, 1), old.weights / "v1"]
+    spent = [old.checkpoints / checkpoint_name(1, 1, 1), old.weights / "version-1"]
     spent.append(old.checkpoints / ".step-3")
-    for folder in (*spent[1:], old.final):
+    by_hand = [old.checkpoints / "my-copy", old.weights / "merged", old.path / ".final.bak"]
+    for folder in (*spent[1:], old.final, *by_hand):
         folder.mkdir()
-    (old.weights / "link").symlink_to(old.final)
+    (old.weights / "version-2").symlink_to(old.final)
 
     def everything():
         return {path for path in tmp_path.rglob("*") if "state" not in path.parts}
@@ -150,9 +199,9 @@ def test_gc_lists_first_and_spares_the_live_the_recent_and_the_last(tmp_path):
 def test_gc_spares_a_run_that_was_resumed_after_the_listing(tmp_path):
     run = saved(ended_run(tmp_path), [1, 2])
     litter = find_litter(run.path, 0)
-    run.state.update(lambda state: replace(state, ending=None))
+    resumed = run.state.update(lambda state: replace(state, ending=None, jobs={"7": TRAINER}))
     assert litter.sizes and not delete_litter(run.path, litter, 0).sizes
-    assert len(os.listdir(run.checkpoints)) == 2
+    assert len(os.listdir(run.checkpoints)) == 2 and run.state.read() == resumed
 
 
 @pytest.mark.parametrize(
