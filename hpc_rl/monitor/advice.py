@@ -29,12 +29,13 @@ def advice(state: State, recent: Balance, step: int) -> str:
         return _both_wait(state, waits, rest)
     if waits > _TOLERATED and matching > have:
         return _too_few(state, waits, have, matching)
-    if waits > _TOLERATED:
+    if waits > _TOLERATED and (up := recent.present / recent.seconds) < 0.9 * have:
         return (
-            f"The trainer waits {waits:.0%} of the time, because only "
-            f"{recent.present / recent.seconds:.1f} of the {have} replicas are up on average."
+            f"The trainer waits {waits:.0%} of the time, because only {up:.1f} of the {have} "
+            "replicas are up on average."
         )
-    if rest > _TOLERATED and matching < have:
+    # In synchronous training, each second more of generating is added to the step.
+    if rest > _TOLERATED and matching < have and job.rollout.max_staleness:
         freed = (have - matching) * gpus_of(state).replica
         gain = f", and free {freed:g} GPU(s)" if freed else ""
         return (
@@ -65,6 +66,8 @@ def _too_few(state: State, waits: float, have: int, matching: int) -> str:
         return f"{lead} Only {most} tasks may run at once, so more replicas would not help."
     useful = min(matching, most)
     gain = min(1 / (1 - waits), useful / have)
+    if not state.job.rollout.max_staleness:
+        gain = 1 / (1 - waits + waits * have / useful)
     return (
         f"{lead} {useful} replicas in place of {have} could make steps up to {gain:.1f} times as "
         f"fast: `hpc-rl scale RUN {useful}`."
