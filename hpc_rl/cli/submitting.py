@@ -1,13 +1,20 @@
 """`hpc-rl submit`, with the habits of sbatch."""
 
 import json
-from typing import Annotated, Any
+import sys
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
 from hpc_rl.cli.arguments import AcceptChanges, JobFile, Overrides
 from hpc_rl.cli.output import note, result
 from hpc_rl.cli.starting import announce
+from hpc_rl.errors import BadInput
+
+if TYPE_CHECKING:
+    from hpc_rl.rundir.layout import RunDir
+    from hpc_rl.spec.job import Job
 
 
 def _sbatch(*spellings: str) -> Any:
@@ -58,19 +65,41 @@ def submit(
         if value is not None
     ]
     jobs = load_sweep(job_file, [*flags, *(overrides or ())], sweep or ())
+    for job in jobs:
+        _check_executor(job, has_flags=bool(flags))
     if dry_run or test_only:
         foresee = launch.try_submitting if test_only else launch.scripts_for
         result("\n".join(text for job in jobs for text in foresee(job)))
         return
-    for job in jobs[1:]:
-        launch.scripts_for(job)  # A mistake in the last shows before the first is queued.
-    runs = []
-    for job in jobs:
-        if sweep:
-            note(f"{job.name}:")
-        runs.append(launch.start(job, accept_changes=accept_changes, show=note))
-        announce(runs[-1], parsable)
+    runs: list[RunDir] = []
+    try:
+        for run in launch.start_each(jobs, accept_changes=accept_changes, show=note):
+            if sweep:
+                note(f"{run.path.name}:")
+            announce(run, parsable)
+            runs.append(run)
+    except BadInput:
+        if runs:
+            note(
+                f"{len(runs)} of {len(jobs)} runs were submitted, and go on. Once this is mended, "
+                "the same command submits the rest:"
+            )
+        raise
     if wait:
         from hpc_rl.cli.progress import show_until_end
 
-        raise Exit(max([show_until_end(run) for run in runs]))
+        with redirect_stdout(sys.stderr if parsable else sys.stdout):
+            raise Exit(max([show_until_end(run) for run in runs]))
+
+
+def _check_executor(job: "Job", has_flags: bool) -> None:
+    from hpc_rl.roles.launch import as_started, with_executor
+
+    executor = as_started(job).cluster.executor
+    if has_flags and executor != "slurm":
+        raise BadInput(
+            f"sbatch's flags would do nothing, since {job.name} has the {executor} executor. "
+            "Remove them, or add cluster.executor=slurm."
+        )
+    if executor == "local" and with_executor(job, None).cluster.executor == "slurm":
+        note(f"{job.name} began on this machine, and stays. cluster.executor=slurm moves it.")

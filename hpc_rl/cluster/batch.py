@@ -9,14 +9,15 @@ from hpc_rl.cluster import resources, scripts
 from hpc_rl.cluster.comments import comment_naming
 from hpc_rl.cluster.executor import Request
 from hpc_rl.cluster.inside import JOB_VARIABLE
-from hpc_rl.cluster.options import Options
+from hpc_rl.cluster.options import ONLY_AT_FIRST, Options
 from hpc_rl.cluster.steps import log_pattern, note_time_left, step
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role, State
 
-# The user's say on when the run starts. It doesn't bind the jobs that keep the run going.
-_ONLY_AT_FIRST = ("hold", "begin", "dependency")
-_FAIL = """{ echo "The replicas' step has failed: see their logs." >&2; kill $$; }"""
+# Slurm sets these to the first component's, and srun would take them for the second's too.
+_FORGET_THE_FIRST = "unset SLURM_MEM_PER_{CPU,GPU,NODE} SLURM_{CPUS,TRES}_PER_TASK"
+# Their step is also cancelled when the trainer's has ended, which is no failure.
+_FAIL = """{ kill -0 $$ 2>&- && echo "The replicas failed: see their logs." >&2 && kill $$; }"""
 
 
 class Batch(NamedTuple):
@@ -59,6 +60,7 @@ def _heterogeneous(run: RunDir, state: State, trainer: Options, setup: list[str]
     if "OMP_NUM_THREADS" in state.job.cluster.env:
         threads = ""
     steps = [
+        _FORGET_THE_FIRST,
         f"{{ {threads}{step(run, state, 'rollout', '--het-group=1')} 0 || {_FAIL}; }} &",
         _last(state, step(run, state, "trainer", "--het-group=0")),
     ]
@@ -77,7 +79,7 @@ def _last(state: State, trainer: str) -> str:
 def _named(run: RunDir, state: State, role: Role, by_hand: bool) -> Options:
     options = resources.options_for(state.job, role)
     if not by_hand:
-        options = {name: value for name, value in options.items() if name not in _ONLY_AT_FIRST}
+        options = {name: value for name, value in options.items() if name not in ONLY_AT_FIRST}
     options["job-name"] = scripts.job_name(state, role)
     if "comment" not in state.job.cluster.drop_options:
         options["comment"] = comment_naming(run.path, str(options.get("comment", "")))

@@ -24,7 +24,7 @@ class Sighting(NamedTuple):
 class Request(NamedTuple):
     role: Role
     indices: tuple[int, ...] = (0,)
-    # A person is starting the run, so their hold, begin and dependency options apply.
+    # A person is starting the run, with hold, begin and dependency options that are to apply.
     by_hand: bool = False
     # Start once any of these has started.
     after_start: tuple[str, ...] = ()

@@ -21,6 +21,10 @@ def check_fit(job: Job, origin: Origin) -> None:
             resources.local_share(job, slot, origin)
     elif job.cluster.executor == "allocation":
         check_room(job, origin)
+    if job.cluster.executor != "local":
+        _check_folders(job, origin)
+    if resources.layout_of(job) == "het":
+        _check_het_memory(job)
     _check_ports(job)
     if job.family == "lm" and job.weights.via == "broadcast" and resources.shares_gpus(job, origin):
         raise BadInput(
@@ -83,6 +87,29 @@ def _check_colocated(job: Job) -> None:
         )
     if job.rollout.servers:
         raise BadInput("rollout.servers run elsewhere, so cluster.layout can't be colocated.")
+
+
+def _check_folders(job: Job, origin: Origin) -> None:
+    if "\\" in job.run_dir or "\n" in job.run_dir:
+        raise BadInput(
+            f"run_dir {job.run_dir!r} has a backslash or a line break, so Slurm could write no log "
+            "there. Give another run_dir."
+        )
+    for folder in (job.run_dir, origin.workdir) if job.cluster.container else ():
+        if "," in folder or ":" in folder:
+            raise BadInput(
+                f"{folder} has a comma or a colon, so no container can mount it. Use another."
+            )
+
+
+def _check_het_memory(job: Job) -> None:
+    trainer, replicas = (resources.options_for(job, role) for role in ("trainer", "rollout"))
+    if "mem" in trainer and "mem" not in replicas:
+        raise BadInput(
+            f"cluster.layout is het, where sbatch would ask for the trainer's mem of "
+            f"{trainer['mem']} on each of the replicas' nodes too. Give the trainer's as "
+            "mem-per-gpu or mem-per-cpu, or set rollout.sbatch.mem."
+        )
 
 
 def _check_ports(job: Job) -> None:

@@ -6,10 +6,12 @@ from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import Role
 from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.sbatch import GPU_OPTIONS, displaced_by
+from hpc_rl.spec.sbatch import GPU_OPTIONS, displaced
 
 Options = dict[str, str | bool]
 
+# The user's say on when the run starts. It doesn't bind the jobs that keep the run going.
+ONLY_AT_FIRST = ("hold", "begin", "dependency")
 _MAIL = ("mail-type", "mail-user")
 # sbatch refuses these in a job that has no GPUs.
 _PER_GPU = ("cpus-per-gpu", "mem-per-gpu")
@@ -19,12 +21,17 @@ def given_options(job: Job, role: Role) -> Options:
     own = job.trainer.sbatch if role == "trainer" else job.rollout.sbatch
     # Mail is about the run, which the trainer's job stands for.
     unwanted = {
-        *displaced_by(own),
+        *displaced(job.cluster.sbatch, own),
         *job.cluster.drop_options,
         *(_MAIL if role == "rollout" else ()),
     }
     shared = {name: value for name, value in job.cluster.sbatch.items() if name not in unwanted}
     return shared | {name: v for name, v in own.items() if name not in job.cluster.drop_options}
+
+
+def first_waits(job: Job) -> list[object]:
+    sections = (job.cluster, job.trainer, job.rollout)
+    return [section.sbatch.get(name) for section in sections for name in ONLY_AT_FIRST]
 
 
 def in_sites_words(options: Options, cluster: Cluster) -> Options:

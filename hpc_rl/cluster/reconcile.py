@@ -20,6 +20,8 @@ from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Farewell, Role, Slot, State
 
 _LEASE_SECONDS = 20
+# For a trainer that has completed the run to tidy up, so that its job doesn't end as cancelled.
+_TIDYING_SECONDS = 30
 
 
 class Busy(Exception):
@@ -53,27 +55,36 @@ class Reconciler:
 
     def reconcile(self, *, by_hand: bool = False, hung: Mapping[str, str] = {}) -> Survey:
         """`hung` gives jobs that run without doing their work, with what was seen of each."""
-        with self._exclusive():
+        with self.exclusive():
             survey = self._review(hung)
             if by_hand or self.may_submit:
                 self._fill(survey, by_hand)
                 self._queue_spares(survey)
-            return survey._replace(state=self._run.state.read())
+            return self._after_submitting(survey)
 
     def settle(self) -> Survey:
         """The first half of reconciling: take in what has ended, and submit nothing."""
-        with self._exclusive():
+        with self.exclusive():
             return self._review()
+
+    def clear(self) -> None:
+        """Cancel the jobs of a run that has ended. It needs no lease, whose holder may be dead."""
+        seen = self.executor.survey(self._run.state.read())
+        # Read after the survey, so that no job of a resume since is among those seen.
+        if self._run.state.read().ending:
+            self._cancel([job_id for job_id in seen if seen[job_id].phase in LIVE[:-1]])
 
     def wind_down(self, limit: float = 90) -> None:
         """For a run that has ended: return when its jobs have left the queue."""
-        deadline, pause = time.monotonic() + limit, 0.1
-        while time.monotonic() < deadline:
-            phases = {sighting.phase for sighting in self.look().seen.values()}
+        began, pause = time.monotonic(), 0.1
+        while (waited := time.monotonic() - began) < limit:
+            survey = self.look()
+            phases = {sighting.phase for sighting in survey.seen.values()}
             if phases.isdisjoint(LIVE):
                 return
             # At first they are leaving by themselves.
-            if pause > 1 and not phases.isdisjoint(LIVE[:-1]):
+            is_early = pause <= 1 or (waited < _TIDYING_SECONDS and _is_tidying(survey))
+            if not (is_early or phases.isdisjoint(LIVE[:-1])):
                 self.settle()
             time.sleep(pause)
             pause = min(2 * pause, max(2, self.executor.pace / 3))
@@ -81,13 +92,13 @@ class Reconciler:
     @contextmanager
     def stopping(self, *roles: Role) -> Iterator[None]:
         """End these roles' jobs. None is started again until the block has changed the settings."""
-        with self._exclusive():
+        with self.exclusive():
             self._drop(self._review(), lambda job_id, slot: slot.role in roles)
             yield
 
     def queue_behind_replicas(self) -> None:
         """For a trainer that gives its allocation back: its successor is to wait for a replica."""
-        with self._exclusive():
+        with self.exclusive():
             survey = self._review()
             self._drop(survey, lambda job_id, slot: slot == TRAINER and job_id != self._own_job)
             replicas = [
@@ -97,9 +108,11 @@ class Reconciler:
             ]
             if not survey.state.ending:
                 self._submit(survey, Request("trainer", after_start=tuple(replicas[:16])))
+            self._after_submitting(survey)
 
     @contextmanager
-    def _exclusive(self) -> Iterator[None]:
+    def exclusive(self) -> Iterator[None]:
+        """Nobody else submits or cancels a job of the run meanwhile."""
         try:
             self._lease.acquire()
         except Timeout:
@@ -124,6 +137,11 @@ class Reconciler:
         for job_id in before.jobs.keys() - state.jobs.keys():
             self._run.forget_farewell(job_id)
         return Survey(state, seen)
+
+    def _after_submitting(self, survey: Survey) -> Survey:
+        """Whoever has ended the run meanwhile may not have seen the new jobs."""
+        state = self._run.state.read()
+        return self._review() if state.ending and state.jobs else survey._replace(state=state)
 
     def _farewells(self, state: State, seen: dict[str, Sighting]) -> dict[str, Farewell]:
         return {
@@ -185,3 +203,9 @@ class Reconciler:
     def _cancel(self, ids: list[str]) -> None:
         if others := [job_id for job_id in ids if job_id != self._own_job]:
             self.executor.cancel(others)
+
+
+def _is_tidying(survey: Survey) -> bool:
+    ending = survey.state.ending
+    runs = any(seen.slot == TRAINER and seen.phase == "running" for seen in survey.seen.values())
+    return runs and ending is not None and ending.state == "completed"

@@ -24,11 +24,18 @@ class _Executor(SlurmExecutor):
     def __init__(self, folder: str, batch: Batch) -> None:
         super().__init__(folder)
         options, *others = self._components = batch.components
+        # submitit would turn the underscores of a plugin's option into hyphens.
+        verbatim = {name: value for name, value in options.items() if "_" in name}
+        directives = _directives(verbatim)
+        for component in others:
+            directives += ["#SBATCH hetjob", *_directives(component)]
         self.update_parameters(
             additional_parameters={
-                name.replace("-", "_"): value for name, value in options.items()
+                name.replace("-", "_"): value
+                for name, value in options.items()
+                if name not in verbatim
             },
-            setup=[*(line for other in others for line in _component(other)), *batch.setup],
+            setup=[*directives, *batch.setup],
             use_srun=False,
             stderr_to_stdout=True,
             **dict.fromkeys(("time", "nodes", "wckey")),
@@ -56,12 +63,12 @@ class _Executor(SlurmExecutor):
         return ["env", *unset, *super()._make_submission_command(submission_file_path)]
 
 
-def _component(options: Options) -> list[str]:
+def _directives(options: Options) -> list[str]:
     flags = (
         name if value is True else f"{name}={shlex.quote(str(value))}"
         for name, value in sorted(options.items())
     )
-    return ["#SBATCH hetjob", *(f"#SBATCH --{flag}" for flag in flags)]
+    return [f"#SBATCH --{flag}" for flag in flags]
 
 
 def render(batch: Batch) -> str:

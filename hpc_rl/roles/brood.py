@@ -123,10 +123,9 @@ class Brood:
             **berth.environment,
             PLACE_VARIABLE: msgspec.json.encode(self._place).decode(),
         }
-        arguments = ["rollout", str(self._run.path), str(index)]
         with self._log_of(index).open("ab") as output:
             process = Child(
-                [sys.executable, "-uPm", "hpc_rl.roles.main", *arguments],
+                [sys.executable, *scripts.program(self._run, "rollout"), str(index)],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -29,5 +29,10 @@ def record_failure(run: RunDir, term: int, job_id: str, error: Exception) -> Non
 def end_run(run: RunDir, term: int, job_id: str, ending: Ending) -> None:
     """If the other jobs can't be cancelled now, each leaves when it sees the ending."""
     run.end(ending, term)
-    with suppress(Busy, SchedulerSilent, OSError):
-        Reconciler(run, job_id, patience=5).reconcile()
+    with suppress(SchedulerSilent, OSError):
+        reconciler = Reconciler(run, job_id, patience=5)
+        try:
+            reconciler.reconcile()
+        except Busy:
+            # The holder may be a thread of this process, which is about to exit.
+            reconciler.clear()

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -15,12 +15,13 @@ from hpc_rl.cluster.batch import batch_for
 from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent, executor_for
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.local import here
+from hpc_rl.cluster.options import first_waits
 from hpc_rl.cluster.reconcile import Busy, Reconciler
 from hpc_rl.cluster.resources import layout_of, rollout_slots
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.atomic import write_whole
+from hpc_rl.fs.atomic import listing, write_whole
 from hpc_rl.roles.intake import Show, check_resources, take_in, total_steps
-from hpc_rl.roles.revision import revise
+from hpc_rl.roles.revision import outdated_roles, revise
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Ending, State
@@ -44,19 +45,33 @@ def start(
     show: Show = to_stderr,
 ) -> RunDir:
     """Submit a new run, or go on with the one in its directory."""
-    run = RunDir(job.run_dir)
+    run, job = RunDir(job.run_dir), as_started(job, default)
     if run.holds_run():
-        job = with_executor(job, RunDir.open(run.path).state.read().job.cluster.executor)
-        resume(run, job, accept_changes=accept_changes, attached=attached, show=show)
-        return run
-    job = with_executor(job, default)
-    _create(run, job, attached, show)
-    try:
-        _submit_jobs(run)
-    except BadInput:
-        run.erase()
-        raise
+        resume(run, job, accept_changes=accept_changes, attached=attached, waits=True, show=show)
+    else:
+        _create(run, job, attached, show)
+        _submit_new(run)
     return run
+
+
+def start_each(jobs: Sequence[Job], *, accept_changes: bool, show: Show) -> Iterator[RunDir]:
+    """A mistake in the last job's settings or data shows before the first is queued."""
+    unqueued: dict[str, RunDir] = {}
+    try:
+        for job in map(as_started, jobs):
+            if not (run := RunDir(job.run_dir)).holds_run():
+                _create(run, job, False, show)
+                unqueued[job.run_dir] = run
+            else:
+                _check(job, attached=False)
+                outdated_roles(run, run.state.read().job, job)
+        for job in jobs:
+            if new := unqueued.pop(job.run_dir, None):
+                _submit_new(new)
+            yield new or start(job, accept_changes=accept_changes, show=show)
+    finally:
+        for run in unqueued.values():
+            run.erase()
 
 
 def start_replicas(job: Job) -> RunDir:
@@ -78,6 +93,13 @@ def start_replicas(job: Job) -> RunDir:
 def with_executor(job: Job, default: ExecutorName | None) -> Job:
     executor = job.cluster.executor or default or ("slurm" if shutil.which("sbatch") else "local")
     return replace(job, cluster=replace(job.cluster, executor=executor))
+
+
+def as_started(job: Job, default: ExecutorName | None = None) -> Job:
+    """A run that has begun keeps its executor, unless the job names another."""
+    if RunDir(job.run_dir).holds_run():
+        default = RunDir.open(job.run_dir).state.read().job.cluster.executor
+    return with_executor(job, default)
 
 
 def scripts_for(job: Job) -> list[str]:
@@ -122,9 +144,13 @@ def resume(
     *,
     accept_changes: bool = False,
     attached: bool = False,
+    waits: bool = False,
     show: Show = to_stderr,
 ) -> None:
-    """A person's word that the run is to go on, as `job`. Safe at any time."""
+    """A person's word that the run is to go on, as `job`. Safe at any time.
+
+    A hold, begin or dependency that the run has already waited for applies again only if `waits`.
+    """
     if not run.state.read().steps:
         raise BadInput(f"{run.path} was a RolloutController's, and has no training to resume.")
     origin = here()
@@ -159,7 +185,8 @@ def resume(
             )
     run.make_folders()
     _write_job_file(run)
-    _submit_jobs(run)
+    has_waited = listing(run.journal) and first_waits(job) == first_waits(before.job)
+    _submit_jobs(run, waits or not has_waited)
 
 
 def resume_if_interrupted(run: RunDir) -> None:
@@ -268,11 +295,21 @@ def _first_requests(state: State, *trainer_job: str) -> list[Request]:
     return [Request("trainer", by_hand=True), *replicas]
 
 
-def _submit_jobs(run: RunDir) -> None:
+def _submit_new(run: RunDir) -> None:
+    try:
+        _submit_jobs(run, waits=True)
+    except BadInput:
+        # Jobs that Slurm could not be told to cancel need the folder, to learn that they are over.
+        if not run.state.read().jobs:
+            run.erase()
+        raise
+
+
+def _submit_jobs(run: RunDir, waits: bool) -> None:
     """Of a run that has no jobs, all of them or none. A refusal never stops one that has."""
     had_jobs, reconciler = bool(run.state.read().jobs), Reconciler(run)
     with _asking_the_scheduler():
-        if refusal := reconciler.reconcile(by_hand=True).state.refusal:
+        if refusal := reconciler.reconcile(by_hand=waits).state.refusal:
             if not had_jobs:
                 run.end(Ending("failed", refusal))
                 reconciler.settle()

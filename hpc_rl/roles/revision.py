@@ -66,7 +66,7 @@ _CHANGEABLE = {
 def revise(run: RunDir, job: Job, accept_changes: bool, show: Show) -> tuple[State, set[Role]]:
     """The run's state under `job`, and the roles whose live jobs would be out of date."""
     state = run.state.read()
-    outdated = _outdated_roles(run, state.job, job)
+    outdated = outdated_roles(run, state.job, job)
     ledger = read_tip(run.journal).ledger
     if accept_changes:
         state = _with_new_inputs(run, state, job, ledger, show)
@@ -82,7 +82,8 @@ def revise(run: RunDir, job: Job, accept_changes: bool, show: Show) -> tuple[Sta
     return replace(state, job=replace(job, run_dir=state.job.run_dir), steps=steps), outdated
 
 
-def _outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
+def outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
+    """Raises BadInput for a change that a run can't take."""
     outdated: set[Role] = set()
     fixed = []
     for key in differences(old, new):

@@ -1,7 +1,7 @@
 """sbatch options as people write them, turned into long names and text."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from hpc_rl.errors import BadInput
 from hpc_rl.spec import scalars
@@ -20,7 +20,7 @@ _SHORT = {
 
 _FLAGS = {
     "consolidate-segments", "contiguous", "hold", "ignore-pbs", "no-requeue", "overcommit",
-    "oversubscribe", "quiet", "reboot", "spread-job", "spread-segments", "stepmgr",
+    "oversubscribe", "reboot", "spread-job", "spread-segments", "stepmgr",
     "use-min-nodes", "verbose",
 }  # fmt: skip
 
@@ -58,6 +58,7 @@ _OURS = {
     "wait": "Use hpc-rl submit --wait, or hpc-rl wait.",
     "parsable": "Use hpc-rl submit --parsable.",
     "test-only": "Use hpc-rl submit --test-only.",
+    "quiet": "Remove it: sbatch would not say the job's id.",
     "chdir": "Remove it: paths in a job file are relative to that file.",
     **dict.fromkeys(("cluster", "clusters"), "Submit from a login node of that cluster."),
     **dict.fromkeys(("help", "usage", "version"), "It would submit nothing, so remove it."),
@@ -74,13 +75,20 @@ _ALTERNATIVES = (
     {"mem", "mem-per-cpu", "mem-per-gpu"},
     {"cpus-per-task", "cpus-per-gpu"},
     {"requeue", "no-requeue"},
-    {*GPU_OPTIONS, "gres"},
+    set(GPU_OPTIONS),
 )
 
 
-def displaced_by(names: Collection[str]) -> set[str]:
-    """The options of a layer beneath that give way to these."""
-    return set(names).union(*(kind for kind in _ALTERNATIVES if not kind.isdisjoint(names)))
+def displaced(beneath: Mapping[str, object], above: Mapping[str, object]) -> list[str]:
+    """The options of a layer that give way to those of the layer above."""
+    kinds = [_kind(*option) for option in above.items()]
+    return [name for name in beneath if name in above or _kind(name, beneath[name]) in kinds]
+
+
+def _kind(name: str, value: object) -> set[str]:
+    # gres may also ask for what isn't a GPU, such as a node's disk.
+    name = "gpus" if name == "gres" and "gpu" in str(value) else name
+    return next((kind for kind in _ALTERNATIVES if name in kind), {name})
 
 
 def is_option(name: str) -> bool:
@@ -128,6 +136,11 @@ def _value(name: str, node: Node, subject: str) -> str | bool:
         return True
     if node.is_null or (text.lower() == "false" and not node.quoted):
         return False
+    if name == "dependency" and "singleton" in text:
+        raise BadInput(
+            f"{subject} is singleton, which would wait for nothing: each run's jobs have names of "
+            "their own. Name a job, as in afterany:123."
+        )
     if name in _FLAGS | _FLAGS_WITH_OPTIONAL_VALUE:
         try:
             return scalars.switch(text)

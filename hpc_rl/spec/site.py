@@ -6,7 +6,7 @@ from pathlib import Path
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.checks import FOREIGN_KEYS, missing_path
 from hpc_rl.spec.layers import Layer
-from hpc_rl.spec.sbatch import displaced_by
+from hpc_rl.spec.sbatch import displaced
 
 SITE_VARIABLE = "HPC_RL_SITE"
 SYSTEM_SITE = "/etc/hpc-rl/site.yaml"
@@ -34,14 +34,14 @@ def site_beneath(given: Layer) -> Layer:
         raise site.error("cluster.site", "a site profile can't name another. Remove cluster.site.")
     # One profile serves jobs of both families.
     foreign = FOREIGN_KEYS["lm" if given.get("env") is None else "control"]
-    return site.without([*foreign, *_overruled(given)]) | Layer({"cluster": {"site": path}})
+    return site.without([*foreign, *_overruled(site, given)]) | Layer({"cluster": {"site": path}})
 
 
-def _overruled(given: Layer) -> list[str]:
+def _overruled(site: Layer, given: Layer) -> list[str]:
     """What a job says for both roles wins even over what the profile says for one."""
     for_both = given.get("cluster.sbatch") or {}
     return [
-        f"{section}.sbatch.{name}"
-        for section in ("cluster", "trainer", "rollout")
-        for name in displaced_by(for_both | (given.get(f"{section}.sbatch") or {}))
+        f"{key}.{name}"
+        for key in ("cluster.sbatch", "trainer.sbatch", "rollout.sbatch")
+        for name in displaced(site.get(key) or {}, for_both | (given.get(key) or {}))
     ]

@@ -59,6 +59,10 @@ def test_options_arrive_as_typed_with_none_that_a_site_might_refuse(dry_run):
     assert replicas == shape | {"account": "0123", "dependency": "after:TRAINER_JOB_ID"}
 
 
+def test_a_plugins_option_keeps_its_underscores(dry_run):
+    assert options(dry_run("trainer.sbatch.gpu_cmode=shared")[0])["gpu_cmode"] == "shared"
+
+
 def test_a_dry_run_writes_nothing(dry_run):
     dry_run()
     assert os.listdir() == []

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
+from hpc_rl.cli.submitting import submit
 from hpc_rl.cluster.comments import _runs_in, comment_naming
 from hpc_rl.cluster.resources import options_for
 from hpc_rl.errors import BadInput
@@ -82,6 +83,21 @@ def test_a_jobs_options_displace_the_profiles_of_their_kind(file):
     asked = {"partition": "b", "mem": "99G", "cpus-per-gpu": "2", "gpus-per-node": "4"}
     assert trainer == asked | {"nodes": "1", "ntasks-per-node": "4"}
     assert replicas == {"partition": "b", "nodes": "1", "ntasks": "1"}
+
+
+@pytest.mark.parametrize(
+    ("shared", "own"), [("gres=nvme:9", "gpus=2"), ("gpus=2", "gres=nvme:9")], ids=str
+)
+def test_a_gres_that_is_no_gpu_and_the_gpus_leave_each_other_alone(file, shared, own):
+    file.with_name("site").write_text(f"rollout: {{sbatch: {{{shared.replace('=', ': ')}}}}}")
+    for beneath in ("cluster.site=site", f"cluster.sbatch.{shared}"):
+        options = options_for(load_job(file, [beneath, f"rollout.sbatch.{own}"]), "rollout")
+        assert (options["gres"], options["gpus"]) == ("nvme:9", "2")
+
+
+def test_sbatchs_flags_are_refused_where_no_sbatch_would_get_them(file):
+    with pytest.raises(BadInput, match="flags would do nothing"):
+        submit(file, ["cluster.executor=local"], hold=True)
 
 
 def test_a_sweep_names_a_run_for_each_combination(file):

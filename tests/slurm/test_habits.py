@@ -45,13 +45,15 @@ def test_sbatchs_flags_reach_each_run_of_a_sweep(cluster):
         "invalid partition"
         in trial.cli("submit", "job.yaml", "--test-only", "-pno", status=2).stderr
     )
-    trial.cli("submit", "job.yaml", "--sweep", "trainer.lr=1e-3,fast", status=2)
-    assert cluster.run("squeue", "--noheader") == ""
+    said = trial.cli("submit", "job.yaml", "--sweep", "env.id=CartPole-v1,Nope-v0", status=2).stderr
+    assert "Nope" in said and not list(trial.folder.glob("run*"))
+    assert cluster.run("squeue", "--noheader", "--states=all") == ""
 
     first = cluster.run("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true")
     flags = ["-p", "grace", "-A", "lab", "-t", "1:00:00", "-J", "mine", "-d", f"afterok:{first}"]
-    sweep = ["--sweep", "trainer.lr=1e-3,3e-3", "--parsable"]
-    jobs = trial.cli("submit", "job.yaml", *flags, *sweep).stdout.split()
+    sweep = ["--sweep", "trainer.lr=1e-3,3e-3", "--parsable", "--wait"]
+    waiting = trial.start("submit", "job.yaml", *flags, *sweep, stdout=subprocess.PIPE)
+    jobs = [waiting.stdout.readline().strip() for _ in range(4)]
     rows = cluster.run("squeue", "-h", "-j", ",".join(jobs), "-o", "%.5j %P %a %l %E").splitlines()
     waits = [f"afterok:{first}", f"after:{jobs[0]}", f"afterok:{first}", f"after:{jobs[2]}"]
     assert sorted(rows) == sorted(f"mine- grace lab 1:00:00 {wait}(unfulfilled)" for wait in waits)
@@ -59,6 +61,11 @@ def test_sbatchs_flags_reach_each_run_of_a_sweep(cluster):
     assert "lr: 0.003" in (trial.folder / runs[1].name / "job.yaml").read_text()
     found = cluster.run(sys.executable, "-c", FINDING.format(job=f"{jobs[3]}_0"))
     assert found.split() == [*map(str, runs), str(runs[1]), "None"]
+
+    for run in runs:
+        assert waiting.poll() is None
+        trial.cli("cancel", run)
+    assert (waiting.communicate()[0], waiting.returncode) == ("", 1)
 
 
 def test_a_run_uses_an_allocation_or_is_submitted_from_one_unchanged(cluster):

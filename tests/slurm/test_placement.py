@@ -76,10 +76,12 @@ def test_a_replica_across_two_nodes_serves_what_was_trained(cluster, tiny_llama,
     indirect=["cluster"],
 )
 def test_a_heterogeneous_job_completes_through_a_preemption_of_either_part(cluster, victim):
+    # The trainer has the site's default, which counts memory by the CPU.
+    options = {"partition": "grace", "gpus-per-task": 2, "mem-per-gpu": "1G"}
     trial = cluster.trial(
         CARTPOLE,
         trainer={"steps": 60, "max_crashes": 1, "sbatch": {"partition": "low"}},
-        rollout={"backend": "torch:d2", "sbatch": {"partition": "grace", "gpus-per-task": 2}},
+        rollout={"backend": "torch:d2", "sbatch": options},
         cluster={"layout": "het"},
     )
     trial.pace("slow")

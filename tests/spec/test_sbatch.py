@@ -31,6 +31,8 @@ def test_options_get_their_long_names(read, written, options):
         ("--mem=4G: ", "name: value"),
         ("partition: ", "needs a value"),
         ("hold: 3", "is a flag"),
+        ("dependency: singleton", "would wait for nothing"),
+        ("quiet: true", "the job's id"),
         ("array: 0-3", "rollout.backend"),
         ("o: x.log", "hpc-rl logs"),
         ("outp: x.log", "hpc-rl logs"),
