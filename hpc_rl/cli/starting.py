@@ -82,7 +82,7 @@ def resume(
     from hpc_rl.rundir.layout import RunDir
     from hpc_rl.spec.changes import override
 
-    directory = RunDir.open(path)
+    directory = RunDir.open_to_steer(path)
     if not if_interrupted:
         job = override(directory.state.read().job, overrides or ())
         launch.resume(directory, job, accept_changes=accept_changes, show=note)

@@ -14,7 +14,7 @@ def wait(path: RunPath) -> None:
     from hpc_rl.cli.progress import show_until_end
     from hpc_rl.rundir.layout import RunDir
 
-    raise Exit(show_until_end(RunDir.open(path)))
+    raise Exit(show_until_end(RunDir.open_to_steer(path)))
 
 
 def cancel(path: RunPath) -> None:
@@ -23,7 +23,9 @@ def cancel(path: RunPath) -> None:
     from hpc_rl.rundir.layout import RunDir
     from hpc_rl.rundir.state import Ending
 
-    ending = launch.stop(RunDir.open(path), Ending("cancelled", "`hpc-rl cancel` was used.")).ending
+    ending = launch.stop(
+        RunDir.open_to_steer(path), Ending("cancelled", "`hpc-rl cancel` was used.")
+    ).ending
     assert ending
     result(f"{path} is {ending.state}.")
 
@@ -33,7 +35,7 @@ def scale(path: RunPath, replicas: Annotated[int, Argument(metavar="N", min=1)])
     from hpc_rl.roles import launch
     from hpc_rl.rundir.layout import RunDir
 
-    run = RunDir.open(path)
+    run = RunDir.open_to_steer(path)
     launch.scale(run, replicas)
     result(f"{path} has {replicas} replica(s).")
     if ending := run.state.read().ending:
@@ -49,5 +51,5 @@ def export(
     from hpc_rl.roles.export import export
     from hpc_rl.rundir.layout import RunDir
 
-    note(f"Exported step {export(RunDir.open(path), folder, step)}.")
+    note(f"Exported step {export(RunDir.open_to_steer(path), folder, step)}.")
     result(folder)
