@@ -50,7 +50,7 @@ def submit(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Submit a job, to Slurm where there is one, and return."""
-    from hpc_rl.roles import launch
+    from hpc_rl.roles import launch, preview
     from hpc_rl.spec.sweep import load_sweep
 
     both = {"partition": partition, "account": account, "time": time, "qos": qos}
@@ -68,7 +68,7 @@ def submit(
     for job in jobs:
         _check_executor(job, has_flags=bool(flags))
     if dry_run or test_only:
-        foresee = launch.try_submitting if test_only else launch.scripts_for
+        foresee = preview.try_submitting if test_only else preview.scripts_for
         result("\n".join(text for job in jobs for text in foresee(job)))
         return
     runs: list[RunDir] = []

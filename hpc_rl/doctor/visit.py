@@ -18,7 +18,7 @@ from hpc_rl.cluster.slurm import Slurm
 from hpc_rl.doctor import probe, settings, survey
 from hpc_rl.doctor.findings import Finding
 from hpc_rl.fs.atomic import listing
-from hpc_rl.roles.launch import unsubmitted
+from hpc_rl.roles.preview import unsubmitted
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Role, State
 from hpc_rl.spec.job import Job

@@ -11,18 +11,16 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.batch import batch_for
-from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent, executor_for
+from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.local import here
 from hpc_rl.cluster.options import first_waits
 from hpc_rl.cluster.reconcile import Busy, Reconciler
-from hpc_rl.cluster.resources import layout_of, rollout_slots
+from hpc_rl.cluster.resources import layout_of
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_whole
 from hpc_rl.roles.intake import Show, check_resources, take_in, total_steps
 from hpc_rl.roles.revision import outdated_roles, revise
-from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Ending, State
 from hpc_rl.spec.backend import parse_backend
@@ -63,7 +61,7 @@ def start_each(jobs: Sequence[Job], *, accept_changes: bool, show: Show) -> Iter
                 _create(run, job, False, show)
                 unqueued[job.run_dir] = run
             else:
-                _check(job, attached=False)
+                check_startable(job, attached=False)
                 outdated_roles(run, run.state.read().job, job)
         for job in jobs:
             if new := unqueued.pop(job.run_dir, None):
@@ -102,42 +100,6 @@ def as_started(job: Job, default: ExecutorName | None = None) -> Job:
     return with_executor(job, default)
 
 
-def scripts_for(job: Job) -> list[str]:
-    """What `start` would submit. Nothing is written."""
-    state = unsubmitted(with_executor(job, None))
-    check_resources(state.job, state.origin)
-    executor = executor_for(RunDir(job.run_dir), state)
-    return [executor.script(state, each) for each in _first_requests(state, "TRAINER_JOB_ID")]
-
-
-def try_submitting(job: Job) -> list[str]:
-    """When Slurm expects that each job would start. Nothing is queued or written."""
-    from hpc_rl.cluster.sbatch import try_only
-
-    state, answers = unsubmitted(with_executor(job, "slurm")), []
-    if state.job.cluster.executor != "slurm":
-        raise BadInput(
-            "--test-only asks Slurm's queue. Add cluster.executor=slurm, or use --dry-run."
-        )
-    _check(state.job, attached=False)
-    for request in _first_requests(state):
-        try:
-            answers.append(
-                f"{request.role}: {try_only(batch_for(RunDir(job.run_dir), state, request))}"
-            )
-        except Refused as error:
-            raise BadInput(
-                f"Slurm would refuse the {request.role} job:\n{error}\n"
-                f"Mend {request.role}.sbatch or cluster.sbatch."
-            ) from None
-    return answers
-
-
-def unsubmitted(job: Job) -> State:
-    """A state with no inputs, which is enough to write scripts from."""
-    return State(job=job, inputs=Inputs(folder=""), steps=0, label=_label(job), origin=here())
-
-
 def resume(
     run: RunDir,
     job: Job,
@@ -154,7 +116,7 @@ def resume(
     if not run.state.read().steps:
         raise BadInput(f"{run.path} was a RolloutController's, and has no training to resume.")
     origin = here()
-    _check(job, attached)
+    check_startable(job, attached)
     revised, outdated = revise(run, job, accept_changes, show)
     with _asking_the_scheduler():
         reconciler = Reconciler(run)
@@ -247,7 +209,7 @@ def has_attached_trainer(run: RunDir) -> bool:
 
 
 def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
-    _check(job, attached)
+    check_startable(job, attached)
     if strangers := run.strangers():
         raise BadInput(
             f"{run.path} is not a run directory, but holds {', '.join(strangers)}, which a run "
@@ -267,7 +229,7 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
         job=job,
         inputs=inputs,
         steps=total_steps(job, inputs),
-        label=_label(job),
+        label=new_label(job),
         origin=here(),
         copies=copies,
         checksums=checksums,
@@ -278,7 +240,7 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
     _write_job_file(run)
 
 
-def _check(job: Job, attached: bool) -> None:
+def check_startable(job: Job, attached: bool) -> None:
     if attached and layout_of(job) == "het":
         raise BadInput("A Trainer of your own is no Slurm job, so set cluster.layout to array.")
     if job.cluster.executor == "slurm" and not shutil.which("sbatch"):
@@ -287,12 +249,6 @@ def _check(job: Job, attached: bool) -> None:
             "Use a login node, or add cluster.executor=local."
         )
     check_resources(job, here())
-
-
-def _first_requests(state: State, *trainer_job: str) -> list[Request]:
-    firsts = tuple(slot.index for slot in rollout_slots(state.job))
-    replicas = [Request("rollout", firsts, True, trainer_job)] if firsts else []
-    return [Request("trainer", by_hand=True), *replicas]
 
 
 def _submit_new(run: RunDir) -> None:
@@ -322,7 +278,7 @@ def _extends(before: State, revised: State) -> bool:
     return revised.steps > before.steps or len(set(goals)) > 1
 
 
-def _label(job: Job) -> str:
+def new_label(job: Job) -> str:
     # Slurm's --name filter splits at commas, and squeue cuts long names short.
     name = job.trainer.sbatch.get("job-name") or job.cluster.sbatch.get("job-name") or job.name
     return f"{safe_name(str(name))[:48]}-{secrets.token_hex(3)}"

@@ -14,6 +14,7 @@ from hpc_rl.spec.imports import is_file
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.layers import Layer
 from hpc_rl.spec.rollout_checks import check_rollout, check_servers
+from hpc_rl.spec.sbatch import long_name
 from hpc_rl.spec.section import values_of_kind
 from hpc_rl.spec.suggest import did_you_mean
 from hpc_rl.spec.weights_checks import check_weights
@@ -83,6 +84,7 @@ def _check_anywhere(job: Job, layer: Layer) -> None:
     _check_time_limits(layer)
     _check_backend(job, layer)
     _check_environment(job, layer)
+    _check_dropped_options(job, layer)
     _check_ports(job, layer)
     check_weights(job, layer)
     check_evaluation(job, layer)
@@ -155,6 +157,17 @@ def _check_environment(job: Job, layer: Layer) -> None:
                 f"{key} looks like a secret, and its value would be stored with the run. "
                 f"Export {name} in your shell, and leave its value empty here to pass it on.",
             )
+
+
+def _check_dropped_options(job: Job, layer: Layer) -> None:
+    key = "cluster.drop_options"
+    for written in job.cluster.drop_options:
+        try:
+            name = long_name(written, f"{written} in {key}")
+        except BadInput as error:
+            raise layer.error(key, str(error)) from None
+        if name != written:
+            raise layer.error(key, f"{key} takes long names. Write {name} for {written}.")
 
 
 def _check_ports(job: Job, layer: Layer) -> None:

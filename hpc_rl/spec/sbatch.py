@@ -99,7 +99,7 @@ def read_options(entries: dict[str, Node], key: str) -> dict[str, str | bool]:
     options: dict[str, str | bool] = {}
     for written, node in entries.items():
         subject = f"{node.place}: {key}.{written}"
-        name = _long_name(written, subject)
+        name = long_name(written, subject)
         if name in _OURS:
             raise BadInput(f"{subject} is set by hpc-rl itself. {_OURS[name]}")
         if name in options:
@@ -108,7 +108,7 @@ def read_options(entries: dict[str, Node], key: str) -> dict[str, str | bool]:
     return options
 
 
-def _long_name(written: str, subject: str) -> str:
+def long_name(written: str, subject: str) -> str:
     bare = written.lstrip("-")
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]+", bare) and bare not in _SHORT:
         raise BadInput(f"{subject} is not an sbatch option. Write name: value, as in mem: 40G.")

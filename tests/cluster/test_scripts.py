@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hpc_rl.cluster.scripts import clean_environment
-from hpc_rl.roles.launch import scripts_for
+from hpc_rl.roles.preview import scripts_for
 from hpc_rl.spec.load import load_job
 
 JOB = """\

@@ -12,7 +12,7 @@ from hpc_rl.cli.submitting import submit
 from hpc_rl.cluster.comments import _runs_in, comment_naming
 from hpc_rl.cluster.resources import options_for
 from hpc_rl.errors import BadInput
-from hpc_rl.roles.launch import scripts_for
+from hpc_rl.roles.preview import scripts_for
 from hpc_rl.spec import site
 from hpc_rl.spec.changes import dump_job
 from hpc_rl.spec.load import load_job
@@ -93,6 +93,12 @@ def test_a_gres_that_is_no_gpu_and_the_gpus_leave_each_other_alone(file, shared,
     for beneath in ("cluster.site=site", f"cluster.sbatch.{shared}"):
         options = options_for(load_job(file, [beneath, f"rollout.sbatch.{own}"]), "rollout")
         assert (options["gres"], options["gpus"]) == ("nvme:9", "2")
+
+
+@pytest.mark.parametrize("written", ["--mem-per-cpu", "mem_per_cpu", "mem-per-cpus"])
+def test_an_option_to_drop_that_would_match_nothing_is_refused(file, written):
+    with pytest.raises(BadInput, match=r"(Write|mean) mem-per-cpu\b"):
+        load_job(file, [f"cluster.drop_options=[{written}]"])
 
 
 def test_sbatchs_flags_are_refused_where_no_sbatch_would_get_them(file):
