@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from hpc_rl.errors import BadInput
 from hpc_rl.host.children import Child
+from hpc_rl.host.garbage import collect_rarely
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ def call_apart(doing: str, function: Callable[..., T], *args: Any) -> T:
 
 
 def _serve(call: Path, outcome: Path) -> None:
+    collect_rarely()
     function, args = pickle.loads(call.read_bytes())
     try:
         result = function(*args)

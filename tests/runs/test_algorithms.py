@@ -18,8 +18,8 @@ def killed_and_replayed(llama, **trainer):
     )
     trial.pace("hold-5")
     trial.follow()
-    trial.until_step(5)
     fifth = trial.run / "exports/step-00000005/model.safetensors"
+    trial.until(fifth.exists)
     before_the_kill = fifth.rename(trial.folder / "fifth").read_bytes()
     trial.kill("trainer")
     assert "Resumed from step 3, with 2 step(s) to replay" in trial.finish()

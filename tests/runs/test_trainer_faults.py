@@ -31,8 +31,8 @@ def test_a_killed_trainer_replays_to_the_same_weights_and_regenerates_nothing(ll
     trial = llama(trainer={"steps": 12}, checkpoint={"every": 5, "export_every": 8})
     trial.pace("hold-8")
     trial.follow()
-    trial.until_step(8)
     eighth = trial.run / "exports/step-00000008/model.safetensors"
+    trial.until(eighth.exists)
     before_the_kill = eighth.rename(trial.folder / "eighth").read_bytes()
     trial.kill("trainer")
     assert "Resumed from step 5, with 3 step(s) to replay" in trial.finish()
