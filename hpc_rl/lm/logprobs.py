@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from hpc_rl.errors import RunError
 from hpc_rl.lm.attention import model_inputs
 from hpc_rl.lm.packing import Example, Layout
-from hpc_rl.lm.probe import score_probe
 from hpc_rl.lm.routing import RoutingReplay
 from hpc_rl.weights.buckets import whole_shape
 
@@ -43,11 +42,10 @@ class Scorer:
         self._routing = RoutingReplay(network)
         self._head.forward = partial(_plainly_or_through, self._head.forward)
 
-    def score_probe(self) -> tuple[float, ...]:
-        # So that a model that can't be followed is refused before any rollout is made for it.
+    def prepare(self) -> None:
+        """For a plain pass. A model that can't be followed is refused now, before any rollout."""
         _ = self._finish
         self._routing.use(None)
-        return score_probe(self._network)
 
     def score(
         self, layout: Layout, *, entropy_gradient: bool = False, replay_routing: bool = True

@@ -1,5 +1,6 @@
 """The loss of a `transformers` causal language model, put together from the job's parts."""
 
+import copy
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -21,6 +22,7 @@ from hpc_rl.lm.minibatches import dealt, token_weights
 from hpc_rl.lm.networks import load_frozen, load_trainable
 from hpc_rl.lm.packing import Example, Layout, example_of, packed, padded
 from hpc_rl.lm.pieces import INSEPARABLE, files_of, pieces_of, recipes_of
+from hpc_rl.lm.probe import score_probe
 from hpc_rl.lm.sample import NO_VERSION, decode_group
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.records import Probe
@@ -70,6 +72,7 @@ class LanguageObjective(Objective[MicroBatch]):
         self._max_new_tokens = sampling.max_new_tokens
         self._adapter = adapter
         self._model = model
+        self._twin: Callable[[], Probe] | None = None
         self._credit = Credit(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = Scorer(network, sampling.temperature)
@@ -173,9 +176,20 @@ class LanguageObjective(Objective[MicroBatch]):
         can_merge = len(fused) != 1 and len(locate(self._model, layers)) == len(layers)
         return self._adapter.export() if can_merge else None
 
-    def probe(self) -> Probe:
+    def prober(self) -> Callable[[], Probe]:
         self.eval()
-        return Probe(self._scorer.score_probe(), str(self.network.dtype).removeprefix("torch."))
+        self._scorer.prepare()
+        precision = str(self.network.dtype).removeprefix("torch.")
+        if self._settings.zero == 3 or self.network.device.type == "cuda":
+            # Under ZeRO 3 a pass is a collective, and on a GPU it is over at once.
+            found = Probe(score_probe(self.network), precision)
+            return lambda: found
+        # The same weights, in modules whose hooks and switches a step leaves alone.
+        if not self._twin:
+            shared = [*self.network.parameters(), *self.network.buffers()]
+            twin = copy.deepcopy(self.network, {id(each): each for each in shared})
+            self._twin = lambda: Probe(score_probe(twin), precision)
+        return self._twin
 
     def _credited(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
         credits: dict[Example, float] = {}

@@ -98,7 +98,8 @@ class Publishing:
             form, self._chain = "whole" if form == "delta" else form, [size]
         if form != "broadcast":
             await asyncio.to_thread(self._controller.archive.seal_version, work.folder, manifest)
-        seal, probe = disk.seal_of(files), work.parts[0].probe
+        seal = disk.seal_of(files)
+        probe = next((part.probe for part in work.parts if part.probe), None)
         if last and work.offer.again:
             return Weights(last.version, last.checksum, work.folder, form, seal, anchor, last.probe)
         return Weights(work.offer.version, seal, work.folder, form, seal, anchor, probe)

@@ -1,6 +1,7 @@
 """One rank's learner: it trains an objective, a step at a time."""
 
 import math
+from concurrent.futures import Future, wait
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +20,7 @@ from hpc_rl.train.ranks import Ranks
 
 
 class Learner:
-    """Every method is a collective."""
+    """Every method but `await_reader` is a collective."""
 
     def __init__(
         self, objective: Objective[Any], settings: Trainer, ranks: Ranks, seed: int
@@ -27,6 +28,8 @@ class Learner:
         self.objective = objective.to(ranks.device)
         # The steps done, which is the version of the weights.
         self.step = 0
+        # Work on another thread, for which the weights must stay as they are.
+        self.reader: Future[Any] | None = None
         self._settings = settings
         self._ranks = ranks
         self._seed = seed
@@ -41,7 +44,7 @@ class Learner:
         self._optimizer.scale_lr(share)
         norms, parts = [], [plan.stats]
         for micro_batches in plan.updates:
-            norm, stats = self._optimizer.update(self._filled(micro_batches))
+            norm, stats = self._optimizer.update(self._filled(micro_batches), self.await_reader)
             self._require_finite(norm)
             norms.append(norm)
             parts.append(stats)
@@ -49,6 +52,10 @@ class Learner:
         figures = self.objective.figures(self._ranks.merge(merge(parts)))
         loss = (figures["loss"] or 0.0) / len(norms)
         return figures | {"loss": loss, "grad_norm": fmean(norms), "lr": share * self._settings.lr}
+
+    def await_reader(self) -> None:
+        if self.reader:
+            wait([self.reader])
 
     def release_memory(self) -> None:
         """Hand the GPU's driver back what a step needed, for an engine that shares the GPU."""
@@ -61,6 +68,7 @@ class Learner:
         return snapshot.save(folder, self.objective, self._optimizer, self.step, self._ranks)
 
     def load(self, folder: Path) -> None:
+        self.await_reader()
         self.step = snapshot.load(folder, self.objective, self._optimizer)
 
     def _filled(self, micro_batches: list[Any]) -> list[Any]:

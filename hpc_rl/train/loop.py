@@ -47,6 +47,7 @@ class Loop:
         self._evaluators = job.eval.replicas
         self._last_journalled = briefing.batched
         self._callbacks = callbacks
+        self._runs_users_code = bool(job.callbacks) or run.state.read().attached
         self._weights = Publisher(run.weights, job, learner, ranks, link, briefing.batched)
         self._saver = Saver(run.checkpoints, link, ranks)
         self._start(briefing)
@@ -152,6 +153,9 @@ class Loop:
             untold -= Counter(untold.keys())
 
     def _fire(self, hook: str, **details: object) -> None:
+        if self._runs_users_code:
+            # It may change the weights, and so may a loop of their own.
+            self.learner.await_reader()
         before = dict(self.metrics.sums)
         offered = {"trainer": self, "metrics": self.metrics, "step": self.learner.step}
         self._callbacks.fire(hook, **offered | details)

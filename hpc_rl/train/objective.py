@@ -1,7 +1,7 @@
 """The trainer's half of a family: it turns a batch of groups into losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -65,9 +65,12 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
         """A small part of that, if replicas can make the rest from it and the starting model."""
         return None
 
-    def probe(self) -> Probe | None:
-        """What a replica must find for a fixed input, if it has these weights. A collective."""
-        return None
+    def prober(self) -> Callable[[], Probe | None]:
+        """A collective. The result gives what a replica with these weights must find for an input.
+
+        It is called on another thread, beside the next step, but before any weight changes.
+        """
+        return lambda: None
 
     def figures(self, stats: Stats) -> Figures:
         """A step's figures, from the statistics of all ranks."""

@@ -1,6 +1,6 @@
 """AdamW under DeepSpeed, alike for every ZeRO stage and precision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,9 @@ class Optimizer:
         for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
             group["lr"] = share * rate
 
-    def update(self, micro_batches: Sequence[Any]) -> tuple[float, Stats]:
+    def update(
+        self, micro_batches: Sequence[Any], before_step: Callable[[], None]
+    ) -> tuple[float, Stats]:
         """Step on the sum of all ranks' losses. Every rank must bring as many micro-batches.
 
         Returns the gradient's norm before clipping, and this rank's statistics. If the norm is
@@ -64,6 +66,7 @@ class Optimizer:
             # DeepSpeed averages over ranks.
             self._engine.backward(loss * self._ranks.size)
             parts += [stats, {"loss": Count(loss.item())}]
+        before_step()
         return self._step_sharded() if self._sharded else self._step_whole(), merge(parts)
 
     @property

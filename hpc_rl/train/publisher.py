@@ -35,6 +35,7 @@ class Publisher:
         self._link = link
         self._first_step = first_step
         self._courier = ThreadPoolExecutor(1, thread_name_prefix="courier")
+        self._prober = ThreadPoolExecutor(1, thread_name_prefix="probe")
         self._couriers_link: Link | None = None
         self._delivery: Future[None] | None = None
         self._whole = learner.objective.export()
@@ -64,13 +65,18 @@ class Publisher:
             self._send(commission) if commission.form == "broadcast" else self._take(commission)
         )
         sent = self._courier.submit(errand) if errand else None
-        probe = None if again else self._learner.objective.probe()
+        prober = (lambda: None) if again else self._learner.objective.prober()
         if sent:
+            # The controller takes rank 0's.
+            probe = self._learner.reader = (
+                self._prober.submit(prober) if self._ranks.rank == 0 else None
+            )
             self._delivery = self._courier.submit(self._deliver, sent, probe)
 
     def close(self) -> None:
         self._courier.submit(self._hang_up)
         self._courier.shutdown()
+        self._prober.shutdown()
 
     def _wait(self) -> None:
         if self._delivery:
@@ -95,11 +101,11 @@ class Publisher:
             bucket.visit(gathered, None)
         return None
 
-    def _deliver(self, sent: Future[Sent], probe: Probe | None) -> None:
+    def _deliver(self, sent: Future[Sent], probe: Future[Probe | None] | None) -> None:
         """A failure goes to the controller too: the trainer may be waiting for a batch."""
         news: Delivered | Undelivered
         try:
-            news = Delivered(*sent.result(), probe)
+            news = Delivered(*sent.result(), probe.result() if probe else None)
         except Exception as error:
             news = Undelivered(describe(error))
         self._couriers_link = self._couriers_link or self._link.sibling()

@@ -111,7 +111,7 @@ def test_a_model_whose_logits_we_cannot_follow_is_refused(tiny_llama):
             return output
 
     with pytest.raises(RunError, match="Squared changes its logits"):
-        logprobs.Scorer(Squared.from_pretrained(tiny_llama), 1.0).score_probe()
+        logprobs.Scorer(Squared.from_pretrained(tiny_llama), 1.0).prepare()
 
 
 @pytest.mark.parametrize(("temperature", "in_effect"), [(0.5, 0.5), (0.0, 1.0)])

@@ -125,7 +125,7 @@ def test_perturbed_routers_still_use_the_recorded_experts_and_without_replay_do_
         record_routing(network, sample)
     # Other weights sent this sample's copy of the prompt to other experts.
     group[2].routed_experts = (group[2].routed_experts + 1) % EXPERTS
-    replaying.probe()
+    replaying.prober()
     calls = []
     routers(replaying.network)[1].register_forward_hook(lambda *_: calls.append(1))
 

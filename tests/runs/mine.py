@@ -150,10 +150,10 @@ class KilledWhileSaving:
 
 
 class Withhold:
-    """Publish the weights of step 3 under every later version's number, probe and all."""
+    """Publish the weights of step 1 under every later version's number, probe and all."""
 
     def on_step_end(self, trainer, step):
-        if step != 3:
+        if step != 1:
             return
         network, publish = trainer.learner.objective.network, trainer._weights.publish
         withheld = copy.deepcopy(network.state_dict())
@@ -162,6 +162,7 @@ class Withhold:
             trained = copy.deepcopy(network.state_dict())
             network.load_state_dict(withheld)
             publish(**options)
+            trainer.learner.await_reader()
             network.load_state_dict(trained)
 
         trainer._weights.publish = publish_withheld

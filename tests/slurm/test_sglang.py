@@ -39,11 +39,14 @@ def test_the_logprob_gap_is_small_until_updates_are_withheld(cluster, smollm, sg
         "cluster.executor": "slurm",
         "rollout.backend": "sglang:d1t1",
         "rollout.python": sglang_python,
-        "trainer.steps": 5,
+        "trainer.steps": 3,
+        "trainer.batch_size": 2,
+        # So that every step changes the weights, whatever its rewards.
+        "trainer.entropy_weight": 0.01,
         "eval.every": 0,
         "callbacks": "[mine.py:Withhold]",
     }
     trial.cli("run", "arithmetic.yaml", *(f"{key}={value}" for key, value in settings.items()))
     *served, withheld = (line["logprob_gap"] for line in trial.lines("metrics"))
     assert max(served) < 1e-3 < withheld
-    trial.assert_completed(5)
+    trial.assert_completed(3)

@@ -141,7 +141,7 @@ class Cases:
         writer = Writer(learner.objective.export(), 100_000, self.ranks.rank, self.ranks.size)
         writer.take(as_delta=False)
         writer.write(self.folder / f"weights-{name}")
-        if probe := learner.objective.probe():
+        if probe := learner.objective.prober()():
             self.results[f"probe-{name}"] = probe.logprobs
         revived = self.learner(family, **settings)
         revived.load(self.folder / f"first-{name}")
