@@ -39,6 +39,8 @@ class Desk:
         self._ledger = controller.ledger
         self._state = state
         self._saves = 0
+        # Callbacks hear of a step only once its weights have been exported, if they are to be.
+        self._untold_line: Figures | None = None
         self._saved_at = time.monotonic()
         self._step_began = time.monotonic()
         self._step_seconds = 0.0
@@ -143,15 +145,19 @@ class Desk:
         self.waiting, self.waited_until = False, time.monotonic()
 
     async def _report(self, step: int, figures: Figures | None) -> Verdict:
-        ledger, controller, line = self._ledger, self._controller, None
+        ledger, controller = self._ledger, self._controller
         if figures is not None:
             self._step_seconds = time.monotonic() - self._step_began
             if step > ledger.trained:
-                line = self._record(step, figures)
+                self._untold_line = self._record(step, figures)
         last = schedule.is_last(step, self._state, ledger)
         controller.training = not last
         self.check_deadline()
-        if not await self._put_to_use(step, last):
+        is_in_use = await self._put_to_use(step, last)
+        if not (is_in_use or self.stop):
+            return self._verdict(step)
+        line, self._untold_line = self._untold_line, None
+        if not is_in_use:
             return self._verdict(step, figures=line)
         since = time.monotonic() - self._saved_at
         due = last or schedule.checkpoint_due(step, self._state, ledger, since)
