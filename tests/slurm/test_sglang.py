@@ -1,4 +1,4 @@
-"""SmolLM2 on real Slurm, served by real SGLang."""
+"""Language jobs on real Slurm, served by real SGLang."""
 
 import shutil
 
@@ -9,10 +9,11 @@ from tests.conftest import CHECKOUT
 pytestmark = [pytest.mark.slurm, pytest.mark.sglang, pytest.mark.timeout(1200)]
 
 
-def test_gsm8k_trains_on_two_ranks(cluster, smollm, sglang_python, gsm8k_data):
+def test_gsm8k_trains_on_two_ranks(cluster, tiny_llama, sglang_python, gsm8k_data):
+    rows = str(gsm8k_data / "train.jsonl")
     job = {
-        "model": str(smollm),
-        "data": {"train": str(gsm8k_data / "train.jsonl"), "prompt_key": "question"},
+        "model": str(tiny_llama),
+        "data": {"train": rows, "prompt_key": "question", "overlong": "skip"},
         "rollout": {
             "backend": "sglang:d1t1",
             "python": sglang_python,
