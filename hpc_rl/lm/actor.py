@@ -12,6 +12,7 @@ from hpc_rl.lm.served import ServedWeights
 from hpc_rl.rollout.actor import Group, Task
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.trainer import ADVANTAGES, Trainer
 
 
 class LanguageActor(ServedWeights):
@@ -34,7 +35,7 @@ class LanguageActor(ServedWeights):
         if is_eval:
             return Group(b"", version, stats=evaluation_of(rollouts, row.dataset, self._job.eval))
         data = await asyncio.to_thread(encode_group, samples)
-        return Group(data, version, _cost_of(samples), self._maker.take_stats())
+        return Group(data, version, _cost_of(samples, self._job.trainer), self._maker.take_stats())
 
     def _row_of(self, task: Task) -> Row:
         if task.eval_step is not None:
@@ -57,7 +58,10 @@ def recipe_of(job: Job, is_eval: bool) -> Recipe:
     )
 
 
-def _cost_of(samples: list[Sample]) -> int:
-    """The trainer computes each distinct prompt once."""
+def _cost_of(samples: list[Sample], trainer: Trainer) -> int:
+    """An estimate. The trainer computes each distinct prompt once, and a flat group not at all."""
+    by_rewards_alone = trainer.advantage in ADVANTAGES and not trainer.overlong_buffer
+    if trainer.skips_flat_groups and by_rewards_alone and len({s.reward for s in samples}) == 1:
+        return 1
     prompts = {tuple(sample.prompt_tokens) for sample in samples}
     return sum(map(len, prompts)) + sum(sample.response_length for sample in samples)

@@ -1,4 +1,4 @@
-"""Attention over a packed row, in which each response sees its prompt and itself."""
+"""Attention over a packed row, in which each token sees the past of its own samples."""
 
 from collections.abc import Callable
 from functools import cache

@@ -52,6 +52,9 @@ class Credit:
     def _built_in(self, group: list[Sample], rewards: list[float]) -> list[float]:
         if self._settings.advantage == "gae":
             return rewards
+        if len(set(rewards)) == 1:
+            # Exactly, and not to within the rounding of a mean.
+            return [0.0] * len(rewards)
         columns = (
             torch.tensor(rewards, dtype=torch.float64),
             torch.tensor([sample.group_index for sample in group]),

@@ -1,11 +1,11 @@
 """Dividing a batch among optimizer steps, and weighing the tokens of each.
 
-Neither depends on which rank holds which group, and siblings always stay together.
+No gradient depends on which rank holds which group, and siblings always stay together.
 """
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hpc_rl.lm.packing import Example
 from hpc_rl.train.ranks import Ranks
@@ -25,6 +25,19 @@ def dealt(
         [each for each in examples if minibatch_of[each.rollout] == number]
         for number in range(count)
     ]
+
+
+def flat_examples(advantages: Mapping[Example, float], version: int) -> set[Example]:
+    """Those of the groups whose advantages are all zero.
+
+    The shortest is spared where no other would be left to measure `logprob_gap` on.
+    """
+    moving = {example.rollout[0] for example, advantage in advantages.items() if advantage}
+    flat = {example for example in advantages if example.rollout[0] not in moving}
+    fresh = [example for example in advantages if version in example.versions]
+    if fresh and flat.issuperset(fresh):
+        flat.remove(min(fresh, key=lambda example: example.length))
+    return flat
 
 
 def token_weights(

@@ -18,7 +18,7 @@ from hpc_rl.lm.critic import Critic, token_advantages
 from hpc_rl.lm.kept_sets import kept_set_stats
 from hpc_rl.lm.logprobs import Scorer
 from hpc_rl.lm.merging import locate
-from hpc_rl.lm.minibatches import dealt, token_weights
+from hpc_rl.lm.minibatches import dealt, flat_examples, token_weights
 from hpc_rl.lm.networks import load_frozen, load_trainable
 from hpc_rl.lm.packing import Example, Layout, example_of, packed, padded
 from hpc_rl.lm.pieces import INSEPARABLE, files_of, pieces_of, recipes_of
@@ -98,7 +98,9 @@ class LanguageObjective(Objective[MicroBatch]):
         # Dropout would make the trainer's policy differ from the one that sampled.
         self.eval()
         credits, stats = self._credited(share.groups)
-        minibatches = list(self._minibatches(list(credits), share))
+        flat = flat_examples(credits, share.version) if self._settings.skips_flat_groups else set()
+        stats["flat_share"] = Mean(len(flat), len(credits))
+        minibatches = list(self._minibatches(list(credits), flat, share))
         # The very rows of the first pass, so that rounding can't set the first ratios off 1.
         first_pass = minibatches[: self._settings.minibatches]
         layouts = [layout for each in first_pass for layout in each.layouts]
@@ -204,13 +206,17 @@ class LanguageObjective(Objective[MicroBatch]):
         tokens = Count(sum(len(example.targets) for example in credits))
         return credits, merge([*parts, {"tokens": tokens}])
 
-    def _minibatches(self, examples: list[Example], share: Share) -> Iterator[Minibatch]:
+    def _minibatches(
+        self, examples: list[Example], flat: set[Example], share: Share
+    ) -> Iterator[Minibatch]:
+        """Those that are `flat` count in the average, but are not computed."""
         settings, ranks, chance = self._settings, share.ranks, random.Random(share.seed)
         budget = settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
         for _ in range(settings.passes):
             for mine in dealt(examples, settings.minibatches, chance, ranks):
                 weights = token_weights(mine, settings.average, self._max_new_tokens, ranks)
-                yield Minibatch(self._lay_out(mine, budget), weights)
+                computed = [each for each in mine if each not in flat]
+                yield Minibatch(self._lay_out(computed, budget), weights)
 
     def _advantages(
         self, credits: dict[Example, float], column: Callable[[Measure], Column], ranks: Ranks

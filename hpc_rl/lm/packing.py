@@ -6,7 +6,8 @@ tokens, padding included, unless it holds a single sample that is longer than th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -42,6 +43,14 @@ class Example:
     def length(self) -> int:
         return len(self.prompt) + len(self.response)
 
+    @cached_property
+    def feed(self) -> np.ndarray:
+        """[length, 1 + experts]: each token and where it is sent. Equal pasts are computed once."""
+        tokens = np.array([*self.prompt, *self.response], np.int32)[:, None]
+        if self.experts is None:
+            return tokens
+        return np.hstack([tokens, self.experts.reshape(self.length, -1)])
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -50,8 +59,8 @@ class Layout:
     examples: list[Example]
     # [rows, length]. Rows are padded on the right, which a causal model never looks at.
     tokens: Tensor
-    # Where each example's prompt and its response begin in the flattened `tokens`.
-    starts: list[tuple[int, int]]
+    # Where each token of each example stands in the flattened `tokens`.
+    places: list[np.ndarray]
     # The next two are [length], and only for a packed row. Each token's place in its sample:
     positions: Tensor | None = None
     # Token `k` is seen by the tokens from `k` up to, but without, `seen_until[k]`.
@@ -65,12 +74,11 @@ class Layout:
     @property
     def predictors(self) -> Tensor:
         """Where each trained token is predicted in the flattened `tokens`, example by example."""
-        places = [
-            response + offset - 1 if offset else prompt + len(example.prompt) - 1
-            for example, (prompt, response) in zip(self.examples, self.starts, strict=True)
-            for offset in example.offsets
+        chosen = [
+            places[len(example.prompt) - 1 :][example.offsets]
+            for example, places in zip(self.examples, self.places, strict=True)
         ]
-        return torch.tensor(places, dtype=torch.long)
+        return torch.from_numpy(np.concatenate(chosen))
 
     def experts(self) -> Tensor | None:
         """Those recorded for the flattened `tokens`: [tokens, layers, experts a token]."""
@@ -78,11 +86,9 @@ class Layout:
         if not recorded:
             return None
         table = np.full((self.tokens.numel(), *recorded[0].shape[1:]), UNRECORDED, np.int32)
-        for example, (prompt, response) in zip(self.examples, self.starts, strict=True):
+        for example, places in zip(self.examples, self.places, strict=True):
             if example.experts is not None:
-                of_prompt, of_response = np.split(example.experts, [len(example.prompt)])
-                table[prompt : prompt + len(of_prompt)] = of_prompt
-                table[response : response + len(of_response)] = of_response
+                table[places] = example.experts
         return torch.from_numpy(table)
 
 
@@ -115,18 +121,18 @@ def example_of(sample: Sample) -> Example | None:
 
 
 def packed(examples: Sequence[Example], budget: int) -> list[Layout]:
-    """One row a micro-batch, in which a prompt stands once, followed by its responses."""
-    rows: list[list[list[Example]]] = []
-    room: list[int] = []
-    for bundle in sorted(_bundles(examples, budget), key=_size, reverse=True):
-        size = _size(bundle)
-        row = next((number for number, left in enumerate(room) if size <= left), len(rows))
-        if row == len(rows):
-            rows.append([])
-            room.append(budget)
-        rows[row].append(bundle)
-        room[row] -= size
-    return [_packed_row(bundles) for bundles in rows]
+    """One row a micro-batch: a tree, in which a beginning that samples have in common stands once.
+
+    That may be a prompt, a system message, the turns before a fork, or a response's first words.
+    """
+    rows: list[_Tree] = []
+    for bundle in _bundles(examples, budget):
+        row = next((row for row in rows if row.size_with(bundle) <= budget), None)
+        if row:
+            row.graft(bundle)
+        else:
+            rows.append(bundle)
+    return [_packed_row(_in_order(row.examples)) for row in rows]
 
 
 def padded(examples: Sequence[Example], budget: int) -> list[Layout]:
@@ -139,50 +145,72 @@ def padded(examples: Sequence[Example], budget: int) -> list[Layout]:
     return [_padded_rows(batch) for batch in batches]
 
 
-def _bundles(examples: Sequence[Example], budget: int) -> list[list[Example]]:
-    """Examples with one prompt. Where they pass the budget, the prompt begins another bundle."""
-    by_prompt: dict[tuple[tuple[int, ...], bytes], list[list[Example]]] = {}
-    for example in examples:
-        # Other weights may have sent the same prompt to other experts.
-        route = b"" if example.experts is None else example.experts[: len(example.prompt)].tobytes()
-        bundles = by_prompt.setdefault((example.prompt, route), [])
-        if not bundles or _size(bundles[-1]) + len(example.response) > budget:
-            bundles.append([])
-        bundles[-1].append(example)
-    return list(chain.from_iterable(by_prompt.values()))
+@dataclass
+class _Tree:
+    examples: list[Example]
+    # At most so many tokens.
+    size: int
+
+    def size_with(self, other: "_Tree") -> int:
+        return self.size + other.size - _common(self.examples[-1], other.examples[0])
+
+    def graft(self, other: "_Tree") -> None:
+        self.size = self.size_with(other)
+        self.examples += other.examples
 
 
-def _size(bundle: list[Example]) -> int:
-    return len(bundle[0].prompt) + sum(len(example.response) for example in bundle)
+def _bundles(examples: Sequence[Example], budget: int) -> list[_Tree]:
+    """Each group's examples, which share most, in as few trees as the budget allows."""
+    bundles: list[_Tree] = []
+    last_of_group: dict[int, _Tree] = {}
+    for example in _in_order(examples):
+        own, last = _Tree([example], example.length), last_of_group.get(example.rollout[0])
+        if last and last.size_with(own) <= budget:
+            last.graft(own)
+        else:
+            bundles.append(own)
+            last_of_group[example.rollout[0]] = own
+    return bundles
 
 
-def _packed_row(bundles: list[list[Example]]) -> Layout:
-    tokens: list[int] = []
-    positions: list[int] = []
-    seen_until: list[int] = []
-    starts: list[tuple[int, int]] = []
-    for bundle in bundles:
-        prompt = bundle[0].prompt
-        seen_until += [len(tokens) + _size(bundle)] * len(prompt)
-        positions += range(len(prompt))
-        prompt_start = len(tokens)
-        tokens += prompt
-        for example in bundle:
-            starts.append((prompt_start, len(tokens)))
-            positions += range(len(prompt), example.length)
-            tokens += example.response
-            seen_until += [len(tokens)] * len(example.response)
+def _in_order(examples: Sequence[Example]) -> list[Example]:
+    """So that none has more in common with an earlier one than with the one just before it."""
+    return sorted(examples, key=lambda example: example.feed.tobytes())
+
+
+def _common(one: Example, other: Example) -> int:
+    """How many tokens both begin with."""
+    length = min(one.length, other.length)
+    if one.feed.shape[1] != other.feed.shape[1]:
+        return 0
+    differs = (one.feed[:length] != other.feed[:length]).any(axis=1)
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _packed_row(examples: list[Example]) -> Layout:
+    """The tree depth first, so the tokens that see one follow it without a gap."""
+    size = examples[0].length
+    places = [np.arange(size)]
+    for before, example in pairwise(examples):
+        shared = _common(before, example)
+        added = size + np.arange(example.length - shared)
+        places.append(np.concatenate([places[-1][:shared], added]))
+        size += len(added)
+    tokens, positions, seen_until = np.zeros((3, size), np.int64)
+    for example, own in zip(examples, places, strict=True):
+        tokens[own], positions[own] = example.feed[:, 0], np.arange(len(own))
+        seen_until[own] = np.maximum(seen_until[own], own[-1] + 1)
     return Layout(
-        examples=list(chain.from_iterable(bundles)),
-        tokens=torch.tensor([tokens]),
-        starts=starts,
-        positions=torch.tensor(positions),
-        seen_until=torch.tensor(seen_until),
+        examples=examples,
+        tokens=torch.from_numpy(tokens)[None],
+        places=places,
+        positions=torch.from_numpy(positions),
+        seen_until=torch.from_numpy(seen_until),
     )
 
 
 def _padded_rows(examples: list[Example]) -> Layout:
     width = max(example.length for example in examples)
     rows = [[*each.prompt, *each.response, *[0] * (width - each.length)] for each in examples]
-    starts = [(row * width, row * width + len(each.prompt)) for row, each in enumerate(examples)]
-    return Layout(examples, torch.tensor(rows), starts)
+    places = [row * width + np.arange(each.length) for row, each in enumerate(examples)]
+    return Layout(examples, torch.tensor(rows), places)

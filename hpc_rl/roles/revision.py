@@ -48,6 +48,7 @@ _CHANGEABLE = {
     "trainer.deepspeed": _TRAINER,
     "trainer.micro_batch_tokens": _TRAINER,
     "trainer.share_prompts": _TRAINER,
+    "trainer.skip_flat_groups": _BOTH,
     "trainer.activation_checkpointing": _TRAINER,
     "trainer.step_timeout": _TRAINER,
     "trainer.max_crashes": (),

@@ -78,15 +78,23 @@ class Trainer(Section, kw_only=True, frozen=True):
     lora: Lora | None = None
     micro_batch_tokens: Positive | None = None
     share_prompts: bool = True
+    skip_flat_groups: bool = True
     activation_checkpointing: bool = False
 
     @property
     def clip_range(self) -> tuple[float, float]:
         return 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high)
 
+    @property
+    def skips_flat_groups(self) -> bool:
+        """Only where a group whose advantages are all zero can have no gradient."""
+        has_other_terms = self.kl_weight or self.entropy_weight or self.advantage == "gae"
+        return self.skip_flat_groups and self.loss in LOSSES and not has_other_terms
+
 
 # The keys that a control job refuses.
 LANGUAGE_ONLY = [
     *("epochs", "advantage", "overlong_buffer", "critic_lr", "average", "kl_weight", "lora"),
     *("micro_batch_tokens", "share_prompts", "activation_checkpointing", "offload", "deepspeed"),
+    "skip_flat_groups",
 ]

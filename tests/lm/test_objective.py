@@ -10,7 +10,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.lm import logprobs
 from hpc_rl.lm.attention import model_inputs
 from hpc_rl.lm.objective import LanguageObjective
-from hpc_rl.lm.sample import encode_group
+from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import figures_of, merge
@@ -89,6 +89,83 @@ def test_each_architecture_gets_the_plain_gradient(tmp_path, kind, settings, pac
     assert distance(found, expected) < 1e-4
     ((micro_batch,),) = plan_for(objective, groups).updates
     assert len(micro_batch.layout.tokens) == (1 if packs else 7)
+
+
+def test_turns_and_siblings_that_fork_get_the_plain_gradient_from_fewer_tokens(tiny_llama):
+    groups = random_groups(2)
+    for group in groups:
+        trunk = group[0]
+        for cut, sample in enumerate(group[1:], 1):
+            # It goes on from a part of another's response, as its prompt or as its own.
+            shared = trunk.response_tokens[:cut]
+            fork = Sample(
+                tokens=trunk.prompt_tokens + shared * (cut % 2),
+                **{name: getattr(sample, name) for name in ("group_index", "rollout_id", "reward")},
+            )
+            response = shared * (1 - cut % 2) + sample.response_tokens
+            fork.append_response_tokens(response, [-5.5] * len(response), version=0)
+            group[cut] = fork
+    objective = objective_for(tiny_llama)
+
+    found, _ = backward(objective, groups)
+
+    expected = plain_gradients(AutoModelForCausalLM.from_pretrained(tiny_llama), groups)
+    assert distance(found, expected) < 1e-5
+    ((micro_batch,),) = plan_for(objective, groups).updates
+    prompts = sum(len(group[0].prompt_tokens) for group in groups)
+    responses = sum(len(each.response) for each in micro_batch.layout.examples)
+    assert micro_batch.layout.tokens.numel() < prompts + responses
+
+
+def with_flat_rewards(groups, *flat):
+    for sample in (sample for index in flat for sample in groups[index]):
+        sample.reward = 0.1
+    return groups
+
+
+def computed_groups(objective, groups):
+    micro_batches = (each for update in plan_for(objective, groups).updates for each in update)
+    return [example.rollout[0] for each in micro_batches for example in each.layout.examples]
+
+
+@pytest.mark.parametrize("average", ["rollout", "token", "constant"])
+def test_flat_groups_are_not_computed_and_the_gradient_is_the_same(tiny_llama, average):
+    groups = with_flat_rewards(random_groups(3), 0, 2)
+    skipping, plain = (
+        objective_for(tiny_llama, average=average, skip_flat_groups=skip) for skip in (True, False)
+    )
+
+    (found, figures), (expected, _) = backward(skipping, groups), backward(plain, groups)
+
+    assert distance(found, expected) < 1e-5
+    assert set(computed_groups(skipping, groups)) == {1}
+    assert set(computed_groups(plain, groups)) == {0, 1, 2}
+    assert figures["flat_share"] == 6 / 10
+    assert figures["tokens"] == sum(sum(each.loss_mask) for group in groups for each in group)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kl_weight": 0.1},
+        {"entropy_weight": 0.1},
+        {"advantage": "gae"},
+        {"loss": "hpc_rl.algorithms.losses:clipped"},
+    ],
+    ids=str,
+)
+def test_a_flat_group_is_computed_where_the_loss_may_still_have_a_gradient(tiny_llama, settings):
+    groups = with_flat_rewards(random_groups(2), 0)
+    for sample in groups[0]:
+        sample.reward = 0.0
+    assert set(computed_groups(objective_for(tiny_llama, **settings), groups)) == {0, 1}
+
+
+def test_a_batch_of_flat_groups_still_shows_its_gap(tiny_llama):
+    groups, objective = with_flat_rewards(random_groups(2), 0, 1), objective_for(tiny_llama)
+    gradients, figures = backward(objective, groups)
+    assert len(computed_groups(objective, groups)) == 1 and figures["logprob_gap"] > 0
+    assert not any(each.any() for each in gradients.values())
 
 
 def test_logits_come_in_bounded_chunks_with_the_same_gradient(tiny_llama, monkeypatch):

@@ -4,13 +4,16 @@ from hypothesis import strategies as st
 from hpc_rl.lm.packing import example_of, packed, padded
 from hpc_rl.lm.sample import Sample
 
-# Few distinct prompts, so that they are often shared.
+# Few distinct prompts and tokens, so that they are often shared.
 prompts = st.sampled_from([[1], [1, 2, 3], [4, 5, 6, 7, 8]])
-responses = st.lists(st.tuples(st.integers(0, 99), st.booleans()), max_size=8)
+responses = st.lists(st.tuples(st.integers(1, 3), st.booleans()), max_size=8)
+batches = st.lists(st.tuples(prompts, responses, st.integers(0, 2)), max_size=10).map(
+    lambda batch: [sample_of(*each) for each in batch]
+)
 
 
-def sample_of(prompt, response):
-    sample = Sample(tokens=prompt, group_index=0, rollout_id=0)
+def sample_of(prompt, response, group=0):
+    sample = Sample(tokens=prompt, group_index=group, rollout_id=0)
     for token, trained in response:
         sample.append_response_tokens([token], [-1.0] if trained else None, trainable=trained)
     return sample
@@ -30,7 +33,7 @@ def contexts(layout):
 
 @settings(deadline=None, derandomize=True, database=None)
 @given(
-    st.lists(st.builds(sample_of, prompts, responses), max_size=10),
+    batches,
     st.integers(1, 40),
     st.sampled_from([packed, padded]),
 )
@@ -58,3 +61,19 @@ def test_a_prompt_is_fed_once_for_all_the_responses_that_fit():
     assert [each.tokens.tolist() for each in packed(examples, 6)] == [[[1, 2, 3, 4, 5, 6]]]
     split = [[[1, 2, 3, 4, 5]], [[1, 2, 3, 6]]]
     assert [each.tokens.tolist() for each in packed(examples, 5)] == split
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(batches)
+def test_a_row_feeds_each_distinct_beginning_once(samples):
+    examples = [example for sample in samples if (example := example_of(sample))]
+    fed = [(*each.prompt, *each.response) for each in examples]
+    beginnings = {tokens[: end + 1] for tokens in fed for end in range(len(tokens))}
+    assert sum(layout.tokens.numel() for layout in packed(examples, 1000)) == len(beginnings)
+
+
+def test_groups_with_one_long_system_message_share_a_row_that_two_would_overflow():
+    system = list(range(10, 30))
+    samples = [sample_of([*system, group], [(1, True), (2, True)], group) for group in range(5)]
+    (layout,) = packed([example_of(sample) for sample in samples], 30)
+    assert layout.tokens.numel() == 20 + 5 * 2

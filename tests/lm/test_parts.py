@@ -227,8 +227,8 @@ def test_the_critic_values_the_state_before_a_token_and_is_not_published(
     torch.nn.init.normal_(critic.head.weight)
     ((micro_batch,),) = plan_for(objective, [group]).updates
 
-    expected = []
-    for sample in group:
+    expected, by_id = [], {sample.rollout_id: sample for sample in group}
+    for sample in (by_id[each.rollout[1]] for each in micro_batch.layout.examples):
         states = network.model(torch.tensor([sample.tokens])).last_hidden_state[0]
         expected.append(trained(critic.head(states[-sample.response_length - 1 : -1]), sample))
     torch.testing.assert_close(critic(micro_batch.layout), torch.cat(expected)[:, 0])
