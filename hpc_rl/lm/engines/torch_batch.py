@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from hpc_rl.lm.engines.torch_cache import growing_cache
+
 # What the argument is called depends on the model and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -30,8 +32,7 @@ class Batch:
     def __init__(self, network: Any, sequences: Sequence[Sequence[int]], plain: bool) -> None:
         self._network = network
         self._plain = plain
-        # With no config a cache keeps all of a sliding window's past, so its layers stay aligned.
-        self._cache: Any = DynamicCache() if plain else None
+        self._cache: Any = growing_cache() if plain else None
         width = max(map(len, sequences))
         self._mask = self._tensor([[0] * (width - len(row)) + [1] * len(row) for row in sequences])
         self._forward(self._tensor([[0] * (width - len(row)) + list(row) for row in sequences]))

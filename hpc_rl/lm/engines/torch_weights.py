@@ -11,6 +11,7 @@ from transformers.utils import logging
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.model import ServedModel
+from hpc_rl.lm.engines.torch_linear import put_weights_first
 
 Tensors = dict[str, torch.Tensor]
 
@@ -18,6 +19,8 @@ Tensors = dict[str, torch.Tensor]
 def load_model(model: ServedModel) -> Any:
     logging.disable_progress_bar()
     network: Any = AutoModelForCausalLM.from_pretrained(model.folder, dtype=model.dtype)
+    if (model.device, model.dtype) == ("cpu", "float32"):
+        put_weights_first(network)
     return network.to(model.device).eval().requires_grad_(False)
 
 
