@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from hpc_rl.host.garbage import collect_rarely
+from hpc_rl.host.memory import collect_rarely
 from tests.tiny_llama import save_tiny_llama
 
 CHECKOUT = Path(__file__).parent.parent

@@ -12,6 +12,10 @@ from hpc_rl.fs.atomic import is_listed, staged, sync
 Line = dict[str, Any]
 
 
+class _Unread(msgspec.Struct):
+    """Any object, checked and passed over."""
+
+
 def whole_lines(path: Path, start: int = 0) -> bytes:
     """The file from `start`, without a last line that is still being written."""
     if not is_listed(path):
@@ -23,6 +27,27 @@ def whole_lines(path: Path, start: int = 0) -> bytes:
     except FileNotFoundError:
         return b""
     return data[: data.rfind(b"\n") + 1]
+
+
+def line_blocks(path: Path) -> Iterator[bytes]:
+    """The file's whole lines, about a megabyte at a time."""
+    if is_listed(path):
+        with path.open("rb") as file:
+            while block := file.read(2**20) + file.readline():
+                yield block[: block.rfind(b"\n") + 1]
+
+
+def count_lines(path: Path) -> int | None:
+    """None if one of them is not a JSON object."""
+    decoder, count = msgspec.json.Decoder(_Unread), 0
+    for block in line_blocks(path):
+        try:
+            if (found := len(decoder.decode_lines(block))) != block.count(b"\n"):
+                return None
+        except ValueError:
+            return None
+        count += found
+    return count
 
 
 def parse(data: bytes) -> list[Line]:
@@ -41,8 +66,11 @@ def encode(lines: Iterable[Line]) -> bytes:
 
 def last_lines(path: Path) -> list[Line]:
     """Those in the last 64 KB."""
-    size = os.path.getsize(path) if is_listed(path) else 0
-    return parse(whole_lines(path, max(0, size - 2**16)))
+    return parse(whole_lines(path, _start_of_tail(path)))
+
+
+def _start_of_tail(path: Path) -> int:
+    return max(0, os.path.getsize(path) - 2**16) if is_listed(path) else 0
 
 
 def every_line(path: Path) -> Iterator[Line]:
@@ -69,9 +97,10 @@ def spread_lines(path: Path, count: int) -> list[Line]:
 class LineWriter:
     """Takes a file over by replacing it, so that an earlier writer that wakes can't add to it."""
 
-    def __init__(self, path: Path, content: bytes) -> None:
+    def __init__(self, path: Path, content: Iterable[bytes]) -> None:
         with staged(path) as draft:
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                file.writelines(content)
             sync(draft)
             # Before the rename: after it, the name may already be a successor's file.
             self._file = draft.open("ab", buffering=0)
@@ -84,11 +113,11 @@ class LineWriter:
 
 
 class LineReader:
-    """Gives each line once."""
+    """Gives each line once. With `recent`, it begins at those that `last_lines` would give."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, recent: bool = False) -> None:
         self._path = path
-        self._offset = 0
+        self._offset = _start_of_tail(path) if recent else 0
 
     def new_lines(self) -> list[Line]:
         data = whole_lines(self._path, self._offset)

@@ -1,6 +1,7 @@
-"""Which of this host's addresses others might reach it by."""
+"""How others reach this host: its addresses, and a socket to listen on."""
 
 import ipaddress
+import resource
 import socket
 from contextlib import suppress
 
@@ -48,6 +49,13 @@ def listener(*, loopback: bool) -> socket.socket:
     return socket.create_server(
         ("", 0), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN
     )
+
+
+def allow_many_connections() -> None:
+    """Most systems start a process with room for 1,024 open files, and let it ask for more."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _interfaces() -> dict[str, str]:

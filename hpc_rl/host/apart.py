@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from hpc_rl.errors import BadInput
 from hpc_rl.host.children import Child
-from hpc_rl.host.garbage import collect_rarely
+from hpc_rl.host.memory import collect_rarely
 
 T = TypeVar("T")
 

@@ -21,9 +21,9 @@ class News(NamedTuple):
 
 
 def follow(run: RunDir) -> Iterator[News]:
-    """The first news has all lines so far. The last comes once the run's jobs have gone."""
+    """The first news has the recent lines. The last comes once the run's jobs have gone."""
     watch = Watch(run)
-    readers = [LineReader(path) for path in (run.metrics, run.evaluations, run.events)]
+    readers = [LineReader(path, recent=True) for path in (run.metrics, run.evaluations, run.events)]
     while not (state := run.state.read()).ending:
         watch.tend()
         # What the scheduler last said will do, for as long as the controller shows life.

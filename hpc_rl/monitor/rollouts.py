@@ -6,9 +6,10 @@ from typing import Any
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.roles.family import family_of
+from hpc_rl.rundir.group_files import read_group
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.records import Batched, Extent, Finished, Task, Trained
-from hpc_rl.rundir.segments import files, history, read_group
+from hpc_rl.rundir.segments import files, history
 
 Rollout = dict[str, Any]
 

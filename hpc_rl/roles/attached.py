@@ -45,6 +45,7 @@ class Trainer:
             self._release()
             raise
         self.learner = self._loop.learner
+        self.learner.await_readers()
         self.metrics = self._loop.metrics
         self.replicas = self._loop.replicas
 
@@ -61,6 +62,9 @@ class Trainer:
             raise RunError(
                 ending.reason if ending else f"The controller has gone: {error}"
             ) from None
+        finally:
+            # The caller may change the weights.
+            self.learner.await_readers()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights and the optimizer's state to a new folder."""
@@ -69,6 +73,7 @@ class Trainer:
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Take the weights and the optimizer's state from `save` or a checkpoint."""
         self._loop.load(Path(folder))
+        self.learner.await_readers()
 
     def stop(self) -> None:
         """Checkpoint, and release the replicas. Safe to call twice."""

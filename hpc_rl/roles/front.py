@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ class Front:
         self._cluster = cluster
         local = cluster.executor == "local"
         hosts = [addresses.LOOPBACK] if local else addresses.candidates(cluster.interface)
+        addresses.allow_many_connections()
         self._listener = addresses.listener(loopback=local)
         self.address = Address(incarnation, launch, hosts, self._listener.getsockname()[1])
         # Gets the first exception, other than a disconnection, of any connection.
@@ -68,7 +70,7 @@ class Front:
             await asyncio.Future()
 
 
-def views_of(roster: Roster) -> list[ReplicaView]:
+def views_of(roster: Roster[Any]) -> list[ReplicaView]:
     return [
         ReplicaView(index, r.hello.host, r.hello.pid, r.held.version if r.held else None, r.load)
         for index, r in sorted(roster.replicas.items())

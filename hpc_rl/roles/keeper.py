@@ -66,13 +66,13 @@ class Keeper:
         """Runs until it is cancelled."""
         dispatcher = self._controller.dispatcher
         while True:
-            now = time.monotonic()
+            now, longest = time.monotonic(), max(self._controller.task_seconds)
             self._desk.check_deadline()
             for replica in dispatcher.replicas.values():
                 job_id = replica.hello.job_id
                 if job_id != self._job_id:
                     self._hung_at[job_id] = now + ABSENCE * self._job.cluster.silence_limit
-                longest, span = max(self._controller.task_seconds), self._spans.get(job_id, 0)
+                span = self._spans.get(job_id, 0)
                 if job_id in self._deadlines and must_retire(
                     self._deadlines[job_id] - now, longest, span
                 ):

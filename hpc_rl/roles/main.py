@@ -5,7 +5,7 @@ import os
 import sys
 from importlib import import_module
 
-from hpc_rl.host.garbage import collect_rarely
+from hpc_rl.host.memory import collect_rarely, keep_freed_memory
 from hpc_rl.roles.settings import take_on
 from hpc_rl.rundir.layout import RunDir
 
@@ -14,6 +14,7 @@ _MODULES = {"trainer": "rank", "rollout": "replica", "node": "node", "controller
 
 def main() -> None:
     collect_rarely()
+    keep_freed_memory()
     role, path, *arguments = sys.argv[1:]
     label = " ".join([role, *arguments]) if role == "rollout" else role
     logging.basicConfig(format=f"%(asctime)s {label}: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

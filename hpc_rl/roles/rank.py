@@ -119,6 +119,7 @@ def _connect(run: RunDir, state: State, place: Place, controller: Child | None) 
 def _meet(link: Link, state: State, place: Place) -> tuple["Ranks", Briefing]:
     import torch.distributed as dist
 
+    from hpc_rl.train.deepspeed_config import needs_deepspeed
     from hpc_rl.train.ranks import join_ranks
 
     # The controller's watchdog goes first, since it can say what the trainer was doing.
@@ -140,4 +141,6 @@ def _meet(link: Link, state: State, place: Place) -> tuple["Ranks", Briefing]:
         timeout=timedelta(seconds=limit),
         master_listen_fd=listener.detach() if listener else None,
     )
-    return join_ranks(place.rank, place.ranks, place.local_rank, store, limit), briefing
+    deepspeed = needs_deepspeed(state.job.trainer, place.ranks)
+    ranks = join_ranks(place.rank, place.ranks, place.local_rank, store, limit, deepspeed=deepspeed)
+    return ranks, briefing

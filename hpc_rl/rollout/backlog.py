@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 from hpc_rl.errors import RunError, WorkflowContractError
 from hpc_rl.rollout import messages
 from hpc_rl.rollout.admission import Window
-from hpc_rl.rollout.roster import Roster, least_loaded
+from hpc_rl.rollout.roster import Roster, in_turns
 from hpc_rl.rollout.streaks import Streaks
 from hpc_rl.rundir.records import Task
 
@@ -40,7 +40,7 @@ class Ticket:
         self.timeline.append({"time": time.time(), "event": event, **details})
 
 
-class Backlog(Roster):
+class Backlog(Roster[bytes]):
     def __init__(self, window: Window, retries: int, event: Callable[..., None]) -> None:
         super().__init__(event)
         self.version = 0
@@ -82,14 +82,16 @@ class Backlog(Roster):
         self.followers = list(self.replicas.values())
         for replica in self.followers:
             self._order_load(replica, self.serving)
-        takers = [r for r in self.replicas.values() if r.available and self.holds_newest(r)]
+        takers = in_turns(self.followers, lambda r: r.available and self.holds_newest(r))
         for lane, waiting in self._waiting.items():
-            while waiting and takers and not self.paused and self.room(lane) > 0:
-                ticket, replica = waiting.popleft(), least_loaded(takers)
-                ticket.mark("issued", replica=replica.index, version=self.version)
-                self._running[ticket.task] = ticket, replica.index, self.version
+            while waiting and not self.paused and self.room(lane) > 0:
+                if not (taker := next(takers, None)):
+                    return
+                ticket = waiting.popleft()
+                ticket.mark("issued", replica=taker.index, version=self.version)
+                self._running[ticket.task] = ticket, taker.index, self.version
                 self._busy[lane] += 1
-                self._hand_out(ticket.task, replica, self.version)
+                self._hand_out(ticket.task, taker, self.version)
 
     def abandon(self, error: Exception) -> None:
         """Every task that has no outcome yet gets this one."""

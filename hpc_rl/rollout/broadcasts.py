@@ -1,6 +1,7 @@
 """Who is in a broadcast. The group is kept for as long as its members are the same."""
 
 import secrets
+from typing import Any
 
 from hpc_rl.rollout import messages
 from hpc_rl.rollout.roster import Replica, Roster
@@ -9,7 +10,7 @@ from hpc_rl.weights.meeting import Meeting, Venue
 
 
 class Broadcasts:
-    def __init__(self, roster: Roster, ranks_each: int) -> None:
+    def __init__(self, roster: Roster[Any], ranks_each: int) -> None:
         self._roster = roster
         self._ranks_each = ranks_each
         # Of the broadcasts before the last, how many in a row failed.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from functools import partial
 from typing import Any
 
 from hpc_rl.errors import RunError
@@ -12,10 +13,11 @@ from hpc_rl.rollout.dispatcher import Dispatcher
 from hpc_rl.rollout.drift import Drift
 from hpc_rl.rollout.order import DataOrder
 from hpc_rl.rollout.schedule import takes_turns
-from hpc_rl.rollout.switchboard import Switchboard
+from hpc_rl.rollout.switchboard import ReplicaChannel, ReplicaHead, Switchboard
+from hpc_rl.rundir.group_files import Room
 from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import Evaluated, Trained
+from hpc_rl.rundir.records import Evaluated, Extent, Trained
 from hpc_rl.rundir.results import Results
 from hpc_rl.rundir.state import State
 from hpc_rl.stats import figures_of
@@ -23,7 +25,7 @@ from hpc_rl.stats import figures_of
 log = logging.getLogger(__name__)
 
 
-class Controller(Switchboard):
+class Controller(Switchboard[bytes | Extent]):
     def __init__(self, run: RunDir, state: State) -> None:
         job = state.job
         self.journal = Journal(run.journal)
@@ -74,6 +76,19 @@ class Controller(Switchboard):
             for record in records:
                 self.results.add(record)
             self._deliver(outbox)
+
+    async def _take_in(self, channel: ReplicaChannel, head: ReplicaHead) -> bytes | Extent:
+        """A large group goes to the journal's files as it arrives, and is never held whole."""
+        if head.is_whole:
+            return head.first_chunk
+        with self.journal.groups.room_for(head.size) as room:
+            await channel.pour(head, partial(self._store, room))
+        return room.extent
+
+    def _store(self, room: Room, chunk: bytes) -> None:
+        began = time.perf_counter()
+        room.add(chunk)
+        self.journal_seconds += time.perf_counter() - began
 
     async def _advance(self) -> None:
         await self._close_evaluations()

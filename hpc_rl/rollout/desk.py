@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Literal
 
@@ -39,6 +40,9 @@ class Desk:
         self._ledger = controller.ledger
         self._state = state
         self._saves = 0
+        # The checkpoints that don't count yet: their steps, and how many ranks have reported.
+        self._saving: dict[str, int] = {}
+        self._shares: Counter[str] = Counter()
         # Callbacks hear of a step only once its weights have been exported, if they are to be.
         self._untold_line: Figures | None = None
         self._saved_at = time.monotonic()
@@ -64,7 +68,7 @@ class Desk:
             case requests.Delivered():
                 await self.publishing.take(request)
             case requests.Undelivered(error):
-                raise OSError(f"The weights could not be published:\n{error}")
+                raise OSError(error)
             case requests.Report(step, figures):
                 decision = await self._report(step, figures)
             case requests.Conclude(step):
@@ -74,8 +78,8 @@ class Desk:
             case requests.Stop(step):
                 self.ask_to_stop("asked to")
                 decision = self._verdict(step)
-            case requests.Saved(checkpoint):
-                await self._saved(checkpoint)
+            case requests.Saved(checkpoint, ranks):
+                await self._saved(checkpoint, ranks)
             case requests.Sum(sums):
                 self._controller.journal.append(records.Summed(sums))
         self._controller.stir()
@@ -232,7 +236,9 @@ class Desk:
     ) -> Verdict:
         if self.stop and outcome == "go on":
             outcome, save = "stop", True
-        save = save and schedule.is_unsaved(step, self._ledger)
+        save = (
+            save and schedule.is_unsaved(step, self._ledger) and step not in self._saving.values()
+        )
         recreated, self._dispatcher.untold = self._dispatcher.untold, []
         evaluated, self._controller.evaluated = self._controller.evaluated, []
         checkpoint = self._begin_checkpoint(step) if save else None
@@ -243,15 +249,21 @@ class Desk:
         self._saves += 1
         name = checkpoint_name(step, self._controller.journal.incarnation, self._saves)
         self._controller.archive.begin_checkpoint(name)
+        self._saving[name], self._saved_at = step, time.monotonic()
         self.activity = f"saving a checkpoint of step {step}"
         return name
 
-    async def _saved(self, checkpoint: Checkpointed) -> None:
-        controller, archive = self._controller, self._controller.archive
-        await asyncio.to_thread(archive.place_checkpoint, checkpoint.folder)
+    async def _saved(self, checkpoint: Checkpointed, ranks: int) -> None:
+        controller, archive, name = self._controller, self._controller.archive, checkpoint.folder
+        self._shares[name] += 1
+        if self._shares[name] < ranks:
+            await controller.wait_until(lambda: name not in self._saving, None)
+            return
+        await asyncio.to_thread(archive.place_checkpoint, name)
         archive.record_checkpoint(checkpoint)
         await controller.commit()
         controller.event("checkpoint", step=checkpoint.step, seconds=checkpoint.seconds)
         self._saved_at = time.monotonic()
         self.on_progress()
         await asyncio.to_thread(archive.delete, archive.spent_checkpoints())
+        del self._saving[name], self._shares[name]

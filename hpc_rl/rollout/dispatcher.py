@@ -7,12 +7,12 @@ from hpc_rl.errors import RunError
 from hpc_rl.rollout import messages
 from hpc_rl.rollout.admission import Window
 from hpc_rl.rollout.order import DataOrder
-from hpc_rl.rollout.roster import Replica, Roster, least_loaded, same
+from hpc_rl.rollout.roster import Replica, Roster, in_turns, same
 from hpc_rl.rollout.streaks import Streaks
 from hpc_rl.rundir import records
 from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.ledger import Evaluation
-from hpc_rl.rundir.records import Finished, Task, Weights
+from hpc_rl.rundir.records import Extent, Finished, Task, Weights
 from hpc_rl.stats import Stats, merge
 
 # The least number of an evaluation's tasks that a replica may run at once.
@@ -21,7 +21,7 @@ _EVALUATION_WIDTH = 64
 _OPEN_EVALUATIONS = 3
 
 
-class Dispatcher(Roster):
+class Dispatcher(Roster[bytes | Extent]):
     """Appends to the journal and fills `outbox`. The caller commits, and only then sends."""
 
     def __init__(
@@ -146,23 +146,21 @@ class Dispatcher(Roster):
 
     def _train(self, present: list[Replica], share: int) -> None:
         ledger = self._ledger
-        versions = {
-            replica: replica.held.version
-            for replica in present
-            if replica.available
-            and replica.held
-            and same(replica.held, ledger.weights.get(replica.held.version))
-        }
         accepted = ledger.batched * self._window.batch_size + len(ledger.finished)
         running = sum(1 for _ in self._running_versions())
-        while takers := [
-            replica
-            for replica, version in versions.items()
-            if len(replica.training) < share and self._window.capacity(version, accepted, running)
-        ]:
-            replica = least_loaded(takers)
-            lost = min(ledger.lost, key=lambda task: task.id, default=None)
-            self._issue(lost or self._order.task(ledger.cursor), replica, versions[replica])
+
+        def takes(replica: Replica) -> bool:
+            held = replica.held
+            if not (held and replica.available and len(replica.training) < share):
+                return False
+            is_trusted = same(held, ledger.weights.get(held.version))
+            return is_trusted and self._window.capacity(held.version, accepted, running) > 0
+
+        lost = sorted(ledger.lost, key=lambda task: -task.id)
+        for replica in in_turns(present, takes):
+            assert replica.held
+            task = lost.pop() if lost else self._order.task(ledger.cursor)
+            self._issue(task, replica, replica.held.version)
             running += 1
 
     def _issue(self, task: Task, replica: Replica, version: int) -> None:
@@ -176,7 +174,7 @@ class Dispatcher(Roster):
     def _lose(self, task: Task) -> None:
         self._journal.append(records.Lost(task))
 
-    def _settle(self, outcome: messages.Outcome, data: bytes) -> None:
+    def _settle(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         task, journal = outcome.task, self._journal
         match outcome:
             case messages.Fatal(error=error):
@@ -184,7 +182,8 @@ class Dispatcher(Roster):
             case messages.Done(version=version) if version < self._ledger.running[task].version:
                 raise RunError(f"A replica made {task} with weights older than it had been given.")
             case messages.Done(_, version, cost, stats) if task.eval_step is None:
-                journal.append(records.Finished(task, version, cost, journal.store(data)))
+                extent = data if isinstance(data, Extent) else journal.store(data)
+                journal.append(records.Finished(task, version, cost, extent))
                 self.reported = merge([self.reported, stats])
                 self.streaks.succeeded(task)
             case messages.Done(stats=stats):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hpc_rl.rollout import requests
 from hpc_rl.rollout.broadcasts import Broadcasts
 from hpc_rl.rollout.controller import Controller
+from hpc_rl.rollout.roster import same
 from hpc_rl.rundir.records import Form, Weights
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
@@ -41,6 +42,7 @@ class Publishing:
         self._avoidance = 0, 0
         # The sizes of the last whole version and of the deltas since.
         self._chain: list[int] = []
+        self._clearing: asyncio.Task[None] | None = None
 
     @property
     def is_owed(self) -> bool:
@@ -72,15 +74,17 @@ class Publishing:
             meeting = self._broadcasts.call(members, weights, offer.venue)
         else:
             controller.archive.begin_version(folder)
+        self._clearing = asyncio.create_task(self._clear_spent())
         self.under_way, self._whole_wanted = _UnderWay(offer, folder, form), False
         return requests.Commission(folder, form, meeting)
 
     async def take(self, part: requests.Delivered) -> None:
         work = self.under_way
-        assert work
+        assert work and self._clearing
         work.parts.append(part)
         if len(work.parts) == (1 if work.form == "broadcast" else work.offer.ranks):
-            await self._publish(await self._sealed(work), work.offer.again)
+            await self._clearing
+            self._publish(await self._sealed(work), work.offer.again)
 
     async def _sealed(self, work: _UnderWay) -> Weights:
         last, form, anchor = self._dispatcher.serving, work.form, ""
@@ -104,14 +108,24 @@ class Publishing:
             return Weights(last.version, last.checksum, work.folder, form, seal, anchor, last.probe)
         return Weights(work.offer.version, seal, work.folder, form, seal, anchor, probe)
 
-    async def _publish(self, weights: Weights, again: bool) -> None:
+    def _publish(self, weights: Weights, again: bool) -> None:
         controller, dispatcher = self._controller, self._dispatcher
         if not again and (earlier := controller.ledger.weights.get(weights.version)):
-            same = earlier.checksum == weights.checksum
-            controller.event("republished", version=weights.version, identical=same)
+            controller.event(
+                "republished", version=weights.version, identical=same(earlier, weights)
+            )
         dispatcher.publish(weights)
         self.under_way = None
         controller.stir()
+
+    async def _clear_spent(self) -> None:
+        """Just as the next version is written, which so gets the pages and blocks that they had.
+
+        On a virtual machine that hands free memory back, fresh pages take six times as long.
+        """
+        controller, dispatcher = self._controller, self._dispatcher
+        if not (newest := dispatcher.serving):
+            return
         in_use = [
             *(replica.loading for replica in dispatcher.replicas.values() if replica.loading),
             *(evaluation.weights for evaluation in controller.ledger.evaluations.values()),
@@ -119,7 +133,7 @@ class Publishing:
         # An evaluation's weights may go only once its result is on the disk.
         await controller.commit()
         archive = controller.archive
-        await asyncio.to_thread(lambda: archive.delete(archive.spent_weights(weights, in_use)))
+        await asyncio.to_thread(lambda: archive.delete(archive.spent_weights(newest, in_use)))
 
     def _avoids_broadcast(self, version: int) -> bool:
         """One member that can't be reached fails them all. The disk then keeps the run going."""
@@ -131,10 +145,11 @@ class Publishing:
         return version < until
 
     def _is_damaged(self) -> bool:
+        """Of the newest weights' folders: an evaluation may have one of its own."""
         serving = self._dispatcher.serving
-        return bool(
-            serving and serving.form != "broadcast" and serving.folder in self._dispatcher.damaged
-        )
+        judged = (each.weights for each in self._controller.ledger.evaluations.values())
+        copies = [each for each in (serving, *judged) if each and same(each, serving)]
+        return any(c.form != "broadcast" and c.folder in self._dispatcher.damaged for c in copies)
 
     def _needs_whole(self) -> bool:
         whole, *deltas = self._chain or [1]

@@ -3,14 +3,28 @@
 import asyncio
 import time
 from collections import defaultdict
+from typing import NamedTuple
 
 from hpc_rl.rollout import requests, wire
 from hpc_rl.rollout.admission import share_out
 from hpc_rl.rollout.controller import Controller
 from hpc_rl.rollout.desk import Decision, Desk
+from hpc_rl.rundir.records import Finished
 from hpc_rl.rundir.state import State
 
 RankChannel = wire.Channel[requests.Request]
+
+# So many groups are sent before the other connections get their turn.
+_PARTS_A_TURN = 64
+
+
+class _Dealt(NamedTuple):
+    groups: list[Finished]
+    # Each rank's indices into them.
+    shares: list[list[int]]
+
+
+Answer = requests.Verdict | requests.Commission | _Dealt
 
 
 class RankServer:
@@ -23,7 +37,7 @@ class RankServer:
         self._state = state
         self._joins: dict[int, requests.Join] = {}
         self._all_joined = asyncio.Event()
-        self._decisions: dict[int, asyncio.Future[Decision]] = defaultdict(asyncio.Future)
+        self._decisions: dict[int, asyncio.Future[Answer]] = defaultdict(asyncio.Future)
         self._unread: dict[int, int] = {}
         self._quitters = 0
         self._last_heard = time.monotonic()
@@ -89,13 +103,11 @@ class RankServer:
             sums=ledger.sums,
         )
 
-    async def _decision(
-        self, turn: int, join: requests.Join, request: requests.Request
-    ) -> Decision:
+    async def _decision(self, turn: int, join: requests.Join, request: requests.Request) -> Answer:
         future = self._decisions[turn]
         if join.rank == 0:
             self._last_heard = time.monotonic()
-            future.set_result(await self._desk.decide(request))
+            future.set_result(_dealt(await self._desk.decide(request), join.ranks))
             self._last_heard = time.monotonic()
         decision = await future
         self._unread[turn] = self._unread.get(turn, join.ranks) - 1
@@ -103,13 +115,18 @@ class RankServer:
             del self._unread[turn], self._decisions[turn]
         return decision
 
-    async def _reply(self, channel: RankChannel, join: requests.Join, decision: Decision) -> None:
-        if not isinstance(decision, list):
+    async def _reply(self, channel: RankChannel, join: requests.Join, decision: Answer) -> None:
+        if not isinstance(decision, _Dealt):
             await channel.send(decision)
             return
-        for index in share_out([group.cost for group in decision], join.ranks)[join.rank]:
-            data = await asyncio.to_thread(self._controller.journal.read, decision[index].data)
-            await channel.send(requests.Part(), data)
+        # Not in a thread, which would wait for the interpreter's lock after every read.
+        with self._controller.journal.reading() as reader:
+            for number, index in enumerate(decision.shares[join.rank], 1):
+                extent = decision.groups[index].data
+                chunks = reader.chunks(extent, wire.CHUNK_BYTES)
+                await channel.stream(requests.Part(), extent.size, chunks)
+                if number % _PARTS_A_TURN == 0:
+                    await asyncio.sleep(0)
         await channel.send(requests.Batch())
 
     async def _aside(self, request: requests.Aside) -> requests.Reply:
@@ -131,3 +148,9 @@ class RankServer:
         verdict = await self._desk.decide(request)
         assert isinstance(verdict, requests.Verdict)
         return verdict
+
+
+def _dealt(decision: Decision, ranks: int) -> Answer:
+    if isinstance(decision, list):
+        return _Dealt(decision, share_out([group.cost for group in decision], ranks))
+    return decision

@@ -2,7 +2,7 @@
 
 Every rank makes the same requests in the same order. The controller acts on rank 0's and gives
 all ranks that one answer, so they agree without a collective. Only rank 0 sends an `Aside`.
-Each rank also has a courier, with a connection of its own, which sends `Errand`s.
+Each rank also has couriers, with connections of their own, which send `Errand`s.
 """
 
 from typing import Any, Literal
@@ -82,7 +82,10 @@ class Stop(Message, frozen=True):
 
 
 class Saved(Message, frozen=True):
+    """One rank's share is on the disk. The answer comes when all are, and the checkpoint counts."""
+
     checkpoint: Checkpointed
+    ranks: int = 1
 
 
 class Quit(Message, frozen=True):
@@ -107,8 +110,8 @@ class Muster(Message, frozen=True):
 
 
 Aside = Sum | CallReplicas | Muster
-Errand = Delivered | Undelivered
-Turn = Restored | Want | Offer | Report | Conclude | Save | Saved | Stop | Quit
+Errand = Delivered | Saved | Undelivered
+Turn = Restored | Want | Offer | Report | Conclude | Save | Stop | Quit
 Request = Join | Turn | Aside | Errand
 
 

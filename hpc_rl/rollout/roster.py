@@ -1,13 +1,18 @@
 """The connected replicas, with the weights and the tasks that each has. No socket or clock."""
 
+import heapq
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from hpc_rl.rollout import messages
 from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.stats import Mean, Stats, merge
+
+# A group's data, or where it lies.
+Data = TypeVar("Data")
 
 
 @dataclass(eq=False)
@@ -42,7 +47,7 @@ class Replica:
         return self.training if task.eval_step is None else self.evaluating
 
 
-class Roster(ABC):
+class Roster(ABC, Generic[Data]):
     """A subclass says where tasks come from and outcomes go. What it has to say fills `outbox`."""
 
     def __init__(self, event: Callable[..., None]) -> None:
@@ -85,7 +90,7 @@ class Roster(ABC):
             name = "replica_left" if replica.leaving else "replica_lost"
             self._event(name, index=replica.index, reason=why, tasks=self._lose_tasks(replica))
 
-    def receive(self, replica: Replica, message: messages.FromReplica, data: bytes) -> None:
+    def receive(self, replica: Replica, message: messages.FromReplica, data: Data) -> None:
         if self.replicas.get(replica.index) is not replica:
             return
         match message:
@@ -139,7 +144,7 @@ class Roster(ABC):
         """The tasks that the replica is believed to be running, with their versions at issue."""
 
     @abstractmethod
-    def _settle(self, outcome: messages.Outcome, data: bytes) -> None: ...
+    def _settle(self, outcome: messages.Outcome, data: Data) -> None: ...
 
     @abstractmethod
     def _lose(self, task: Task) -> None:
@@ -186,9 +191,18 @@ class Roster(ABC):
             self._event("replica_back", index=replica.index)
 
 
-def least_loaded(replicas: Iterable[Replica]) -> Replica:
-    """In turn among equals."""
-    return min(replicas, key=lambda replica: (replica.load, replica.turn, replica.index))
+def in_turns(replicas: Iterable[Replica], takes: Callable[[Replica], object]) -> Iterator[Replica]:
+    """Always the least loaded, and in turn among equals. One that `takes` no more drops out."""
+
+    def standing(replica: Replica) -> tuple[int, int, int, Replica]:
+        return replica.load, replica.turn, replica.index, replica
+
+    queue = [standing(replica) for replica in replicas if takes(replica)]
+    heapq.heapify(queue)
+    while queue:
+        if takes(replica := heapq.heappop(queue)[-1]):
+            yield replica
+            heapq.heappush(queue, standing(replica))
 
 
 def same(one: Weights | None, other: Weights | None) -> bool:

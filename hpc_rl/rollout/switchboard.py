@@ -5,20 +5,20 @@ import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic
 
 from hpc_rl.rollout import messages, wire
 from hpc_rl.rollout.requests import Answers
-from hpc_rl.rollout.roster import Replica, Roster
+from hpc_rl.rollout.roster import Data, Replica, Roster
 
-# Of groups on their way in. One that is larger comes alone.
-_BUFFER_BYTES = 2**29
+ReplicaChannel = wire.Channel[messages.FromReplica]
+ReplicaHead = wire.Head[messages.FromReplica]
 
 
-class Switchboard(ABC):
-    def __init__(self, roster: Roster, silence_limit: float) -> None:
+class Switchboard(ABC, Generic[Data]):
+    def __init__(self, roster: Roster[Data], silence_limit: float) -> None:
         # The time spent on taking in outcomes, and whatever a subclass adds.
         self.journal_seconds = 0.0
         # How long the latest tasks took.
@@ -31,8 +31,6 @@ class Switchboard(ABC):
         self._queues: dict[Replica, asyncio.Queue[messages.ToReplica]] = {}
         self._stirred = asyncio.Event()
         self._settled = asyncio.Condition()
-        self._buffered = 0
-        self._buffer_freed = asyncio.Condition()
         self._call_numbers = itertools.count()
         self._answers: dict[int, dict[int, messages.Answer]] = {}
 
@@ -55,8 +53,7 @@ class Switchboard(ABC):
                 await self._settled.wait_for(condition)
 
     async def serve_replica(self, socket: wire.Socket) -> None:
-        channel: wire.Channel[messages.FromReplica]
-        channel = wire.Channel(socket, messages.FromReplica, self._silence_limit)
+        channel: ReplicaChannel = wire.Channel(socket, messages.FromReplica, self._silence_limit)
         hello, _ = await channel.receive()
         if not isinstance(hello, messages.Hello):
             raise wire.Disconnected("a replica must begin with a hello")
@@ -105,18 +102,21 @@ class Switchboard(ABC):
     async def _advance(self) -> None:
         """Have the roster decide what it can, and deliver its outbox."""
 
+    @abstractmethod
+    async def _take_in(self, channel: ReplicaChannel, head: ReplicaHead) -> Data:
+        """The data that comes with a message."""
+
     def _deliver(self, outbox: list[tuple[Replica, messages.ToReplica]]) -> None:
         for replica, message in outbox:
             if queue := self._queues.get(replica):
                 queue.put_nowait(message)
 
-    async def _receive(self, replica: Replica, channel: wire.Channel[messages.FromReplica]) -> None:
+    async def _receive(self, replica: Replica, channel: ReplicaChannel) -> None:
         head = await channel.receive_head()
-        async with self._room_for(head.size - len(head.first_chunk)):
-            data = await channel.receive_data(head)
-            began = time.perf_counter()
-            self._roster.receive(replica, head.message, data)
-            self.journal_seconds += time.perf_counter() - began
+        data = await self._take_in(channel, head)
+        began = time.perf_counter()
+        self._roster.receive(replica, head.message, data)
+        self.journal_seconds += time.perf_counter() - began
         match head.message:
             case messages.Done(seconds=seconds):
                 self.task_seconds.append(seconds)
@@ -124,24 +124,8 @@ class Switchboard(ABC):
             case messages.Answer(call) as answer if call in self._answers:
                 self._answers[call][replica.index] = answer
 
-    @asynccontextmanager
-    async def _room_for(self, size: int) -> AsyncIterator[None]:
-        async with self._buffer_freed:
-            await self._buffer_freed.wait_for(
-                lambda: not (size and self._buffered and self._buffered + size > _BUFFER_BYTES)
-            )
-        self._buffered += size
-        try:
-            yield
-        finally:
-            self._buffered -= size
-            async with self._buffer_freed:
-                self._buffer_freed.notify_all()
 
-
-async def _send_all(
-    channel: wire.Channel[messages.FromReplica], queue: "asyncio.Queue[messages.ToReplica]"
-) -> None:
+async def _send_all(channel: ReplicaChannel, queue: "asyncio.Queue[messages.ToReplica]") -> None:
     with suppress(wire.Disconnected):
         while True:
             await channel.send(await queue.get())

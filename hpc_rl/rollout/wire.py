@@ -1,14 +1,15 @@
 """The run's connections: WebSockets that carry msgpack, between peers who know its secret.
 
 A message is one frame: the size of its data in 8 bytes, the size of its msgpack in 4, the msgpack,
-and the first chunk of the data. Further chunks follow as frames of their own.
+and the data if it is one chunk. Otherwise the chunks follow as frames of their own.
 """
 
 import asyncio
 import hmac
+import io
 import secrets
 import struct
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -19,7 +20,8 @@ from aiohttp import web
 from hpc_rl.rollout.messages import Message
 from hpc_rl.rundir.presence import Address
 
-CHUNK_BYTES = 2**20
+# As much as asyncio reads at once. It stays in the processor's cache through every copy.
+CHUNK_BYTES = 2**18
 MAX_FRAME_BYTES = 2**24
 MAX_DATA_BYTES = 2**31
 _HANDSHAKE_SECONDS = 10
@@ -27,6 +29,7 @@ _SIZES = struct.Struct("<QI")
 _NONCE_BYTES = 32
 
 Incoming = TypeVar("Incoming")
+Chunk = bytes | memoryview
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
@@ -39,12 +42,16 @@ class Head(NamedTuple, Generic[Incoming]):
     size: int
     first_chunk: bytes
 
+    @property
+    def is_whole(self) -> bool:
+        return len(self.first_chunk) == self.size
 
-def frames(message: Message, data: bytes) -> Iterator[bytes | memoryview]:
-    packed, view = msgspec.msgpack.encode(message), memoryview(data)
-    yield b"".join((_SIZES.pack(len(data), len(packed)), packed, view[:CHUNK_BYTES]))
-    for start in range(CHUNK_BYTES, len(data), CHUNK_BYTES):
-        yield view[start : start + CHUNK_BYTES]
+
+def frames(message: Message, size: int, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    packed, rest = msgspec.msgpack.encode(message), iter(chunks)
+    data = next(rest, b"") if size <= CHUNK_BYTES else b""
+    yield b"".join((_SIZES.pack(size, len(packed)), packed, data))
+    yield from rest
 
 
 def parse_head(frame: bytes, decoder: "msgspec.msgpack.Decoder[Incoming]") -> Head[Incoming]:
@@ -75,12 +82,20 @@ class Channel(Generic[Incoming]):
         return extra("sockname")[0], extra("peername")[0]
 
     async def send(self, message: Message, data: bytes = b"") -> None:
+        view, starts = memoryview(data), range(0, len(data), CHUNK_BYTES)
+        await self.stream(message, len(data), (view[n : n + CHUNK_BYTES] for n in starts))
+
+    async def stream(self, message: Message, size: int, chunks: Iterable[Chunk]) -> None:
+        """If `chunks` raises, nothing more may be sent."""
         async with self._sending:
-            try:
-                for frame in frames(message, data):
+            for number, frame in enumerate(frames(message, size, chunks)):
+                if number:
+                    # A peer that keeps up would never make this wait.
+                    await asyncio.sleep(0)
+                try:
                     await self._socket.send_bytes(frame)  # type: ignore[arg-type]
-            except (OSError, aiohttp.ClientError) as error:
-                raise Disconnected(str(error)) from error
+                except (OSError, aiohttp.ClientError) as error:
+                    raise Disconnected(str(error)) from error
 
     async def receive(self) -> tuple[Incoming, bytes]:
         head = await self.receive_head()
@@ -90,13 +105,24 @@ class Channel(Generic[Incoming]):
         return parse_head(await _frame(self._socket, self._silence_limit), self._decoder)
 
     async def receive_data(self, head: Head[Incoming]) -> bytes:
-        chunks, missing = [head.first_chunk], head.size - len(head.first_chunk)
-        while missing > 0:
-            chunks.append(await _frame(self._socket, self._silence_limit))
-            missing -= len(chunks[-1])
-        if missing:
-            raise Disconnected("more data than was announced")
-        return b"".join(chunks)
+        if head.is_whole:
+            return head.first_chunk
+        # It hands over its buffer, where joining the chunks would hold them twice.
+        data = io.BytesIO()
+        await self.pour(head, data.write)
+        return data.getvalue()
+
+    async def pour(self, head: Head[Incoming], take: Callable[[bytes], object]) -> None:
+        """Give `take` the data in chunks, and never more than was announced."""
+        take(head.first_chunk)
+        missing = head.size - len(head.first_chunk)
+        while missing:
+            chunk = await _frame(self._socket, self._silence_limit)
+            if (missing := missing - len(chunk)) < 0:
+                raise Disconnected("more data than was announced")
+            take(chunk)
+            # A thousand connections may be waiting here.
+            del chunk
 
     async def keep_alive(self, peers_limit: float) -> None:
         """Break the silence often enough for the peer's limit. Returns once the peer has gone."""

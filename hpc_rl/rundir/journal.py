@@ -1,13 +1,14 @@
 """The writing end of the journal. `segments` describes the files."""
 
 import os
-import zlib
-from collections.abc import Callable
-from io import BufferedWriter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import sync
+from hpc_rl.rundir.group_files import GroupFiles, GroupReader
 from hpc_rl.rundir.records import Extent, Record
 from hpc_rl.rundir.segments import (
     FORMAT,
@@ -16,12 +17,10 @@ from hpc_rl.rundir.segments import (
     entry,
     group_file_sizes,
     incarnations,
-    read_group,
     read_tip,
 )
 
 LEDGER_SEGMENT_BYTES = 2**20
-GROUPS_SEGMENT_BYTES = 2**25
 
 
 class Superseded(Exception):
@@ -42,9 +41,7 @@ class Journal:
         self.ledger.unsaved_starts += 1
         self._serial = 0
         self._pending: list[bytes] = []
-        self._groups: BufferedWriter | None = None
-        self._groups_name = ""
-        self._unsynced: set[str] = set()
+        self.groups = GroupFiles(folder, partial(self._next_name, ".groups"))
         self._failure: OSError | None = None
         self._begin_segment(self._next_name(".ledger"), self._header(self._position))
 
@@ -54,20 +51,16 @@ class Journal:
         self._pending.append(entry(record))
 
     def store(self, data: bytes) -> Extent:
-        if self._groups is None or self._groups.tell() >= GROUPS_SEGMENT_BYTES:
-            if self._groups:
-                self._groups.close()
-            self._groups_name = self._next_name(".groups")
-            self._groups = (self.folder / self._groups_name).open("xb")
-        extent = Extent(self._groups_name, self._groups.tell(), len(data), zlib.crc32(data))
-        self._groups.write(data)
-        self._groups.flush()
-        self._unsynced.add(self._groups_name)
-        return extent
+        with self.groups.room_for(len(data)) as room:
+            room.add(data)
+        return room.extent
 
-    def read(self, extent: Extent) -> bytes:
+    @contextmanager
+    def reading(self) -> Iterator[GroupReader]:
+        """For groups that have been stored by now."""
         try:
-            return read_group(self.folder, extent)
+            with closing(GroupReader(self.folder)) as reader:
+                yield reader
         except RunError:
             self.check_current()
             raise
@@ -82,9 +75,11 @@ class Journal:
         """
         assert self._position
         records, self._pending = b"".join(self._pending), []
-        groups, self._unsynced = self._unsynced, set()
+        groups, self.groups.unsynced = self.groups.unsynced, set()
         end = Position(self._position.segment, self._position.length + len(records))
-        full = records and end.length > self._header_size + LEDGER_SEGMENT_BYTES
+        # A header grows with the batches that are kept, and must not be most of what is written.
+        room = max(LEDGER_SEGMENT_BYTES, self._header_size // 2)
+        full = records and end.length > self._header_size + room
         following = (self._next_name(".ledger"), self._header(end)) if full else None
 
         def commit() -> None:
@@ -119,15 +114,14 @@ class Journal:
         needed = {group.data.file for group in (*self.ledger.finished.values(), *batched)}
         spent = []
         for name, size in reversed(group_file_sizes(self.folder).items()):
-            if name not in needed and name != self._groups_name:
+            if name not in needed and name not in self.groups.open:
                 keep_bytes -= size
                 if keep_bytes < 0:
                     spent.append(self.folder / name)
         return spent
 
     def close(self) -> None:
-        if self._groups:
-            self._groups.close()
+        self.groups.close()
 
     def _header(self, previous: Position | None) -> bytes:
         return entry(Header(FORMAT, previous, self.ledger))

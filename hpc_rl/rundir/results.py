@@ -1,9 +1,11 @@
 """metrics.jsonl, eval.jsonl, events.jsonl and tensorboard/. Only the controller writes them."""
 
 import time
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
-from hpc_rl.fs.lines import Line, LineWriter, encode, parse, whole_lines
+from hpc_rl.fs.lines import Line, LineWriter, count_lines, encode, every_line, line_blocks
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.ledger import Ledger
 from hpc_rl.rundir.records import Evaluated, Trained
@@ -17,9 +19,10 @@ class Results:
     def __init__(self, run: RunDir, ledger: Ledger) -> None:
         self._run = run
         self._board = EventFile(run.tensorboard)
-        self._metrics = self._take_over(run.metrics, Trained, ledger.trained)
+        last = Trained(ledger.trained, ledger.figures)
+        self._metrics = self._take_over(run.metrics, Trained, ledger.trained, last)
         self._evaluations = self._take_over(run.evaluations, Evaluated, ledger.evaluated)
-        self._events = LineWriter(run.events, whole_lines(run.events))
+        self._events = LineWriter(run.events, line_blocks(run.events))
 
     def add(self, record: Trained | Evaluated) -> None:
         """Only once the record is committed."""
@@ -35,14 +38,24 @@ class Results:
         for writer in (self._metrics, self._evaluations, self._events, self._board):
             writer.close()
 
-    def _take_over(self, path: Path, kind: type[Trained | Evaluated], count: int) -> LineWriter:
-        content = whole_lines(path)
-        if not content.count(b"\n") == (whole := len(parse(content))) == count:
-            records = [record for record in history(self._run.journal) if isinstance(record, kind)]
-            content = encode(map(_line, records))
-            for record in records[whole:]:
+    def _take_over(
+        self, path: Path, kind: type[Trained | Evaluated], count: int, last: Trained | None = None
+    ) -> LineWriter:
+        """A kill mostly leaves all lines, or all but the `last`. Then the journal is not read."""
+        found = count_lines(path)
+        if found == count:
+            return LineWriter(path, line_blocks(path))
+        if last and found == count - 1:
+            self._plot(last)
+            return LineWriter(path, chain(line_blocks(path), [encode([_line(last)])]))
+        return LineWriter(path, self._rebuilt(kind, plotted=sum(1 for _ in every_line(path))))
+
+    def _rebuilt(self, kind: type[Trained | Evaluated], plotted: int) -> Iterator[bytes]:
+        records = (record for record in history(self._run.journal) if isinstance(record, kind))
+        for number, record in enumerate(records):
+            if number >= plotted:
                 self._plot(record)
-        return LineWriter(path, content)
+            yield encode([_line(record)])
 
     def _plot(self, record: Trained | Evaluated) -> None:
         self._board.add(_line(record), "train" if isinstance(record, Trained) else "eval")

@@ -1,7 +1,7 @@
 """The journal's files, and how to read them.
 
     journal/<incarnation>/<serial>.ledger   a header, then records
-    journal/<incarnation>/<serial>.groups   the groups' data, back to back
+    journal/<incarnation>/<serial>.groups   the groups' data, with gaps where one never arrived
 
 Each entry of a ledger segment is a length, a CRC-32 and that many bytes of msgpack. A header holds
 the whole ledger so far, so recovery reads one segment. It also names the segment before it and
@@ -10,23 +10,23 @@ that one's length. Readers follow those links, and so never see what a replaced 
 
 import os
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+from zlib_ng.zlib_ng import crc32
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import listing
+from hpc_rl.rundir.group_files import MEND
 from hpc_rl.rundir.ledger import Ledger
 from hpc_rl.rundir.records import Extent, Finished, Record
 
 FORMAT = 1
 
 _PREFIX = struct.Struct("<II")
-_MEND = "Restore it from a backup, or start a new run from `hpc-rl export`."
 _records = msgspec.msgpack.Decoder(Record)
 
 
@@ -51,7 +51,7 @@ class Tip(NamedTuple):
 
 def entry(value: Header | Record) -> bytes:
     payload = msgspec.msgpack.encode(value)
-    return _PREFIX.pack(len(payload), zlib.crc32(payload)) + payload
+    return _PREFIX.pack(len(payload), crc32(payload)) + payload
 
 
 def entries(data: bytes) -> Iterator[tuple[memoryview, int]]:
@@ -61,7 +61,7 @@ def entries(data: bytes) -> Iterator[tuple[memoryview, int]]:
         size, crc = _PREFIX.unpack_from(data, end)
         start, end = end + _PREFIX.size, end + _PREFIX.size + size
         # A crash can leave zeros, and the checksum of nothing is zero.
-        if size == 0 or end > len(data) or zlib.crc32(view[start:end]) != crc:
+        if size == 0 or end > len(data) or crc32(view[start:end]) != crc:
             return
         yield view[start:end], end
 
@@ -101,19 +101,6 @@ def history(journal: Path) -> Iterator[Record]:
             yield from (_records.decode(payload) for payload, _ in found)
 
 
-def read_group(journal: Path, extent: Extent) -> bytes:
-    path = journal / extent.file
-    try:
-        with path.open("rb") as file:
-            file.seek(extent.offset)
-            data = file.read(extent.size)
-    except FileNotFoundError:
-        raise RunError(f"{path} is missing from the journal. {_MEND}") from None
-    if zlib.crc32(data) != extent.checksum:
-        raise RunError(f"{path} is damaged at byte {extent.offset}. {_MEND}")
-    return data
-
-
 def incarnations(journal: Path) -> list[str]:
     return [name for name in listing(journal) if name.isdecimal()]
 
@@ -139,7 +126,8 @@ def group_file_sizes(journal: Path) -> dict[str, int]:
 
 def _is_cut_short(extent: Extent, sizes: dict[str, int]) -> bool:
     # A file that is gone altogether was cleared away when its groups were no longer needed.
-    return extent.file in sizes and sizes[extent.file] < extent.offset + extent.size
+    end = extent.offset + extent.size if extent.size else 0
+    return sizes.get(extent.file, end) < end
 
 
 def _sealed(journal: Path, position: Position) -> Iterator[tuple[memoryview, int]]:
@@ -167,7 +155,7 @@ def _understanding(path: Path) -> Iterator[None]:
     try:
         yield
     except (msgspec.DecodeError, KeyError) as error:
-        raise RunError(f"{path} holds an entry that makes no sense: {error}. {_MEND}") from error
+        raise RunError(f"{path} holds an entry that makes no sense: {error}. {MEND}") from error
 
 
 class _Versioned(msgspec.Struct):

@@ -18,7 +18,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import remove
 from hpc_rl.roles.front import Front, views_of
 from hpc_rl.rollout.backlog import Backlog, Ticket
-from hpc_rl.rollout.switchboard import Switchboard
+from hpc_rl.rollout.switchboard import ReplicaChannel, ReplicaHead, Switchboard
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process
 from hpc_rl.rundir.state import Ending, Slot
@@ -27,8 +27,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+# Of groups on their way in. One that is larger comes alone.
+_BUFFER_BYTES = 2**29
 
-class Pool(Switchboard):
+
+class Pool(Switchboard[bytes]):
     """Its coroutines, and changes to the backlog, belong on its thread: use `do` or `spawn`."""
 
     def __init__(self, run: RunDir, backlog: Backlog) -> None:
@@ -44,6 +47,8 @@ class Pool(Switchboard):
         self._reconciler = Reconciler(run)
         self._productive: set[int] = set()
         self.on_group = self._productive.add
+        self._buffered = 0
+        self._buffer_freed = asyncio.Condition()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="hpc-rl", daemon=True)
         self._thread.start()
@@ -97,6 +102,21 @@ class Pool(Switchboard):
             self._loop.close()
             remove(self.run.weights)
         self._release()
+
+    async def _take_in(self, channel: ReplicaChannel, head: ReplicaHead) -> bytes:
+        if head.is_whole:
+            return head.first_chunk
+        async with self._buffer_freed:
+            await self._buffer_freed.wait_for(
+                lambda: not self._buffered or self._buffered + head.size <= _BUFFER_BYTES
+            )
+        self._buffered += head.size
+        try:
+            return await channel.receive_data(head)
+        finally:
+            self._buffered -= head.size
+            async with self._buffer_freed:
+                self._buffer_freed.notify_all()
 
     async def _advance(self) -> None:
         self.backlog.advance()

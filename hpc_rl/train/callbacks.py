@@ -76,6 +76,9 @@ class Callbacks:
             for hook, function in _hooks_of(each).items():
                 self._hooks[hook].append(function)
 
+    def has(self, hook: str) -> bool:
+        return bool(self._hooks[hook])
+
     def fire(self, hook: str, **offered: object) -> None:
         for function in self._hooks[hook]:
             taken = inspect.signature(function).parameters

@@ -14,11 +14,13 @@ from hpc_rl.train.objective import dtype_for
 _BUCKET = 50_000_000
 
 
+def needs_deepspeed(settings: Trainer, ranks: int) -> bool:
+    return bool(ranks > 1 or settings.deepspeed or _stage_of(settings))
+
+
 def deepspeed_config(settings: Trainer, elements: int = _BUCKET) -> dict[str, Any]:
     """`elements` is how many are trained."""
-    bfloat16 = dtype_for(settings.precision) == torch.bfloat16
-    # Only from stage 1 on are there master weights, to be offloaded, or read and written by name.
-    stage = max(settings.zero, int(bfloat16 or settings.offload != "none"))
+    stage = _stage_of(settings)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": min(_BUCKET, elements)}
     host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     if settings.offload != "none":
@@ -30,7 +32,7 @@ def deepspeed_config(settings: Trainer, elements: int = _BUCKET) -> dict[str, An
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": settings.max_grad_norm if stage else 0.0,
-        "bf16": {"enabled": bfloat16},
+        "bf16": {"enabled": _is_bfloat16(settings)},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
@@ -52,6 +54,15 @@ def blaming_own_settings(settings: Trainer) -> Iterator[None]:
         if not settings.deepspeed:
             raise
         raise RunError(f"DeepSpeed did not start with trainer.deepspeed: {error}") from error
+
+
+def _stage_of(settings: Trainer) -> int:
+    """Only from stage 1 on are there master weights, to be offloaded, or read and set by name."""
+    return max(settings.zero, int(_is_bfloat16(settings) or settings.offload != "none"))
+
+
+def _is_bfloat16(settings: Trainer) -> bool:
+    return dtype_for(settings.precision) == torch.bfloat16
 
 
 def _merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,13 +14,16 @@ from hpc_rl.errors import RunError
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Figures, merge
 from hpc_rl.train import snapshot
+from hpc_rl.train.deepspeed_config import needs_deepspeed
+from hpc_rl.train.deepspeed_optimizer import DeepSpeedOptimizer
+from hpc_rl.train.lone_optimizer import LoneOptimizer
 from hpc_rl.train.objective import Objective, Share
 from hpc_rl.train.optimizer import Optimizer
 from hpc_rl.train.ranks import Ranks
 
 
 class Learner:
-    """Every method but `await_reader` is a collective."""
+    """Every method but `await_readers` is a collective."""
 
     def __init__(
         self, objective: Objective[Any], settings: Trainer, ranks: Ranks, seed: int
@@ -28,12 +31,16 @@ class Learner:
         self.objective = objective.to(ranks.device)
         # The steps done, which is the version of the weights.
         self.step = 0
-        # Work on another thread, for which the weights must stay as they are.
-        self.reader: Future[Any] | None = None
+        # Work on other threads, for which the weights must stay as they are.
+        self.readers: list[Future[Any]] = []
         self._settings = settings
         self._ranks = ranks
         self._seed = seed
-        self._optimizer = Optimizer(self.objective, settings, ranks)
+        self._optimizer: Optimizer = (
+            DeepSpeedOptimizer(self.objective, settings, ranks)
+            if needs_deepspeed(settings, ranks.size)
+            else LoneOptimizer(self.objective, settings)
+        )
 
     def update(self, groups: list[bytes]) -> Figures:
         """Train one step on this rank's share of the batch. All ranks return the same figures."""
@@ -41,10 +48,10 @@ class Learner:
         torch.manual_seed(seed + self._ranks.rank)
         plan = self.objective.plan(Share(groups, self.step, seed, self._ranks))
         share = lr_share(self.step + 1, self._settings)
-        self._optimizer.scale_lr(share)
         norms, parts = [], [plan.stats]
         for micro_batches in plan.updates:
-            norm, stats = self._optimizer.update(self._filled(micro_batches), self.await_reader)
+            filled = self._filled(micro_batches)
+            norm, stats = self._optimizer.update(filled, share, self.await_readers)
             self._require_finite(norm)
             norms.append(norm)
             parts.append(stats)
@@ -53,9 +60,8 @@ class Learner:
         loss = (figures["loss"] or 0.0) / len(norms)
         return figures | {"loss": loss, "grad_norm": fmean(norms), "lr": share * self._settings.lr}
 
-    def await_reader(self) -> None:
-        if self.reader:
-            wait([self.reader])
+    def await_readers(self) -> None:
+        wait(self.readers)
 
     def release_memory(self) -> None:
         """Hand the GPU's driver back what a step needed, for an engine that shares the GPU."""
@@ -68,7 +74,7 @@ class Learner:
         return snapshot.save(folder, self.objective, self._optimizer, self.step, self._ranks)
 
     def load(self, folder: Path) -> None:
-        self.await_reader()
+        self.await_readers()
         self.step = snapshot.load(folder, self.objective, self._optimizer)
 
     def _filled(self, micro_batches: list[Any]) -> list[Any]:

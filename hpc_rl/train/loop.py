@@ -47,7 +47,6 @@ class Loop:
         self._evaluators = job.eval.replicas
         self._last_journalled = briefing.batched
         self._callbacks = callbacks
-        self._runs_users_code = bool(job.callbacks) or run.state.read().attached
         self._weights = Publisher(run.weights, job, learner, ranks, link, briefing.batched)
         self._saver = Saver(run.checkpoints, link, ranks)
         self._start(briefing)
@@ -91,6 +90,7 @@ class Loop:
         self._saver.read(self.learner, folder)
         self.learner.step = step
         self._obey(self._link.tell(Save(step)))
+        self._saver.wait()
         self._weights.publish()
         self._fire("on_checkpoint_loaded", path=folder)
 
@@ -100,6 +100,7 @@ class Loop:
 
     def close(self) -> None:
         self._weights.close()
+        self._saver.close()
 
     def _start(self, briefing: Briefing) -> None:
         checkpoint = self._saver.restore(self.learner, briefing.checkpoints)
@@ -125,9 +126,12 @@ class Loop:
         if verdict.figures:
             self._fire("on_step_end", figures=verdict.figures)
         if verdict.checkpoint:
-            self._fire(
-                "on_checkpoint", path=self._saver.checkpoint(self.learner, verdict.checkpoint)
-            )
+            path = self._saver.checkpoint(self.learner, verdict.checkpoint)
+            if self._callbacks.has("on_checkpoint"):
+                self._saver.wait()
+                self._fire("on_checkpoint", path=path)
+        if verdict.outcome in ("stop", "completed"):
+            self._saver.wait()
         for result in verdict.evaluated:
             self._fire("on_evaluation", step=result.step, figures=result.figures)
         self._announce_recreated(verdict.recreated)
@@ -153,9 +157,10 @@ class Loop:
             untold -= Counter(untold.keys())
 
     def _fire(self, hook: str, **details: object) -> None:
-        if self._runs_users_code:
-            # It may change the weights, and so may a loop of their own.
-            self.learner.await_reader()
+        if not self._callbacks.has(hook):
+            return
+        # It may change the weights.
+        self.learner.await_readers()
         before = dict(self.metrics.sums)
         offered = {"trainer": self, "metrics": self.metrics, "step": self.learner.step}
         self._callbacks.fire(hook, **offered | details)

@@ -1,25 +1,21 @@
 """The trainer's end of a weight update. A courier's thread does all that can overlap a step."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
+from torch import nn
+
 from hpc_rl.rollout.link import Link
-from hpc_rl.rollout.requests import Commission, Delivered, Offer, Undelivered
-from hpc_rl.rollout.runner import describe
-from hpc_rl.rollout.wire import Disconnected
-from hpc_rl.rundir.records import Form, Probe
+from hpc_rl.rollout.requests import Commission, Delivered, Offer
+from hpc_rl.rundir.records import Form
 from hpc_rl.spec.job import Job
+from hpc_rl.train.courier import Courier
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.buckets import gathered, plan
 from hpc_rl.weights.export import Export
 from hpc_rl.weights.sender import Sender
 from hpc_rl.weights.writer import Sent, Writer
-
-Errand = Callable[[], Sent]
 
 
 class Publisher:
@@ -34,10 +30,9 @@ class Publisher:
         self._ranks = ranks
         self._link = link
         self._first_step = first_step
-        self._courier = ThreadPoolExecutor(1, thread_name_prefix="courier")
+        self._courier = Courier(link, "The weights could not be published")
         self._prober = ThreadPoolExecutor(1, thread_name_prefix="probe")
-        self._couriers_link: Link | None = None
-        self._delivery: Future[None] | None = None
+        self._is_in_host_memory = ranks.device.type == "cpu" and job.trainer.zero < 3
         self._whole = learner.objective.export()
         self._form: Form = "whole" if job.weights.via == "disk" else job.weights.via
         self._writer = self._sender = None
@@ -48,72 +43,53 @@ class Publisher:
         else:
             self._buckets = plan(self._whole, job.weights.bucket_size)
             if ranks.rank == 0:
-                self._sender = Sender(job, root, ranks.device, self._courier)
+                self._sender = Sender(job, root, ranks.device, self._courier.thread)
                 # Where the weights are whole in host memory, a copy is the quickest way out.
-                copies = ranks.device.type == "cpu" and job.trainer.zero < 3
-                self._sender.lay_out(self._buckets, keep_copies=copies)
+                self._sender.lay_out(self._buckets, keep_copies=self._is_in_host_memory)
 
     def publish(self, *, again: bool = False) -> None:
         """A collective. `again` says that the weights have not changed since the last call."""
         if self._learner.step < self._first_step:
             return
-        self._wait()
+        self._courier.wait()
         venue = self._sender.venue() if self._sender else None
         offer = Offer(self._learner.step, self._form, again, self._ranks.size, venue)
         commission = self._link.ask(offer, Commission)
-        errand = (
-            self._send(commission) if commission.form == "broadcast" else self._take(commission)
-        )
-        sent = self._courier.submit(errand) if errand else None
+        self._learner.readers = []
+        sent = self._send(commission) if commission.form == "broadcast" else self._write(commission)
         prober = (lambda: None) if again else self._learner.objective.prober()
         if sent:
             # The controller takes rank 0's.
-            probe = self._learner.reader = (
-                self._prober.submit(prober) if self._ranks.rank == 0 else None
-            )
-            self._delivery = self._courier.submit(self._deliver, sent, probe)
+            probe = self._prober.submit(prober) if self._ranks.rank == 0 else None
+            self._learner.readers += [probe] if probe else []
+            self._courier.send(lambda: Delivered(*sent.result(), probe.result() if probe else None))
 
     def close(self) -> None:
-        self._courier.submit(self._hang_up)
-        self._courier.shutdown()
+        if self._sender:
+            self._courier.thread.submit(self._sender.close)
+        self._courier.close()
         self._prober.shutdown()
-
-    def _wait(self) -> None:
-        if self._delivery:
-            self._delivery.result()
 
     def _writer_of(self, export: Export, *, lasting: bool = True) -> Writer:
         ranks, size = self._ranks, self._job.weights.bucket_size
         # torch never gives pinned memory back.
         pinned = lasting and ranks.device.type == "cuda"
-        return Writer(export, size, ranks.rank, ranks.size, pinned=pinned)
+        # Parameters change only in the optimizer's step, which can wait. Buffers change sooner.
+        steady = all(isinstance(s, nn.Parameter) for each in export.pieces for s in each.sources)
+        lent = self._is_in_host_memory and steady and self._form != "delta"
+        return Writer(export, size, ranks.rank, ranks.size, pinned=pinned, lent=lent)
 
-    def _take(self, commission: Commission) -> Errand:
+    def _write(self, commission: Commission) -> Future[Sent]:
         is_usual = commission.form == self._form or self._form == "delta"
         writer = (self._writer if is_usual else None) or self._writer_of(self._whole, lasting=False)
         writer.take(as_delta=commission.form == "delta")
-        return partial(writer.write, self._root / commission.folder)
+        sent = self._courier.thread.submit(writer.write, self._root / commission.folder)
+        self._learner.readers += [sent] if writer.lent else []
+        return sent
 
-    def _send(self, commission: Commission) -> Errand | None:
+    def _send(self, commission: Commission) -> Future[Sent] | None:
         if self._sender:
-            return self._sender.send(commission.meeting)
+            return self._courier.thread.submit(self._sender.send(commission.meeting))
         for bucket in self._buckets:
             bucket.visit(gathered, None)
         return None
-
-    def _deliver(self, sent: Future[Sent], probe: Future[Probe | None] | None) -> None:
-        """A failure goes to the controller too: the trainer may be waiting for a batch."""
-        news: Delivered | Undelivered
-        try:
-            news = Delivered(*sent.result(), probe.result() if probe else None)
-        except Exception as error:
-            news = Undelivered(describe(error))
-        self._couriers_link = self._couriers_link or self._link.sibling()
-        self._couriers_link.tell(news)
-
-    def _hang_up(self) -> None:
-        if self._sender:
-            self._sender.close()
-        if self._couriers_link:
-            with suppress(Disconnected):
-                self._couriers_link.close()

@@ -65,7 +65,9 @@ class Ranks:
         return tensor.tolist()
 
 
-def join_ranks(rank: int, size: int, local_rank: int, store: Any, timeout: float) -> Ranks:
+def join_ranks(
+    rank: int, size: int, local_rank: int, store: Any, timeout: float, *, deepspeed: bool = True
+) -> Ranks:
     """Meet the others through `store`. No collective waits longer than `timeout` seconds."""
     device = _claim_device(local_rank)
     limit = timedelta(seconds=timeout)
@@ -85,7 +87,8 @@ def join_ranks(rank: int, size: int, local_rank: int, store: Any, timeout: float
             device_id=device if device.type == "cuda" else None,
         )
         resources.callback(dist.destroy_process_group)
-        _start_deepspeed(device, resources)
+        if deepspeed:
+            _start_deepspeed(device, resources)
         return Ranks(rank, size, device, resources.pop_all())
 
 

@@ -1,4 +1,4 @@
-"""The trainer's end of a checkpoint. Every method is a collective."""
+"""The trainer's end of a checkpoint. Every method but `wait` and `close` is a collective."""
 
 import time
 from pathlib import Path
@@ -8,6 +8,7 @@ from hpc_rl.rollout.link import Link
 from hpc_rl.rollout.requests import Restored, Saved
 from hpc_rl.rundir.checkpoints import damage, draft_name, seal_share
 from hpc_rl.rundir.records import Checkpointed
+from hpc_rl.train.courier import Courier
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import Ranks
 
@@ -17,12 +18,27 @@ class Saver:
         self._root = root
         self._link = link
         self._ranks = ranks
+        self._courier = Courier(link, "A checkpoint could not be saved")
 
     def checkpoint(self, learner: Learner, name: str) -> Path:
-        began = time.perf_counter()
-        self.write(learner, self._root / draft_name(name))
-        self._link.tell(Saved(Checkpointed(learner.step, name, time.perf_counter() - began)))
+        """Returns once the files are written. They are synced and sealed beside the next step."""
+        self.wait()
+        began, step, ranks = time.perf_counter(), learner.step, self._ranks
+        files = learner.save(draft := self._root / draft_name(name))
+
+        def seal() -> Saved:
+            seal_share(draft, files, ranks.rank, ranks.size)
+            return Saved(Checkpointed(step, name, time.perf_counter() - began), ranks.size)
+
+        self._courier.send(seal)
         return self._root / name
+
+    def wait(self) -> None:
+        """Until the last checkpoint counts."""
+        self._courier.wait()
+
+    def close(self) -> None:
+        self._courier.close()
 
     def restore(self, learner: Learner, checkpoints: list[Checkpointed]) -> Path | None:
         """Load the newest whole checkpoint, if there is one."""

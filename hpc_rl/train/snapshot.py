@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from safetensors import SafetensorError, safe_open
@@ -17,14 +17,9 @@ from torch import Tensor, nn
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import make_folder
+from hpc_rl.train.optimizer import MOMENTS, Optimizer, Part
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.buckets import Gather, whole_shape
-
-if TYPE_CHECKING:
-    from hpc_rl.train.optimizer import Optimizer
-
-Part = Literal["value", "exp_avg", "exp_avg_sq"]
-MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
 
 FORMAT = 1
 # A rank holds at most one shard in host memory. A larger tensor is a shard by itself.
@@ -52,7 +47,7 @@ class _Slot(NamedTuple):
 
 
 def save(
-    folder: Path, objective: nn.Module, optimizer: "Optimizer", step: int, ranks: Ranks
+    folder: Path, objective: nn.Module, optimizer: Optimizer, step: int, ranks: Ranks
 ) -> list[Path]:
     """A collective. Returns the files that this rank wrote."""
     make_folder(folder)
@@ -72,7 +67,7 @@ def save(
     return written
 
 
-def load(folder: Path, objective: nn.Module, optimizer: "Optimizer") -> int:
+def load(folder: Path, objective: nn.Module, optimizer: Optimizer) -> int:
     """A collective. Returns the step."""
     header = _read_header(folder)
     _fill(_slots(objective, optimizer), folder, header)
@@ -92,7 +87,7 @@ def saved_values(objective: nn.Module, folder: Path) -> Gather:
     return lambda source: saved.get(source, source).to(source.dtype)
 
 
-def _slots(objective: nn.Module, optimizer: "Optimizer") -> list[_Slot]:
+def _slots(objective: nn.Module, optimizer: Optimizer) -> list[_Slot]:
     parts: tuple[Part, ...] = ("value", *MOMENTS)
     return _buffer_slots(objective) + [
         _Slot(

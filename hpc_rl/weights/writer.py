@@ -1,7 +1,8 @@
 """One rank's share of the files of a version.
 
 Training stands still only while `take` copies that share to host memory. `write` can then run
-beside the next step, and must have ended before the next `take`.
+beside the next step, and must have ended before the next `take`. Weights that are in host memory
+already can be lent instead: nothing is copied, and they must not change until `write` has ended.
 """
 
 import os
@@ -33,13 +34,23 @@ class Sent(NamedTuple):
 
 class Writer:
     def __init__(
-        self, export: Export, bucket_size: int, rank: int, ranks: int, *, pinned: bool = False
+        self,
+        export: Export,
+        bucket_size: int,
+        rank: int,
+        ranks: int,
+        *,
+        pinned: bool = False,
+        lent: bool = False,
     ) -> None:
+        """What is `lent` can't be taken as a delta."""
+        self.lent = lent
         self._buckets = plan(export, bucket_size)
         self._files = other_files(export, self._buckets) if rank == 0 else {}
+        self._own = _dealt(self._buckets, ranks)[rank]
         self._copies = {
             bucket: torch.empty(bucket.size, dtype=torch.uint8, pin_memory=pinned)
-            for bucket in _dealt(self._buckets, ranks)[rank]
+            for bucket in ([] if lent else self._own)
         }
         self._changes: dict[Bucket, delta.Changes] = {}
         self._taken = 0
@@ -49,7 +60,7 @@ class Writer:
     def take(self, *, as_delta: bool) -> None:
         """A collective. A delta is against what was taken last."""
         self._changes, self._taken = {}, self._taken + 1
-        for bucket in self._buckets:
+        for bucket in [] if self.lent else self._buckets:
             if bucket not in self._copies:
                 bucket.visit(gathered, None)
             elif as_delta and self._taken >= self._dense_until.get(bucket, 0):
@@ -60,8 +71,8 @@ class Writer:
 
     def write(self, folder: Path) -> Sent:
         checksums, deltas, size = {}, [], 0
-        for bucket, copy in self._copies.items():
-            whole = header(bucket.entries), copy.numpy().data
+        for bucket in self._own:
+            whole: list[bytes | memoryview] = [header(bucket.entries), *self._payload(bucket)]
             checksums[bucket.file] = _checksum(*whole)
             changes = self._changes.get(bucket)
             if changes and (patch := changes.encode(len(whole[0]))):
@@ -77,6 +88,13 @@ class Writer:
                 size += _write(folder / name, content)
         self._last = folder
         return Sent(checksums, deltas, size)
+
+    def _payload(self, bucket: Bucket) -> list[memoryview]:
+        if not self.lent:
+            return [self._copies[bucket].numpy().data]
+        parts: list[tuple[slice, Tensor]] = []
+        bucket.visit(gathered, lambda place, data: parts.append((place, data)))
+        return [data.numpy().data for _, data in sorted(parts, key=lambda part: part[0].start)]
 
     def _linked(self, name: str, folder: Path) -> bool:
         """A tokenizer is often larger than a delta."""

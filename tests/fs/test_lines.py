@@ -26,7 +26,7 @@ def test_the_last_line_is_the_last_whole_one(tmp_path):
 
 
 def test_a_replaced_writer_can_add_nothing(tmp_path):
-    old, new = LineWriter(tmp_path / "lines", b""), LineWriter(tmp_path / "lines", b'{"n":0}\n')
+    old, new = LineWriter(tmp_path / "lines", []), LineWriter(tmp_path / "lines", [b'{"n":0}\n'])
     for writer, number in ((old, 9), (new, 1)):
         writer.append({"n": number})
         writer.close()
@@ -37,10 +37,10 @@ def test_a_writer_that_is_replaced_while_it_opens_the_file_can_add_nothing(tmp_p
     def freeze_after(draft, path):
         monkeypatch.undo()
         draft.replace(path)
-        LineWriter(path, b"").close()
+        LineWriter(path, []).close()
 
     monkeypatch.setattr(Path, "replace", freeze_after)
-    old = LineWriter(tmp_path / "lines", b"")
+    old = LineWriter(tmp_path / "lines", [])
     old.append({"n": 9})
     old.close()
     assert (tmp_path / "lines").read_bytes() == b""

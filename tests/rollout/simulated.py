@@ -19,6 +19,7 @@ from hpc_rl.stats import Count, Mean
 from hpc_rl.weights import delta, disk
 from hpc_rl.weights.meeting import Interrupted, Venue
 from tests.rollout.stepping import Process
+from tests.rundir.making import read
 
 checksum_of = xxhash.xxh3_128_hexdigest
 
@@ -151,7 +152,7 @@ class TrainerProcess(Process):
         self._air = air
         self._form = state.job.weights.via.replace("disk", "whole")
         self._copy = np.zeros(64, np.uint8)
-        self._courier = None
+        self._courier = self._sealer = None
         address = presence.Address(self.incarnation, "", [], 0)
         record = presence.Presence(
             address=address, beat=0, job_id="", trainer=presence.Process("", 0), activity=""
@@ -178,7 +179,7 @@ class TrainerProcess(Process):
             reply = await self._ask(requests.Want(self._step + 1, None))
             if isinstance(reply, list):
                 self._step += 1
-                data = [self.controller.journal.read(group.data) for group in reply]
+                data = [read(self.controller.journal, group.data) for group in reply]
                 self._on_batch(self._step, [msgspec.json.decode(d, type=Made) for d in data])
                 await self._publish()
                 reply = await self._ask(requests.Report(self._step, {"reward": 0}))
@@ -221,11 +222,20 @@ class TrainerProcess(Process):
         probe = Probe((), "")
         await self._ask(requests.Delivered({"weights": checksum_of(weights)}, deltas, size, probe))
 
+    async def _seal(self, checkpoint):
+        await self.turn("disk")
+        await self._ask(requests.Saved(checkpoint))
+
     async def _obey(self, verdict):
         self.outcome = verdict.outcome
         if name := verdict.checkpoint:
+            if self._sealer:
+                await self._sealer
             (self._run.checkpoints / f".{name}" / "step").write_text(str(self._step))
-            await self._ask(requests.Saved(Checkpointed(self._step, name, 0)))
+            self.spawn(self._seal(Checkpointed(self._step, name, 0)))
+            self._sealer = self._mains[-1]
+        if self._sealer and verdict.outcome in ("stop", "completed"):
+            await self._sealer
         if verdict.republish:
             await self._publish(again=True)
             await self._obey(await self._ask(requests.Report(self._step, None)))

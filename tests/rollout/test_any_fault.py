@@ -28,7 +28,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.rollout import loader, runner, wire
 from hpc_rl.rollout.actor import ActorBroken, Rejected
 from hpc_rl.rollout.desk import Desk
-from hpc_rl.rundir import journal
+from hpc_rl.rundir import group_files, journal
 from hpc_rl.rundir.audit import audit_run
 from hpc_rl.rundir.state import Ending
 from hpc_rl.spec.cluster import Cluster
@@ -61,7 +61,7 @@ class Run(RuleBasedStateMachine):
         self.patches = pytest.MonkeyPatch()
         self.patches.setattr(wire, "dial", self.dial)
         self.patches.setattr(journal, "LEDGER_SEGMENT_BYTES", 400)
-        self.patches.setattr(journal, "GROUPS_SEGMENT_BYTES", 100)
+        self.patches.setattr(group_files, "SEGMENT_BYTES", 100)
         self.patches.setattr(os, "fsync", lambda descriptor: None)
         clock = SimpleNamespace(monotonic=lambda: asyncio.get_running_loop().time())
         self.patches.setattr(runner, "time", clock)

@@ -56,7 +56,7 @@ async def echoes(address, secret=SECRET):
 
 @pytest.mark.parametrize("message", [DONE, HELLO])
 def test_a_damaged_frame_is_a_message_or_a_disconnection_and_nothing_else(message):
-    (whole,), draw = wire.frames(message, b"data"), random.Random(0)
+    (whole,), draw = wire.frames(message, 4, [b"data"]), random.Random(0)
     for place in range(len(whole)):
         head, rest = whole[:place], whole[place + 1 :]
         changed = (head + bytes([byte]) + rest for byte in range(256))

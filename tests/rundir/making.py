@@ -29,6 +29,11 @@ def commit(journal):
     journal.prepare_commit()()
 
 
+def read(journal, extent):
+    with journal.reading() as reader:
+        return b"".join(reader.chunks(extent, 3))
+
+
 def write_step(journal, step):
     """Commits a step of one group, and returns its records."""
     task = Task(step - 1, step - 1)

@@ -1,15 +1,16 @@
 import os
 import resource
+from contextlib import ExitStack
 
 import pytest
 
 from hpc_rl.errors import RunError
+from hpc_rl.rundir import group_files, records
 from hpc_rl.rundir import journal as journals
-from hpc_rl.rundir import records
 from hpc_rl.rundir.journal import Superseded
 from hpc_rl.rundir.records import Task
 from hpc_rl.rundir.segments import history
-from tests.rundir.making import commit, write_step
+from tests.rundir.making import commit, read, write_step
 
 
 def test_what_was_committed_is_recovered_and_the_rest_is_not(run, open_journal):
@@ -19,7 +20,7 @@ def test_what_was_committed_is_recovered_and_the_rest_is_not(run, open_journal):
     second = open_journal()
     assert (second.incarnation, second.torn_bytes) == (2, 0)
     assert (second.ledger.trained, second.ledger.cursor, second.ledger.running) == (1, 1, {})
-    assert second.read(second.ledger.batches[1][0].data) == b"group 1"
+    assert read(second, second.ledger.batches[1][0].data) == b"group 1"
     assert list(history(run.journal)) == written
 
 
@@ -47,7 +48,7 @@ def test_a_changed_or_missing_group_is_refused_with_its_file(run, open_journal, 
     extent = write_step(journal, 1)[1].data
     damage(run.journal / extent.file)
     with pytest.raises(RunError, match=extent.file):
-        journal.read(extent)
+        read(journal, extent)
 
 
 @pytest.mark.parametrize("segment_bytes", [1, 2**20])
@@ -74,7 +75,7 @@ def test_a_replaced_writer_does_not_take_its_successors_tidying_for_damage(open_
     extent = frozen.store(b"group")
     (spent,) = open_journal().spent_files(0)
     spent.unlink()
-    for late in (lambda: commit(frozen), lambda: frozen.read(extent)):
+    for late in (lambda: commit(frozen), lambda: read(frozen, extent)):
         with pytest.raises(Superseded):
             late()
 
@@ -144,8 +145,38 @@ def test_what_is_appended_during_a_commit_belongs_to_the_next(run, open_journal,
     assert list(open_journal().ledger.running) == [Task(0, 0)]
 
 
+def test_groups_that_arrive_in_turns_are_whole_and_one_that_never_does_harms_none(
+    open_journal, monkeypatch
+):
+    monkeypatch.setattr(group_files, "SEGMENT_BYTES", 10)
+    journal, data = open_journal(), [b"first!", b"broken", b"second", b""]
+    with ExitStack() as arriving:
+        rooms = [arriving.enter_context(journal.groups.room_for(len(each))) for each in data]
+        for start in range(0, 6, 2):
+            for number in (2, 0):
+                rooms[number].add(data[number][start : start + 2])
+        assert journal.spent_files(0) == [], "a file that is being filled"
+    for number in (0, 2, 3):
+        journal.append(records.Issued(task := Task(number, 0), 0, 0))
+        journal.append(records.Finished(task, 0, 1, rooms[number].extent))
+    assert len(journal.groups.open) == 1
+    commit(journal)
+    successor = open_journal()
+    found = [read(successor, each.data) for each in successor.ledger.finished.values()]
+    assert found == [b"first!", b"second", b""]
+
+
+def test_a_damaged_group_never_gives_its_last_chunk(run, open_journal):
+    journal, given = open_journal(), []
+    extent = journal.store(b"abcdef")
+    (run.journal / extent.file).write_bytes(b"Abcdef")
+    with pytest.raises(RunError, match="damaged"), journal.reading() as reader:
+        given.extend(reader.chunks(extent, 2))
+    assert given == [b"Ab", b"cd"]
+
+
 def test_only_data_that_no_replay_needs_is_spent_oldest_first(open_journal, monkeypatch):
-    monkeypatch.setattr(journals, "GROUPS_SEGMENT_BYTES", 1)
+    monkeypatch.setattr(group_files, "SEGMENT_BYTES", 1)
     journal = open_journal()
     journal.append(records.Issued(Task(9, 9), 0, 0))
     journal.append(records.Finished(Task(9, 9), 0, 1, journal.store(b"waiting")))

@@ -35,6 +35,17 @@ def test_metrics_have_one_line_a_step_whatever_a_kill_left(run, open_journal, le
     assert run.metrics.read_bytes() == FIRST + SECOND + b'{"step":3,"reward":0.375}\n'
 
 
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_long_runs_metrics_are_taken_over_without_its_history(run, open_journal, missing):
+    journal, count = open_journal(), 40_000
+    journal.append(records.Trained(count, {"reward": 0.125}))
+    commit(journal)
+    lines = [b'{"step":%d,"reward":0.125}\n' % step for step in range(1, count + 1)]
+    run.metrics.write_bytes(b"".join(lines[: count - missing]) + b'{"st')
+    Results(run, open_journal().ledger).close()
+    assert run.metrics.read_bytes() == b"".join(lines)
+
+
 def test_evaluations_are_rebuilt_and_events_go_on_after_a_torn_one(run, open_journal):
     journal = open_journal()
     journal.append(records.EvaluationOpened(records.Weights(0, "", ""), 0))

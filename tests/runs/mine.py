@@ -149,6 +149,22 @@ class KilledWhileSaving:
         trainer.learner.save = fatal
 
 
+class SlowDisk:
+    """In the first incarnation, the checkpoint of step 4 never reaches the disk."""
+
+    def on_algorithm_init(self, step):
+        from hpc_rl.train import saver
+
+        seal_share = saver.seal_share
+
+        def stuck(folder, *rest):
+            while not step and "00000004" in folder.name:
+                time.sleep(1)
+            seal_share(folder, *rest)
+
+        saver.seal_share = stuck
+
+
 class Withhold:
     """Publish the weights of step 1 under every later version's number, probe and all."""
 
@@ -162,7 +178,7 @@ class Withhold:
             trained = copy.deepcopy(network.state_dict())
             network.load_state_dict(withheld)
             publish(**options)
-            trainer.learner.await_reader()
+            trainer.learner.await_readers()
             network.load_state_dict(trained)
 
         trainer._weights.publish = publish_withheld

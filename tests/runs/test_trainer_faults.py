@@ -107,6 +107,18 @@ def test_a_kill_in_mid_checkpoint_falls_back_on_the_last_whole_one(cartpole):
     trial.assert_completed(12)
 
 
+def test_training_goes_on_while_a_checkpoint_is_synced_and_it_counts_only_then(cartpole):
+    trial = cartpole(checkpoint={"every": 2}, callbacks=["mine.py:SlowDisk"])
+    trial.follow()
+    # The next checkpoint waits for that of step 4.
+    trial.until_step(6)
+    trial.kill("trainer")
+    trial.finish()
+    assert resumes(trial) == [(2, 4)]
+    assert [event["step"] for event in trial.events("checkpoint")] == [2, 4, 6, 8, 10, 12]
+    trial.assert_completed(12)
+
+
 def test_a_truncated_checkpoint_and_a_torn_journal_are_passed_over_aloud(cartpole):
     trial = cartpole(checkpoint={"every": 3})
     stopped_at(trial, 8)

@@ -110,7 +110,8 @@ class Cases:
             **{
                 "precision": "float32",
                 "lr": 1e-3,
-                "deepspeed": SCATTER_ALL,
+                # One rank at stage 0 so does without DeepSpeed, and the tests compare the two.
+                "deepspeed": SCATTER_ALL if settings.get("zero") == 3 else {},
                 **SETTINGS[family],
                 **settings,
             }

@@ -29,7 +29,7 @@ class Source:
         self.tensors = {f"w{n}": torch.randn(200, 200).bfloat16() for n in range(4)}
         self.tensors |= {"count": torch.tensor(3), "norm": torch.randn(7), "none": torch.empty(0)}
         pieces = [Piece([v], lambda v, k=k: {k: v}) for k, v in self.tensors.items()]
-        export = Export(pieces, {"tokenizer.json": b"x" * 50_000})
+        self.export = export = Export(pieces, {"tokenizer.json": b"x" * 50_000})
         self.writers = [Writer(export, BUCKET, rank, 2) for rank in (0, 1)]
         self.versions = []
 
@@ -129,6 +129,16 @@ def test_deltas_are_small_and_lossless_for_a_node_that_follows_skips_or_comes_la
     assert_holds(first.folder, first)
     shutil.rmtree(first.folder)
     assert len(os.listdir(fetch(skipper, version).parent)) == 2, "one version, and the bench"
+
+
+def test_weights_that_are_lent_make_the_same_files_as_weights_that_are_copied(source, tmp_path):
+    written = []
+    for lent in (False, True):
+        writer, folder = Writer(source.export, BUCKET, 0, 1, lent=lent), tmp_path / str(lent)
+        writer.take(as_delta=False)
+        sent = writer.write(folder)
+        written.append((sent, {file.name: file.read_bytes() for file in folder.iterdir()}))
+    assert written[0] == written[1] and len(written[0][1]) == 6
 
 
 def test_a_file_is_written_whole_where_its_delta_would_be_larger(source, replica_on):

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import math
 import os
-import resource
 import time
 import uuid
 from collections.abc import AsyncGenerator, Sequence
@@ -16,6 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from hpc_rl.errors import RunError
+from hpc_rl.host.addresses import allow_many_connections
 from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.engines.model import ServedModel
 from hpc_rl.lm.engines.sglang_broadcast import ServerSeat
@@ -67,8 +67,7 @@ class SGLangEngine(Engine):
 
     async def start(self) -> None:
         # Each running generation holds a connection, here and in the server.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        allow_many_connections()
         await (self._join(self._url) if self._url else self._launch())
         self._seat = ServerSeat(self.server)
         await self._try_replay()

@@ -1,0 +1,22 @@
+"""How memory is managed, in processes that are ours alone."""
+
+import ctypes
+import gc
+import platform
+
+# glibc's numbers for its options, and the most that the second can be.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_LARGEST_KEPT = 32 * 2**20
+
+
+def collect_rarely() -> None:
+    """At the default of 700, it takes a quarter of the time of importing torch and transformers."""
+    gc.set_threshold(50_000)
+
+
+def keep_freed_memory() -> None:
+    """Or a step's activations, or a socket's buffers, are handed back and faulted in again."""
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.mallopt(_TRIM_THRESHOLD, -1)
+        library.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT)
