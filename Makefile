@@ -1,7 +1,8 @@
 PYTHON ?= python3
-# More options for install-gpu's pip, such as --dry-run, and for pytest.
+# More options for install-gpu's pip, such as --dry-run, for pytest, and for the benchmark.
 PIP_FLAGS ?=
 PYTEST_FLAGS ?=
+BENCH_FLAGS ?=
 
 INSTALLED := .venv/.installed
 SGLANG := $(shell grep -o 'sglang==.*' setup.cfg)
@@ -10,7 +11,7 @@ GPU_HOME = $(patsubst ~/%,$(HOME)/%,$(PREFIX))
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	{ echo "hpc-rl needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 2; }
 
-.PHONY: install demo test lint install-gpu
+.PHONY: install demo test bench lint install-gpu
 
 install: $(INSTALLED)
 
@@ -21,6 +22,9 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 		.venv/bin/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+
+bench: $(INSTALLED)
+	.venv/bin/python -m benchmarks.speed $(BENCH_FLAGS)
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .
