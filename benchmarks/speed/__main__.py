@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.speed.bench import Bench
-from benchmarks.speed.cartpole import cartpole
+from benchmarks.speed.cartpole import cartpole, why_ray_cant_run
 from benchmarks.speed.commands import commands
 from benchmarks.speed.fleet import large_groups, small_groups
 from benchmarks.speed.floors import rates
@@ -44,6 +44,11 @@ def main() -> None:
         parser.error(f"--gsm8k {options.gsm8k} is not a file.")
     if options.gpu and not _gpu_name():
         parser.error("--gpu was given, but torch finds no CUDA device here.")
+    if "cartpole" in (options.parts or PARTS) and (reason := why_ray_cant_run()):
+        parser.error(
+            f"cartpole needs a network namespace for Ray, and iproute2: {reason}. "
+            "Use a machine that allows one, or name the other parts."
+        )
 
     folder = (options.folder or Path(tempfile.mkdtemp(prefix="hpc-rl-bench-"))).absolute()
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """CartPole to a mean return of 450, as whole commands, against Stable-Baselines3 and RLlib."""
 
+import subprocess
 from collections.abc import Iterator
 from statistics import median
 
@@ -12,11 +13,18 @@ from hpc_rl.spec.load import SHIPPED_JOBS
 # Ray listens on every interface, with no password. Here it has only a loopback of its own.
 _WITHOUT_A_NETWORK = [
     *("unshare", "--net", "--map-root-user", "sh", "-c"),
-    *('ip link set lo up && RAY_USAGE_STATS_ENABLED=0 exec "$@"', "sh"),
+    *('PATH=$PATH:/usr/sbin ip link set lo up && RAY_USAGE_STATS_ENABLED=0 exec "$@"', "sh"),
 ]
 # By how many times we are to be faster.
 _TARGETS = {("SB3", "defaults"): 3, ("SB3", "ours"): 1, ("RLlib", "defaults"): 6}
 _TARGETS |= {("RLlib", "ours"): 1}
+
+
+def why_ray_cant_run() -> str:
+    tried = subprocess.run(
+        ["env", *_WITHOUT_A_NETWORK, "true"], capture_output=True, text=True, check=False
+    )
+    return (tried.stderr.strip() or "unshare failed") if tried.returncode else ""
 
 
 def cartpole(bench: Bench) -> Iterator[Row]:

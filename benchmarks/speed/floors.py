@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -75,4 +76,6 @@ def cartpole_floor(bench: Bench, env_steps: float) -> float:
             environment.reset()
     stepping = (time.perf_counter() - began) / steps
     weights, passes = 2 * (4 * 64 + 64 * 64) + 3 * 64, 8
-    return env_steps * (stepping + (6 * passes + 4) * weights / rates(bench).flops)
+    return env_steps * (
+        stepping + (6 * passes + 4) * weights / rates(replace(bench, gpu=False)).flops
+    )

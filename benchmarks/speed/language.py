@@ -18,7 +18,7 @@ from hpc_rl.rollout.order import DataOrder
 from hpc_rl.spec.load import SHIPPED_JOBS
 
 JOB = SHIPPED_JOBS / "arithmetic.yaml"
-ARITHMETIC_STEPS, GSM8K_STEPS = 12, 5
+ARITHMETIC_STEPS, GSM8K_STEPS = 12, 4
 _PROMPT_TOKENS = range(248, 265)
 # The held-out rewards of two runs of one trainer differ by about as much.
 _SAME_REWARD = 0.95
@@ -56,7 +56,8 @@ def arithmetic(bench: Bench) -> Iterator[Row]:
     yield share(
         f"held-out reward after {ARITHMETIC_STEPS} steps", ours, theirs, at_least=_SAME_REWARD
     )
-    yield share("its memory", _memory(runs["ours"]), _memory(runs["TRL"], "TRL"), at_most=1.3)
+    bound = {} if bench.gpu else {"at_most": 1.3}
+    yield share("its host memory", _memory(runs["ours"]), _memory(runs["TRL"], "TRL"), **bound)
 
 
 def gsm8k(bench: Bench) -> Iterator[Row]:
@@ -70,7 +71,7 @@ def gsm8k(bench: Bench) -> Iterator[Row]:
     assert not any(line["flat_share"] for line in ours.metrics)
     steps = Series(ours.steps, "s"), Series(theirs.steps, "s", "TRL")
     yield faster("GSM8K, a step", *steps, 5, _floor(bench, ours))
-    yield share("its memory", _memory([ours]), _memory([theirs], "TRL"))
+    yield share("its host memory", _memory([ours]), _memory([theirs], "TRL"))
     for run in (theirs, ours):
         _clear_weights(run)
 

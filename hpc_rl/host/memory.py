@@ -4,9 +4,10 @@ import ctypes
 import gc
 import platform
 
-# glibc's numbers for its options, and the most that the second can be.
+# glibc's numbers for its options.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT = 32 * 2**20
+# A block that is larger is handed back when it is freed. glibc before 2.35 refuses the second.
+_LARGEST_KEPT = (32 * 2**20, 128 * 2**20)
 
 
 def collect_rarely() -> None:
@@ -19,4 +20,5 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
         library.mallopt(_TRIM_THRESHOLD, -1)
-        library.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT)
+        for size in _LARGEST_KEPT:
+            library.mallopt(_MMAP_THRESHOLD, size)

@@ -1,6 +1,7 @@
 """A replica's work in a language job: a task names a row, and the row becomes a group."""
 
 import asyncio
+import math
 from pathlib import Path
 
 from hpc_rl.lm.evaluation import evaluation_of
@@ -13,6 +14,9 @@ from hpc_rl.rollout.actor import Group, Task
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.trainer import ADVANTAGES, Trainer
+
+# Of the cost of training on a group. Enough that flat groups are spread over the ranks too.
+_READING = 0.1
 
 
 class LanguageActor(ServedWeights):
@@ -59,9 +63,9 @@ def recipe_of(job: Job, is_eval: bool) -> Recipe:
 
 
 def _cost_of(samples: list[Sample], trainer: Trainer) -> int:
-    """An estimate. The trainer computes each distinct prompt once, and a flat group not at all."""
-    by_rewards_alone = trainer.advantage in ADVANTAGES and not trainer.overlong_buffer
-    if trainer.skips_flat_groups and by_rewards_alone and len({s.reward for s in samples}) == 1:
-        return 1
+    """An estimate. The trainer computes each distinct prompt once, and only reads a flat group."""
     prompts = {tuple(sample.prompt_tokens) for sample in samples}
-    return sum(map(len, prompts)) + sum(sample.response_length for sample in samples)
+    tokens = sum(map(len, prompts)) + sum(sample.response_length for sample in samples)
+    by_rewards_alone = trainer.advantage in ADVANTAGES and not trainer.overlong_buffer
+    is_flat = by_rewards_alone and len({sample.reward for sample in samples}) == 1
+    return math.ceil(tokens * _READING) if is_flat and trainer.skips_flat_groups else tokens

@@ -5,13 +5,17 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from hpc_rl.lm.packing import Layout
 
-_FLEX_BLOCK = 128
+_BLOCK = 128
+_IN_BLOCKS = "hpc_rl_blocks"
 
 
 def takes_packed_rows(network: Any) -> bool:
@@ -29,10 +33,14 @@ def takes_packed_rows(network: Any) -> bool:
     return bool(full and plain and network.config._attn_implementation == "sdpa")
 
 
-def prefer_flex_attention(network: Any) -> None:
-    """It skips the blocks that a mask hides. It has no backward pass on a CPU."""
-    if torch.cuda.is_available() and network._supports_flex_attn:
-        network.set_attn_implementation("flex_attention")
+def skip_hidden_blocks(network: Any) -> None:
+    """Of those that a mask hides. FlexAttention does so, but has no backward pass on a CPU."""
+    if not network._supports_flex_attn:
+        return
+    if not torch.cuda.is_available():
+        AttentionInterface.register(_IN_BLOCKS, _attend_in_blocks)
+        AttentionMaskInterface.register(_IN_BLOCKS, sdpa_mask)
+    network.set_attn_implementation("flex_attention" if torch.cuda.is_available() else _IN_BLOCKS)
 
 
 def model_inputs(layout: Layout, network: Any) -> dict[str, Any]:
@@ -43,13 +51,28 @@ def model_inputs(layout: Layout, network: Any) -> dict[str, Any]:
     mask: Tensor | BlockMask
     if network.config._attn_implementation == "flex_attention":
         # Whole blocks, so that the kernel is compiled for few shapes.
-        extra = (0, -len(positions) % _FLEX_BLOCK)
+        extra = (0, -len(positions) % _BLOCK)
         tokens, positions = pad(tokens, extra), pad(positions, extra)
         mask = _block_mask(pad(seen_until, extra, value=len(positions)))
     else:
         places = torch.arange(len(positions), device=tokens.device)
         mask = _sees(places[:, None], places[None, :], seen_until)[None, None]
     return {"input_ids": tokens, "position_ids": positions[None], "attention_mask": mask}
+
+
+def _attend_in_blocks(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
+) -> tuple[Tensor, None]:
+    """Each block of queries, with only the keys that any of them sees."""
+    is_ours = attention_mask is not None and attention_mask.dtype == torch.bool
+    if not is_ours or query.shape[2] <= _BLOCK or rest.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **rest)
+    parts = []
+    for queries, mask in zip(query.split(_BLOCK, 2), attention_mask.split(_BLOCK, 2), strict=True):
+        seen = mask.any(dim=(0, 1, 2)).nonzero()[:, 0]
+        keys, values = key.index_select(2, seen), value.index_select(2, seen)
+        parts.append(sdpa_attention_forward(module, queries, keys, values, mask[..., seen], **rest))
+    return torch.cat([output for output, _ in parts], dim=1), None
 
 
 def _sees(query: Tensor, key: Tensor, seen_until: Tensor) -> Tensor:

@@ -30,13 +30,13 @@ def dealt(
 def flat_examples(advantages: Mapping[Example, float], version: int) -> set[Example]:
     """Those of the groups whose advantages are all zero.
 
-    The shortest is spared where no other would be left to measure `logprob_gap` on.
+    The longest is spared where no other would be left to measure `logprob_gap` on.
     """
     moving = {example.rollout[0] for example, advantage in advantages.items() if advantage}
     flat = {example for example in advantages if example.rollout[0] not in moving}
     fresh = [example for example in advantages if version in example.versions]
     if fresh and flat.issuperset(fresh):
-        flat.remove(min(fresh, key=lambda example: example.length))
+        flat.remove(max(fresh, key=lambda example: len(example.targets)))
     return flat
 
 

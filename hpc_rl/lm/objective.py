@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hpc_rl.algorithms.losses import Actions, kl_estimates, policy_loss
-from hpc_rl.lm.attention import prefer_flex_attention, takes_packed_rows
+from hpc_rl.lm.attention import skip_hidden_blocks, takes_packed_rows
 from hpc_rl.lm.credit import Credit
 from hpc_rl.lm.critic import Critic, token_advantages
 from hpc_rl.lm.kept_sets import kept_set_stats
@@ -88,7 +88,7 @@ class LanguageObjective(Objective[MicroBatch]):
         if settings.share_prompts and takes_packed_rows(network):
             self._lay_out = packed
             for each in networks:
-                prefer_flex_attention(each)
+                skip_hidden_blocks(each)
 
     @property
     def network(self) -> Any:

@@ -17,6 +17,8 @@ from hpc_rl.lm.sample import Sample
 
 # In place of the experts of a token for which the engine recorded none.
 UNRECORDED = -1
+# Only so many of the latest rows are tried for room, or the time would grow with their square.
+_OPEN_ROWS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +129,7 @@ def packed(examples: Sequence[Example], budget: int) -> list[Layout]:
     """
     rows: list[_Tree] = []
     for bundle in _bundles(examples, budget):
-        row = next((row for row in rows if row.size_with(bundle) <= budget), None)
+        row = next((row for row in rows[-_OPEN_ROWS:] if row.size_with(bundle) <= budget), None)
         if row:
             row.graft(bundle)
         else:

@@ -83,8 +83,12 @@ class Publishing:
         assert work and self._clearing
         work.parts.append(part)
         if len(work.parts) == (1 if work.form == "broadcast" else work.offer.ranks):
-            await self._clearing
+            is_first, clearing = not self._dispatcher.serving, self._clearing
             self._publish(await self._sealed(work), work.offer.again)
+            await clearing
+            if is_first:
+                # What earlier incarnations left, since this one may never publish again.
+                await self._clear_spent()
 
     async def _sealed(self, work: _UnderWay) -> Weights:
         last, form, anchor = self._dispatcher.serving, work.form, ""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from hpc_rl.rollout import requests, wire
@@ -119,15 +120,21 @@ class RankServer:
         if not isinstance(decision, _Dealt):
             await channel.send(decision)
             return
-        # Not in a thread, which would wait for the interpreter's lock after every read.
-        with self._controller.journal.reading() as reader:
-            for number, index in enumerate(decision.shares[join.rank], 1):
-                extent = decision.groups[index].data
-                chunks = reader.chunks(extent, wire.CHUNK_BYTES)
+        await self._send_groups(channel, [decision.groups[n] for n in decision.shares[join.rank]])
+        await channel.send(requests.Batch())
+
+    async def _send_groups(self, channel: RankChannel, groups: list[Finished]) -> None:
+        journal = self._controller.journal
+        with journal.reading() as reader:
+            for number, extent in enumerate((group.data for group in groups), 1):
+                chunks: Iterable[bytes] = reader.chunks(extent, wire.CHUNK_BYTES)
+                # What this host has just written is in its cache. For that a thread is slower,
+                # since it waits for the interpreter's lock after every read.
+                if not journal.is_own(extent):
+                    chunks = await asyncio.to_thread(list, chunks)
                 await channel.stream(requests.Part(), extent.size, chunks)
                 if number % _PARTS_A_TURN == 0:
                     await asyncio.sleep(0)
-        await channel.send(requests.Batch())
 
     async def _aside(self, request: requests.Aside) -> requests.Reply:
         controller, dispatcher = self._controller, self._controller.dispatcher

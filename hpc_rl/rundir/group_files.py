@@ -35,8 +35,6 @@ class Room:
 
 class GroupFiles:
     def __init__(self, folder: Path, next_name: Callable[[], str]) -> None:
-        # Those that hold a whole group which is not on the disk yet.
-        self.unsynced: set[str] = set()
         # The current one, and those in which a room is still being filled.
         self.open: dict[str, FileIO] = {}
         self._folder = folder
@@ -54,7 +52,6 @@ class GroupFiles:
         self._filling[name] += 1
         try:
             yield Room(name, self.open[name], offset)
-            self.unsynced.add(name)
         finally:
             self._filling[name] -= 1
             self._close_if_done(name)

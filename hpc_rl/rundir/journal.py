@@ -9,7 +9,7 @@ from pathlib import Path
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import sync
 from hpc_rl.rundir.group_files import GroupFiles, GroupReader
-from hpc_rl.rundir.records import Extent, Record
+from hpc_rl.rundir.records import Extent, Finished, Record
 from hpc_rl.rundir.segments import (
     FORMAT,
     Header,
@@ -42,6 +42,7 @@ class Journal:
         self._serial = 0
         self._pending: list[bytes] = []
         self.groups = GroupFiles(folder, partial(self._next_name, ".groups"))
+        self._unsynced: set[str] = set()
         self._failure: OSError | None = None
         self._begin_segment(self._next_name(".ledger"), self._header(self._position))
 
@@ -49,6 +50,8 @@ class Journal:
         """Takes effect in the ledger at once, and on the disk at the next commit."""
         self.ledger.apply(record)
         self._pending.append(entry(record))
+        if isinstance(record, Finished):
+            self._unsynced.add(record.data.file)
 
     def store(self, data: bytes) -> Extent:
         with self.groups.room_for(len(data)) as room:
@@ -65,6 +68,9 @@ class Journal:
             self.check_current()
             raise
 
+    def is_own(self, extent: Extent) -> bool:
+        return int(extent.file.partition("/")[0]) == self.incarnation
+
     def has_pending(self) -> bool:
         return bool(self._pending)
 
@@ -75,7 +81,7 @@ class Journal:
         """
         assert self._position
         records, self._pending = b"".join(self._pending), []
-        groups, self.groups.unsynced = self.groups.unsynced, set()
+        groups, self._unsynced = self._unsynced, set()
         end = Position(self._position.segment, self._position.length + len(records))
         # A header grows with the batches that are kept, and must not be most of what is written.
         room = max(LEDGER_SEGMENT_BYTES, self._header_size // 2)

@@ -5,6 +5,7 @@ to import than CartPole takes to learn, at every start and after every preemptio
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ class LoneOptimizer(Optimizer):
     def __init__(self, objective: Objective[Any], settings: Trainer) -> None:
         super().__init__(objective, settings)
         self._objective = objective
+        for module in objective.modules():
+            if isinstance(module, nn.Embedding) and not module.scale_grad_by_freq:
+                # Or each backward pass fills a table of the vocabulary's size with zeros.
+                module.sparse = True
         self._updates = 0
         self._moments = {
             moment: {each: torch.zeros_like(each) for each in self._parameters}
@@ -52,9 +57,10 @@ class LoneOptimizer(Optimizer):
         norm = nn.utils.get_total_norm(self._gradients(), foreach=True)
         if math.isfinite(found := norm.item()):
             self._updates += 1
-            count = norm.new_tensor(self._updates)
+            scalar = partial(torch.tensor, dtype=torch.float32, device=norm.device)
+            count = scalar(self._updates)
             # The kernel divides the gradient by this as it reads it, which saves a pass.
-            excess = norm.new_tensor(max(1, (found + 1e-6) / self._settings.max_grad_norm))
+            excess = scalar(max(1, (found + 1e-6) / self._settings.max_grad_norm))
             for group, rate in zip(self._groups, rates, strict=True):
                 torch.ops.aten._fused_adamw_(
                     group,

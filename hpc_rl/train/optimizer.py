@@ -73,6 +73,8 @@ class Optimizer(ABC):
         for parameter in self._parameters:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+            elif parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
         return [each.grad for each in self._parameters if each.grad is not None]
 
 

@@ -7,7 +7,7 @@ from torch.nn.attention.flex_attention import create_mask
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm import logprobs
+from hpc_rl.lm import attention, logprobs
 from hpc_rl.lm.attention import model_inputs
 from hpc_rl.lm.objective import LanguageObjective
 from hpc_rl.lm.sample import Sample, encode_group
@@ -76,7 +76,8 @@ def backward(objective, groups, version=0):
         ("bloom", {}, False),
     ],
 )
-def test_each_architecture_gets_the_plain_gradient(tmp_path, kind, settings, packs):
+def test_each_architecture_gets_the_plain_gradient(tmp_path, monkeypatch, kind, settings, packs):
+    monkeypatch.setattr(attention, "_BLOCK", 8)
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SMALL, **settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
@@ -115,6 +116,25 @@ def test_turns_and_siblings_that_fork_get_the_plain_gradient_from_fewer_tokens(t
     prompts = sum(len(group[0].prompt_tokens) for group in groups)
     responses = sum(len(each.response) for each in micro_batch.layout.examples)
     assert micro_batch.layout.tokens.numel() < prompts + responses
+
+
+def test_attention_on_a_cpu_leaves_out_the_keys_of_other_groups(tiny_llama, monkeypatch):
+    pairs, attend = [], attention.sdpa_attention_forward
+
+    def counted(module, query, key, *rest, **more):
+        pairs.append(query.shape[2] * key.shape[2])
+        return attend(module, query, key, *rest, **more)
+
+    groups, objective = random_groups(16), objective_for(tiny_llama)
+    monkeypatch.setattr(attention, "sdpa_attention_forward", counted)
+
+    found, _ = backward(objective, groups)
+
+    expected = plain_gradients(AutoModelForCausalLM.from_pretrained(tiny_llama), groups)
+    assert distance(found, expected) < 1e-5
+    ((micro_batch,),) = plan_for(objective, groups).updates
+    whole = objective.network.config.num_hidden_layers * micro_batch.layout.tokens.numel() ** 2
+    assert whole / 10 < sum(pairs) < whole / 2
 
 
 def with_flat_rewards(groups, *flat):

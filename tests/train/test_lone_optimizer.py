@@ -15,8 +15,10 @@ class Regression(torch.nn.Module):
         torch.manual_seed(0)
         modules = {name: torch.nn.Linear(5, 3) for name in ("policy", "critic")}
         self.policy = torch.nn.ModuleDict(modules)
+        self.policy["policy"].table = torch.nn.Embedding(9, 5)
 
-    def forward(self, inputs):
+    def forward(self, tokens):
+        inputs = self.policy["policy"].table(tokens)
         return sum((each(inputs) - 1).square().mean() for each in self.policy.values()), {}
 
 
@@ -29,7 +31,7 @@ def test_a_lone_rank_steps_as_torchs_adamw_does_after_clipping(max_grad_norm):
     adam = torch.optim.AdamW(groups, weight_decay=0.2, foreach=False)
 
     for share in (1.0, 0.5, 0.25, 0.1):
-        micro_batches = list(share * torch.randn(2, 4, 5))
+        micro_batches = list(torch.randint(9, (2, 4)))
         norm, _ = optimizer.update(micro_batches, share, lambda: None)
 
         sum(plain(each)[0] for each in micro_batches).backward()

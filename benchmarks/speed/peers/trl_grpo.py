@@ -43,7 +43,7 @@ config = GRPOConfig(
     per_device_train_batch_size=settings["batch_size"] * settings["group_size"],
     max_completion_length=settings["max_new_tokens"],
     shuffle_dataset=False,
-    model_init_kwargs={"dtype": "float32"},
+    model_init_kwargs={"dtype": settings["precision"]},
     bf16=settings["precision"] == "bfloat16",
     activation_checkpointing=False,
     logging_steps=1,
