@@ -5,7 +5,7 @@ import gc
 import platform
 
 # glibc's numbers for its options.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 # A block that is larger is handed back when it is freed. glibc before 2.35 refuses the second.
 _LARGEST_KEPT = (32 * 2**20, 128 * 2**20)
 
@@ -17,8 +17,16 @@ def collect_rarely() -> None:
 
 def keep_freed_memory() -> None:
     """Or a step's activations, or a socket's buffers, are handed back and faulted in again."""
+    _set(_TRIM_THRESHOLD, -1)
+    for size in _LARGEST_KEPT:
+        _set(_MMAP_THRESHOLD, size)
+
+
+def share_one_heap() -> None:
+    """For threads that take turns. Each would otherwise keep all that it has ever freed."""
+    _set(_ARENA_MAX, 1)
+
+
+def _set(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        library = ctypes.CDLL(None)
-        library.mallopt(_TRIM_THRESHOLD, -1)
-        for size in _LARGEST_KEPT:
-            library.mallopt(_MMAP_THRESHOLD, size)
+        ctypes.CDLL(None).mallopt(option, value)

@@ -13,6 +13,7 @@ from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.inside import NOTICES, Place
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
+from hpc_rl.host.memory import share_one_heap
 from hpc_rl.roles.failure import end_run, record_failure
 from hpc_rl.roles.front import Front, views_of
 from hpc_rl.roles.keeper import Keeper
@@ -34,6 +35,7 @@ UNFINISHED = 75
 
 
 def main(run: RunDir, encoded_place: str) -> int:
+    share_one_heap()
     place = msgspec.json.decode(encoded_place, type=Place)
     state = run.state.read()
     try:

@@ -150,8 +150,8 @@ class Dispatcher(Roster[bytes | Extent]):
         running = sum(1 for _ in self._running_versions())
 
         def takes(replica: Replica) -> bool:
-            held = replica.held
-            if not (held and replica.available and len(replica.training) < share):
+            held, most = replica.held, min(share, replica.hello.width or share)
+            if not (held and replica.available and len(replica.training) < most):
                 return False
             is_trusted = same(held, ledger.weights.get(held.version))
             return is_trusted and self._window.capacity(held.version, accepted, running) > 0

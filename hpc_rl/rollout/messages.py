@@ -26,6 +26,8 @@ class Hello(Message, frozen=True):
     claims: dict[Task, int] = {}
     # As in `Ready`, once it is.
     device: str | None = None
+    # The most training tasks that it works on at once, if it has a limit.
+    width: int | None = None
 
 
 class Ready(Message, frozen=True):

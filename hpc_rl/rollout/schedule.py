@@ -32,6 +32,11 @@ def takes_turns(job: Job) -> bool:
     return job.cluster.layout == "colocated" and job.family == "lm"
 
 
+def width_of(job: Job) -> int | None:
+    """A control replica plays one fragment at a time. A second would wait while others idle."""
+    return 1 if job.family == "control" else None
+
+
 def is_unsaved(step: int, ledger: Ledger) -> bool:
     return step > (ledger.checkpoints[-1].step if ledger.checkpoints else 0)
 

@@ -12,6 +12,7 @@ import msgspec
 from hpc_rl.rollout import messages, wire
 from hpc_rl.rollout.actor import Actor
 from hpc_rl.rollout.runner import Runner, describe
+from hpc_rl.rollout.schedule import width_of
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Address
 from hpc_rl.rundir.records import Task
@@ -34,6 +35,7 @@ class Worker:
         self._run = run
         self._index = index
         self._job_id = job_id
+        self._width = width_of(job)
         self._incarnation = 0
         self._controller_host = ""
         self._leaving = False
@@ -104,6 +106,7 @@ class Worker:
             loading=self.runner.loading,
             claims=dict(self._claims),
             device=self.runner.device,
+            width=self._width,
         )
 
     def _backlog(self) -> "asyncio.Queue[Outgoing]":

@@ -1,5 +1,7 @@
 """Corners that a random order of faults seldom reaches."""
 
+import random
+
 import pytest
 
 from hpc_rl.errors import RunError
@@ -7,6 +9,7 @@ from hpc_rl.rollout import messages
 from hpc_rl.rollout.admission import Window
 from hpc_rl.rollout.dispatcher import Dispatcher
 from hpc_rl.rollout.order import DataOrder
+from hpc_rl.rollout.roster import Replica, in_turns
 from hpc_rl.rundir import records
 from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.records import Task, Weights
@@ -78,3 +81,30 @@ def test_a_group_from_older_weights_than_were_given_fails_the_run(dispatcher):
     orders(dispatcher)
     with pytest.raises(RunError, match="older"):
         dispatcher.receive(replica, messages.Done(TASK, 0), b"")
+
+
+def test_a_replica_that_works_on_one_task_at_a_time_leaves_the_rest_to_whoever_is_free(journal):
+    window = Window(batch_size=4, max_staleness=1, max_concurrent=8, steps=9)
+    dispatcher = Dispatcher(journal, window, DataOrder(None, 0), 1, lambda *_, **__: None)
+    dispatcher.publish(NEW)
+    slow, quick = (dispatcher.join(messages.Hello(n, "", "", 0, "", NEW, width=1)) for n in (0, 1))
+    for task in range(1, 4):
+        dispatcher.advance()
+        assert (slow.training, quick.training) == ({TASK}, {Task(task, 0)})
+        dispatcher.receive(quick, messages.Done(Task(task, 0), 1), b"")
+
+
+def test_turns_are_those_of_a_search_for_the_least_loaded():
+    chance = random.Random(0)
+    replicas = [Replica(messages.Hello(n, "", "", 0, ""), "", NEW, None, None) for n in range(20)]
+    for replica in replicas:
+        replica.training = set(range(-chance.randrange(5), 0))
+
+    def takes(replica):
+        return replica.load < 2 + replica.index % 4
+
+    for turn, replica in enumerate(in_turns(replicas, takes), 1):
+        assert replica is min(filter(takes, replicas), key=lambda r: (r.load, r.turn, r.index))
+        replica.training.add(turn)
+        replica.turn = turn
+    assert not any(map(takes, replicas))
