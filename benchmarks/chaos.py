@@ -66,7 +66,7 @@ class Chaos:
             case "trainer":  # The leader of its job, which takes all of the job along.
                 return [rank.parent() for rank in self.trial.processes("trainer")[:1]]
             case "engine":
-                return [each for each in self.trial.processes() if "sglang::" in each.name()]
+                return [each for each in self.trial.processes() if "sglang::" in each.info["name"]]
         return self.trial.processes({"rank": "trainer", "replica": "rollout"}.get(kind, kind))
 
 

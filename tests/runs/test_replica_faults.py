@@ -71,7 +71,7 @@ def test_hangs_and_nans_are_stopped_counted_and_never_trained_on(llama):
     trial.pace("hold-1")
     trial.follow()
     trial.until_step(1)
-    trial.until(lambda: "sleep" not in [process.name() for process in trial.processes()], limit=10)
+    trial.until(lambda: "sleep" not in [each.info["name"] for each in trial.processes()], limit=10)
     said = trial.finish()
 
     assert "took longer than 8 s" in said and "nan" in said
@@ -90,7 +90,7 @@ def test_a_crashed_server_is_restarted_in_place_and_dies_with_its_worker(llama, 
     (worker,) = trial.processes("rollout")
 
     def schedulers():
-        return [each for each in trial.processes() if "sglang::sched" in each.name()]
+        return [each for each in trial.processes() if "sglang::sched" in each.info["name"]]
 
     schedulers()[0].kill()
     trial.until(lambda: trial.events("replica_back"), limit=400)

@@ -140,7 +140,7 @@ class Trial:
     def processes(self, role=None):
         """All that the trial has started, however detached, since they keep their directory."""
         found = []
-        for process in psutil.process_iter(["cwd", "cmdline"]):
+        for process in psutil.process_iter(["cwd", "cmdline", "name"]):
             words = process.info["cmdline"] or []
             in_role = role is None or words[2:4] == ["hpc_rl.roles.main", role]
             if in_role and process.info["cwd"] == str(self.workdir) and process.pid != os.getpid():

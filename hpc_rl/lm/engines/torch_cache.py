@@ -1,6 +1,7 @@
 """A key-value cache that grows in place. That of `transformers` is copied whole for each token."""
 
 from typing import Any
+from weakref import ref
 
 from torch import Tensor
 from transformers import DynamicCache
@@ -35,18 +36,20 @@ class _GrowingLayer(DynamicLayer):
 
 
 class _Store:
-    """Shapes are [rows, heads, tokens, width]."""
+    """Shapes are [rows, heads, tokens, width]. Each head's tokens have room after them."""
 
-    _whole: Tensor
-    _filled: Tensor | None = None
+    # Weak, so that the memory goes as soon as rows are chosen or joined into another tensor.
+    _last: ref[Tensor] | None = None
 
     def extended(self, old: Tensor, new: Tensor) -> Tensor:
-        """Where rows have been chosen or joined since the last call, `old` lies elsewhere."""
         rows, heads, start, width = old.shape
         end = start + new.shape[2]
-        if old is not self._filled or end > self._whole.shape[2]:
-            self._whole = old.new_empty(rows, heads, end + max(_LEAST_ROOM, end // 8), width)
-            self._whole[:, :, :start] = old
-        self._whole[:, :, start:end] = new
-        self._filled = self._whole[:, :, :end]
-        return self._filled
+        if self._last and self._last() is old and end * width <= old.stride(1):
+            longer = old.as_strided((rows, heads, end, width), old.stride())
+        else:
+            room = max(_LEAST_ROOM, end // 8)
+            longer = old.new_empty(rows, heads, end + room, width)[:, :, :end]
+            longer[:, :, :start] = old
+        longer[:, :, start:] = new
+        self._last = ref(longer)
+        return longer

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.lm.engines.torch_batch import Batch
+from hpc_rl.lm.engines.torch_cache import growing_cache
 from hpc_rl.lm.engines.torch_linear import put_weights_first
 
 
@@ -27,6 +28,13 @@ def test_a_cache_that_outgrows_its_room_while_rows_come_and_go_gives_the_plain_l
         batch.advance([row[-1] for row in rows])
         expected = torch.stack([plain(torch.tensor([row])).logits[0, -1] for row in rows])
         torch.testing.assert_close(batch.logits, expected, rtol=1e-4, atol=1e-4)
+
+
+@torch.inference_mode()
+def test_the_cache_is_copied_only_now_and_then():
+    cache, token = growing_cache(), torch.ones(2, 1, 1, 4)
+    kept = [cache.update(token, token, 0)[0] for _ in range(40)]
+    assert len({each.data_ptr() for each in kept}) == 4
 
 
 @pytest.mark.parametrize("bias", [False, True])
