@@ -27,6 +27,8 @@ def main():
         trial.pace("hold-8")
         trial.cli("submit", options.job.absolute(), *settings)
         trial.until_step(8)
+        # Or the replay's publication would be the first, and leave no event.
+        trial.until(lambda: any(each["version"] == 8 for each in trial.status()["replicas"]))
         trial.kill("trainer")
         killed = time.time()
         trial.pace(None)
