@@ -4,8 +4,7 @@ A group whose oldest token has version `v` is due by step `v + max_staleness + 1
 one invariant: for every step `d`, the groups that are due by `d` fit into the steps up to `d`.
 """
 
-import heapq
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key")
@@ -43,14 +42,3 @@ class Window(NamedTuple):
             if count > (self.due(version) - step) * self.batch_size:
                 return None
         return by_age[: self.batch_size]
-
-
-def share_out(costs: Sequence[int], ranks: int) -> list[list[int]]:
-    """Each rank's indices into `costs`: the dearest first, each to the rank with least so far."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        load, rank = loads[0]
-        shares[rank].append(index)
-        heapq.heapreplace(loads, (load + costs[index], rank))
-    return [sorted(share) for share in shares]

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from hpc_rl.algorithms.balance import share_out
 from hpc_rl.rollout import requests, wire
-from hpc_rl.rollout.admission import share_out
 from hpc_rl.rollout.controller import Controller
 from hpc_rl.rollout.desk import Decision, Desk
 from hpc_rl.rundir.records import Finished

@@ -6,7 +6,6 @@ already can be lent instead: nothing is copied, and they must not change until `
 """
 
 import os
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from hpc_rl.algorithms.balance import share_out
 from hpc_rl.weights import delta
 from hpc_rl.weights.buckets import Bucket, gathered, other_files, plan, write_file
 from hpc_rl.weights.export import Export
@@ -47,7 +47,8 @@ class Writer:
         self.lent = lent
         self._buckets = plan(export, bucket_size)
         self._files = other_files(export, self._buckets) if rank == 0 else {}
-        self._own = _dealt(self._buckets, ranks)[rank]
+        shares = share_out([bucket.size for bucket in self._buckets], ranks)
+        self._own = [self._buckets[index] for index in shares[rank]]
         self._copies = {
             bucket: torch.empty(bucket.size, dtype=torch.uint8, pin_memory=pinned)
             for bucket in ([] if lent else self._own)
@@ -104,17 +105,6 @@ class Writer:
         except OSError:
             return False
         return True
-
-
-def _dealt(buckets: Sequence[Bucket], ranks: int) -> list[list[Bucket]]:
-    """As evenly as they go: the largest first, each to the rank that has least."""
-    shares: list[list[Bucket]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for bucket in sorted(buckets, key=lambda bucket: -bucket.size):
-        rank = loads.index(min(loads))
-        shares[rank].append(bucket)
-        loads[rank] += bucket.size
-    return shares
 
 
 def _note(changes: delta.Changes, place: slice, data: Tensor) -> None:

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpc_rl.rollout.admission import Window, share_out
+from hpc_rl.algorithms.balance import share_out
+from hpc_rl.rollout.admission import Window
 
 quick = settings(derandomize=True, database=None, deadline=None)
 
