@@ -10,8 +10,10 @@ SGLANG := $(shell grep -o 'sglang==.*' setup.cfg)
 GPU_HOME = $(patsubst ~/%,$(HOME)/%,$(PREFIX))
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	{ echo "hpc-rl needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 2; }
+PYTEST = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+	.venv/bin/python -m pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test bench lint install-gpu
+.PHONY: install demo test test-quick bench lint install-gpu
 
 install: $(INSTALLED)
 
@@ -20,8 +22,11 @@ demo: $(INSTALLED)
 
 # Three files at a time: the tests of faults mostly wait.
 test: $(INSTALLED)
-	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
-		.venv/bin/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+	$(PYTEST) -n 3 $(PYTEST_FLAGS)
+
+# No cluster, no SGLang and only one whole run. tests/conftest.py says which tests are slow.
+test-quick: $(INSTALLED)
+	$(PYTEST) -n 2 -m "not slow" $(PYTEST_FLAGS)
 
 bench: $(INSTALLED)
 	.venv/bin/python -m benchmarks.speed $(BENCH_FLAGS)

@@ -19,12 +19,26 @@ SLURM_PROGRAMS = [
     *("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd"),
     *("ip", "nsenter", "unshare", "bindfs"),
 ]
+# Their tests start whole runs or replicas. The slowest folder is first.
+SLOW_FOLDERS = ["slurm", "runs", "serving"]
+SLOW_FIXTURES = {"slurm_available", "sglang_python", "smollm", "trial_of", "wheel"}
+SLOW_MARKS = {"slurm", "sglang", "gpu"}
 
 
+# Before `-m` chooses among them.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    order = ["slurm", "runs", "serving"]
-    items.sort(key=lambda item: [*order, item.path.parent.name].index(item.path.parent.name))
+    for item in filter(is_slow, items):
+        item.add_marker("slow")
+    ranks = {folder: rank for rank, folder in enumerate(SLOW_FOLDERS)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+
+
+def is_slow(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    needs = SLOW_MARKS & marks or SLOW_FIXTURES & set(item.fixturenames)
+    return "quick" not in marks and bool(needs or item.path.parent.name in SLOW_FOLDERS)
 
 
 def pytest_runtest_setup(item):

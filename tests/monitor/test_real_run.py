@@ -17,6 +17,8 @@ from hpc_rl.rundir.layout import RunDir
 from tests.monitor.tools import ADMIN, call, opened_in_chromium, program
 from tests.runs.trial import CARTPOLE, Trial, language, merged
 
+pytestmark = pytest.mark.slow
+
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 

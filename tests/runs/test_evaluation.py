@@ -65,6 +65,7 @@ def test_weighted_sets_and_a_dedicated_evaluator_survive_kills(trial):
     trial.assert_completed(12)
 
 
+@pytest.mark.quick
 def test_the_other_replicas_evaluate_for_one_that_never_comes(cartpole):
     setup = ['case "$BASH_EXECUTION_STRING" in *"/run 0"?) sleep 999;; esac']
     trial = cartpole(eval={"every": 1, "replicas": 1}, cluster={"setup": setup})
