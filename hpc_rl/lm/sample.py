@@ -10,6 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hpc_rl.lm.reasoning import split_reasoning
+
 # The version of a token that no weights made, such as a tool's output.
 NO_VERSION = -1
 
@@ -41,11 +43,15 @@ class Sample:
 
     # Text for rewards and for people. Training uses only the tokens.
     response: str = ""
+    # The prompt opened the reasoning and the response never closed it, which its text can't show.
+    only_reasoning: bool = False
     # The whole conversation, if the sample was made turn by turn.
     messages: list[dict[str, Any]] = field(default_factory=list)
     reward: float | None = None
     # Named parts of the reward, which are only reported.
     reward_parts: dict[str, float] = field(default_factory=dict)
+    # What the reward returned besides numbers, such as the answer that it found.
+    reward_notes: dict[str, Any] = field(default_factory=dict)
     status: Status = Status.PENDING
     # It counts towards its group's advantages, but none of its tokens is trained.
     removed: bool = False
@@ -80,6 +86,16 @@ class Sample:
             )
             for item in fields(self)
         )
+
+    @property
+    def reasoning(self) -> str:
+        """What the response has between marks such as <think> and </think>."""
+        return self.response.strip() if self.only_reasoning else split_reasoning(self.response)[0]
+
+    @property
+    def answer(self) -> str:
+        """What follows the reasoning. It is empty if the reasoning never ended."""
+        return "" if self.only_reasoning else split_reasoning(self.response)[1]
 
     @property
     def prompt_tokens(self) -> list[int]:

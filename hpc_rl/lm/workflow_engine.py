@@ -75,7 +75,7 @@ class WorkflowEngine:
         return min(self.tokens_left, self._shop.engine.room_after(sample.tokens))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Without stop tokens and special ones."""
+        """Without stop tokens and special ones, but with the marks around reasoning."""
         return self._shop.engine.text_of(tokens)
 
     def conversation(

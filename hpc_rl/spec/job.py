@@ -51,6 +51,7 @@ class Job(Section, kw_only=True, frozen=True):
     run_dir: LocalPath
     seed: Natural = 0
     model: PathOrHubName | None = None
+    trust_remote_code: bool = False
     data: Data | None = None
     env: Env | None = None
     modules: dict[str, Module] = {}

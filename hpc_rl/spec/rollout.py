@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from hpc_rl.spec.section import (
+    Fraction,
     ImportString,
     LocalPath,
     Natural,
@@ -18,6 +19,9 @@ from hpc_rl.spec.section import (
 class Sampling(Section, kw_only=True, frozen=True):
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Positive | None = None
+    min_p: Fraction = 0.0
+    stop: list[str] = []
     max_new_tokens: Positive = 512
 
 

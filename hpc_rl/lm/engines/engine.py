@@ -130,8 +130,7 @@ class Engine(ABC):
         return (self.model.context_length or math.inf) - CONTEXT_MARGIN - len(tokens)
 
     def text_of(self, tokens: Sequence[int]) -> str:
-        visible = [token for token in tokens if token not in self.model.stop_ids]
-        return str(self.model.tokenizer.decode(visible, skip_special_tokens=True))
+        return self.model.vocabulary.text_of(tokens)
 
     @contextmanager
     def _pausing(self) -> Iterator[None]:
@@ -168,6 +167,9 @@ class Engine(ABC):
             [], finish_reason="stop" if stopped else "length", routed_experts=last.routed_experts
         )
         sample.response = self.text_of(sample.response_tokens)
+        sample.only_reasoning = self.model.vocabulary.never_closes_reasoning(
+            sample.prompt_tokens, sample.response
+        )
 
 
 def _append(sample: Sample, tokens: list[Token]) -> None:

@@ -1,6 +1,5 @@
 """The facts about a model on which all engines must agree."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -8,6 +7,7 @@ from typing import Any, Self
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from hpc_rl.lm.vocabulary import Vocabulary
 from hpc_rl.spec.trainer import Precision
 
 
@@ -16,8 +16,7 @@ class ServedModel:
     folder: Path
     # Its model_type.
     kind: str
-    tokenizer: Any
-    stop_ids: frozenset[int]
+    vocabulary: Vocabulary
     vocabulary_size: int
     # None for a model without positions, such as Mamba.
     context_length: int | None
@@ -25,6 +24,14 @@ class ServedModel:
     routing_shape: tuple[int, int]
     device: str
     dtype: str
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.vocabulary.tokenizer
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self.vocabulary.stop_ids
 
     @classmethod
     def read(cls, folder: Path, precision: Precision) -> Self:
@@ -37,12 +44,7 @@ class ServedModel:
         return cls(
             folder=folder,
             kind=whole.model_type,
-            tokenizer=tokenizer,
-            stop_ids=_ids_in(
-                tokenizer.eos_token_id,
-                getattr(config, "eos_token_id", None),
-                _generation_config(folder).get("eos_token_id"),
-            ),
+            vocabulary=Vocabulary.read(folder, config, tokenizer),
             vocabulary_size=config.vocab_size,
             context_length=getattr(config, "max_position_embeddings", None),
             routing_shape=(
@@ -52,13 +54,3 @@ class ServedModel:
             device=device,
             dtype=automatic if precision == "auto" else precision,
         )
-
-
-def _generation_config(folder: Path) -> Any:
-    file = folder / "generation_config.json"
-    return json.loads(file.read_bytes()) if file.exists() else {}
-
-
-def _ids_in(*settings: int | list[int] | None) -> frozenset[int]:
-    lists = ([setting] if isinstance(setting, int) else setting or [] for setting in settings)
-    return frozenset(token for tokens in lists for token in tokens)

@@ -1,0 +1,46 @@
+"""The marks with which models set their reasoning apart from their answer."""
+
+from typing import NamedTuple
+
+
+class Style(NamedTuple):
+    """One family's marks. The answer follows `closer`, and `filler` may come just before that."""
+
+    opener: str
+    closer: str
+    filler: str = ""
+
+
+STYLES = (
+    Style("<think>", "</think>"),
+    # Mistral
+    Style("[THINK]", "[/THINK]"),
+    # Gemma 4
+    Style("<|channel>thought", "<channel|>"),
+    # gpt-oss
+    Style(
+        "<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|><|start|>assistant"
+    ),
+    # Muse
+    Style(" to=self<|message|>", " to=user<|message|>", "<|eom|><|start|>assistant"),
+    # Inkling
+    Style("<|content_thinking|>", "<|content_text|>", "<|end_message|><|message_model|>"),
+)
+
+
+def split_reasoning(response: str) -> tuple[str, str]:
+    """The reasoning and the answer. There is no answer while the reasoning is open."""
+    for opener, closer, filler in STYLES:
+        reasoning, closed, answer = response.rpartition(closer)
+        if opener in answer:
+            reasoning, answer = response, ""
+        elif not closed:
+            continue
+        return reasoning.replace(opener, "", 1).removesuffix(filler).strip(), answer.strip()
+    return "", response
+
+
+def answer_start(response: str) -> int:
+    """Where the last closing mark ends, or 0."""
+    closers = (style.closer for style in STYLES if style.closer in response)
+    return max((response.rindex(closer) + len(closer) for closer in closers), default=0)
