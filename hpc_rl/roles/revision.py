@@ -34,6 +34,7 @@ _CHANGEABLE = {
     "rollout.server_args": _REPLICAS,
     "rollout.servers": _REPLICAS,
     "rollout.reward_processes": _REPLICAS,
+    "rollout.tool_parser": _REPLICAS,
     "rollout.max_sequences": _REPLICAS,
     "rollout.timeout": _REPLICAS,
     "rollout.restarts": _REPLICAS,

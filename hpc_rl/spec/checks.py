@@ -21,6 +21,7 @@ from hpc_rl.spec.weights_checks import check_weights
 
 _LANGUAGE_KEYS = [
     *("model", "data", "eval.samples", "eval.sampling", "eval.pass_at", "eval.pass_reward"),
+    "trust_remote_code",
     *(f"rollout.{key}" for key in rollout.LANGUAGE_ONLY),
     *(f"trainer.{key}" for key in trainer.LANGUAGE_ONLY),
     *(f"weights.{key}" for key in weights.LANGUAGE_ONLY),

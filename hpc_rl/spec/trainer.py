@@ -16,6 +16,7 @@ from hpc_rl.spec.section import (
 
 Precision = Literal["auto", "float32", "bfloat16"]
 NonNegative = Annotated[float, Meta(ge=0)]
+Beta = Annotated[float, Meta(ge=0, lt=1)]
 Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo"]
 
 # The built-in names.
@@ -51,6 +52,10 @@ class Trainer(Section, kw_only=True, frozen=True):
     decay_until: Positive | None = None
     lr_floor: Fraction = 0.1
     weight_decay: NonNegative = 0.0
+    adam_beta1: Beta = 0.9
+    adam_beta2: Beta = 0.999
+    # AdamW computes in float32, where less is 0, and a weight with no gradient would become NaN.
+    adam_epsilon: Annotated[float, Meta(ge=1e-37)] = 1e-8
     max_grad_norm: Annotated[float, Meta(gt=0)] = 1.0
     passes: Positive = 1
     minibatches: Positive = 1

@@ -24,6 +24,8 @@ class DeepSpeedOptimizer(Optimizer):
         # Naming AdamW in DeepSpeed's settings instead would compile an extension.
         self._adam = torch.optim.AdamW(
             [{"params": group} for group in self._groups],
+            betas=(settings.adam_beta1, settings.adam_beta2),
+            eps=settings.adam_epsilon,
             weight_decay=settings.weight_decay,
             fused=True,
         )

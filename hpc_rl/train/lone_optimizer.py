@@ -16,9 +16,6 @@ from hpc_rl.stats import Stats
 from hpc_rl.train.objective import Objective
 from hpc_rl.train.optimizer import MOMENTS, Optimizer, Part
 
-# torch.optim.AdamW's.
-_DEFAULTS = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
-
 
 class LoneOptimizer(Optimizer):
     def __init__(self, objective: Objective[Any], settings: Trainer) -> None:
@@ -69,9 +66,13 @@ class LoneOptimizer(Optimizer):
                     [],
                     [count] * len(group),
                     lr=rate,
+                    beta1=self._settings.adam_beta1,
+                    beta2=self._settings.adam_beta2,
+                    eps=self._settings.adam_epsilon,
                     weight_decay=self._settings.weight_decay,
+                    amsgrad=False,
+                    maximize=False,
                     grad_scale=excess,
-                    **_DEFAULTS,
                 )
         for parameter in self._parameters:
             parameter.grad = None

@@ -60,6 +60,8 @@ LAYOUTS = {
     "padded": {"micro_batch_tokens": 60, "share_prompts": False},
 }
 CLIPPED_NORM = 0.01
+OWN_ADAM = {"adam_beta1": 0.5, "adam_beta2": 0.8, "adam_epsilon": 1e-3}
+HOLDINGS = [*((zero, "none") for zero in STAGES), *OFFLOADS]
 # Otherwise ZeRO 3 would keep every parameter of so small a model whole.
 SCATTER_ALL = {"zero_optimization": {"stage3_param_persistence_threshold": 1000}}
 
@@ -100,6 +102,10 @@ class Cases:
             self.replay(*replay)
         for zero, offload in OFFLOADS:
             self.replay("lm", zero, "float32", offload=offload)
+        for zero, offload in HOLDINGS:
+            learner = self.learner("lm", zero=zero, offload=offload, max_grad_norm=1e9, **OWN_ADAM)
+            for step in range(2):
+                self.step_and_save(f"adam-{zero}-{offload}-{step}", learner, batch_for("lm", step))
 
     def close(self):
         (self.folder / f"results-{self.ranks.rank}.json").write_text(json.dumps(self.results))

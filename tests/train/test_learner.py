@@ -21,6 +21,7 @@ from hpc_rl.weights.buckets import write_export
 from tests.lm.plain_grpo import distance, plain_gradients, random_groups
 from tests.train.cases import (
     CLIPPED_NORM,
+    HOLDINGS,
     KINDS,
     LAYOUTS,
     OFFLOADS,
@@ -31,7 +32,7 @@ from tests.train.cases import (
     saved_tensors,
 )
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 each_size = pytest.mark.parametrize("size", ["1", "2"])
 each_stage = pytest.mark.parametrize("zero", STAGES)
 each_kind = pytest.mark.parametrize(("family", "zero"), KINDS)
@@ -222,6 +223,29 @@ def test_offloading_changes_neither_a_step_nor_its_replay(root, zero, offload):
     for when in ("second", "replayed"):
         offloaded = root / f"2/{when}-lm-{zero}-float32-{offload}"
         assert_same_state(offloaded, root / "1/second-lm-0-float32")
+
+
+@each_size
+@pytest.mark.parametrize(("zero", "offload"), HOLDINGS)
+def test_the_jobs_betas_and_epsilon_give_the_steps_of_torchs_adamw(
+    root, model, size, zero, offload
+):
+    network = AutoModelForCausalLM.from_pretrained(model)
+    weights = dict(network.named_parameters())
+    start = {name: each.detach().clone() for name, each in weights.items()}
+    adam = torch.optim.AdamW(weights.values(), 1e-3, (0.5, 0.8), eps=1e-3, weight_decay=0)
+    for step in range(2):
+        adam.zero_grad()
+        gradients = plain_gradients(network, random_groups(3, seed=step, version=step))
+        for name, each in weights.items():
+            each.grad = gradients[name]
+        adam.step()
+
+    found = part(root / size / f"adam-{zero}-{offload}-1", "value/policy.policy.")
+    moves = [
+        {name: each[name].detach() - start[name] for name in start} for each in (found, weights)
+    ]
+    assert distance(*moves) < 1e-3
 
 
 @each_stage

@@ -23,12 +23,23 @@ class Regression(torch.nn.Module):
 
 
 @pytest.mark.parametrize("max_grad_norm", [1.5, 1e9])
-def test_a_lone_rank_steps_as_torchs_adamw_does_after_clipping(max_grad_norm):
+@pytest.mark.parametrize(
+    ("keys", "arguments"),
+    [
+        ({}, {}),
+        (
+            {"adam_beta1": 0.5, "adam_beta2": 0.8, "adam_epsilon": 0.01},
+            {"betas": (0.5, 0.8), "eps": 0.01},
+        ),
+    ],
+    ids=["defaults", "own betas and epsilon"],
+)
+def test_a_lone_rank_steps_as_torchs_adamw_does_after_clipping(max_grad_norm, keys, arguments):
     ours, plain = Regression(), Regression()
-    settings = Trainer(lr=0.1, critic_lr=0.3, weight_decay=0.2, max_grad_norm=max_grad_norm)
+    settings = Trainer(lr=0.1, critic_lr=0.3, weight_decay=0.2, max_grad_norm=max_grad_norm, **keys)
     optimizer = LoneOptimizer(ours, settings)
     groups = [{"params": each.parameters()} for each in plain.policy.values()]
-    adam = torch.optim.AdamW(groups, weight_decay=0.2, foreach=False)
+    adam = torch.optim.AdamW(groups, weight_decay=0.2, foreach=False, **arguments)
 
     for share in (1.0, 0.5, 0.25, 0.1):
         micro_batches = list(torch.randint(9, (2, 4)))
