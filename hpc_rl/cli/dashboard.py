@@ -13,7 +13,7 @@ from hpc_rl.cli.output import aligned
 from hpc_rl.fs.lines import Line, last_lines, spread_lines
 from hpc_rl.monitor.status import Status
 from hpc_rl.monitor.tables import job_rows, shares
-from hpc_rl.monitor.wording import duration, gist, number, plain, told
+from hpc_rl.monitor.wording import duration, failures, gist, number, plain, told
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.usage import IDLE, LOST, Phase, Usage
 
@@ -69,7 +69,11 @@ def _reward(lines: list[Line], evaluations: list[Line], width: int, height: int)
     title = Text.assemble(("reward ", "bold"), number(values[-1]))
     if scores := [each for each in evaluations if each.get("reward") is not None][-4:]:
         title.append("   eval ", "bold")
-        title.append(", ".join(f"{number(e['reward'])} at step {e['step']}" for e in scores))
+        shown = [f"{number(e['reward'])}{failures(e)} at step {e['step']}" for e in scores]
+        # The oldest give way, so that no score is shown without its failures.
+        while len(shown) > 1 and len(title) + len(", ".join(shown)) > width:
+            del shown[0]
+        title.append(", ".join(shown))
     points = _fitted(values, max(1, width - _LABEL - 1))
     labels = [number(max(points)), *[""] * (height - 2), number(min(points))]
     rows = zip(labels, _bars(points, height), strict=True)

@@ -11,7 +11,7 @@ from hpc_rl.cli.output import note, result
 from hpc_rl.fs.lines import Line
 from hpc_rl.monitor.follow import News, follow
 from hpc_rl.monitor.status import Status
-from hpc_rl.monitor.wording import NEWS, duration, number, plain, told
+from hpc_rl.monitor.wording import NEWS, duration, evaluated, number, plain, told
 from hpc_rl.rundir.layout import RunDir
 
 _FIGURES = ("reward", "loss", "grad_norm", "logprob_gap", "env_steps", "staleness_max", "step_s")
@@ -71,9 +71,7 @@ class _Narrator:
         if self._unshown_step and (overdue or ended or news.evaluations):
             self._tell_step(self._unshown_step, status.steps)
         for line in news.evaluations:
-            note(
-                f"eval at step {line['step']}: reward {number(line['reward'])} over {line['count']}"
-            )
+            note(evaluated(line))
         if status.state == "pending" and not self._live and status.reason != self._standing:
             self._standing = status.reason
             note(status.reason)

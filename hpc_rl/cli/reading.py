@@ -19,6 +19,7 @@ def status(path: RunOrJob, as_json: AsJson = False) -> None:
     from hpc_rl.monitor.finding import open_run
     from hpc_rl.monitor.status import status_of
     from hpc_rl.monitor.tables import headline, job_rows
+    from hpc_rl.monitor.wording import evaluated
 
     run = open_run(path)
     found = status_of(run)
@@ -26,6 +27,8 @@ def status(path: RunOrJob, as_json: AsJson = False) -> None:
         result_json(found)
         return
     result(f"{found.name}: {headline(found)}")
+    if found.evaluation:
+        result(evaluated(found.evaluation))
     if not path.exists():
         result(f"The run is in {run.path}")
     result("\n".join(filter(None, [found.reason, *found.warnings, found.advice])))

@@ -13,6 +13,7 @@ from hpc_rl.control.spaces import Spaces
 from hpc_rl.control.starts import Source, blaming, fitting, source_in, source_of, write_start
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import Figures, figures_of, merge
 
@@ -33,7 +34,8 @@ def score(
         episodes = [runner.episode(policies, number, Event()) for number in numbers]
     parts = [runner.stats(episode) for episode in episodes]
     rewards = ({name: each for name, each in part.items() if name != "count"} for part in parts)
-    return list(map(figures_of, rewards)), figures_of(merge(parts))
+    size = EvaluationSize({"": len(episodes)})
+    return list(map(figures_of, rewards)), evaluation_figures(merge(parts), size, {})
 
 
 def _sources(job: Job, weights: Path | None, show: Show) -> dict[str, Source | None]:

@@ -45,6 +45,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     steps: Count = 0
     reward: float | None = None
     eval_reward: float | None = None
+    eval_failed: Count | None = None
     step_s: float | None = None
     time_left: float | None = None
     # While it runs: seconds since its last start, step or evaluation.
@@ -113,7 +114,7 @@ def _summary(run: RunDir, queue: WholeQueue | None) -> Summary:
     status = status_of(run, _survey(run, state, usage, queue))
     is_metered = bool(status.trainer) and is_fresh(usage, state)
     gpus, idle_gpus = (usage.gpus, usage.idle_gpus) if is_metered else _unmetered(state, status)
-    evaluations = last_lines(run.evaluations)
+    evaluation = status.evaluation or {}
     return Summary(
         name=status.name,
         state=status.state,
@@ -123,7 +124,8 @@ def _summary(run: RunDir, queue: WholeQueue | None) -> Summary:
         step=status.step,
         steps=status.steps,
         reward=status.reward,
-        eval_reward=evaluations[-1].get("reward") if evaluations else None,
+        eval_reward=evaluation.get("reward"),
+        eval_failed=evaluation.get("failed"),
         step_s=step_seconds(last_lines(run.metrics)) or None,
         time_left=status.time_left,
         quiet_s=max(0, time.time() - usage.progress_at) if status.trainer and usage.time else None,

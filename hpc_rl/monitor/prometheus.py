@@ -17,6 +17,7 @@ _GAUGES = {
     "steps": ("steps", "The step at which the run ends."),
     "reward": ("reward", "The last step's reward."),
     "eval_reward": ("eval_reward", "The last evaluation's reward."),
+    "eval_failed": ("eval_failed", "The rollouts of the last evaluation that failed."),
     "step_seconds": ("step_s", "The usual time from one step to the next, of late."),
     "left_seconds": ("time_left", "Training time until the last step, at that pace."),
     "quiet_seconds": ("quiet_s", "Time since a running run's last start, step or evaluation."),

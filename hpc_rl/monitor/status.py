@@ -49,6 +49,8 @@ class Status(Struct, frozen=True, kw_only=True):
     jobs: list[JobView]
     replicas: list[ReplicaView]
     trainer: Process | None
+    # The last line of eval.jsonl.
+    evaluation: Line | None = None
 
 
 def status_of(run: RunDir, survey: Survey | None = None) -> Status:
@@ -94,6 +96,7 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
         jobs=_jobs(survey),
         replicas=presence.replicas if presence else [],
         trainer=presence.trainer if presence else None,
+        evaluation=next(reversed(last_lines(run.evaluations)), None),
     )
 
 

@@ -52,6 +52,17 @@ def number(value: object) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
+def evaluated(line: Mapping[str, Any]) -> str:
+    """A line of eval.jsonl."""
+    score = f"reward {number(line.get('reward'))} over {line.get('count')}"
+    return f"eval at step {line.get('step')}: {score}{failures(line)}"
+
+
+def failures(line: Mapping[str, Any]) -> str:
+    """What follows an evaluation's score."""
+    return f" ({line['failed']} failed)" if line.get("failed") else ""
+
+
 def duration(seconds: float) -> str:
     """In its two largest units, as in 2h 5m."""
     parts: list[str] = []

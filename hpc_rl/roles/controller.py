@@ -26,6 +26,7 @@ from hpc_rl.rollout.ranks import RankServer
 from hpc_rl.rundir.journal import Superseded
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process
+from hpc_rl.rundir.scores import EvaluationSize
 from hpc_rl.rundir.state import Ending, Farewell, State
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,14 @@ async def _control(run: RunDir, state: State, place: Place) -> int:
         raise
 
 
+def _evaluation_size(state: State) -> EvaluationSize | None:
+    if state.job.family == "control" or not state.inputs.eval_items:
+        return None
+    from hpc_rl.lm.evaluation import size_of
+
+    return size_of(state.inputs, state.job.eval)
+
+
 def _first_survey(reconciler: Reconciler) -> Survey | None:
     """This also queues the successor. If that fails, the journal's fence still holds."""
     try:
@@ -95,7 +104,7 @@ class Incarnation:
         self._state = state
         self._place = place
         self._reconciler = reconciler
-        self._controller = Controller(run, state)
+        self._controller = Controller(run, state, _evaluation_size(state))
         self.journal = self._controller.journal
         self._desk = Desk(self._controller, state)
         self._ranks = RankServer(self._controller, self._desk, state)

@@ -1,6 +1,7 @@
 """What a run keeps on the disk, and what it clears away."""
 
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ from hpc_rl.rundir.checkpoints import draft_name
 from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.records import CheckpointDropped, Checkpointed, Evaluated, Released, Weights
+from hpc_rl.rundir.scores import rank_of
 from hpc_rl.spec.job import Checkpoint
 from hpc_rl.weights.disk import PREFIX, Manifest, keep_copy, write_manifest
 
@@ -58,7 +60,8 @@ class Archive:
         folder = self._run.best / f"step-{result.step:08d}"
         self._keep(weights, folder)
         write_whole(folder / _SCORE, msgspec.json.encode({"step": result.step, **result.figures}))
-        kept = sorted((self._run.best / name for name in listing(self._run.best)), key=_score)
+        rank = partial(self._rank, rollouts=int(result.figures["count"] or 1))
+        kept = sorted((self._run.best / name for name in listing(self._run.best)), key=rank)
         self.delete(kept[: -self._settings.keep_best])
 
     def keep_final(self, weights: Weights) -> None:
@@ -107,8 +110,8 @@ class Archive:
         self._journal.check_current()
         keep_copy(self._run.weights / weights.folder, target)
 
-
-def _score(folder: Path) -> float:
-    if not is_listed(folder / _SCORE):
-        return float("-inf")
-    return float(msgspec.json.decode((folder / _SCORE).read_bytes())["reward"])
+    def _rank(self, folder: Path, rollouts: int) -> tuple[float, float]:
+        if not is_listed(folder / _SCORE):
+            return float("-inf"), 0
+        figures = msgspec.json.decode((folder / _SCORE).read_bytes())
+        return rank_of(figures, rollouts, self._journal.ledger.lowest)

@@ -19,15 +19,17 @@ from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.records import Evaluated, Extent, Trained
 from hpc_rl.rundir.results import Results
+from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures
 from hpc_rl.rundir.state import State
-from hpc_rl.stats import figures_of
 
 log = logging.getLogger(__name__)
 
 
 class Controller(Switchboard[bytes | Extent]):
-    def __init__(self, run: RunDir, state: State) -> None:
+    def __init__(self, run: RunDir, state: State, size: EvaluationSize | None = None) -> None:
+        """Without `size`, an evaluation is one rollout of each task."""
         job = state.job
+        self._evaluation_size = size or EvaluationSize({"": state.inputs.eval_items})
         self.journal = Journal(run.journal)
         self.ledger = self.journal.ledger
         self.results = Results(run, self.ledger)
@@ -108,7 +110,9 @@ class Controller(Switchboard[bytes | Extent]):
             if not evaluation.stats and (error := self.dispatcher.streaks.last_evaluation_error):
                 raise RunError(f"Every task of the evaluation at step {step} failed:\n{error}")
             self.dispatcher.streaks.last_evaluation_error = ""
-            figures = {"reward": None, "count": 0} | figures_of(evaluation.stats)
+            figures = evaluation_figures(
+                evaluation.stats, self._evaluation_size, self.ledger.lowest
+            )
             result = Evaluated(step, figures)
             if evaluation.weights.folder not in self.dispatcher.damaged:
                 await asyncio.to_thread(self.archive.keep_if_best, evaluation.weights, result)

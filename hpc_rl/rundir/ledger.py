@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from hpc_rl.rundir import records
 from hpc_rl.rundir.records import Checkpointed, Finished, Issued, Record, Task, Weights
+from hpc_rl.rundir.scores import with_lowest
 from hpc_rl.stats import Figures, Stats, merge
 
 
@@ -43,6 +44,8 @@ class Ledger(Struct):
     evaluations: dict[int, Evaluation] = {}
     last_evaluation: int = -1
     evaluated: int = 0
+    # By figure, the lowest value below 0 that any evaluation has seen.
+    lowest: dict[str, float] = {}
     sums: dict[str, float] = {}
 
     def apply(self, record: Record) -> None:
@@ -57,6 +60,7 @@ class Ledger(Struct):
                 self.finished[task] = record
             case records.Scored(task, stats):
                 self._settle(task, stats)
+                self.lowest = with_lowest(self.lowest, stats)
             case records.Rejected(task):
                 self._settle(task)
             case records.Lost(task, failed):

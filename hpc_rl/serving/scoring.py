@@ -15,9 +15,10 @@ from hpc_rl.lm.prepare import prepare
 from hpc_rl.lm.rows import EVAL_FILE, Row, Rows
 from hpc_rl.lm.sample import Sample
 from hpc_rl.roles.intake import Show
+from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures
 from hpc_rl.serving.controller import RolloutController
 from hpc_rl.spec.job import Job
-from hpc_rl.stats import Count, Figures, Stats, figures_of, merge
+from hpc_rl.stats import Figures, Stats, merge
 
 
 def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Figures]:
@@ -29,7 +30,9 @@ def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Figure
     rollout = replace(
         job.rollout, max_staleness=0, max_concurrent=job.rollout.max_concurrent or 256
     )
-    controller = RolloutController(replace(job, rollout=rollout))
+    # A batch's worth of failures in a row is taken for a bug. Hard prompts time out together.
+    trainer = replace(job.trainer, batch_size=len(rows))
+    controller = RolloutController(replace(job, rollout=rollout, trainer=trainer))
     try:
         # The work begins with the first replica.
         with suppress(TimeoutError):
@@ -38,13 +41,15 @@ def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Figure
         results = controller.rollout_batch(rows, is_eval=True)
     finally:
         controller.destroy()
-    parts: list[Stats] = [{"rejected": Count(results.count(None))}]
+    parts: list[Stats] = []
     for row, result in zip(rows, results, strict=True):
         if result:
             rollouts = [list(each) for _, each in groupby(result, lambda sample: sample.rollout_id)]
             parts.append(evaluation_of(rollouts, row.dataset, job.eval))
     samples = [sample for result in results for sample in result or ()]
-    return samples, {"reward": None, "count": 0} | figures_of(merge(parts))
+    size = EvaluationSize(Counter(row.dataset for row in rows), job.eval.samples, job.eval.pass_at)
+    figures = evaluation_figures(merge(parts), size, {})
+    return samples, figures | {"rejected": results.count(None)}
 
 
 def _rows(job: Job, limit: int | None, show: Show) -> Iterator[Row]:

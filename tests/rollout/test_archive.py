@@ -27,7 +27,7 @@ def test_a_long_run_keeps_only_what_it_was_told_to(run, archive):
         weights, name = publish(run.weights, step, str(step)), checkpoint_name(step, 1, step)
         if step % 4 == 0:
             archive.keep_export(weights)
-        archive.keep_if_best(weights, Evaluated(step, {"reward": reward}))
+        archive.keep_if_best(weights, Evaluated(step, {"reward": reward, "count": 10}))
         archive.begin_checkpoint(name)
         archive.place_checkpoint(name)
         archive.record_checkpoint(Checkpointed(step, name, 0))

@@ -70,11 +70,13 @@ class Witness:
     def _check_evaluations(self, rejected):
         steps, every = self._state.steps, self._state.job.eval.every
         due = sorted({*range(0, steps, every), steps}) if every else []
-        counts = {step: self._state.inputs.eval_items - rejected[step] for step in due}
+        count = self._state.inputs.eval_items
         # The pretend engine gives 1 only where it held the evaluated version throughout.
         assert _lines(self._run.evaluations) == [
-            {"step": step, "reward": 1 if count else None, "count": count}
-            for step, count in counts.items()
+            {"step": step, "count": count, "failed": failed}
+            | {"reward": (count - failed) / count if failed < count else None}
+            | ({"failed_reward": 0} if 0 < failed < count else {})
+            for step, failed in ((step, rejected[step]) for step in due)
         ]
 
 

@@ -1,6 +1,7 @@
 """Several data sets, pass@k, replicas that only evaluate, and `hpc-rl eval`."""
 
 import json
+import re
 from collections import Counter
 
 import psutil
@@ -27,6 +28,7 @@ FIGURES = {
     "count": 32,
     "pass@1": 3.5 / 8,
     "pass@2": 5 / 8,
+    **dict.fromkeys(["failed", "easy/failed", "hard/failed"], 0),
 }
 
 
@@ -65,7 +67,6 @@ def test_weighted_sets_and_a_dedicated_evaluator_survive_kills(trial):
     trial.assert_completed(12)
 
 
-@pytest.mark.quick
 def test_the_other_replicas_evaluate_for_one_that_never_comes(cartpole):
     setup = ['case "$BASH_EXECUTION_STRING" in *"/run 0"?) sleep 999;; esac']
     trial = cartpole(eval={"every": 1, "replicas": 1}, cluster={"setup": setup})
@@ -83,6 +84,79 @@ def test_eval_scores_a_model_with_no_trainer(trial):
     assert "prompt: One?" in shown and "hard/count 4" in shown and "Two?" not in shown
     assert not trial.run.exists()
     trial.assert_no_process_left()
+
+
+FAILING = """
+import asyncio, json
+
+async def workflow(engine, sample):
+    await engine.generate(sample)
+    # In the set "hard", all goes well until the weights have been trained.
+    is_hard = engine.is_eval and sample.metadata["dataset"] == "hard"
+    fails = is_hard and (sample.version or ALWAYS)
+    if fails and sample.prompt == "Say 0.":
+        await asyncio.sleep(1000)
+    if fails and sample.prompt in ("Say 1.", "Say 2.", "Say 3."):
+        raise OSError("the sandbox is down")
+    if fails and (sample.prompt == "Say 4." or sample.index % 2):
+        return None
+    sample.reward = -1.0 if is_hard and sample.prompt in ("Say 0.", "Say 1.", "Say 2.") else 1.0
+    return sample
+
+def on_evaluation(figures):
+    with open("told.jsonl", "a") as file:
+        file.write(json.dumps(figures) + "\\n")
+"""
+
+
+def failing(llama, always):
+    """Of the six hard prompts one times out, three raise, one is rejected and one loses a half."""
+    trial = llama(
+        data={"eval": SETS["eval"]},
+        rollout={"workflow": "failing.py:workflow", "reward": None, "retries": 0, "timeout": 5},
+        trainer={"steps": 1},
+        eval={"samples": 2, "pass_at": [1, 2]},
+        checkpoint={"keep_best": 1},
+        callbacks=["failing.py:on_evaluation"],
+    )
+    (trial.folder / "small.csv").write_text("question,answer\nOne?,1\nTwo?,2\n")
+    (trial.folder / "failing.py").write_text(f"ALWAYS = {always}\n{FAILING}")
+    return trial
+
+
+@pytest.mark.quick
+def test_failed_rollouts_lower_the_score_lose_keep_best_and_are_shown_everywhere(llama):
+    trial = failing(llama, always=False)
+    progress = trial.cli("run", "job.yaml").stderr
+
+    # Five rollouts earn 1. The other eleven count as -1, which the first evaluation has seen.
+    first, last = trial.lines("eval")
+    assert (first["reward"], first["failed"]) == (4 / 16, 0)
+    assert last == pytest.approx(
+        {"step": 1, "reward": -6 / 16, "count": 16, "failed": 11, "failed_reward": -1}
+        | {"pass@1": 2.5 / 8, "pass@2": 3 / 8}
+        | {"easy/reward": 1, "easy/count": 4, "easy/failed": 0, "easy/pass@1": 1, "easy/pass@2": 1}
+        | {"hard/reward": -10 / 12, "hard/count": 12, "hard/failed": 11}
+        | {"hard/pass@1": 0.5 / 6, "hard/pass@2": 1 / 6}
+    )
+    assert [folder.name for folder in (trial.run / "best").iterdir()] == ["step-00000000"]
+
+    said = "eval at step 1: reward -0.375 over 16 (11 failed)"
+    assert said in progress and said in trial.cli("status", "run").stdout
+    assert trial.status()["evaluation"] == last == {"step": 1} | trial.notes("told")[-1]
+    assert "-0.375 (11 failed) at step 1" in trial.cli("top", "run", "--once").stdout
+    assert json.loads(trial.cli("runs", ".", "--json").stdout)[0]["eval_failed"] == 11
+    trial.cli("report", "run")
+    page = re.sub("<.*?>", "", (trial.run / "report.html").read_text())
+    assert "-0.375 (11 failed)" in page and "Failed rollouts in evaluations" in page
+    trial.assert_completed(1)
+
+
+def test_eval_counts_failed_rollouts_however_many_fail_in_a_row(llama):
+    shown = failing(llama, always=True).cli("eval", "job.yaml", "rollout.max_concurrent=1").stdout
+    figures = dict(re.findall(r"^(\S+) (\S+)$", shown, re.M))
+    expected = {"reward": "0.3125", "count": "16", "failed": "11", "hard/failed": "11"}
+    assert figures.items() >= (expected | {"pass@2": "0.375", "rejected": "5"}).items()
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,13 @@ from hpc_rl.monitor.report.timeline import Timeline
 from hpc_rl.monitor.rollouts import Rollout, Rollouts
 from hpc_rl.monitor.status import status_of
 from hpc_rl.monitor.tables import shares
-from hpc_rl.monitor.wording import NEWS, duration, gist, number, plain, told, turns_of
+from hpc_rl.monitor.wording import NEWS, duration, failures, gist, number, plain, told, turns_of
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.usage import Usage
 
 # After the reward, these are in view. All other figures are folded away.
 _CHIEF = {
+    "Failed rollouts in evaluations": ("eval/failed",),
     "Staleness, in versions": ("staleness_max",),
     "Seconds": ("train_s", "wait_s", "publish_s"),
     "Loss": ("loss",),
@@ -37,7 +38,8 @@ _EVENTS = 200
 
 def render(run: RunDir) -> str:
     status, usage = status_of(run), run.usage.resolve() or Usage()
-    curves, scores = curves_of(every_line(run.metrics)), curves_of(every_line(run.evaluations))
+    evaluations = list(every_line(run.evaluations))
+    curves, scores = curves_of(every_line(run.metrics)), curves_of(evaluations)
     restarts = [
         event["step"] + event["replay"] for event in _events(run) if event["event"] == "resumed"
     ]
@@ -51,7 +53,13 @@ def render(run: RunDir) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        duration=duration, number=number, clock=_clock, cut=_cut, gist=gist, told=told
+        duration=duration,
+        number=number,
+        clock=_clock,
+        cut=_cut,
+        gist=gist,
+        told=told,
+        failures=failures,
     )
     groups, unreadable = _samples(run)
     return environment.get_template("page.html").render(
@@ -60,7 +68,7 @@ def render(run: RunDir) -> str:
         path=run.path,
         now=time.time(),
         usage=usage,
-        scores=scores.get("reward"),
+        scores=[line for line in evaluations if line.get("reward") is not None],
         timeline=Timeline(_events(run), usage.time),
         events=deque(notable, _EVENTS),
         groups=groups,
@@ -80,7 +88,10 @@ def _charts(
 ) -> dict[str, list[Chart]]:
     """Each figure is drawn once, where there is room."""
     curves.pop("time", None)
-    curves |= {f"eval/{name}": curve for name, curve in scores.items() if name != "count"}
+    for name, curve in scores.items():
+        is_all_zero = name.rpartition("/")[2] == "failed" and not any(curve.values)
+        if name != "count" and not is_all_zero:
+            curves[f"eval/{name}"] = curve
     # A live run has gone on since its status was taken.
     last = max([last, *(curve.steps[-1] for curve in curves.values())])
 
