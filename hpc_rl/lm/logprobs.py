@@ -22,7 +22,7 @@ Head = Callable[[Tensor], Tensor]
 
 
 class Scores(NamedTuple):
-    """Both shapes are [trained tokens]."""
+    """Both shapes are [trained tokens], and each token is at the temperature that sampled it."""
 
     # Normalised over the token's kept set, if it has one.
     logprobs: Tensor
@@ -33,12 +33,10 @@ class Scores(NamedTuple):
 class Scorer:
     """Runs a `transformers` model up to its output layer, and that layer in chunks."""
 
-    def __init__(self, network: Any, temperature: float) -> None:
+    def __init__(self, network: Any) -> None:
         self._network = network
         self._head = network.get_output_embeddings()
         self._vocabulary = whole_shape(self._head.weight)[0]
-        # Greedy decoding has no distribution of its own, and engines then report the model's.
-        self._temperature = temperature or 1.0
         self._routing = RoutingReplay(network)
         self._head.forward = partial(_plainly_or_through, self._head.forward)
 
@@ -59,12 +57,14 @@ class Scorer:
         targets = torch.tensor(tokens, dtype=torch.long, device=device)
 
         size = max(LOGITS_AT_ONCE[device.type] // self._vocabulary, 1)
+        temperatures = _temperatures(layout.examples).split(size)
         kept_sizes, kept_ids = _kept_sets(layout.examples)
         sizes = kept_sizes.split(size)
         ids = kept_ids.split([int(each.sum()) for each in sizes])
 
         def in_chunks(head: Head, hidden: Tensor) -> tuple[Tensor, ...]:
-            *earlier, last = zip(hidden.split(size), targets.split(size), sizes, ids, strict=True)
+            columns = (hidden.split(size), targets.split(size), temperatures, sizes, ids)
+            *earlier, last = zip(*columns, strict=True)
             score = partial(self._score, lambda x: finish(head(x).float()), entropy_gradient)
             # The backward pass begins with the last chunk, so only the others are computed again.
             parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
@@ -90,12 +90,13 @@ class Scorer:
         entropy_gradient: bool,
         hidden: Tensor,
         targets: Tensor,
+        temperatures: Tensor,
         sizes: Tensor,
         ids: Tensor,
     ) -> Scores:
         logits = head(hidden)
-        if self._temperature != 1:
-            logits = logits / self._temperature
+        if (temperatures != 1).any():
+            logits = logits / temperatures.to(logits.device)[:, None]
         table = logits.log_softmax(-1)
         whole = table if entropy_gradient else table.detach()
         entropies = -torch.linalg.vecdot(whole.exp(), whole)
@@ -137,6 +138,12 @@ def _plainly_or_through(
     return through(head, hidden) if through else head(hidden)
 
 
+def _temperatures(examples: list[Example]) -> Tensor:
+    """On the host, so that looking at them doesn't wait for the GPU."""
+    values = [value for each in examples for value in each.temperatures]
+    return torch.tensor(values, dtype=torch.float32)
+
+
 def _kept_sets(examples: list[Example]) -> tuple[Tensor, Tensor]:
     """The size of each trained token's set, which is 0 if it has none, and the sets end to end."""
     sizes = [
@@ -148,7 +155,7 @@ def _kept_sets(examples: list[Example]) -> tuple[Tensor, Tensor]:
 
 
 def _dropped(table: Tensor, targets: Tensor, sizes: Tensor, ids: Tensor) -> Tensor:
-    """[tokens, vocabulary]: what top-p left out. That is never the token that was sampled."""
+    """[tokens, vocabulary]: what sampling left out. That is never the token that was sampled."""
     sizes, ids = sizes.to(table.device), ids.to(table.device)
     dropped = (sizes > 0)[:, None].expand_as(table).clone()
     dropped[torch.repeat_interleave(sizes), ids] = False

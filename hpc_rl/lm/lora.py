@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.merging import ADAPTER_CONFIG, ADAPTER_FILE, PREFIX, merged
+from hpc_rl.lm.model_files import empty_network
 from hpc_rl.lm.pieces import Recipe, recipes_of
 from hpc_rl.spec.suggest import did_you_mean
 from hpc_rl.spec.trainer import Lora
@@ -75,11 +74,9 @@ def _named(layer: str, down: Tensor, up: Tensor) -> dict[str, Tensor]:
     return {f"{PREFIX}{layer}.lora_A.weight": down, f"{PREFIX}{layer}.lora_B.weight": up}
 
 
-def check_targets(settings: Lora, model: Path) -> None:
+def check_targets(settings: Lora, model: Path, trust_remote_code: bool = False) -> None:
     """The model has the layers that the job names. No weights are read."""
-    with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    _layers_to_adapt(network, settings)
+    _layers_to_adapt(empty_network(model, trust_remote_code), settings)
 
 
 def _layers_to_adapt(network: Any, settings: Lora) -> list[str]:

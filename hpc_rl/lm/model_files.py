@@ -3,7 +3,7 @@
 import hashlib
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hpc_rl.errors import BadInput
 
@@ -11,6 +11,8 @@ _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 # In order of preference. Many repositories have both, and other formats in folders.
 _WEIGHTS = ["*.safetensors", "pytorch_model*.bin"]
 _UNWANTED = ["*/*", "consolidated*"]
+# The model's own code, which is fetched, run and passed on only under trust_remote_code.
+CODE = "*.py"
 
 
 class ModelFiles(NamedTuple):
@@ -18,10 +20,11 @@ class ModelFiles(NamedTuple):
     fingerprint: str
 
 
-def fetch_model(model: str) -> ModelFiles:
+def fetch_model(model: str, trust_remote_code: bool = False) -> ModelFiles:
     """`model` is an absolute folder, or a hub name, which is downloaded unless it is cached."""
     is_local = Path(model).is_absolute()
-    folder = Path(model) if is_local else _download(model)
+    code = [CODE] if trust_remote_code else []
+    folder = Path(model) if is_local else _download(model, [*_SETTINGS, *code])
     if not (folder / "config.json").is_file() or not _weights_in(folder):
         raise BadInput(
             f"model {model} is not a transformers model, with config.json and safetensors weights. "
@@ -29,6 +32,18 @@ def fetch_model(model: str) -> ModelFiles:
         )
     # The hub's cache names each folder after its revision.
     return ModelFiles(folder, _fingerprint(folder) if is_local else folder.name)
+
+
+def empty_network(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
+    """The model on the meta device: its modules and shapes, with no weights read or made."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            config, trust_remote_code=trust_remote_code, **options
+        )
 
 
 def count_parameters(folder: Path) -> int:
@@ -46,11 +61,11 @@ def count_parameters(folder: Path) -> int:
     return count or sum(file.stat().st_size for file in _weights_in(folder)) // 2
 
 
-def _download(name: str) -> Path:
+def _download(name: str, other_files: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     for weights in _WEIGHTS:
-        patterns = [*_SETTINGS, weights]
+        patterns = [*other_files, weights]
         try:
             folder = snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNWANTED)
         except Exception as error:  # Its HTTP client's errors come through as they are.

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from hpc_rl.errors import RunError
+from hpc_rl.lm.model_files import empty_network
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.train.deepspeed_config import blaming_own_settings, deepspeed_config
 from hpc_rl.train.objective import dtype_for
@@ -22,12 +23,14 @@ if TYPE_CHECKING:
     from hpc_rl.lm.lora import Adapter
 
 
-def load_frozen(model: Path, settings: Trainer) -> Any:
-    return _load(model, settings).requires_grad_(False)
+def load_frozen(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
+    return _load(model, settings, trust_remote_code).requires_grad_(False)
 
 
-def load_trainable(model: Path, settings: Trainer) -> tuple[Any, "Adapter | None"]:
-    network = _load(model, settings)
+def load_trainable(
+    model: Path, settings: Trainer, trust_remote_code: bool
+) -> tuple[Any, "Adapter | None"]:
+    network = _load(model, settings, trust_remote_code)
     if settings.activation_checkpointing:
         _checkpoint_layers(network)
     if settings.lora is None:
@@ -38,13 +41,15 @@ def load_trainable(model: Path, settings: Trainer) -> tuple[Any, "Adapter | None
     return network, Adapter(network, settings.lora)
 
 
-def _load(model: Path, settings: Trainer) -> Any:
+def _load(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
     logging.disable_progress_bar()
     dtype = dtype_for(settings.precision)
     if torch.get_default_device().type == "meta":
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model), dtype=dtype)
+        return empty_network(model, trust_remote_code, dtype=dtype)
     with _scattered(settings), blaming_own_settings(settings):
-        return AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        return AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, trust_remote_code=trust_remote_code
+        )
 
 
 @contextmanager

@@ -65,24 +65,27 @@ class MicroBatch(NamedTuple):
 
 
 class LanguageObjective(Objective[MicroBatch]):
-    def __init__(self, model: Path, settings: Trainer, sampling: Sampling) -> None:
-        network, adapter = load_trainable(model, settings)
+    def __init__(
+        self, model: Path, settings: Trainer, sampling: Sampling, trust_remote_code: bool = False
+    ) -> None:
+        network, adapter = load_trainable(model, settings, trust_remote_code)
         super().__init__({"policy": network})
         self._settings = settings
-        self._max_new_tokens = sampling.max_new_tokens
+        self._sampling = sampling
         self._adapter = adapter
         self._model = model
+        self._trusts_code = trust_remote_code
         self._twin: Callable[[], Probe] | None = None
         self._credit = Credit(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
-        self._scorer = self._reference_scorer = Scorer(network, sampling.temperature)
+        self._scorer = self._reference_scorer = Scorer(network)
         networks = [network]
         if settings.kl_weight and not adapter:
-            self.reference = load_frozen(model, settings)
-            self._reference_scorer = Scorer(self.reference, sampling.temperature)
+            self.reference = load_frozen(model, settings, trust_remote_code)
+            self._reference_scorer = Scorer(self.reference)
             networks.append(self.reference)
         if settings.advantage == "gae":
-            networks.append(load_trainable(model, settings)[0])
+            networks.append(load_trainable(model, settings, trust_remote_code)[0])
             self.policy["critic"] = Critic(networks[-1])
         self._lay_out = padded
         if settings.share_prompts and takes_packed_rows(network):
@@ -156,7 +159,7 @@ class LanguageObjective(Objective[MicroBatch]):
 
     def filler(self) -> MicroBatch:
         """It runs every model whole, since ZeRO 2 reduces each gradient as it appears."""
-        example = Example((-1, -1), (0,), [], [], [], [], [])
+        example = Example((-1, -1), (0,), [], [], [], [], [], [])
         (layout,) = self._lay_out([example], 1)
         nothing = {example: torch.empty(0)}
         known = Known(NO_VERSION, nothing, nothing if "critic" in self.policy else {}, {}, {})
@@ -166,9 +169,8 @@ class LanguageObjective(Objective[MicroBatch]):
         network, adapter = self.network, self._adapter
         recipes = adapter.merged_recipes() if adapter else recipes_of(network)
         pieces, files = adapter.export() if adapter else Export([], {})
-        return Export(
-            [*pieces_of(network, recipes), *pieces], {**files_of(network, self._model), **files}
-        )
+        unchanged = files_of(network, self._model, with_code=self._trusts_code)
+        return Export([*pieces_of(network, recipes), *pieces], {**unchanged, **files})
 
     def export_adapter(self) -> Export | None:
         if not self._adapter:
@@ -199,7 +201,7 @@ class LanguageObjective(Objective[MicroBatch]):
         for group in map(decode_group, groups):
             amounts, stats = self._credit.assign(group)
             for sample, amount in zip(group, amounts, strict=True):
-                if example := example_of(sample):
+                if example := example_of(sample, self._sampling.temperature or 1.0):
                     credits[example] = amount
             lengths = Mean(sum(sample.response_length for sample in group), len(group))
             parts += [stats, kept_set_stats(group), {"response_length": lengths}]
@@ -214,7 +216,9 @@ class LanguageObjective(Objective[MicroBatch]):
         budget = settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
         for _ in range(settings.passes):
             for mine in dealt(examples, settings.minibatches, chance, ranks):
-                weights = token_weights(mine, settings.average, self._max_new_tokens, ranks)
+                weights = token_weights(
+                    mine, settings.average, self._sampling.max_new_tokens, ranks
+                )
                 computed = [each for each in mine if each not in flat]
                 yield Minibatch(self._lay_out(computed, budget), weights)
 
@@ -259,7 +263,9 @@ class LanguageObjective(Objective[MicroBatch]):
 
 def build(job: Job, inputs: Inputs) -> LanguageObjective:
     assert inputs.model
-    return LanguageObjective(Path(inputs.model), job.trainer, job.rollout.sampling)
+    return LanguageObjective(
+        Path(inputs.model), job.trainer, job.rollout.sampling, job.trust_remote_code
+    )
 
 
 def _mean(values: Tensor) -> Mean:

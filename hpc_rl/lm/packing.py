@@ -35,7 +35,8 @@ class Example:
     targets: list[int]
     logprobs: list[float]
     versions: list[int]
-    # For top-p replay: the size of each trained token's kept set, and those sets end to end.
+    temperatures: list[float]
+    # The size of each trained token's kept set, which is 0 if it has none, and the sets end to end.
     kept_sizes: np.ndarray | None = None
     kept_ids: np.ndarray | None = None
     # For routing replay: [length, layers, experts a token].
@@ -94,13 +95,13 @@ class Layout:
         return torch.from_numpy(table)
 
 
-def example_of(sample: Sample) -> Example | None:
-    """None if the sample has nothing to train."""
+def example_of(sample: Sample, temperature: float = 1.0) -> Example | None:
+    """None if the sample has nothing to train. `temperature` is for tokens that record none."""
     offsets = [offset for offset, trained in enumerate(sample.loss_mask) if trained]
     if sample.removed or not offsets:
         return None
     assert sample.group_index is not None and sample.rollout_id is not None
-    response = sample.response_tokens
+    response, temperatures = sample.response_tokens, sample.aligned_temperatures()
     kept_sizes = kept_ids = experts = None
     if sample.kept_ids is not None and sample.kept_offsets is not None:
         sizes, is_trained = np.diff(sample.kept_offsets), np.array(sample.loss_mask, bool)
@@ -116,6 +117,7 @@ def example_of(sample: Sample) -> Example | None:
         targets=[response[offset] for offset in offsets],
         logprobs=[sample.logprobs[offset] for offset in offsets],
         versions=[sample.versions[offset] for offset in offsets],
+        temperatures=[temperatures[offset] or temperature for offset in offsets],
         kept_sizes=kept_sizes,
         kept_ids=kept_ids,
         experts=experts,

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
+from hpc_rl.lm.model_files import CODE
 from hpc_rl.weights.buckets import hollow
 from hpc_rl.weights.export import Piece
 
@@ -64,10 +65,11 @@ def pieces_of(network: Any, recipes: Mapping[str, Recipe]) -> list[Piece]:
     ]
 
 
-def files_of(network: Any, model: Path) -> dict[str, bytes]:
+def files_of(network: Any, model: Path, *, with_code: bool = False) -> dict[str, bytes]:
     config = copy.deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], network.dtype
-    found = (file for pattern in _UNCHANGED_FILES for file in model.glob(pattern))
+    patterns = [*_UNCHANGED_FILES, CODE] if with_code else _UNCHANGED_FILES
+    found = (file for pattern in patterns for file in model.glob(pattern))
     files = {file.name: file.read_bytes() for file in found if file.is_file()}
     return files | {"config.json": config.to_json_string().encode()}
 

@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -15,7 +15,13 @@ from hpc_rl.lm.reasoning import split_reasoning
 # The version of a token that no weights made, such as a tool's output.
 NO_VERSION = -1
 
-_ARRAYS = {"tokens": "<i4", "loss_mask": "u1", "logprobs": "<f4", "versions": "<i4"}
+_ARRAYS = {
+    "tokens": "<i4",
+    "loss_mask": "u1",
+    "logprobs": "<f4",
+    "versions": "<i4",
+    "temperatures": "<f4",
+}
 _REPLAY_ARRAYS = ("kept_ids", "kept_offsets", "routed_experts")
 _MAX_DEPTH = 32
 
@@ -25,6 +31,8 @@ class SampleError(ValueError):
 
 
 class Status(StrEnum):
+    """How a sample's last generation ended."""
+
     PENDING = "pending"
     COMPLETED = "completed"
     TRUNCATED = "truncated"
@@ -36,6 +44,8 @@ _STATUS_AFTER = {"stop": Status.COMPLETED, "length": Status.TRUNCATED, "abort": 
 
 @dataclass(kw_only=True, slots=True, eq=False)
 class Sample:
+    """A prompt, its response, and all that the trainer needs to know about how it was sampled."""
+
     # The row's values as given: text or chat messages, its answer, and its other columns.
     prompt: Any = ""
     label: Any = None
@@ -63,10 +73,12 @@ class Sample:
     loss_mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    # That of each log-probability. 0 is for none, and the trainer then takes the job's.
+    temperatures: list[float] = field(default_factory=list)
 
-    # For top-p replay, the ids that top-p kept at each token of the response, as int32: those of
-    # token n are `kept_ids[kept_offsets[n] : kept_offsets[n + 1]]`. With them, `logprobs` are
-    # normalised over that set.
+    # The ids that top-k, top-p and min-p kept at each token of the response, as int32: those of
+    # token n are `kept_ids[kept_offsets[n] : kept_offsets[n + 1]]`. Unless that set is empty, the
+    # token's log-probability is normalised over it.
     kept_ids: np.ndarray | None = None
     kept_offsets: np.ndarray | None = None
     # For routing replay, as int32: [tokens - 1, layers, experts a token].
@@ -76,6 +88,14 @@ class Sample:
     index: int | None = None
     rollout_id: int | None = None
     group_index: int | None = None
+
+    def __post_init__(self) -> None:
+        # A stream extends these in place, so a copy that is made meanwhile must have its own.
+        for name in _ARRAYS:
+            setattr(self, name, list(getattr(self, name)))
+
+    def __copy__(self) -> Self:
+        return replace(self)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sample):
@@ -110,6 +130,18 @@ class Sample:
         """The oldest weights that made any of the response."""
         return min((version for version in self.versions if version != NO_VERSION), default=None)
 
+    def aligned_temperatures(self) -> list[float]:
+        """One for each token of the response, even if it was built or cut by hand without them."""
+        if len(self.temperatures) == self.response_length:
+            return self.temperatures
+        used = set(self.temperatures) - {0}
+        if len(used) > 1:
+            raise SampleError(
+                f"temperatures needs an entry for each of the {self.response_length} response "
+                f"tokens, since they differ, but has {len(self.temperatures)}."
+            )
+        return [max(used, default=0.0)] * self.response_length
+
     def append_response_tokens(
         self,
         tokens: Sequence[int],
@@ -117,6 +149,7 @@ class Sample:
         *,
         trainable: bool = True,
         version: int = NO_VERSION,
+        temperature: float = 0.0,
         finish_reason: str | None = None,
         streaming: bool = False,
         kept_ids: ArrayLike | None = None,
@@ -125,6 +158,7 @@ class Sample:
     ) -> None:
         """Extend the response and all that runs along it.
 
+        `temperature` is that of the log-probabilities, if it is not the job's.
         `finish_reason` (stop, length or abort) sets the status, unless more chunks are `streaming`.
         The kept sets are those of the new tokens, and `routed_experts` those of the whole sequence.
         """
@@ -144,15 +178,17 @@ class Sample:
             raise SampleError(f"finish_reason is stop, length or abort, not {finish_reason!r}.")
         if kept_ids is not None and not trainable:
             raise SampleError("Tokens that are not trainable take no kept sets.")
+        temperatures = self.aligned_temperatures()
         kept = self._kept_after(count, kept_ids, kept_offsets)
         self.routed_experts = self._experts_after(count, trainable, routed_experts)
         self.kept_ids, self.kept_offsets = kept
 
-        # New lists, so that a shallow copy of a sample can go its own way.
+        # New lists, so that whoever holds the old ones sees no change.
         self.tokens = [*self.tokens, *tokens]
         self.loss_mask = [*self.loss_mask, *[int(trainable)] * count]
         self.logprobs = [*self.logprobs, *logprobs]
         self.versions = [*self.versions, *[version] * count]
+        self.temperatures = [*temperatures, *[temperature] * count]
         self.response_length += count
         if finish_reason is not None and not streaming:
             self.status = _STATUS_AFTER[finish_reason]
@@ -225,7 +261,7 @@ def _record_of(sample: Sample) -> dict[str, Any]:
 
 def _sample_of(record: dict[str, Any]) -> Sample:
     for name, dtype in _ARRAYS.items():
-        record[name] = np.frombuffer(record[name], dtype).tolist()
+        record[name] = np.frombuffer(record.get(name, b""), dtype).tolist()
     for name in _REPLAY_ARRAYS:
         if record.get(name) is not None:
             shape, data = record[name]

@@ -89,7 +89,7 @@ class ServedWeights:
 
 
 def _with_server_options(job: Job, inputs: Inputs) -> Job:
-    """Those that follow from how its weights will come. The job's own win."""
+    """Those that follow from how it samples and how its weights will come. The job's own win."""
     own, lora = job.rollout.server_options, bool(job.trainer.lora)
     options: dict[str, object] = {}
     if takes_turns(job):
@@ -99,6 +99,11 @@ def _with_server_options(job: Job, inputs: Inputs) -> Job:
         options["enable-memory-saver"] = on_gpu
         # An adapter brings only the weights that it changes.
         options["enable-weights-cpu-backup"] = on_gpu and lora
+    samplings = [job.rollout.sampling, job.eval.sampling or job.rollout.sampling]
+    if any(each.min_p for each in samplings) and any(each.top_p < 1 for each in samplings):
+        # While any request of a batch has a min-p, FlashInfer's sampler normalises between top-k
+        # and top-p, for all of them. The plain one never does.
+        options["sampling-backend"] = "pytorch"
     if inputs.train_items and not job.rollout.servers:
         if "schedule-policy" not in own:
             # So that the probe need not queue behind the rollouts.

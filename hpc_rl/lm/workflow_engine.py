@@ -13,7 +13,7 @@ import msgspec
 from hpc_rl.lm.agents.chat_format import Message, Tools
 from hpc_rl.lm.agents.conversation import Conversation
 from hpc_rl.lm.agents.session import Session
-from hpc_rl.lm.generation import NO_REPLAY, replay_for
+from hpc_rl.lm.generation import NO_REPLAY, Replay, replay_for, top_k_fault
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.workflow_rules import BrokenRule
 from hpc_rl.spec.rollout import Sampling
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class WorkflowEngine:
+    """What a workflow generates with. It keeps the rollout's token budget and random numbers."""
+
     def __init__(self, shop: "Workshop", recipe: "Recipe", first: Sample, stream: str) -> None:
         """`stream` names the rollout's random numbers. No other rollout of the run has it."""
         self.tokenizer = shop.engine.model.tokenizer
@@ -33,7 +35,7 @@ class WorkflowEngine:
         self.sampling = recipe.sampling
         self.is_eval = recipe.is_eval
         self.group_size = recipe.group_size
-        self.replay = NO_REPLAY if self.is_eval else replay_for(self.settings, self.sampling)
+        self.replay = self._replay_for(self.sampling)
         self.tokens_left = self.settings.max_rollout_tokens or math.inf
         self._shop = shop
         self._needs_reward = recipe.needs_reward
@@ -47,7 +49,7 @@ class WorkflowEngine:
         """Extend the sample's response. Keywords replace the job's `sampling` for this call."""
         settings, seed = self._begin(sample, sampling)
         before = sample.response_length
-        await self._shop.engine.generate(sample, settings, seed, self.replay)
+        await self._shop.engine.generate(sample, settings, seed, self._replay_for(settings))
         self.tokens_left -= sample.response_length - before
         return sample
 
@@ -55,7 +57,7 @@ class WorkflowEngine:
         """As `generate`, yielding text as it comes. Leaving the loop ends the generation there."""
         settings, seed = self._begin(sample, sampling)
         length = sample.response_length
-        pieces = self._shop.engine.stream(sample, settings, seed, self.replay)
+        pieces = self._shop.engine.stream(sample, settings, seed, self._replay_for(settings))
         async with aclosing(pieces):
             async for piece in pieces:
                 self.tokens_left -= sample.response_length - length
@@ -75,8 +77,8 @@ class WorkflowEngine:
         return min(self.tokens_left, self._shop.engine.room_after(sample.tokens))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Without stop tokens and special ones, but with the marks around reasoning."""
-        return self._shop.engine.text_of(tokens)
+        """Without special tokens, other than marks around reasoning and the job's stop strings."""
+        return self._shop.engine.text_of(tokens, self.sampling.stop)
 
     def conversation(
         self, sample: Sample, messages: Sequence[Message] = (), tools: Tools | None = None
@@ -118,14 +120,13 @@ class WorkflowEngine:
         except msgspec.ValidationError as error:
             known = ", ".join(Sampling.__struct_fields__)
             raise BrokenRule(f"engine.generate takes {known}. {error}") from None
-        unrecorded = not self.is_eval and self.settings.top_p_replay and not self.replay.top_p
-        if unrecorded and settings.top_p < 1:
-            raise BrokenRule(
-                "a call can't lower top_p where the job's is 1, since the trainer would not know "
-                "what it kept. Lower rollout.sampling.top_p, or set rollout.top_p_replay: false"
-            )
+        if not self.is_eval and (fault := top_k_fault(self.settings, settings)):
+            raise BrokenRule(fault)
         budget = min(settings.max_new_tokens, self.tokens_left)
         return msgspec.structs.replace(settings, max_new_tokens=int(budget))
+
+    def _replay_for(self, sampling: Sampling) -> Replay:
+        return NO_REPLAY if self.is_eval else replay_for(self.settings, sampling)
 
     def _update_prompt_tokens(self, sample: Sample) -> None:
         """Render a new or changed prompt. Tokens that the workflow chose itself are left alone."""

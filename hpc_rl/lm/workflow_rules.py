@@ -59,6 +59,8 @@ def _check_trainable_tokens(sample: Sample) -> None:
         raise BrokenRule("loss_mask may hold only 0 and 1")
     if not all(map(math.isfinite, sample.logprobs)):
         raise BrokenRule("logprobs must be finite")
+    if not all(0 <= each < math.inf for each in sample.aligned_temperatures()):
+        raise BrokenRule("temperatures must be finite, and not negative")
     if (1, NO_VERSION) in zip(sample.loss_mask, sample.versions, strict=True):
         raise BrokenRule("a trainable token needs the version of the weights that sampled it")
 
@@ -78,7 +80,9 @@ def _check_replay(sample: Sample) -> None:
         raise BrokenRule(
             f"kept_offsets must divide kept_ids into a set for each of the {length} response tokens"
         )
-    owners = np.repeat(np.arange(length), np.diff(offsets))
+    sizes = np.diff(offsets)
+    owners = np.repeat(np.arange(length), sizes)
     covered = owners[ids == np.asarray(sample.response_tokens)[owners]]
-    if not np.isin(np.flatnonzero(sample.loss_mask), covered).all():
+    # A token with an empty set was sampled from the whole vocabulary.
+    if not np.isin(np.flatnonzero(sizes * sample.loss_mask), covered).all():
         raise BrokenRule("a trainable token must be in its own kept set")

@@ -167,7 +167,7 @@ def spoiling(**changes):
     [
         ({"how": "text"}, "not a str"),
         ({"how": "no generation"}, "needs response tokens"),
-        ({"how": "unknown setting"}, "top_k"),
+        ({"how": "unknown setting"}, "repetition_penalty"),
         ({"how": "late prompt"}, "can't change once it has a response"),
         ({"workflow": f"{USER_CODE}:not_async"}, "must be an async function"),
         (spoiling(logprobs=[-1.0]), "logprobs needs an entry for each of the 4"),
@@ -184,13 +184,22 @@ def test_a_broken_rule_names_the_workflow_and_the_task(samples_of, rollout, rule
         samples_of(reward=None, **rollout)
 
 
-@pytest.mark.parametrize(
-    ("workflow", "rule"),
-    [("miscounting", "2 tokens came with 1 log-probabilities"), ("narrowing", "lower top_p")],
-)
-def test_a_call_that_would_mislead_the_trainer_breaks_a_rule(samples_of, workflow, rule):
-    with pytest.raises(ContractError, match=f"{workflow} broke a rule on task 5 .*{rule}"):
-        samples_of(reward=None, workflow=f"{USER_CODE}:{workflow}")
+def test_a_call_that_would_mislead_the_trainer_breaks_a_rule(samples_of):
+    rule = "2 tokens came with 1 log-probabilities"
+    with pytest.raises(ContractError, match=f"miscounting broke a rule on task 5 .*{rule}"):
+        samples_of(reward=None, workflow=f"{USER_CODE}:miscounting")
+
+
+def test_a_call_that_narrows_the_choice_records_what_it_kept_though_the_job_does_not(samples_of):
+    for sample in samples_of(workflow=f"{USER_CODE}:narrowing"):
+        assert len(sample.kept_offsets) == 5 and len(sample.kept_ids) >= 4
+
+
+def test_a_top_k_that_is_too_large_to_record_breaks_a_rule_only_under_replay(samples_of):
+    sampling = Sampling(top_k=2049, max_new_tokens=1)
+    with pytest.raises(ContractError, match="top_k is 2049, but at most 2048"):
+        samples_of(sampling=sampling)
+    assert samples_of(sampling=sampling, top_p_replay=False)[0].kept_ids is None
 
 
 def test_a_workflows_exception_or_nan_is_a_failed_attempt(samples_of):

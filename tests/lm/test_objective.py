@@ -208,7 +208,7 @@ def test_a_model_whose_logits_we_cannot_follow_is_refused(tiny_llama):
             return output
 
     with pytest.raises(RunError, match="Squared changes its logits"):
-        logprobs.Scorer(Squared.from_pretrained(tiny_llama), 1.0).prepare()
+        logprobs.Scorer(Squared.from_pretrained(tiny_llama)).prepare()
 
 
 @pytest.mark.parametrize(("temperature", "in_effect"), [(0.5, 0.5), (0.0, 1.0)])

@@ -1,4 +1,4 @@
-"""The trainer repeats the choices that the engine recorded: top-p's, and the routers'."""
+"""The trainer repeats the choices that the engine recorded: the sampler's, and the routers'."""
 
 import random
 import statistics
@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm import logprobs
+from hpc_rl.spec.trainer import Lora
 from tests.lm.plain_grpo import (
     TEMPERATURE,
     distance,
@@ -69,6 +70,45 @@ def test_a_token_is_normalised_over_its_kept_set_and_entropy_over_everything(
     assert figures["logprob_gap"] < 1e-5
     assert figures["entropy"] == pytest.approx(without["entropy"])
     assert 2 < figures["top_p_kept_vocab_per_token"] < 10
+
+
+@each_layout
+@pytest.mark.parametrize("lora", [None, Lora()])
+def test_policy_reference_and_entropy_are_at_each_tokens_own_temperature(
+    tiny_llama, monkeypatch, share_prompts, lora
+):
+    monkeypatch.setitem(logprobs.LOGITS_AT_ONCE, "cpu", 2000)
+    objective = objective_for(tiny_llama, share_prompts=share_prompts, lora=lora, kl_weight=0.1)
+    torch.manual_seed(0)
+    for parameter in objective.network.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.03 * torch.randn_like(parameter)
+    policy, reference = objective.network, AutoModelForCausalLM.from_pretrained(tiny_llama)
+    (group,), chance = random_groups(1), random.Random(0)
+    entropies, divergences = [], []
+    for sample in group:
+        # One sample records none, and so is at the job's.
+        temperatures = [TEMPERATURE] * sample.response_length
+        if sample is not group[1]:
+            temperatures = sample.temperatures = [chance.choice([0.3, 1, 2]) for _ in temperatures]
+        with torch.no_grad():
+            ours, theirs = (
+                each(torch.tensor([sample.tokens])).logits[0, -sample.response_length - 1 : -1]
+                for each in (policy, reference)
+            )
+        for place, token in enumerate(sample.response_tokens):
+            row, other = ((x[place] / temperatures[place]).log_softmax(0) for x in (ours, theirs))
+            if sample.loss_mask[place]:
+                sample.logprobs[place] = row[token].item()
+                entropies.append(-(row.exp() * row).sum().item())
+                ratio = other[token] - row[token]
+                divergences.append((ratio.exp() - ratio - 1).item())
+
+    _, figures = backward(objective, [group])
+
+    assert figures["logprob_gap"] < 1e-5
+    assert figures["entropy"] == pytest.approx(statistics.mean(entropies), rel=1e-4)
+    assert figures["kl"] == pytest.approx(statistics.mean(divergences), rel=1e-3)
 
 
 def routers(network):

@@ -2,11 +2,12 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 from hpc_rl.lm.kept_sets import kept_set_stats
-from hpc_rl.lm.sample import NO_VERSION, Sample, Status, decode_group, encode_group
+from hpc_rl.lm.sample import NO_VERSION, Sample, SampleError, Status, decode_group, encode_group
 from hpc_rl.stats import figures_of
 
 
@@ -69,6 +70,29 @@ def test_appending_to_a_shallow_copy_leaves_the_original_alone():
     sample = one_token_response()
     copy.copy(sample).append_response_tokens([5], [-1.0])
     assert sample == one_token_response()
+
+
+def test_each_token_keeps_its_temperature_and_one_that_was_given_none_has_zero():
+    sample = one_token_response()
+    sample.append_response_tokens([10, 20], [-0.1, -0.2], temperature=0.25)
+    sample.append_response_tokens([7], trainable=False)
+    sample.append_response_tokens([30], [-0.1], temperature=0.5)
+    assert decode_group(encode_group([sample]))[0].temperatures == [0, 0.25, 0.25, 0, 0.5]
+
+
+def test_a_response_that_is_cut_by_hand_keeps_its_temperature_unless_it_had_several():
+    cut = replace(one_token_response(), temperatures=[0.5, 0, 0.5])
+    cut.append_response_tokens([10], [-0.1], temperature=0.25)
+    assert cut.temperatures == [0.5, 0.25]
+    with pytest.raises(SampleError, match="each of the 1 response tokens, since they differ"):
+        replace(one_token_response(), temperatures=[0.5, 0.25]).aligned_temperatures()
+
+
+def test_a_group_that_was_stored_without_temperatures_still_opens():
+    [record] = msgspec.msgpack.decode(encode_group([one_token_response()]))
+    del record["temperatures"]
+    [sample] = decode_group(msgspec.msgpack.encode([record]))
+    assert (sample.tokens, sample.aligned_temperatures()) == ([0, 1], [0])
 
 
 def test_a_group_survives_encoding():
@@ -150,6 +174,7 @@ def test_the_mean_kept_set_is_over_the_trained_tokens_of_samples_that_remain():
     masked = Sample(kept_offsets=np.int32([0, 3, 8, 10, 20]), loss_mask=[1, 0, 1, 0])
     unmasked = Sample(kept_offsets=np.int32([0, 4, 9]))
     removed = Sample(kept_offsets=np.int32([0, 100]), removed=True)
-    stats = kept_set_stats([masked, unmasked, removed])
+    unlimited = Sample(kept_offsets=np.int32([0, 0]), loss_mask=[1])
+    stats = kept_set_stats([masked, unmasked, removed, unlimited])
     assert figures_of(stats) == {"top_p_kept_vocab_per_token": 3.5}
     assert kept_set_stats([removed, one_token_response()]) == {}

@@ -12,11 +12,17 @@ from hpc_rl.spec.trainer import Precision
 __all__ = ["Engine", "build_engine"]
 
 
-def build_engine(folder: Path, rollout: Rollout, precision: Precision, replica: int = 0) -> Engine:
+def build_engine(
+    folder: Path,
+    rollout: Rollout,
+    precision: Precision,
+    replica: int = 0,
+    trust_remote_code: bool = False,
+) -> Engine:
     """The engine that `rollout.backend` names, not yet started. Slow: call it in a thread."""
     if rollout.servers and replica >= len(rollout.servers):
         raise RunError(f"Replica {replica} has no URL in rollout.servers. Add one for each.")
-    model = ServedModel.read(folder, precision)
+    model = ServedModel.read(folder, precision, trust_remote_code)
     if parse_backend(rollout.backend).engine == "sglang":
         from hpc_rl.lm.engines.sglang_engine import SGLangEngine
 

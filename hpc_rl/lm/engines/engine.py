@@ -5,15 +5,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
-from itertools import groupby
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 from msgspec.structs import replace
 
 from hpc_rl.lm.engines.model import ServedModel
-from hpc_rl.lm.engines.text_stream import TextStream
-from hpc_rl.lm.generation import NO_REPLAY, Chunk, Generation, Replay, Token
+from hpc_rl.lm.engines.response import GrowingResponse
+from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
+from hpc_rl.lm.generation import NO_REPLAY, Chunk, Generation, Replay
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.weights.meeting import Seat
@@ -23,7 +23,10 @@ CONTEXT_MARGIN = 6
 
 
 class Engine(ABC):
-    """No method blocks the event loop. An engine that has died raises ActorBroken."""
+    """What samples tokens on a replica, with weights that can be replaced while it does.
+
+    No method blocks the event loop. An engine that has died raises ActorBroken.
+    """
 
     def __init__(self, model: ServedModel) -> None:
         self.model = model
@@ -84,7 +87,10 @@ class Engine(ABC):
 
     @abstractmethod
     def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
-        """Sample up to and including a stop token. Closing or cancelling frees the request."""
+        """Sample up to and including a stop token, or the token that `_stop_finder` finds.
+
+        Closing or cancelling frees the request.
+        """
 
     async def generate(
         self, sample: Sample, sampling: Sampling, seed: int = 0, replay: Replay = NO_REPLAY
@@ -93,9 +99,11 @@ class Engine(ABC):
         generation = self._plan(sample, sampling, seed, replay, streaming=False)
         last = Chunk([])
         if generation:
-            [last] = [chunk async for chunk in self._continue(generation)]
-        _append(sample, last.tokens)
-        self._finish(sample, last, generation)
+            *earlier, last = [chunk async for chunk in self._continue(generation)]
+            response = GrowingResponse(sample, generation.temperature)
+            response.add_tokens([token for chunk in (*earlier, last) for token in chunk.tokens])
+            response.correct_versions(last.earlier_versions)
+        self._finish(sample, sampling, last, generation)
         return sample
 
     async def stream(
@@ -103,20 +111,20 @@ class Engine(ABC):
     ) -> AsyncGenerator[str, None]:
         """As `generate`, yielding the text. The sample holds only the tokens that were yielded."""
         generation = self._plan(sample, sampling, seed, replay, streaming=True)
-        start, last, text = sample.response_length, Chunk([]), TextStream(self.text_of)
+        last, text = Chunk([]), TextStream(self._decoder_for(sampling.stop))
         if generation:
+            response = GrowingResponse(sample, generation.temperature)
             async with aclosing(self._continue(generation)) as chunks:
                 async for last in chunks:
-                    if last.earlier_versions:
-                        sample.versions = [*sample.versions[:start], *last.earlier_versions]
+                    response.correct_versions(last.earlier_versions)
                     for token in last.tokens:
-                        _append(sample, [token])
+                        response.add_tokens([token])
                         if piece := text.add(token.id):
-                            sample.response += piece
+                            response.add_text(piece)
                             yield piece
-        self._finish(sample, last, generation)
-        if piece := text.rest():
-            yield piece
+        self._finish(sample, sampling, last, generation)
+        if text.rest:
+            yield text.rest
 
     async def record_routing(self, sample: Sample) -> None:
         """Give the sample its routed experts, by one more pass over its tokens."""
@@ -129,8 +137,19 @@ class Engine(ABC):
     def room_after(self, tokens: Sequence[int]) -> float:
         return (self.model.context_length or math.inf) - CONTEXT_MARGIN - len(tokens)
 
-    def text_of(self, tokens: Sequence[int]) -> str:
-        return self.model.vocabulary.text_of(tokens)
+    def text_of(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """A special token is shown if it is part of one of the stop strings."""
+        return self._decoder_for(stop)(tokens)
+
+    def _decoder_for(self, stop: Sequence[str]) -> Decode:
+        vocabulary = self.model.vocabulary
+        named = {token for each in stop for token in vocabulary.ids_in(each)}
+        return partial(vocabulary.text_of, keep=named - vocabulary.stop_ids)
+
+    def _stop_finder(self, generation: Generation) -> StopFinder:
+        stop = generation.sampling.stop
+        # Many tokenizers drop the space of a token that has none before it.
+        return StopFinder(stop, TextStream(self._decoder_for(stop), generation.tokens[-1:]))
 
     @contextmanager
     def _pausing(self) -> Iterator[None]:
@@ -161,27 +180,17 @@ class Engine(ABC):
                 f"the model's context of {self.model.context_length}. Set data.max_prompt_tokens."
             )
 
-    def _finish(self, sample: Sample, last: Chunk, generation: Generation | None) -> None:
-        stopped = generation and sample.tokens[-1] in self.model.stop_ids
+    def _finish(
+        self, sample: Sample, sampling: Sampling, last: Chunk, generation: Generation | None
+    ) -> None:
+        stopped = generation and (last.at_stop_string or sample.tokens[-1] in self.model.stop_ids)
         sample.append_response_tokens(
             [], finish_reason="stop" if stopped else "length", routed_experts=last.routed_experts
         )
-        sample.response = self.text_of(sample.response_tokens)
+        tokens, special = sample.response_tokens, self.model.vocabulary.special
+        # The stop strings of earlier calls stay in the response.
+        shown = [special[n] for n in special.keys() & set(tokens) if special[n] in sample.response]
+        sample.response = self.text_of(tokens, [*sampling.stop, *shown])
         sample.only_reasoning = self.model.vocabulary.never_closes_reasoning(
             sample.prompt_tokens, sample.response
-        )
-
-
-def _append(sample: Sample, tokens: list[Token]) -> None:
-    if not all(math.isfinite(token.logprob) for token in tokens):
-        raise RuntimeError("The model's output is not finite: its weights may have diverged.")
-    for version, span in groupby(tokens, key=lambda token: token.version):
-        ids, logprobs, _, sets = zip(*span, strict=True)
-        replayed = sets[0] is not None
-        sample.append_response_tokens(
-            ids,
-            logprobs,
-            version=version,
-            kept_ids=np.concatenate(sets) if replayed else None,
-            kept_offsets=np.cumsum([0, *map(len, sets)]) if replayed else None,
         )

@@ -13,7 +13,10 @@ from hpc_rl.spec.trainer import Precision
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
+    """The starting model's folder, what it says about the model, and how the model is to run."""
+
     folder: Path
+    trust_remote_code: bool
     # Its model_type.
     kind: str
     vocabulary: Vocabulary
@@ -34,15 +37,16 @@ class ServedModel:
         return self.vocabulary.stop_ids
 
     @classmethod
-    def read(cls, folder: Path, precision: Precision) -> Self:
-        whole = AutoConfig.from_pretrained(folder)
+    def read(cls, folder: Path, precision: Precision, trust_remote_code: bool = False) -> Self:
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         config = whole.get_text_config()
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         # Counting devices, unlike asking whether one is available, leaves CUDA uninitialised.
         device = "cuda" if torch.cuda.device_count() else "cpu"
         automatic = "bfloat16" if device == "cuda" else "float32"
         return cls(
             folder=folder,
+            trust_remote_code=trust_remote_code,
             kind=whole.model_type,
             vocabulary=Vocabulary.read(folder, config, tokenizer),
             vocabulary_size=config.vocab_size,

@@ -55,6 +55,7 @@ def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, An
         "dtype": model.dtype,
         # With a tokenizer the server would also stop on tokens that the torch engine doesn't.
         "skip-tokenizer-init": True,
+        "trust-remote-code": model.trust_remote_code,
         "enable-return-routed-experts": rollout.routing_replay,
         **server_options(rollout),
         "model-path": model.folder,

@@ -32,13 +32,16 @@ class Connection:
     async def events(self, route: str, body: dict[str, Any]) -> AsyncGenerator[bytes, None]:
         """The data of a streamed reply. aiohttp's own lines have a limit that these may pass."""
         async with self._response(route, body) as response:
-            unfinished = b""
+            unfinished: list[bytes] = []
             async for block in response.content.iter_any():
-                *events, unfinished = (unfinished + block).split(b"\n\n")
-                for event in events:
-                    if (data := event.removeprefix(b"data: ")) == b"[DONE]":
+                *ends, rest = block.split(b"\n")
+                for end in ends:
+                    line, unfinished = b"".join([*unfinished, end]), []
+                    if (data := line.removeprefix(b"data: ")) == b"[DONE]":
                         return
-                    yield data
+                    if data:
+                        yield data
+                unfinished.append(rest)
         raise await self.broken("ended a stream early")
 
     async def broken(self, what: str) -> ActorBroken:

@@ -23,14 +23,7 @@ from hpc_rl.lm.engines.sglang_command import server_options
 from hpc_rl.lm.engines.sglang_connection import Connection, Refused
 from hpc_rl.lm.engines.sglang_reply import ReplyReader
 from hpc_rl.lm.engines.sglang_server import PortTaken, Server
-from hpc_rl.lm.generation import (
-    GREEDY_BELOW,
-    MOST_KEPT,
-    NO_REPLAY,
-    Chunk,
-    Generation,
-    replay_for,
-)
+from hpc_rl.lm.generation import NO_REPLAY, Chunk, Generation, replay_for
 from hpc_rl.lm.probe import probe_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
@@ -42,9 +35,14 @@ KEY_VARIABLE = "SGLANG_API_KEY"
 _START_ATTEMPTS = 5
 _COURTESY_TIMEOUT_S = 2
 _IDLE_WITHIN_S = 60
+# Tokens in each event of a stream that is read only for stop strings. Fewer events cost less, and
+# at most about so many tokens are sampled in vain.
+_STOP_INTERVAL = 8
 
 
 class SGLangEngine(Engine):
+    """An engine that sends its generations to an SGLang server."""
+
     server: Connection
 
     def __init__(self, model: ServedModel, rollout: Rollout, url: str | None = None) -> None:
@@ -190,7 +188,8 @@ class SGLangEngine(Engine):
                 Sample(tokens=[0]), Sampling(top_p=0.5, max_new_tokens=1), 0, replay
             )
         except Refused as error:
-            asked = [f"rollout.{name}_replay" for name, on in replay._asdict().items() if on]
+            keys = {"top_p_replay": replay.kept_sets, "routing_replay": replay.routing}
+            asked = [f"rollout.{key}" for key, on in keys.items() if on]
             raise RunError(
                 f"The SGLang server at {self.address} can't do {' and '.join(asked)}. {error}\n"
                 "Change the server, or turn that off."
@@ -212,12 +211,18 @@ class SGLangEngine(Engine):
 
     async def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         request = self._request_for(generation)
-        reader = ReplyReader(generation, self._version, self.model.routing_shape)
+        stop_finder = self._stop_finder(generation)
+        reader = ReplyReader(generation, self._version, self.model.routing_shape, stop_finder)
         try:
-            if generation.streaming:
+            if request["stream"]:
                 async with aclosing(self.server.events("generate", request)) as events:
                     async for event in events:
-                        yield reader.read(_meta_in(event))
+                        found_before = stop_finder.found
+                        chunk = reader.read(_meta_in(event))
+                        if stop_finder.found and not (found_before or chunk.at_stop_string):
+                            # Read on: only the last event tells which weights made each token.
+                            await self.server.call("abort_request", {"rid": request["rid"]})
+                        yield chunk
             else:
                 yield reader.read(_meta_in(await self.server.call("generate", request)))
         except (asyncio.CancelledError, GeneratorExit):
@@ -226,24 +231,31 @@ class SGLangEngine(Engine):
             raise
 
     def _request_for(self, generation: Generation) -> dict[str, Any]:
-        """SGLang ignores a request's seed. Each server draws a random one for itself."""
+        """SGLang ignores a request's seed. Each server draws a random one for itself.
+
+        Stop strings are looked for here, in a stream. The server has no tokenizer, and with one
+        it would miss a string that the model spelt in more tokens than the tokenizer would.
+        """
         sampling, replay = generation.sampling, generation.replay
         parameters = {
-            "temperature": sampling.temperature,
+            "temperature": generation.temperature,
             "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
             "max_new_tokens": sampling.max_new_tokens,
             "stop_token_ids": sorted(self.model.stop_ids),
         }
-        if replay.top_p and sampling.temperature >= GREEDY_BELOW:
-            parameters["top_k"] = min(MOST_KEPT, self.model.vocabulary_size)
+        if generation.top_k:
+            parameters["top_k"] = min(generation.top_k, self.model.vocabulary_size)
+        if sampling.stop and not generation.streaming:
+            parameters["stream_interval"] = _STOP_INTERVAL
         return {
             # Ids of one length, since an abort matches by prefix.
             "rid": uuid.uuid4().hex,
             "input_ids": generation.tokens,
             "sampling_params": parameters,
-            "stream": generation.streaming,
+            "stream": generation.streaming or bool(sampling.stop),
             "return_logprob": True,
-            "return_sampling_mask": replay.top_p,
+            "return_sampling_mask": replay.kept_sets,
             "return_routed_experts": replay.routing,
         }
 

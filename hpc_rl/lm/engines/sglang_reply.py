@@ -6,56 +6,89 @@ from typing import Any
 import numpy as np
 
 from hpc_rl.lm.engines.sglang_connection import Refused
+from hpc_rl.lm.engines.text_stream import StopFinder
 from hpc_rl.lm.generation import Chunk, Generation, Token
 
 
 class ReplyReader:
-    """Reads one generation's replies in order. Each has its new tokens, or all of them so far."""
+    """Reads one generation's replies in order. Each has its new tokens, or all of them so far.
+
+    What the server sampled after a stop string is left out.
+    """
 
     def __init__(
-        self, generation: Generation, version: int, routing_shape: tuple[int, int]
+        self,
+        generation: Generation,
+        version: int,
+        routing_shape: tuple[int, int],
+        stop_finder: StopFinder,
     ) -> None:
         self._generation = generation
         self._routing_shape = routing_shape
-        self._seen = 0
+        self._stop_finder = stop_finder
+        # How many tokens have been given out, and those that have been read since.
+        self._given = 0
+        self._held: list[Token] = []
         # Only the last reply says which weights made each token. None to come is older than this.
         self._version = version
 
     def read(self, meta: dict[str, Any]) -> Chunk:
         finish = meta["finish_reason"]
-        if finish and finish["type"] == "abort":
-            raise Refused(f"SGLang aborted the generation: {finish.get('message')}")
-        seen, self._seen = self._seen, meta["completion_tokens"]
-        if not finish:
-            tokens = self._tokens_in(meta, [self._version] * (self._seen - seen))
-            self._version = int(meta["weight_version"])
-            return Chunk(tokens)
+        if not self._stop_finder.found:
+            if finish and finish["type"] == "abort":
+                raise Refused(f"SGLang aborted the generation: {finish.get('message')}")
+            self._held = self._up_to_stop_string(self._new_tokens(meta))
+        if finish:
+            return self._last_chunk(meta)
+        if self._stop_finder.found:
+            return Chunk([])
+        self._given += len(self._held)
+        self._version = int(meta["weight_version"])
+        return Chunk(self._held)
+
+    def _new_tokens(self, meta: dict[str, Any]) -> list[Token]:
+        if not (count := meta["completion_tokens"] - self._given):
+            return []
+        newest = slice(-count, None)
+        logprobs, ids, _ = zip(*meta["output_token_logprobs"][newest], strict=True)
+        kept: list[Any] = [None] * count
+        if self._generation.replay.kept_sets:
+            kept = kept_sets_in(meta, newest)
+            logprobs = meta.get("output_token_sampling_logprobs", logprobs)[newest]
+        # JSON has no NaN, so the server sends null.
+        return [
+            Token(token, float("nan") if logprob is None else logprob, self._version, own)
+            for token, logprob, own in zip(ids, logprobs, kept, strict=True)
+        ]
+
+    def _up_to_stop_string(self, tokens: list[Token]) -> list[Token]:
+        for count, token in enumerate(tokens, 1):
+            if self._stop_finder.add(token.id):
+                return tokens[:count]
+        return tokens
+
+    def _last_chunk(self, meta: dict[str, Any]) -> Chunk:
+        given, length = self._given, self._given + len(self._held)
         versions = [
             int(span["version"])
             for span in meta["weight_versions"]
             for _ in range(span["start"], span["end"])
         ]
-        return Chunk(self._tokens_in(meta, versions[seen:]), self._experts(meta), versions[:seen])
+        tokens = [
+            token._replace(version=version)
+            for token, version in zip(self._held, versions[given:length], strict=True)
+        ]
+        return Chunk(tokens, self._experts(meta, length), versions[:given], self._stop_finder.found)
 
-    def _tokens_in(self, meta: dict[str, Any], versions: list[int]) -> list[Token]:
-        """The newest tokens, one for each of the versions."""
-        if not versions:
-            return []
-        newest = slice(-len(versions), None)
-        logprobs, ids, _ = zip(*meta["output_token_logprobs"][newest], strict=True)
-        kept: list[Any] = [None] * len(ids)
-        if self._generation.replay.top_p:
-            kept = kept_sets_in(meta, newest)
-            logprobs = meta.get("output_token_sampling_logprobs", logprobs)[newest]
-        # JSON has no NaN, so the server sends null.
-        numbers = [float("nan") if logprob is None else logprob for logprob in logprobs]
-        return [Token(*parts) for parts in zip(ids, numbers, versions, kept, strict=True)]
-
-    def _experts(self, meta: dict[str, Any]) -> np.ndarray | None:
-        if not self._generation.replay.routing:
+    def _experts(self, meta: dict[str, Any], length: int) -> np.ndarray | None:
+        """For the prompt and `length` new tokens."""
+        # A request that is aborted during a weight update has lost them with its cache.
+        is_lost = meta["finish_reason"]["type"] == "abort" and "routed_experts" not in meta
+        if is_lost or not self._generation.replay.routing:
             return None
-        rows = len(self._generation.tokens) + self._seen - 1
-        return routed_experts_in(meta, (rows, *self._routing_shape))
+        before = len(self._generation.tokens) - 1
+        shape = (before + meta["completion_tokens"], *self._routing_shape)
+        return routed_experts_in(meta, shape)[: before + length]
 
 
 def int32_array(value: str | list[int]) -> np.ndarray:
@@ -71,7 +104,7 @@ def kept_sets_in(meta: dict[str, Any], which: slice = slice(None)) -> list[np.nd
     if "top_p_token_ids" in meta:
         offsets = int32_array(meta["top_p_token_offsets"])
         return np.split(int32_array(meta["top_p_token_ids"]), offsets[1:-1])[which]
-    raise Refused("SGLang did not say which tokens top-p kept.")
+    raise Refused("SGLang did not say which tokens it kept.")
 
 
 def routed_experts_in(meta: dict[str, Any], shape: tuple[int, ...]) -> np.ndarray:

@@ -143,7 +143,7 @@ class Server(Connection):
 def follower(job: Job, inputs: Inputs, node: int) -> Work:
     """The server's part on one of its other nodes. It has no routes but for health, so no key."""
     assert inputs.model
-    model = ServedModel.read(Path(inputs.model), job.trainer.precision)
+    model = ServedModel.read(Path(inputs.model), job.trainer.precision, job.trust_remote_code)
 
     @contextmanager
     def work(start: Start, address: str) -> Iterator[Child]:

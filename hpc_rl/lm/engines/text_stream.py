@@ -1,24 +1,55 @@
-"""The text of tokens that arrive one at a time."""
+"""The text of tokens that arrive one at a time, and the stop strings in it."""
 
 from collections.abc import Callable, Sequence
 
+Decode = Callable[[Sequence[int]], str]
+
+# Tokens that are held back are decoded again with each new one. So many in a row are no text, but
+# what a broken model repeats.
+_MOST_HELD = 32
+
 
 class TextStream:
-    """A token's text depends on the one before, and a character may span several."""
+    """Decodes a token at a time. Its text depends on the one before, and may be half a character.
 
-    def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
+    `before` are tokens that came earlier, whose text is not wanted.
+    """
+
+    def __init__(self, decode: Decode, before: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._before: list[int] = []
+        self._before = list(before)
         self._held: list[int] = []
+        # The text of the tokens that are held back, which later ones may change.
+        self.rest = ""
 
     def add(self, token: int) -> str:
         """The text that is now certain."""
         self._held.append(token)
-        piece = self.rest()
-        if not piece or piece.endswith("\N{REPLACEMENT CHARACTER}"):
+        piece = self._decode(self._before + self._held)[len(self._decode(self._before)) :]
+        is_unsure = not piece or piece.endswith("\N{REPLACEMENT CHARACTER}")
+        if is_unsure and len(self._held) < _MOST_HELD:
+            self.rest = piece
             return ""
-        self._before, self._held = self._held, []
+        self._before, self._held, self.rest = self._held if piece else self._before, [], ""
         return piece
 
-    def rest(self) -> str:
-        return self._decode(self._before + self._held)[len(self._decode(self._before)) :]
+
+class StopFinder:
+    """Finds the token that completes one of the stop strings."""
+
+    def __init__(self, stop: Sequence[str], text: TextStream) -> None:
+        self.found = False
+        self._stop = stop
+        self._text = text
+        # As much of the certain text as a stop string may reach back into.
+        self._tail = ""
+        self._reach = max(map(len, stop), default=0)
+
+    def add(self, token: int) -> bool:
+        """Whether one has now been found."""
+        if self._stop:
+            certain = self._tail + self._text.add(token)
+            # A token may complete the string and go on with half of another character.
+            self.found = any(each in certain + self._text.rest for each in self._stop)
+            self._tail = certain[-self._reach :]
+        return self.found

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hpc_rl.lm.engines.text_stream import StopFinder
 from hpc_rl.lm.engines.torch_batch import Batch, has_plain_cache
 from hpc_rl.lm.engines.torch_routing import RoutingRecorder
 from hpc_rl.lm.engines.torch_sampler import draw
@@ -17,8 +18,11 @@ _PREFILL_TOKENS = 2048
 
 
 class Request:
-    def __init__(self, generation: Generation) -> None:
+    """A generation, and how far the decoder has come with it."""
+
+    def __init__(self, generation: Generation, stop_finder: StopFinder) -> None:
         self.generation = generation
+        self.stop_finder = stop_finder
         self.random = Random(generation.seed)
         self.sampled: list[Token] = []
         # What each pass chose, since the request was last prefilled.
@@ -143,6 +147,6 @@ class Decoder:
         for request, token in zip(requests, tokens, strict=True):
             request.sampled.append(token)
             full = len(request.sampled) == request.generation.sampling.max_new_tokens
-            if full or token.id in self._stop_ids:
+            if request.stop_finder.add(token.id) or full or token.id in self._stop_ids:
                 request.done = True
         return [request for request in requests if request.done or request.generation.streaming]

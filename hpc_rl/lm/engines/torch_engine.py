@@ -104,7 +104,7 @@ class TorchEngine(Engine):
 
     async def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         self._raise_if_failed()
-        request = Request(generation)
+        request = Request(generation, self._stop_finder(generation))
         self._arrived.append(request)
         self._waiting[request] = asyncio.Queue()
         if not self.busy:
@@ -116,7 +116,8 @@ class TorchEngine(Engine):
                 self._raise_if_failed()
                 with_experts = done and generation.replay.routing
                 experts = np.concatenate(request.experts) if with_experts else None
-                yield Chunk(request.sampled[given:sampled], experts)
+                at_stop_string = done and request.stop_finder.found
+                yield Chunk(request.sampled[given:sampled], experts, (), at_stop_string)
                 given = sampled
         finally:
             request.done = True

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from hpc_rl.lm.generation import GREEDY_BELOW, MOST_KEPT, Generation, Token
+from hpc_rl.lm.generation import Generation, Token
 
 
 def draw(
@@ -13,19 +13,22 @@ def draw(
 ) -> list[Token]:
     """A row's token follows from its own number in [0, 1), so its neighbours don't affect it."""
     logits = logits.float()
-    temperature = logits.new_tensor([[each.sampling.temperature] for each in generations])
-    logprobs = (logits / temperature.masked_fill(temperature < GREEDY_BELOW, 1)).log_softmax(-1)
+    temperature = logits.new_tensor([[each.temperature] for each in generations])
+    logprobs = (logits / temperature).log_softmax(-1)
     weights = logprobs.exp()
-    limits = [_limits_of(each, logits.shape[1]) for each in generations]
-    if rows := [row for row, limit in enumerate(limits) if limit != (1, logits.shape[1])]:
-        top_p, top_k = logits.new_tensor([limits[row] for row in rows]).split(1, dim=1)
-        weights[rows] = _nucleus(weights[rows], top_p, top_k)
+    size = logits.shape[1]
+    limits = [
+        (each.top_k or size, each.sampling.top_p, each.sampling.min_p) for each in generations
+    ]
+    if rows := [row for row, limit in enumerate(limits) if limit != (size, 1, 0)]:
+        columns = logits.new_tensor([limits[row] for row in rows]).split(1, dim=1)
+        weights[rows] = _within_limits(weights[rows], *columns)
     cumulative = weights.cumsum(-1, dtype=torch.float64)
     points = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
     tokens = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
     chosen = logprobs.gather(1, tokens)[:, 0]
     kept: dict[int, np.ndarray] = {}
-    if rows := [row for row, each in enumerate(generations) if each.replay.top_p]:
+    if rows := [row for row, each in enumerate(generations) if each.replay.kept_sets]:
         chosen[rows] -= cumulative[rows, -1].log().float()
         kept = dict(zip(rows, _supports(weights[rows]), strict=True))
     return [
@@ -34,19 +37,18 @@ def draw(
     ]
 
 
-def _limits_of(generation: Generation, vocabulary_size: int) -> tuple[float, int]:
-    """Its top-p and top-k."""
-    if generation.sampling.temperature < GREEDY_BELOW:
-        return 1, 1
-    return generation.sampling.top_p, MOST_KEPT if generation.replay.top_p else vocabulary_size
+def _within_limits(
+    probabilities: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, min_p: torch.Tensor
+) -> torch.Tensor:
+    """Zero for each token that any limit leaves out.
 
-
-def _nucleus(probabilities: torch.Tensor, top_p: torch.Tensor, top_k: torch.Tensor) -> torch.Tensor:
-    """Zero for all but the fewest likeliest tokens whose mass passes `top_p`, `top_k` at most."""
+    As in SGLang, all three look at the same probabilities, with no normalising between them.
+    """
     ordered, order = probabilities.sort(descending=True, stable=True)
     ranks = torch.arange(ordered.shape[1], device=ordered.device)
-    ordered = ordered.masked_fill((ordered.cumsum(-1) - ordered > top_p) | (ranks >= top_k), 0)
-    return probabilities.scatter(1, order, ordered)
+    mass_before, likeliest = ordered.cumsum(-1) - ordered, ordered[:, :1]
+    left_out = (ranks >= top_k) | (mass_before > top_p) | (ordered < min_p * likeliest)
+    return probabilities.scatter(1, order, ordered.masked_fill(left_out, 0))
 
 
 def _supports(weights: torch.Tensor) -> list[np.ndarray]:

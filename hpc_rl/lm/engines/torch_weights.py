@@ -18,7 +18,9 @@ Tensors = dict[str, torch.Tensor]
 
 def load_model(model: ServedModel) -> Any:
     logging.disable_progress_bar()
-    network: Any = AutoModelForCausalLM.from_pretrained(model.folder, dtype=model.dtype)
+    network: Any = AutoModelForCausalLM.from_pretrained(
+        model.folder, dtype=model.dtype, trust_remote_code=model.trust_remote_code
+    )
     if (model.device, model.dtype) == ("cpu", "float32"):
         put_weights_first(network)
     return network.to(model.device).eval().requires_grad_(False)

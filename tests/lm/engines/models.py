@@ -29,6 +29,24 @@ def save_llama(template, folder, seed, favourite=None):
     return folder
 
 
+def save_reciter(template, folder, text, certainty):
+    """A Llama whose likeliest token is the one after the last in `text`, round and round."""
+    tokenizer = AutoTokenizer.from_pretrained(template)
+    tokens = tokenizer.encode(text)
+    assert len(set(tokens)) == len(tokens)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(template))
+    model.requires_grad_(False)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight[:] = layer.mlp.down_proj.weight[:] = 0
+    directions = torch.nn.functional.normalize(model.model.embed_tokens.weight[tokens])
+    model.lm_head.weight[:] = 0
+    model.lm_head.weight[[*tokens[1:], tokens[0]]] = certainty * directions
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 @torch.no_grad()
 def reference_distributions(folder, sample, temperature=1.0):
     """Log-probabilities at each response position, from one pass with no cache or padding."""

@@ -6,6 +6,7 @@ import select
 import shlex
 import signal
 import socket
+import string
 import sys
 from contextlib import ExitStack, closing, redirect_stderr, suppress
 from http.client import HTTPConnection
@@ -36,6 +37,7 @@ from tests.lm.engines.models import (
     assert_sampled_from,
     assert_sampled_from_nucleus,
     reference_distributions,
+    save_reciter,
 )
 from tests.lm.tiny_moe import save_tiny_moe
 from tests.lm.waiting import is_gone, until
@@ -47,7 +49,9 @@ pytestmark = pytest.mark.timeout(900)
 PROMPT = [1, 70, 71, 72, 73, 74]
 CONTEXT = 1024
 NUCLEUS = Sampling(temperature=0.7, top_p=0.8, max_new_tokens=80)
-KEPT = Replay(top_p=True)
+KEPT = Replay(kept_sets=True)
+# One token a byte, but for the special one. "F" is CONFIG_EOS.
+RECITAL = f"01<|im_start|>é{string.ascii_letters}{string.punctuation}23456789".replace("F", "")
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +97,22 @@ def engine(request, run, weights):
     engine = request.getfixturevalue(f"{request.param}_engine")
     run(engine.load(weights[0], 0))
     return engine
+
+
+@pytest.fixture(scope="module")
+def reciters(tiny_llama, tmp_path_factory):
+    """Folders by version."""
+    return [
+        save_reciter(tiny_llama, tmp_path_factory.mktemp("reciter"), RECITAL, certainty)
+        for certainty in (0.5, 0.7)
+    ]
+
+
+@pytest.fixture
+def cue(run, engine, reciters):
+    """A sample to which the engine's greedy response is the RECITAL."""
+    run(engine.load(reciters[0], 0))
+    return Sample(tokens=engine.model.tokenizer.encode("89"))
 
 
 async def generate(engine, prompts=(PROMPT,), **sampling):
@@ -141,8 +161,12 @@ def test_logprobs_are_after_temperature_and_before_top_p(run, engine, weights):
             assert row[row > row[token]].sum() < 0.6 + 1e-4
 
 
-def test_temperature_zero_takes_the_likeliest_token(run, engine, weights):
-    [sample] = run(generate(engine, temperature=0, max_new_tokens=8))
+@pytest.mark.parametrize("greedy", [{"temperature": 0}, {"temperature": 0.5, "top_k": 1}])
+def test_a_greedy_token_is_the_likeliest_and_is_reported_at_temperature_one(
+    run, engine, weights, greedy
+):
+    [sample] = run(generate(engine, **greedy, max_new_tokens=8))
+    assert sample.temperatures == [1] * 8
     assert sample.response_tokens == reference_distributions(weights[0], sample).argmax(1).tolist()
     assert_sampled_from(weights, sample)
 
@@ -314,6 +338,107 @@ def test_top_p_replay_records_what_was_kept_across_turns_and_an_update(run, engi
     assert_sampled_from_nucleus(weights, sample, NUCLEUS)
 
 
+def test_top_k_top_p_and_min_p_all_look_at_the_same_probabilities(run, engine, weights):
+    """They run together, so no request's limits reach another."""
+    asked = [
+        {"top_k": 5},
+        {"min_p": 0.3},
+        {"top_k": 20, "top_p": 0.3},
+        {"top_k": 12, "top_p": 0.4, "min_p": 0.2},
+        {"top_k": 2000, "min_p": 0.1},
+    ]
+    samplings = [Sampling(temperature=0.7, max_new_tokens=10, **limits) for limits in asked]
+
+    async def together():
+        return await asyncio.gather(
+            *(engine.generate(Sample(tokens=PROMPT), each, 0, KEPT) for each in samplings)
+        )
+
+    for sampling, sample in zip(samplings, run(together()), strict=True):
+        rows = reference_distributions(weights[0], sample, 0.7).exp()
+        for at, (row, token) in enumerate(zip(rows, sample.response_tokens, strict=True)):
+            expected = [
+                n
+                for n, chance in enumerate(row)
+                if (row > chance).sum() < (sampling.top_k or len(row))
+                and row[row > chance].sum() <= sampling.top_p
+                and chance >= sampling.min_p * row.max()
+            ]
+            kept = sample.kept_ids[sample.kept_offsets[at] : sample.kept_offsets[at + 1]]
+            assert sorted(kept.tolist()) == expected
+            assert abs(sample.logprobs[at] - (row[token] / row[kept].sum()).log()) < 2e-4
+
+
+def test_limits_hold_without_replay_too(run, engine, weights):
+    [few] = run(generate(engine, top_k=2, max_new_tokens=10))
+    [likely] = run(generate(engine, min_p=0.7, max_new_tokens=10))
+    for row, token in zip(
+        reference_distributions(weights[0], few), few.response_tokens, strict=True
+    ):
+        assert token in row.topk(2).indices
+    best = reference_distributions(weights[0], likely).max(1).values
+    assert (best.new_tensor(likely.logprobs) - best).exp().min() > 0.7 - 1e-3
+    assert_sampled_from(weights, few)
+
+
+async def read_stream(engine, sample, sampling):
+    text = "".join([piece async for piece in engine.stream(sample, sampling)])
+    assert text == sample.response
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    ("stop", "response", "length"),
+    [
+        (["0"], "0", 1),
+        (["xyz", "ijk", "k"], "01éabcdefghijk", 16),
+        (["<|im_start|>"], "01<|im_start|>", 3),
+        # It spans a special token that the text doesn't show, and a character of two tokens.
+        (["1é"], "01é", 5),
+        # Its beginning is in the prompt.
+        (["90", "b"], "01éab", 7),
+        # It ends with the last token that the budget allows.
+        (["no"], "01éabcdefghijklmno", 20),
+    ],
+)
+def test_generation_ends_with_the_token_that_completes_a_stop_string(
+    run, engine, reciters, cue, streams, stop, response, length
+):
+    sampling = Sampling(temperature=0, stop=stop, max_new_tokens=20)
+    run(read_stream(engine, cue, sampling) if streams else engine.generate(cue, sampling))
+    assert (cue.response, cue.status, cue.loss_mask) == (response, "completed", [1] * length)
+    assert_sampled_from(reciters, cue)
+
+
+def test_only_its_own_text_stops_a_call_and_earlier_stop_strings_stay(run, engine, cue):
+    greedy = Sampling(temperature=0, max_new_tokens=4)
+    run(engine.generate(cue, replace(greedy, stop=["<|im_start|>"])))
+    run(engine.generate(cue, replace(greedy, stop=["01", ">é"])))
+    assert (cue.response, cue.status) == ("01<|im_start|>éab", "truncated")
+
+
+def test_an_end_of_sequence_token_stays_hidden_even_as_a_stop_string(run, engine, weights):
+    run(engine.load(weights[TOKENIZER_EOS], TOKENIZER_EOS))
+    [sample] = run(generate(engine, stop=["<|im_end|>"]))
+    assert (sample.response_length, sample.response, sample.status) == (1, "", "completed")
+
+
+def test_a_stop_string_may_span_an_update_and_frees_the_request(run, engine, reciters, cue):
+    async def interrupted():
+        sampling = Sampling(temperature=0, stop=[RECITAL], max_new_tokens=1000)
+        generating = asyncio.create_task(engine.generate(cue, sampling))
+        await until(lambda: holds_more_than(engine, len(cue.tokens) + 1))
+        await engine.pause()
+        await engine.load(reciters[1], 1)
+        await engine.resume()
+        await generating
+        await until(lambda: is_idle(engine))
+
+    run(interrupted())
+    assert (cue.response, cue.status, set(cue.versions)) == (RECITAL, "completed", {0, 1})
+    assert_sampled_from(reciters, cue)
+
+
 def test_a_greedy_token_is_its_own_kept_set(run, engine):
     greedy = Sampling(temperature=0, max_new_tokens=3)
     sample = run(engine.generate(Sample(tokens=PROMPT), greedy, 0, KEPT))
@@ -398,6 +523,23 @@ class TestSGLangServer:
         run(sglang_engine.load(weights[0], 0))
         first = psutil.Process(sglang_engine.server._process.pid)
         return [first, *first.children(recursive=True)]
+
+    def test_a_stop_string_that_is_read_during_an_update_ends_the_generation(
+        self, run, sglang_engine, reciters
+    ):
+        engine, sampling = sglang_engine, Sampling(temperature=0, stop=["ab"], max_new_tokens=900)
+
+        async def read_late(sample):
+            await engine.load(reciters[0], 0)
+            async for piece in engine.stream(sample, sampling):
+                if piece == "0":
+                    await until(lambda: holds_more_than(engine, 15))
+                    await engine.pause()
+                    await engine.load(reciters[1], 1)
+            await engine.resume()
+
+        run(read_late(sample := Sample(tokens=engine.model.tokenizer.encode("9"))))
+        assert (sample.response, sample.status, sample.versions) == ("01éab", "completed", [0] * 7)
 
     def test_it_took_other_ports_when_a_stranger_was_first(self, sglang_engine, sglang_host):
         assert sglang_host.starts.read_text() == "..."

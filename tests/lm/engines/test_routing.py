@@ -1,6 +1,7 @@
 """Routing replay on every engine. One SGLang server serves the whole module."""
 
 import asyncio
+import string
 
 import pytest
 import torch
@@ -85,6 +86,14 @@ def test_after_an_update_the_experts_are_those_of_the_new_weights(run, engine, e
     assert set(sample.versions) == {0, 1}
     assert_sampled_from(experts, sample)
     assert_routed_by(experts[1], sample)
+
+
+def test_experts_end_where_a_stop_string_ends_the_generation(run, engine, experts):
+    run(engine.load(experts[0], 0))
+    sampling = Sampling(stop=list(string.ascii_letters), max_new_tokens=500)
+    sample = run(engine.generate(Sample(tokens=PROMPT), sampling, 0, ROUTING))
+    assert sample.status == "completed" and sample.response[-1] in string.ascii_letters
+    assert_routed_by(experts[0], sample)
 
 
 def test_experts_can_be_recorded_afterwards(run, engine, experts):

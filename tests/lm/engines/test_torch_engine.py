@@ -122,12 +122,22 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours(run, start, weig
 
 
 @pytest.mark.parametrize(
-    ("top_p", "expected"), [(1, {0: 100, 1: 500, 3: 400}), (0.8, {1: 556, 3: 444})]
+    ("limits", "expected"),
+    [
+        ({}, {0: 100, 1: 500, 3: 400}),
+        ({"top_p": 0.8}, {1: 556, 3: 444}),
+        ({"top_k": 2}, {1: 556, 3: 444}),
+        ({"top_k": 99}, {0: 100, 1: 500, 3: 400}),
+        ({"min_p": 0.25}, {1: 556, 3: 444}),
+        ({"min_p": 1}, {1: 1000}),
+        # Normalised after top-k, the likeliest token alone would pass top-p.
+        ({"top_k": 2, "top_p": 0.52}, {1: 556, 3: 444}),
+    ],
 )
-def test_tokens_are_drawn_in_proportion(top_p, expected):
+def test_tokens_are_drawn_in_proportion(limits, expected):
     logits = torch.tensor([[0.1, 0.5, 0, 0.4]] * 1000).log()
     evenly = [(at + 0.5) / 1000 for at in range(1000)]
-    tokens = draw(logits, [Generation([], Sampling(top_p=top_p))] * 1000, evenly, version=0)
+    tokens = draw(logits, [Generation([], Sampling(**limits))] * 1000, evenly, version=0)
     assert Counter(token.id for token in tokens) == expected
 
 
@@ -135,7 +145,7 @@ def test_a_kept_set_is_bounded_and_only_rows_that_replay_have_one():
     logits = -torch.arange(5000).expand(3, -1) * 1e-9
     nucleus, greedy = Sampling(top_p=0.9), Sampling(temperature=0)
     asked = [(nucleus, True), (nucleus, False), (greedy, True)]
-    generations = [Generation([], sampling, replay=Replay(top_p=on)) for sampling, on in asked]
+    generations = [Generation([], sampling, replay=Replay(kept_sets=on)) for sampling, on in asked]
     bounded, plain, certain = draw(logits, generations, [0.999] * 3, version=0)
     assert bounded.kept.tolist() == list(range(2048))
     assert (bounded.id, bounded.logprob) == (2045, pytest.approx(-math.log(2048)))
