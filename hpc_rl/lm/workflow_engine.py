@@ -37,6 +37,8 @@ class WorkflowEngine:
         self.group_size = recipe.group_size
         self.replay = self._replay_for(self.sampling)
         self.tokens_left = self.settings.max_rollout_tokens or math.inf
+        # Numbers the rollout's tool calls, over all its conversations.
+        self.call_numbers = itertools.count()
         self._shop = shop
         self._needs_reward = recipe.needs_reward
         self._first = copy.deepcopy(first)
