@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from hpc_rl.lm import family
 from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, write_rows
 from hpc_rl.lm.sample import decode_group
+from hpc_rl.lm.served import _with_server_options
 from hpc_rl.rollout.actor import ContractError, Rejected, Task
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Data, Eval, Job
@@ -227,3 +228,21 @@ def test_cancelling_a_task_kills_its_reward(run, start, tmp_path):
 def test_code_that_does_not_load_ends_the_run(start, key):
     with pytest.raises(ContractError, match='defines no "absent"'):
         start(**{key: f"{USER_CODE}:absent"})
+
+
+@pytest.mark.parametrize(
+    ("training", "evaluation", "sampler"),
+    [
+        (Sampling(top_p=0.9, top_k=20), None, None),
+        (Sampling(top_p=0.9, min_p=0.1), None, "pytorch"),
+        # Evaluation's requests share batches with training's.
+        (Sampling(top_p=0.9), Sampling(min_p=0.1), "pytorch"),
+    ],
+)
+def test_sglang_gets_the_sampler_in_which_min_p_leaves_top_p_alone(
+    inputs, training, evaluation, sampler
+):
+    rollout = Rollout(backend="sglang", sampling=training)
+    job = Job(name="test", run_dir="unused", rollout=rollout, eval=Eval(sampling=evaluation))
+    options = _with_server_options(job, inputs).rollout.server_options
+    assert options.get("sampling-backend") == sampler
