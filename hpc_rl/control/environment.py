@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import gymnasium
 
@@ -117,7 +117,8 @@ class _TurnBased(Environment):
 
 
 def make_environment(settings: Env) -> Environment:
-    made = (_from_factory if _IMPORT_STRING.fullmatch(settings.id) else _from_registry)(settings)
+    name = _registered_name(settings.id)
+    made = _from_factory(settings) if name is None else _from_registry(name, settings)
     if isinstance(made, gymnasium.Env):
         return _Single(made, [_ONLY_AGENT])
     from pettingzoo import AECEnv, ParallelEnv
@@ -128,6 +129,18 @@ def make_environment(settings: Env) -> Environment:
         raise BadInput(f"env.id {settings.id} has no possible_agents. List all its agents there.")
     kind = _Parallel if isinstance(made, ParallelEnv) else _TurnBased
     return kind(made, list(made.possible_agents))
+
+
+def _registered_name(env_id: str) -> str | None:
+    """None for a factory. In `module:Name-v0`, the module is imported, and registers the name."""
+    source, _, name = env_id.rpartition(":")
+    is_import_string = _IMPORT_STRING.fullmatch(env_id)
+    if not source:
+        return None if is_import_string else name
+    defined = cast(dict[str, object], imports.load(f"{source}:__dict__"))
+    # Gymnasium takes an id without its version for the newest.
+    is_registered = any(spec.name == name for spec in gymnasium.registry.values())
+    return None if is_import_string and (name in defined or not is_registered) else name
 
 
 def _from_factory(settings: Env) -> object:
@@ -145,17 +158,17 @@ def _no_factory(settings: Env, found: object) -> BadInput:
     )
 
 
-def _from_registry(settings: Env) -> object:
+def _from_registry(name: str, settings: Env) -> object:
     with suppress(gymnasium.error.UnregisteredEnv):
-        return gymnasium.make(settings.id, **settings.kwargs)
+        return gymnasium.make(name, **settings.kwargs)
     import pettingzoo
 
-    if settings.id in pettingzoo.parallel_registry:
-        return pettingzoo.make("parallel", settings.id, **settings.kwargs)
-    if settings.id in pettingzoo.aec_registry:
-        return pettingzoo.make("aec", settings.id, **settings.kwargs)
+    if name in pettingzoo.parallel_registry:
+        return pettingzoo.make("parallel", name, **settings.kwargs)
+    if name in pettingzoo.aec_registry:
+        return pettingzoo.make("aec", name, **settings.kwargs)
     raise BadInput(
         f'env.id "{settings.id}" is not an environment of Gymnasium or PettingZoo.'
-        + did_you_mean(settings.id, [*gymnasium.registry, *pettingzoo.aec_registry])
+        + did_you_mean(name, [*gymnasium.registry, *pettingzoo.aec_registry])
         + " One of your own is named by its factory, as in envs.py:make."
     )

@@ -8,7 +8,16 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 from msgspec.structs import replace
 
-from hpc_rl.control.spaces import Amounts, Choices, Image, Numbers, OneHot, Spaces
+from hpc_rl.control.spaces import (
+    NARROW_RANGE,
+    NO_BOUND,
+    Amounts,
+    Choices,
+    Image,
+    Numbers,
+    OneHot,
+    Spaces,
+)
 from hpc_rl.errors import BadInput
 
 # The least height and width at which an array that does not hold bytes is taken for an image.
@@ -85,15 +94,39 @@ def _actions(space: Space[Any]) -> Choices | Amounts:
         case MultiBinary():
             return Choices(shape, dtype.name, [2] * math.prod(shape), [0] * math.prod(shape))
         case Box() if dtype.kind == "f":
-            # JSON has no infinity.
-            most = float(np.finfo(np.float32).max)
-            low, high = (each.astype(float).clip(-most, most) for each in (space.low, space.high))
-            return Amounts(shape, dtype.name, low.ravel().tolist(), high.ravel().tolist())
+            return _amounts(space)
     raise BadInput(
         f"The environment acts in {space}, but only Discrete, MultiDiscrete, MultiBinary and a Box "
         "of floats can be trained. Name a factory that wraps it in "
         "gymnasium.wrappers.TransformAction."
     )
+
+
+def _amounts(space: Box) -> Amounts:
+    dtype = np.dtype(space.dtype)
+    bounds = np.array([space.low.ravel(), space.high.ravel()], float)
+    # People write a float type's limit for infinity, and float32's also in a Box of float64.
+    is_open = np.isin(abs(bounds), [math.inf, NO_BOUND, float(np.finfo(dtype.name).max)])
+    pairs = np.where(is_open, np.copysign(math.inf, bounds), bounds).T.tolist()
+    scales = [_scale(*pair) for pair in pairs]
+    most = NO_BOUND if (abs(bounds[~is_open]) < NO_BOUND).all() else float(np.finfo(float).max)
+    low, high = bounds.clip(-most, most).tolist()
+    # Scales that follow from the bounds are not stored.
+    implied = [
+        _scale(*pair) if pair[1] - pair[0] < NARROW_RANGE else (0, 1)
+        for pair in zip(low, high, strict=True)
+    ]
+    return Amounts(list(space.shape), dtype.name, low, high, None if scales == implied else scales)
+
+
+def _scale(low: float, high: float) -> tuple[float, float]:
+    """The value that a network's 0 stands for, and how much its 1 adds."""
+    match [bound for bound in (low, high) if math.isfinite(bound)]:
+        case [_, _]:
+            return low / 2 + high / 2, high / 2 - low / 2
+        case [bound]:
+            return min(max(0.0, low), high), max(1.0, abs(bound))
+    return 0.0, 1.0
 
 
 def _sizes_and_starts(space: "Discrete[Any] | MultiDiscrete") -> tuple[list[int], list[int]]:

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 # A float32 vector, which may be empty, and then each image with its channels first.
 Observation = Sequence[Array]
 
-# An action whose bounds are further apart counts as unbounded, and is not scaled to them.
-_WIDEST_RANGE = 1e6
+NARROW_RANGE = 1e6
+# It stands for no bound, since JSON has no infinity.
+NO_BOUND = float(np.finfo(np.float32).max)
 
 
 class _Part(Struct, frozen=True, tag_field="kind"):
@@ -94,11 +96,14 @@ class Choices(_Actions, frozen=True, tag="choices"):
         return self._each(chosen) if self.shape else list(chosen[:, 0].tolist())
 
 
-class Amounts(_Actions, frozen=True, tag="amounts"):
+class Amounts(_Actions, frozen=True, tag="amounts", omit_defaults=True):
     """Continuous actions. A network gives their means, where -1 and 1 stand for the bounds."""
 
     low: list[float]
     high: list[float]
+    # For each action, the value that 0 stands for and how much 1 adds. Without this, an action
+    # whose bounds are less than `NARROW_RANGE` apart is scaled to them, and any other is as given.
+    scales: list[tuple[float, float]] | None = None
 
     @property
     def outputs(self) -> int:
@@ -106,9 +111,12 @@ class Amounts(_Actions, frozen=True, tag="amounts"):
 
     def decode(self, actions: Array) -> list[Any]:
         low, high = np.array(self.low), np.array(self.high)
-        scaled = np.where(
-            high - low < _WIDEST_RANGE, low + (actions + 1) / 2 * (high - low), actions
-        )
+        if self.scales:
+            centres, units = np.array(self.scales).T
+            scaled = centres + actions * units
+        else:
+            spread = low + (actions + 1) / 2 * (high - low)
+            scaled = np.where(high - low < NARROW_RANGE, spread, actions)
         return self._each(scaled.clip(low, high))
 
 
@@ -127,6 +135,13 @@ class Spaces(Struct, frozen=True):
         if isinstance(self.actions, Choices) and self.actions.mask_at is not None:
             return slice(self.actions.mask_at, self.actions.mask_at + self.actions.outputs)
         return None
+
+    def unscaled(self) -> "Spaces":
+        """All that two modules for one environment have in common: each keeps its own scales."""
+        if isinstance(actions := self.actions, Choices):
+            return self
+        low, high = np.clip([actions.low, actions.high], -NO_BOUND, NO_BOUND).tolist()
+        return replace(self, actions=replace(actions, low=low, high=high, scales=None))
 
     def encode(self, observation: Any) -> Observation:
         """A copy, since environments may write their next observation over it."""

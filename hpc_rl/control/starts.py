@@ -48,7 +48,7 @@ def fitting(source: Source, name: str, spaces: Spaces) -> Description:
     """The saved description, if it is of a module for these spaces."""
     with blaming(source):
         saved = read_description(source.folder)
-        if saved.spaces != spaces:
+        if saved.spaces.unscaled() != spaces.unscaled():
             alike = ", with other keys, bounds or types" * (str(saved.spaces) == str(spaces))
             raise BadInput(
                 f"{source.folder} has {saved.spaces}, but the agents of {name} have {spaces}"
@@ -65,7 +65,10 @@ def write_start(job: Job, name: str, spaces: Spaces, source: Source | None, fold
 
     description = Description(spaces=spaces, shape=job.modules[name].shape)
     if source:
-        _require_same_shape(fitting(source, name, spaces), description, name, source)
+        saved = fitting(source, name, spaces)
+        _require_same_shape(saved, description, name, source)
+        # Its outputs mean what they meant when it was saved.
+        description = Description(spaces=saved.spaces, shape=description.shape)
     problem = f"The network of the module {name} failed. See its class in docs/control.md."
     with torch.random.fork_rng(devices=[]), as_bad_input(problem):
         torch.default_generator.manual_seed(zlib.crc32(name.encode(), job.seed))

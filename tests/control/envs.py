@@ -55,6 +55,16 @@ class Steering(Counter):
         return 10 + self.count
 
 
+class Thruster(Counter):
+    """It pays what the action is."""
+
+    action_space = Box(0, 2e6, (1,))
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(action[0]), *rest
+
+
 class Nested(Counter):
     observation_space = Dict(
         {

@@ -109,7 +109,7 @@ def test_stacked_frames_are_channels_and_a_tuple_masks_each_choice(tmp_path):
 def test_continuous_actions_span_their_bounds_where_they_have_any():
     space = Box(np.float32([0, -np.inf, 2]), np.float32([100, np.inf, np.inf]))
     actions = ActorCritic.build(space, space).description.spaces.actions
-    taken = actions.decode(np.array([[-1, -7, 0], [0.5, 7, 3], [4, 0, 0]]))
+    taken = actions.decode(np.array([[-1, -7, 0], [0.5, 7, 0.5], [4, 0, -1]]))
     assert np.array(taken).tolist() == [[0, -7, 2], [75, 7, 3], [100, 0, 2]]
 
 

@@ -171,3 +171,37 @@ def test_eval_counts_failed_rollouts_however_many_fail_in_a_row(llama):
 )
 def test_a_wrong_set_or_k_is_refused(trial, override, words):
     assert words in trial.cli("check", "job.yaml", override, status=2).stderr
+
+
+STALLING = """
+import itertools, time, gymnasium
+
+made = itertools.count()
+
+class Costly(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        # The replica's first environment is for training, and the next three are evaluated.
+        time.sleep(5 if self.number == 3 else 0)
+        return 0, -10.0 * self.number, True, False, {}
+
+    def __init__(self):
+        self.number = next(made)
+"""
+
+
+def test_an_episode_that_times_out_counts_as_the_worst_one(cartpole):
+    trial = cartpole(
+        env={"id": "stalling.py:Costly", "copies": 1},
+        rollout={"timeout": 3, "retries": 0},
+        trainer={"steps": 1},
+        eval={"episodes": 3},
+    )
+    (trial.folder / "stalling.py").write_text(STALLING)
+    trial.cli("run", "job.yaml")
+    expected = {"step": 0, "reward": -50 / 3, "count": 3, "failed": 1, "failed_reward": -20}
+    assert trial.lines("eval")[0] == pytest.approx(expected)
