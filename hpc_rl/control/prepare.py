@@ -17,6 +17,7 @@ from hpc_rl.control.runner import Runner
 from hpc_rl.control.starts import source_of, write_start
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.spec.control import Shape
 from hpc_rl.spec.job import Job
 
 
@@ -30,6 +31,11 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     cast.save(folder)
     for name, spaces in cast.spaces.items():
         module, source = job.modules[name], source_of(job, name)
+        if module.conv != Shape().conv and not spaces.images:
+            raise BadInput(
+                f"modules.{name}.conv does nothing, since its agents see no image: they have "
+                f"{spaces}. Remove it. docs/control.md says what counts as an image."
+            )
         # No checkpoint holds what is not trained. The rest is left to the trainer, which has torch.
         if source or module.frozen or module.network:
             write_start(job, name, spaces, source, folder / name)

@@ -18,6 +18,7 @@ from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.changes import differences
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.unused_keys import unused_keys
 
 _TRAINER: tuple[Role, ...] = ("trainer",)
 _REPLICAS: tuple[Role, ...] = ("rollout",)
@@ -88,10 +89,12 @@ def outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
     """Raises BadInput for a change that a run can't take."""
     outdated: set[Role] = set()
     fixed = []
+    # A job file that is refused for such a key must go on with its run once the key is removed.
+    unused = unused_keys(old) if takes_turns(old) == takes_turns(new) else {}
     for key in differences(old, new):
         found = [roles for name, roles in _CHANGEABLE.items() if f"{key}.".startswith(f"{name}.")]
         outdated.update(*found[:1])
-        if not found:
+        if not found and key not in unused:
             fixed.append(key)
     if takes_turns(new) and not takes_turns(old):
         # The groups that are under way may be older than taking turns allows.

@@ -57,7 +57,6 @@ def check_algorithm(job: Job, layer: Layer) -> None:
     _check_name("trainer.loss", trainer.loss, LOSSES, layer)
     _check_schedule(trainer, layer)
     if job.family == "lm":
-        _check_critic(trainer, layer)
         _check_minibatches(trainer, job.rollout.group_size, layer)
 
 
@@ -72,25 +71,19 @@ def _check_name(key: str, name: str, built_in: tuple[str, ...], layer: Layer) ->
 
 def _check_schedule(trainer: Trainer, layer: Layer) -> None:
     if trainer.lr_schedule == "constant":
-        _refuse_changed(trainer, ["decay_until", "lr_floor"], "trainer.lr_schedule", layer)
-    elif not trainer.decay_until and trainer.epochs:
+        return
+    if not trainer.decay_until and trainer.epochs:
         raise layer.error(
             "trainer.lr_schedule",
             f"trainer.lr_schedule {trainer.lr_schedule} counts in steps, and the run in epochs. "
             "Set trainer.decay_until to the step at which the decay ends.",
         )
-    elif trainer.decay_until and trainer.decay_until <= trainer.warmup_steps:
+    if trainer.decay_until and trainer.decay_until <= trainer.warmup_steps:
         raise layer.error(
             "trainer.warmup_steps",
             f"trainer.warmup_steps leaves no room for a decay that ends at step "
             f"{trainer.decay_until}. Lower it, or raise trainer.decay_until.",
         )
-
-
-def _check_critic(trainer: Trainer, layer: Layer) -> None:
-    if trainer.advantage != "gae":
-        keys = ["gamma", "gae_lambda", "value_weight", "critic_lr"]
-        _refuse_changed(trainer, keys, "a critic, as with trainer.algorithm ppo", layer)
 
 
 def _check_minibatches(trainer: Trainer, group_size: int, layer: Layer) -> None:
@@ -100,10 +93,3 @@ def _check_minibatches(trainer: Trainer, group_size: int, layer: Layer) -> None:
             f"trainer.minibatches is {trainer.minibatches}, but a batch has {rollouts} rollouts "
             "to divide among them. Lower it, or raise trainer.batch_size.",
         )
-
-
-def _refuse_changed(trainer: Trainer, names: list[str], needed: str, layer: Layer) -> None:
-    for name in names:
-        if getattr(trainer, name) != getattr(Trainer(), name):
-            key = f"trainer.{name}"
-            raise layer.error(key, f"{key} does nothing without {needed}. Add that, or remove it.")

@@ -13,6 +13,7 @@ from hpc_rl.spec.job import Job
 from hpc_rl.spec.layers import Layer
 from hpc_rl.spec.load import with_eval_sampling
 from hpc_rl.spec.section import dotted
+from hpc_rl.spec.unused_keys import unused_keys
 
 _ABSENT = object()
 
@@ -32,12 +33,16 @@ def override(job: Job, overrides: Sequence[str]) -> Job:
             "trainer.algorithm set the job's other keys when it was loaded, and can't change now. "
             "For another algorithm, start a new run from the job file.",
         )
+    if changes.get("run_dir") not in (None, job.run_dir):
+        raise changes.error(
+            "run_dir", "run_dir can't change a run's folder. Move the folder, and resume it there."
+        )
     return checked_job(with_fixed_decay(with_eval_sampling(Layer(_values(job)) | changes)))
 
 
 def dump_job(job: Job) -> str:
-    """A job file with every default spelt out, which loads as an equal job from any folder."""
-    values = Layer(_values(job)).without(FOREIGN_KEYS[job.family]).values
+    """A job file that loads as the same job from any folder. Only unused keys are left out."""
+    values = Layer(_values(job)).without([*FOREIGN_KEYS[job.family], *unused_keys(job)]).values
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 

@@ -17,6 +17,8 @@ from hpc_rl.spec.rollout_checks import check_rollout, check_servers
 from hpc_rl.spec.sbatch import long_name
 from hpc_rl.spec.section import values_of_kind
 from hpc_rl.spec.suggest import did_you_mean
+from hpc_rl.spec.unused_checks import refuse_unused
+from hpc_rl.spec.unused_keys import unused_keys, unused_replica_keys
 from hpc_rl.spec.weights_checks import check_weights
 
 _LANGUAGE_KEYS = [
@@ -51,6 +53,7 @@ def checked_job(layer: Layer) -> Job:
     if job.family == "lm":
         check_rollout(job, layer)
     _check_paths(job, layer)
+    refuse_unused(job, layer, unused_keys)
     return job
 
 
@@ -62,6 +65,7 @@ def checked_untrained_job(layer: Layer) -> Job:
     _check_anywhere(job, layer)
     check_servers(job, layer)
     _check_paths(job, layer)
+    refuse_unused(job, layer, unused_replica_keys)
     return job
 
 

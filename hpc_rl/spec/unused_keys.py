@@ -1,0 +1,187 @@
+"""The keys that would do nothing in a job, given its other keys."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.deepspeed_keys import unused_deepspeed_keys
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.layers import Layer
+from hpc_rl.spec.trainer import LOSSES, Trainer
+
+# A dotted key, and the rest of the sentence that begins with it, which ends with the fix.
+Unused = Iterator[tuple[str, str]]
+
+# They tell us about a server that already runs. All its other options were given when it started.
+_DESCRIBE_A_SERVER = ("context-length", "dtype", "load-format")
+# Writing out a default is harmless, but for these, where it would promise what does not happen.
+_MISLEADING_DEFAULTS = (
+    *("trainer.scale_advantages", "trainer.skip_flat_groups"),
+    *("rollout.max_sequences", "rollout.max_staleness"),
+)
+
+
+def unused_keys(job: Job) -> dict[str, str]:
+    """Whoever set them. A value that says what happens anyway is not among them."""
+    found = [*_of_optimizer(job.trainer), *_of_evaluation(job), *_of_placement(job)]
+    if job.family == "control":
+        found += _of_control(job)
+    else:
+        found += [*_of_advantages(job.trainer), *unused_deepspeed_keys(job.trainer)]
+        found += _of_publishing(job)
+    return _without_defaults(job, found) | unused_replica_keys(job)
+
+
+def unused_replica_keys(job: Job) -> dict[str, str]:
+    """Those that would do nothing even where there is no trainer."""
+    return _without_defaults(job, [*_of_engine(job), *_of_cluster(job)])
+
+
+def _without_defaults(job: Job, found: list[tuple[str, str]]) -> dict[str, str]:
+    values, defaults = (
+        Layer(msgspec.to_builtins(each)) for each in (job, Job(name="", run_dir=""))
+    )
+    return {
+        key: reason
+        for key, reason in found
+        if key in _MISLEADING_DEFAULTS or values.get(key) != defaults.get(key)
+    }
+
+
+def _without(needed: str) -> str:
+    return f"does nothing without {needed}. Add that, or remove it."
+
+
+def _of_optimizer(trainer: Trainer) -> Unused:
+    if trainer.lr_schedule == "constant":
+        for name in ("decay_until", "lr_floor"):
+            yield f"trainer.{name}", _without("trainer.lr_schedule")
+    if trainer.passes * trainer.minibatches == 1 and trainer.loss in LOSSES:
+        reason = (
+            "does nothing with one update a step, in which the policy ratio is always 1. "
+            "Raise trainer.minibatches or trainer.passes, or remove it."
+        )
+        yield from ((f"trainer.{name}", reason) for name in ("clip", "clip_high"))
+
+
+def _of_advantages(trainer: Trainer) -> Unused:
+    if trainer.advantage != "gae":
+        for name in ("gamma", "gae_lambda", "value_weight", "critic_lr"):
+            yield f"trainer.{name}", _without("a critic, as with trainer.algorithm ppo")
+    if trainer.scale_advantages and trainer.advantage not in ("group", "gae"):
+        reason = (
+            f"does nothing with trainer.advantage {trainer.advantage}, whose advantages are used "
+            "as they are. Remove it, or use trainer.advantage: group."
+        )
+        yield "trainer.scale_advantages", reason
+    if trainer.skip_flat_groups and not trainer.skips_flat_groups:
+        reason = (
+            "does nothing with a critic, kl_weight, entropy_weight or a loss of your own, under "
+            "which a flat group may have a gradient. Remove it."
+        )
+        yield "trainer.skip_flat_groups", reason
+
+
+def _of_evaluation(job: Job) -> Unused:
+    settings = job.eval
+    if job.data and not job.data.eval:
+        yield "checkpoint.keep_best", _without("data.eval, on which the steps are compared")
+    elif settings.every == 0:
+        yield "checkpoint.keep_best", "does nothing while eval.every is 0. Remove one of them."
+    if not settings.pass_at:
+        yield "eval.pass_reward", _without("eval.pass_at, as in [1]")
+    own = settings.sampling
+    if own and own.temperature == 0 and own.top_p not in (1, job.rollout.sampling.top_p):
+        yield "eval.sampling.top_p", "does nothing at temperature 0, which is greedy. Remove it."
+
+
+def _of_publishing(job: Job) -> Unused:
+    if job.trainer.lora:
+        reason = "does nothing with trainer.lora, whose adapter goes through the disk. Remove it."
+        yield "weights.via", reason
+    if job.weights.via != "broadcast":
+        yield "weights.timeout", _without("weights.via: broadcast")
+
+
+def _of_control(job: Job) -> Unused:
+    yield "cluster.gpu_memory", "is only for the estimates of a language job. Remove it."
+    start, own = job.warm_start, {name for name, each in job.modules.items() if each.load_from}
+    if start and own.issuperset(start.modules or job.modules):
+        yield "warm_start", "does nothing, since each of its modules has a load_from. Remove one."
+
+
+def _of_placement(job: Job) -> Unused:
+    cluster = job.cluster
+    if cluster.layout != "colocated":
+        return
+    colocated = "does nothing with cluster.layout colocated"
+    inside = f"{colocated}, where the replicas run inside the trainer's job"
+    if job.family == "lm" and job.rollout.max_staleness:
+        reason = f"{colocated}, where the trainer and the engines take turns. Remove it."
+        yield "rollout.max_staleness", reason
+    # `hpc-rl submit` gives its flags to both roles.
+    if job.rollout.sbatch.items() - job.trainer.sbatch.items():
+        yield "rollout.sbatch", f"{inside}. Move its options to trainer.sbatch."
+    yield "cluster.replicas_per_node", f"{inside}. Remove it."
+    yield "cluster.container.rollout_image", f"{inside}. Use one image for both."
+
+
+def _of_engine(job: Job) -> Unused:
+    rollout = job.rollout
+    if rollout.restarts == 0 and rollout.restart_delay:
+        yield "rollout.restart_delay", "does nothing while rollout.restarts is 0. Remove it."
+    starting = ["rollout.python", "cluster.ports"]
+    if parse_backend(rollout.backend).engine != "sglang":
+        for key in [*starting, "rollout.server_args"]:
+            yield key, "is only for SGLang's servers. Set rollout.backend: sglang, or remove it."
+        return
+    reason = (
+        "is only for the torch engine. Remove it. SGLang's limit is "
+        "rollout.server_args.max-running-requests."
+    )
+    yield "rollout.max_sequences", reason
+    if rollout.servers:
+        for name in rollout.server_args:
+            if name.lstrip("-").replace("_", "-") not in _DESCRIBE_A_SERVER:
+                starting.append(f"rollout.server_args.{name}")
+        for key in starting:
+            yield key, "does nothing with rollout.servers, which already run. Remove it."
+
+
+def _of_cluster(job: Job) -> Unused:
+    cluster = job.cluster
+    if cluster.runs and Path(job.run_dir).parent != Path(cluster.runs):
+        yield "cluster.runs", "does nothing in a job that has its own run_dir. Remove it."
+    if cluster.spares and cluster.jobs_may_submit and not cluster.container:
+        yield "cluster.spares", _without("cluster.jobs_may_submit: false")
+    if cluster.executor == "local":
+        yield "cluster.container", "does nothing with cluster.executor local. Remove one of them."
+    spans_nodes = job.rollout.sbatch.get("nodes") not in (None, False, "1")
+    if spans_nodes:
+        reason = "does nothing where a replica has several rollout.sbatch.nodes. Remove it."
+        yield "cluster.replicas_per_node", reason
+    if job.rollout.servers or (spans_nodes and cluster.executor != "local"):
+        reason = (
+            "does nothing with rollout.servers or a replica across nodes, which read the weights "
+            "from the run directory. Remove it."
+        )
+        yield "weights.scratch", reason
+    if not _asks_for_gpus_by_count(job):
+        reason = (
+            "does nothing unless GPUs are asked for with gpus-per-node, gpus or gpus-per-task. "
+            "Use one of those sbatch options, or remove it."
+        )
+        yield "cluster.gpu_type", reason
+        if cluster.gpu_option != "gres":
+            yield "cluster.gpu_option", reason
+
+
+def _asks_for_gpus_by_count(job: Job) -> bool:
+    """A language job's replicas do so by themselves, unless their options have a gres for it."""
+    sections = (job.cluster.sbatch, job.rollout.sbatch, job.trainer.sbatch)
+    if any(each.keys() & {"gpus-per-node", "gpus", "gpus-per-task"} for each in sections):
+        return True
+    gres = (job.cluster.sbatch | job.rollout.sbatch).get("gres")
+    return job.family == "lm" and job.cluster.layout != "colocated" and "gpu" not in str(gres)
