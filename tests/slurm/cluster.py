@@ -5,7 +5,8 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from contextlib import contextmanager
+import time
+from itertools import count
 from pathlib import Path
 
 from hpc_rl.rundir.layout import RunDir
@@ -13,6 +14,7 @@ from tests.conftest import CHECKOUT
 from tests.runs.trial import Trial, merged
 
 TESTBED = CHECKOUT / "tests/testbed/slurm-cluster"
+HOSTS = ("login", "n1", "n2", "n3", "n4")
 
 
 class SlurmTrial(Trial):
@@ -29,11 +31,19 @@ class SlurmTrial(Trial):
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, *options):
+        # Not under pytest's folder, whose path is too long for a Unix socket.
+        self.folder = Path(tempfile.mkdtemp(prefix="slurm-"))
+        self.folder.chmod(0o755)
         self.trials = []
+        self._names = (f"trial-{number}" for number in count())
+        self.control("up", "--stale-fs", "--fast", *options)
+        self._has_crashed = False
+        self._as_started = self._setup()
 
     def control(self, verb, *arguments):
+        if verb == "crash":
+            self._has_crashed = True
         command = [TESTBED, verb, self.folder, *map(str, arguments)]
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -41,7 +51,7 @@ class Cluster:
         return self.control("exec", "login", *command).strip()
 
     def trial(self, job, **changes):
-        name = f"trial-{len(self.trials)}"
+        name = next(self._names)
         trial = SlurmTrial(
             self.folder / "backing" / name,
             merged(merged(job, changes), {"name": name, "cluster": {"executor": "slurm"}}),
@@ -63,7 +73,7 @@ class Cluster:
         parts = {"python": sys.base_prefix, "packages": sysconfig.get_path("purelib")}
         for name, source in (parts | {"checkout": CHECKOUT}).items():
             (self.folder / name).mkdir()
-            for host in ("login", "n1", "n2", "n3", "n4"):
+            for host in HOSTS:
                 self.control("exec", host, "mount", "-Br", source, self.folder / name)
         return [
             f"LD_LIBRARY_PATH={self.folder}/python/lib",
@@ -89,24 +99,47 @@ class Cluster:
         trial.until(lambda: not self.queue(trial))
         return trial.assert_completed(steps)
 
-
-@contextmanager
-def cluster_with(*options):
-    # Not under pytest's folder, whose path is too long for a Unix socket.
-    cluster = Cluster(Path(tempfile.mkdtemp(prefix="slurm-")))
-    cluster.folder.chmod(0o755)
-    cluster.control("up", "--stale-fs", *options)
-    try:
-        yield cluster
-    finally:
-        # pytest shows these if the test has failed.
-        subprocess.run([TESTBED, "exec", cluster.folder, "login", "squeue", "--long"])
-        print((cluster.folder / "log/slurmctld.log").read_text()[-3000:])
-        cluster.control("down")
-        for trial in cluster.trials:
+    def end_test(self):
+        """End all that a test has started. pytest shows what is printed if the test has failed."""
+        subprocess.run([TESTBED, "exec", self.folder, "login", "squeue", "--long"])
+        print((self.folder / "log/slurmctld.log").read_text()[-3000:])
+        # So that no successor starts while its predecessor is killed.
+        self._cancel_jobs()
+        while self.trials:
+            trial = self.trials.pop(0)
             trial.close()
             trial.show_logs()
-        shutil.rmtree(cluster.folder)
+
+    def is_reusable(self):
+        """Whether it is as it was started: no job, and no change to a host or to Slurm's setup."""
+        if self._has_crashed:
+            return False
+        for _ in range(50):
+            if not self._cancel_jobs():
+                return self._setup() == self._as_started
+            time.sleep(0.1)
+        return False
+
+    def close(self):
+        self.control("down")
+        shutil.rmtree(self.folder)
+
+    def _cancel_jobs(self):
+        jobs = self.run("squeue", "--noheader", "--format=%A").split()
+        if jobs:
+            subprocess.run([TESTBED, "exec", self.folder, "login", "scancel", "--quiet", *jobs])
+        return jobs
+
+    def _setup(self):
+        inits = [(self.folder / f"{host}.init").read_text().strip() for host in HOSTS]
+        return (
+            [Path("/proc", init, "mountinfo").read_text() for init in inits],
+            sorted(self.folder.iterdir()),
+            (self.folder / "slurm.conf").read_text(),
+            self.run("scontrol", "show", "partitions"),
+            self.run("scontrol", "show", "reservations"),
+            self.run("sinfo", "--Node", "--format=%N %t %f %G"),
+        )
 
 
 def job_ids(trial, role):

@@ -7,6 +7,7 @@ import pytest
 from hpc_rl import ModuleSet
 from tests.control.rig import ENVS
 from tests.control.starts import THREE_AGENTS, saved_set, tensors_of
+from tests.control.test_own_environments import MYENV
 from tests.slurm.cluster import job_ids
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
@@ -48,3 +49,10 @@ def test_three_modules_with_a_partial_warm_start_and_an_override_outlive_a_preem
     for name, module in final.items():
         steps = sum(line[f"{name}/agent_steps"] for line in trial.lines("metrics"))
         assert module.earned.count == steps > 0
+
+
+def test_compute_nodes_find_the_module_beside_the_job_that_registers_the_environment(cluster):
+    trial = cluster.trial({"env": {"id": "myenv:Reach-v0"}, "trainer": {"steps": 2}})
+    (trial.folder / "myenv.py").write_text(MYENV)
+    trial.cli("run", "job.yaml")
+    trial.assert_completed(2)

@@ -6,19 +6,18 @@ import pytest
 import yaml
 
 from tests.runs.trial import CARTPOLE
-from tests.slurm.cluster import cluster_with
 
-pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
+SETTINGS = [
+    *("--conf", "PreemptMode=REQUEUE,GANG"),
+    *("--conf", "PartitionName=frozen Nodes=ALL PriorityTier=1 PreemptMode=SUSPEND"),
+    *("--conf", "PartitionName=small Nodes=n4 MaxTime=30 OverSubscribe=EXCLUSIVE"),
+]
 
-
-@pytest.fixture(scope="module")
-def cluster(slurm_available):
-    frozen = "PartitionName=frozen Nodes=ALL PriorityTier=1 PreemptMode=SUSPEND"
-    small = "PartitionName=small Nodes=n4 MaxTime=30 OverSubscribe=EXCLUSIVE"
-    with cluster_with(
-        "--conf", "PreemptMode=REQUEUE,GANG", "--conf", frozen, "--conf", small
-    ) as made:
-        yield made
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.timeout(600),
+    pytest.mark.parametrize("cluster", [SETTINGS], ids=["more partitions"], indirect=True),
+]
 
 
 def verdicts(trial, *arguments, status):
@@ -35,7 +34,7 @@ def test_a_sound_cluster_passes(cluster):
     found = verdicts(cluster.trial(CARTPOLE), "job.yaml", status=0)
     tried = {"interpreter", "scratch", "sbatch", "filesystem", "locks", "network", "collective"}
     assert found["ok"].keys() >= tried and "FAIL" not in found
-    assert "10 s of notice" in found["note"]["preemption"]
+    assert "5 s of notice" in found["note"]["preemption"]
 
 
 def test_each_fault_is_named_with_its_mend(cluster):

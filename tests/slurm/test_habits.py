@@ -37,6 +37,7 @@ for run in (own, other):
 COUNTING = '#!/bin/sh\necho >> "$HOME/asked"\nexec /usr/bin/"${0##*/}" "$@"\n'
 
 
+@pytest.mark.new_cluster
 def test_sbatchs_flags_reach_each_run_of_a_sweep(cluster):
     trial = cluster.trial(CARTPOLE, rollout={"sbatch": {"partition": "low", "time": 9}})
     answer = trial.cli("submit", "job.yaml", "--test-only", "-p", "grace").stdout
@@ -68,6 +69,7 @@ def test_sbatchs_flags_reach_each_run_of_a_sweep(cluster):
     assert (waiting.communicate()[0], waiting.returncode) == ("", 1)
 
 
+@pytest.mark.new_cluster
 def test_a_run_uses_an_allocation_or_is_submitted_from_one_unchanged(cluster):
     trial = cluster.trial(CARTPOLE, rollout={"backend": "torch:d1", "sbatch": {"gpus-per-node": 1}})
     inside = ["--nodes=2", "--ntasks-per-node=2", "--gpus-per-node=1", "--no-bell"]
@@ -92,6 +94,7 @@ def test_a_run_uses_an_allocation_or_is_submitted_from_one_unchanged(cluster):
     trial.assert_completed(12)
 
 
+@pytest.mark.new_cluster
 def test_two_users_share_a_node_and_neither_can_drive_the_others_run(cluster):
     python, began = cluster.publish_python(), time.monotonic()
     (counting := cluster.folder / "counting").mkdir()

@@ -37,6 +37,7 @@ exec /usr/bin/scancel "$@"
 """
 
 
+@pytest.mark.new_cluster
 def test_destroy_releases_what_it_can_and_names_what_is_left(cluster, tiny_llama):
     rollout = {"backend": "torch:d3", "sbatch": {"nodelist": "n2", "gpus-per-node": 4}}
     trial = cluster.trial(language(tiny_llama), rollout=rollout)
