@@ -11,9 +11,10 @@ from hpc_rl.spec.suggest import did_you_mean
 from hpc_rl.spec.trainer import Trainer
 
 _ZERO = "zero_optimization"
+_WITHOUT_ZERO = ["prescale_gradients", "gradient_predivide_factor"]
 _GENERAL = [
-    *(_ZERO, "communication_data_type", "data_types", "prescale_gradients"),
-    *("gradient_predivide_factor", "timers", "steps_per_print", "wall_clock_breakdown"),
+    *(_ZERO, *_WITHOUT_ZERO, "communication_data_type", "data_types"),
+    *("timers", "steps_per_print", "wall_clock_breakdown"),
     *("memory_breakdown", "dump_state", "log_level", "comms_logger", "flops_profiler"),
     *("tensorboard", "csv_monitor"),
 ]
@@ -27,10 +28,7 @@ _STAGES = {
     **dict.fromkeys(
         ["reduce_bucket_size", "reduce_scatter", "overlap_comm", "contiguous_gradients"], (1, 2, 3)
     ),
-    **dict.fromkeys(
-        ["allgather_bucket_size", "round_robin_gradients", "use_multi_rank_bucket_allreduce"],
-        (1, 2),
-    ),
+    **dict.fromkeys(["allgather_bucket_size", "use_multi_rank_bucket_allreduce"], (1, 2)),
     **dict.fromkeys(["sub_group_size", "memory_efficient_linear", "leaf_module"], (3,)),
     **{prefix + name: (3,) for name in _OF_PARAMETERS for prefix in ("stage3_", "")},
 }
@@ -48,6 +46,8 @@ def unused_deepspeed_keys(trainer: Trainer) -> Iterator[tuple[str, str]]:
         key = f"trainer.deepspeed.{name}"
         if name not in _GENERAL:
             yield key, _unsupported(name, _GENERAL)
+        elif name in _WITHOUT_ZERO and trainer.zero:
+            yield key, "does nothing under ZeRO. Remove it, or use trainer.zero: 0."
         elif name == "data_types":
             yield from _only(["grad_accum_dtype"], key, value)
         elif name == _ZERO and isinstance(value, dict):

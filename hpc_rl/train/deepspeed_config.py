@@ -42,7 +42,10 @@ def deepspeed_config(settings: Trainer, elements: int = _BUCKET) -> dict[str, An
         # Its timer synchronises the device at every micro-batch.
         "timers": {"throughput": {"enabled": False}},
     }
-    return _merged(ours, settings.deepspeed)
+    # With it, DeepSpeed gives one parameter's state under another's name, which spoils checkpoints.
+    # A job file can't set it, but a site profile or a stored run may have it.
+    fixed = {"zero_optimization": {"round_robin_gradients": False}}
+    return _merged(_merged(ours, settings.deepspeed), fixed)
 
 
 @contextmanager

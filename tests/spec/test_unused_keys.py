@@ -38,6 +38,8 @@ CASES = [
     (f"{LANGUAGE} trainer.precision=float32", f"{ZERO}.overlap_comm=true", "1 or 2 or 3"),
     (LANGUAGE, f"{ZERO}.offload_optimizer={{pin_memory:true}}", "offload: optimizer"),
     (f"{LANGUAGE} trainer.offload=optimizer", f"{ZERO}.offload_optimizer.nvme_path=/x", "Remove"),
+    (f"{LANGUAGE} trainer.zero=2", f"{ZERO}.round_robin_gradients=true", "Remove it"),
+    (f"{LANGUAGE} trainer.zero=2", "trainer.deepspeed.prescale_gradients=true", "zero: 0"),
     (LANGUAGE, "trainer.clip=0.1", "trainer.minibatches"),
     (LANGUAGE, "trainer.clip_high=0.28", "trainer.minibatches"),
     (f"{CONTROL} trainer.passes=1 trainer.minibatches=1", "trainer.clip=0.1", "trainer.passes"),

@@ -60,6 +60,23 @@ LAYOUTS = {
     "padded": {"micro_batch_tokens": 60, "share_prompts": False},
 }
 CLIPPED_NORM = 0.01
+# By stage, settings that a job may give, and round_robin_gradients, which a stored run may have.
+TUNED = {
+    0: {"prescale_gradients": True, "gradient_predivide_factor": 2.0},
+    2: {
+        "zero_optimization": {"reduce_bucket_size": 5000, "allgather_bucket_size": 5000}
+        | {"reduce_scatter": False, "overlap_comm": True, "contiguous_gradients": False}
+        | {"round_robin_gradients": True, "use_multi_rank_bucket_allreduce": False}
+    },
+    3: {
+        "zero_optimization": {"sub_group_size": 5000, "memory_efficient_linear": False}
+        | {"leaf_module": {"name_suffixes": ["mlp"]}, "stage3_prefetch_bucket_size": 0}
+        | {"stage3_param_persistence_threshold": 100, "stage3_model_persistence_threshold": 100}
+        | {"stage3_max_live_parameters": 5000, "stage3_max_reuse_distance": 0}
+        | {"stage3_module_granularity_threshold": 100, "stage3_allgather_sequential": True}
+        | {"stage3_use_all_reduce_for_fetch_params": True}
+    },
+}
 OWN_ADAM = {"adam_beta1": 0.5, "adam_beta2": 0.8, "adam_epsilon": 1e-3}
 HOLDINGS = [*((zero, "none") for zero in STAGES), *OFFLOADS]
 # Otherwise ZeRO 3 would keep every parameter of so small a model whole.
@@ -136,6 +153,9 @@ class Cases:
         for name, layout in LAYOUTS.items():
             learner = self.learner("lm", zero=zero, max_grad_norm=1e9, **layout)
             self.step_and_save(f"gradient-{zero}-{name}", learner, batch_for("lm", 0))
+        if zero in TUNED:
+            learner = self.learner("lm", zero=zero, max_grad_norm=1e9, deepspeed=TUNED[zero])
+            self.step_and_save(f"tuned-{zero}", learner, batch_for("lm", 0))
         learner = self.learner("lm", zero=zero, max_grad_norm=CLIPPED_NORM)
         self.step_and_save(f"clipped-{zero}", learner, batch_for("lm", 0))
 

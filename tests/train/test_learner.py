@@ -28,6 +28,7 @@ from tests.train.cases import (
     PRECISIONS,
     REPLAYS,
     STAGES,
+    TUNED,
     objective_for,
     saved_tensors,
 )
@@ -120,6 +121,14 @@ def test_the_gradient_is_the_plain_one_however_the_batch_is_divided(
     assert distance(first_gradient(root / size / name), expected) < 1e-5
     reported = results(root / size)[name]["figures"]["grad_norm"]
     assert reported == pytest.approx(norm_of(expected), rel=1e-4)
+
+
+@each_size
+@pytest.mark.parametrize("zero", TUNED)
+def test_the_deepspeed_settings_that_a_job_may_give_leave_the_gradient_as_it_is(
+    root, expected, size, zero
+):
+    assert distance(first_gradient(root / size / f"tuned-{zero}"), expected) < 1e-5
 
 
 @each_size
