@@ -4,13 +4,14 @@ import asyncio
 import secrets
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec.structs import replace
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.model_files import empty_network
 from hpc_rl.lm.pieces import Recipe, pieces_of, recipes_of
 from hpc_rl.rollout.broadcasts import Broadcasts
 from hpc_rl.rollout.roster import Replica
@@ -37,9 +38,7 @@ class Broadcaster:
         device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
-        with torch.device("meta"):
-            config = AutoConfig.from_pretrained(str(state.inputs.model))
-            self._network = AutoModelForCausalLM.from_config(config)
+        self._network = empty_network(Path(str(state.inputs.model)), job.trust_remote_code)
         self._pool = pool
         self._backlog = pool.backlog
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="broadcast")

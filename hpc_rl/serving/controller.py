@@ -19,6 +19,7 @@ from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import remove
+from hpc_rl.lm.generation import top_k_fault
 from hpc_rl.lm.group_maker import Recipe
 from hpc_rl.lm.rows import Row
 from hpc_rl.lm.sample import Sample
@@ -187,6 +188,8 @@ class RolloutController:
             settings = msgspec.convert(msgspec.structs.asdict(recipe.sampling) | sampling, Sampling)
         except msgspec.ValidationError as error:
             raise BadInput(f"agenerate takes the keys of rollout.sampling. {error}") from None
+        if fault := top_k_fault(self.job.rollout, settings):
+            raise BadInput(fault)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
             prompt = Row("", None, {}, prompt)
         ticket = self._enqueue(prompt, recipe._replace(sampling=settings), "direct", None)

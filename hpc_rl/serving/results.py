@@ -5,7 +5,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 from hpc_rl.lm.sample import Sample, decode_group
 from hpc_rl.rollout.backlog import Ticket
@@ -26,8 +27,8 @@ class Result(list[Sample]):
         import torch
         from torch.nn.utils.rnn import pad_sequence
 
-        def padded(field: str, dtype: torch.dtype, filler: int = 0) -> "Tensor":
-            rows = (getattr(sample, field) for sample in self)
+        def padded(field: Callable[[Sample], Any], dtype: torch.dtype, filler: int = 0) -> "Tensor":
+            rows = map(field, self)
             whole = [
                 torch.tensor([filler] * (len(sample.tokens) - len(row)) + row, dtype=dtype)
                 for sample, row in zip(self, rows, strict=True)
@@ -35,13 +36,15 @@ class Result(list[Sample]):
             return pad_sequence(whole, batch_first=True, padding_value=filler)
 
         lengths = torch.tensor([len(sample.tokens) for sample in self])
+        temperatures = padded(Sample.aligned_temperatures, torch.float32)
         rewards = [float("nan") if sample.reward is None else sample.reward for sample in self]
         return {
-            "input_ids": padded("tokens", torch.long, pad_id),
+            "input_ids": padded(attrgetter("tokens"), torch.long, pad_id),
             "attention_mask": torch.arange(int(lengths.max())) < lengths[:, None],
-            "loss_mask": padded("loss_mask", torch.bool),
-            "logprobs": padded("logprobs", torch.float32),
-            "versions": padded("versions", torch.long, -1),
+            "loss_mask": padded(attrgetter("loss_mask"), torch.bool),
+            "logprobs": padded(attrgetter("logprobs"), torch.float32),
+            "versions": padded(attrgetter("versions"), torch.long, -1),
+            "temperatures": temperatures.masked_fill(temperatures == 0, 1),
             "rewards": torch.tensor(rewards),
         }
 

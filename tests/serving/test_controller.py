@@ -216,7 +216,9 @@ def test_new_weights_are_held_by_all_and_by_a_replica_that_comes_back(
 def test_a_result_converts_to_tensors(controller):
     (result,) = controller.rollout_batch(["hi"], group_size=2)
     result[1].append_response_tokens([9, 9], trainable=False)
+    result[1].append_response_tokens([7], [-1.0], version=0, temperature=0.5)
     tensors = result.tensors(pad_id=1)
+    assert tensors["temperatures"][1, len(result[1].tokens) - 2 :][:2].tolist() == [1, 0.5]
     for row, sample in enumerate(result):
         assert tensors["input_ids"][row, tensors["attention_mask"][row]].tolist() == sample.tokens
         trained = [p for p, kept in zip(sample.logprobs, sample.loss_mask, strict=True) if kept]
