@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def check(job_file: JobFile, overrides: Overrides = None) -> None:
-    """Validate a job and its data. Shows one prompt, and tries the reward on it."""
+    """Validate a job and its data, and try its workflow and reward on scripted replies."""
     from hpc_rl.cluster.local import here
     from hpc_rl.cluster.resources import replica_count, trainer_ranks
     from hpc_rl.roles.family import family_of
@@ -29,9 +29,10 @@ def check(job_file: JobFile, overrides: Overrides = None) -> None:
     check_resources(job, here())
     with tempfile.TemporaryDirectory(prefix="hpc-rl-check-") as folder:
         inputs = take_in(job, Path(folder), result).inputs
-        family_of(job).try_out(job, inputs, result)
+        warnings = family_of(job).try_out(job, inputs, result)
+    verdict = f"can run, but has {warnings} warning(s)" if warnings else "is sound"
     result(
-        f"{job_file} is sound: {total_steps(job, inputs)} steps of {job.trainer.batch_size} "
+        f"\n{job_file} {verdict}: {total_steps(job, inputs)} steps of {job.trainer.batch_size} "
         f"groups, on {trainer_ranks(job)} rank(s) and {replica_count(job)} replica(s)."
     )
 

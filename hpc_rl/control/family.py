@@ -19,10 +19,10 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     return prepare(job, folder, show)
 
 
-def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> None:
+def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     from hpc_rl.control.prepare import try_out
 
-    try_out(job, inputs, show)
+    return try_out(job, inputs, show)
 
 
 def build_actor(job: Job, inputs: Inputs, index: int) -> Actor:

@@ -49,8 +49,8 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     )
 
 
-def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> None:
-    """Act at random for one fragment, in one copy."""
+def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
+    """Act at random for one fragment, in one copy. Returns the number of warnings."""
     assert job.env
     cast = read_cast(Path(inputs.folder))
     policies = {name: Policy.untrained(spaces) for name, spaces in cast.spaces.items()}
@@ -61,12 +61,15 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> None:
     returns = [episode.reward for episode in fragment.episodes]
     mean = f", with a mean reward of {fmean(returns):g}" if returns else ""
     show(f"{fragment.env_steps} random steps end {len(returns)} episode(s){mean}.")
-    for name, module in job.modules.items():
-        if not (module.frozen or name in fragment.trails):
-            show(
-                f"WARNING: {name} has no step to train on among them. "
-                "If its agents wait long for their turn, raise env.fragment_steps."
-            )
+    idle = [
+        name for name, each in job.modules.items() if not (each.frozen or name in fragment.trails)
+    ]
+    for name in idle:
+        show(
+            f"WARNING: {name} has no step to train on among them. "
+            "If its agents wait long for their turn, raise env.fragment_steps."
+        )
+    return len(idle)
 
 
 def _digest(folder: Path) -> str:

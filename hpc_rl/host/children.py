@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from hpc_rl.host.offspring import not_offspring
+
 # Reads until the parent's end of the pipe closes, which even SIGKILL does. It ignores the signals
 # that Slurm sends to every process of a job, since it must be the last to go.
 _GUARD = 'trap "" HUP INT TERM USR1 USR2; read _; kill -s KILL -- "-$0" 2>/dev/null'
@@ -22,8 +24,9 @@ class Child(subprocess.Popen[bytes]):
     """A process that leads its own process group. The whole group ends with it, or with us."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
-        super().__init__(command, process_group=0, **options)
-        self._guard = guard_group(self.pid)
+        with not_offspring():
+            super().__init__(command, process_group=0, **options)
+            self._guard = guard_group(self.pid)
 
     def stop(self, grace: float = 0) -> None:
         """End the group, after `grace` seconds for the leader to leave on SIGTERM."""

@@ -41,6 +41,16 @@ def killing_offspring_on_failure() -> Iterator[None]:
         _started.reset(token)
 
 
+@contextmanager
+def not_offspring() -> Iterator[None]:
+    """For a process of ours that others share, though one piece of the user's code led to it."""
+    token = _started.set(None)
+    try:
+        yield
+    finally:
+        _started.reset(token)
+
+
 @functools.cache
 def _watch_popen() -> None:
     """Python's audit hooks tell of a new process, but not its id."""

@@ -5,7 +5,7 @@ from math import comb
 from pathlib import Path
 from statistics import fmean
 
-from hpc_rl.lm.rewards.calling import as_score
+from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.rows import EVAL_FILE, Rows
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rundir.inputs import Inputs

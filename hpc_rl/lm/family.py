@@ -21,10 +21,10 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     return prepare(job, folder, show)
 
 
-def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> None:
+def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     from hpc_rl.lm.prepare import try_out
 
-    try_out(job, inputs, show)
+    return try_out(job, inputs, show)
 
 
 def build_actor(job: Job, inputs: Inputs, index: int = 0) -> Actor:
@@ -47,5 +47,7 @@ def describe(data: bytes) -> Iterator[dict[str, Any]]:
 
 
 def described(sample: "Sample") -> dict[str, Any]:
-    chat = {"messages": sample.messages} if sample.messages else {}
-    return {name: getattr(sample, name) for name in _DESCRIBED} | chat
+    extras = {
+        name: value for name in ("messages", "reward_notes") if (value := getattr(sample, name))
+    }
+    return {name: getattr(sample, name) for name in _DESCRIBED} | extras

@@ -4,15 +4,17 @@ import asyncio
 import copy
 import inspect
 import reprlib
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from hpc_rl.errors import BadInput
 from hpc_rl.host.offspring import killing_offspring_on_failure
 from hpc_rl.lm.filters import resolve_filter
 from hpc_rl.lm.off_loop import call_off_loop
+from hpc_rl.lm.rewards.functions import setups_of
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool
+from hpc_rl.lm.rewards.scorer import Scorer
 from hpc_rl.lm.rows import Row
 from hpc_rl.lm.sample import Sample, SampleError
 from hpc_rl.lm.user_code import import_functions
@@ -45,40 +47,58 @@ class Recipe(NamedTuple):
 
 
 class GroupMaker:
-    _shop: "Workshop"
+    """Runs the job's workflow and rewards on an engine."""
 
-    def __init__(self, job: Job, model: Path, replica: int = 0) -> None:
+    shop: "Workshop"
+
+    def __init__(
+        self, job: Job, build_engine: Callable[[], "Engine"], scorer: Scorer | None
+    ) -> None:
+        """`build_engine` is slow, and is called in a thread."""
         self._job = job
-        self._model = model
-        self._replica = replica
-        self._rewards: RewardPool | None = None
+        self._build_engine = build_engine
+        self._scorer = scorer
+
+    @classmethod
+    def of_replica(
+        cls, job: Job, model: Path, replica: int = 0, template: str | None = None
+    ) -> Self:
+        """With the job's engine, and a pool of processes for each reward."""
+
+        def build() -> "Engine":
+            from hpc_rl.lm.engines import build_engine
+
+            precision, trusted = job.trainer.precision, job.trust_remote_code
+            engine = build_engine(model, job.rollout, precision, replica, trusted)
+            engine.model.vocabulary.use_template(template)
+            return engine
+
+        size = job.rollout.reward_processes
+        pools = {name: RewardPool(setup, size) for name, setup in setups_of(job).items()}
+        return cls(job, build, Scorer(pools) if pools else None)
 
     @property
     def engine(self) -> "Engine":
-        return self._shop.engine
+        return self.shop.engine
 
     async def start(self) -> None:
-        rollout = self._job.rollout
         try:
-            if rollout.reward:
-                self._rewards = RewardPool(
-                    rollout.reward, rollout.reward_kwargs, rollout.reward_processes
-                )
-                await self._rewards.start()
+            if self._scorer:
+                await self._scorer.start()
             await asyncio.to_thread(self._open)
         except (BadInput, RewardError) as error:
             raise ContractError(str(error)) from None
         await self.engine.start()
 
     async def close(self) -> None:
-        if self._rewards:
-            self._rewards.close()
-        if hasattr(self, "_shop"):
-            await self._shop.close()
+        if self._scorer:
+            self._scorer.close()
+        if hasattr(self, "shop"):
+            await self.shop.close()
 
     def take_stats(self) -> Stats:
         """What workflows have recorded since the last call."""
-        stats, self._shop.stats = self._shop.stats, {}
+        stats, self.shop.stats = self.shop.stats, {}
         return stats
 
     async def make(self, task: Task, row: Row, recipe: Recipe) -> list[list[Sample]]:
@@ -94,7 +114,7 @@ class GroupMaker:
             samples = [sample for siblings in rollouts for sample in siblings]
             if not samples:
                 raise Rejected(f"workflow {recipe.workflow} rejected every rollout")
-            await self._shop.score(samples, recipe.needs_reward)
+            await self.shop.score(samples, recipe.needs_reward)
         except (BrokenRule, SampleError) as rule:
             raise ContractError(
                 f"Workflow {recipe.workflow} broke a rule on {place}: {str(rule).rstrip('.')}."
@@ -107,16 +127,16 @@ class GroupMaker:
         """The slow imports and reads."""
         from hpc_rl.lm.workshop import Workshop
 
-        self._shop = Workshop(self._job, self._model, self._replica, self._rewards)
+        self.shop = Workshop(self._job, self._build_engine(), self._scorer)
         import_functions(self._job.rollout)
 
     async def _roll_out(self, task: Task, row: Row, recipe: Recipe, index: int) -> list[Sample]:
         prompt, label, metadata = copy.deepcopy((row.prompt, row.label, row.metadata))
         sample = Sample(prompt=prompt, label=label, metadata=metadata, tokens=list(row.tokens))
         sample.index, sample.rollout_id, sample.group_index = index, index, task.id
-        sample.tokens = sample.tokens or self._shop.tokens_of(sample)
+        sample.tokens = sample.tokens or self.shop.tokens_of(sample)
         stream = f"{self._job.seed}/{task.eval_step}/{index}"
-        engine = WorkflowEngine(self._shop, recipe, sample, stream)
+        engine = WorkflowEngine(self.shop, recipe, sample, stream)
         running = resolve_workflow(recipe.workflow)(engine, sample, **recipe.workflow_kwargs)
         if not inspect.isawaitable(running):
             raise BrokenRule("it must be an async function")

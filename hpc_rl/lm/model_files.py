@@ -1,12 +1,17 @@
 """The starting model, as files that the compute nodes can read without a network."""
 
 import hashlib
+import logging
 import math
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpc_rl.errors import BadInput
+from hpc_rl.fs.atomic import is_listed
+from hpc_rl.lm.vocabulary import Vocabulary
 
+TEMPLATE_FILE = "chat_template.jinja"
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 # In order of preference. Many repositories have both, and other formats in folders.
 _WEIGHTS = ["*.safetensors", "pytorch_model*.bin"]
@@ -32,6 +37,40 @@ def fetch_model(model: str, trust_remote_code: bool = False) -> ModelFiles:
         )
     # The hub's cache names each folder after its revision.
     return ModelFiles(folder, _fingerprint(folder) if is_local else folder.name)
+
+
+def read_without_weights(folder: Path, trust_remote_code: bool) -> tuple[Any, Vocabulary]:
+    """Its config and vocabulary. Only for a process apart, since transformers loses torch."""
+    # transformers imports torch wherever it finds it, which takes long on a login node.
+    hidden = {} if trust_remote_code or "torch" in sys.modules else {"torch": None}
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
+    sys.modules.update(hidden)  # type: ignore[arg-type]
+    try:
+        from transformers import AutoConfig, AutoTokenizer
+
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Each kind of tokenizer fails in its own way.
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            raise BadInput(
+                f"The model in {folder} needs Python code of its own. If you trust its authors "
+                "with your account, set trust_remote_code: true."
+            ) from None
+        raise BadInput(f"transformers can't read the model in {folder}: {error}") from None
+    finally:
+        # Other libraries, such as datasets, take that entry for torch itself.
+        for name in hidden:
+            del sys.modules[name]
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise BadInput(f"The model in {folder} has no tokenizer. Save it there too.")
+    config = config.get_text_config()
+    return config, Vocabulary.read(folder, config, tokenizer)
+
+
+def own_template(inputs_folder: Path) -> str | None:
+    """The run's copy of `data.chat_template`."""
+    file = inputs_folder / TEMPLATE_FILE
+    return file.read_bytes().decode() if is_listed(file) else None
 
 
 def empty_network(folder: Path, trust_remote_code: bool, **options: Any) -> Any:

@@ -19,6 +19,7 @@ from hpc_rl.lm.kept_sets import kept_set_stats
 from hpc_rl.lm.logprobs import Scorer
 from hpc_rl.lm.merging import locate
 from hpc_rl.lm.minibatches import dealt, flat_examples, token_weights
+from hpc_rl.lm.model_files import TEMPLATE_FILE, own_template
 from hpc_rl.lm.networks import load_frozen, load_trainable
 from hpc_rl.lm.packing import Example, Layout, example_of, packed, padded
 from hpc_rl.lm.pieces import INSEPARABLE, files_of, pieces_of, recipes_of
@@ -66,8 +67,15 @@ class MicroBatch(NamedTuple):
 
 class LanguageObjective(Objective[MicroBatch]):
     def __init__(
-        self, model: Path, settings: Trainer, sampling: Sampling, trust_remote_code: bool = False
+        self,
+        model: Path,
+        settings: Trainer,
+        sampling: Sampling,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
     ) -> None:
+        """`chat_template` is the user's own, which exports get in place of the model's."""
+        self._own_files = {TEMPLATE_FILE: chat_template.encode()} if chat_template else {}
         network, adapter = load_trainable(model, settings, trust_remote_code)
         super().__init__({"policy": network})
         self._settings = settings
@@ -170,7 +178,9 @@ class LanguageObjective(Objective[MicroBatch]):
         recipes = adapter.merged_recipes() if adapter else recipes_of(network)
         pieces, files = adapter.export() if adapter else Export([], {})
         unchanged = files_of(network, self._model, with_code=self._trusts_code)
-        return Export([*pieces_of(network, recipes), *pieces], {**unchanged, **files})
+        return Export(
+            [*pieces_of(network, recipes), *pieces], {**unchanged, **self._own_files, **files}
+        )
 
     def export_adapter(self) -> Export | None:
         if not self._adapter:
@@ -264,7 +274,11 @@ class LanguageObjective(Objective[MicroBatch]):
 def build(job: Job, inputs: Inputs) -> LanguageObjective:
     assert inputs.model
     return LanguageObjective(
-        Path(inputs.model), job.trainer, job.rollout.sampling, job.trust_remote_code
+        Path(inputs.model),
+        job.trainer,
+        job.rollout.sampling,
+        job.trust_remote_code,
+        own_template(Path(inputs.folder)),
     )
 
 

@@ -5,19 +5,23 @@ number of rows. The last two are little-endian 64-bit integers.
 """
 
 import os
+import shutil
 import struct
-from array import array
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from hpc_rl.errors import RunError
+from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import staged, sync
 
 TRAIN_FILE = "train.rows"
 EVAL_FILE = "eval.rows"
+
+MAX_ROW_BYTES = 64 * 2**20
+ROW_TOO_LARGE = "this row is over 64 MB. Keep large data in files, and their paths in the row."
 
 _HEADER = b"hpc-rl rows 1\n"
 _NUMBER = struct.Struct("<Q")
@@ -25,6 +29,8 @@ _BOUNDS = struct.Struct("<QQ")
 
 
 class Row(msgspec.Struct, frozen=True):
+    """One prompt of a data set."""
+
     # Text or a list of chat messages, as the data set gives it.
     prompt: Any
     label: Any
@@ -36,16 +42,26 @@ class Row(msgspec.Struct, frozen=True):
     dataset: str = ""
 
 
-def write_rows(path: Path, rows: Iterable[Row]) -> int:
+def packed(row: Row, place: str) -> bytes:
+    """The row as the file holds it. `place` is where it came from."""
+    record = msgspec.msgpack.encode(row)
+    if len(record) > MAX_ROW_BYTES:
+        raise BadInput(f"{place}: {ROW_TOO_LARGE}")
+    return record
+
+
+def write_rows(path: Path, records: Iterable[bytes]) -> int:
     """Write the file, which appears only once it is whole. Returns the number of rows."""
-    bounds = array("Q", [len(_HEADER)])
+    count, end = 0, len(_HEADER)
     with staged(path) as draft:
-        with draft.open("wb") as file:
+        with draft.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as bounds:
             file.write(_HEADER)
-            for row in rows:
-                bounds.append(bounds[-1] + file.write(msgspec.msgpack.encode(row)))
-            count = len(bounds) - 1
-            file.writelines(map(_NUMBER.pack, bounds))
+            bounds.write(_NUMBER.pack(end))
+            for record in records:
+                count, end = count + 1, end + file.write(record)
+                bounds.write(_NUMBER.pack(end))
+            bounds.seek(0)
+            shutil.copyfileobj(bounds, file)
             file.write(_NUMBER.pack(count))
         sync(draft)
     return count

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hpc_rl.lm import probe
 from hpc_rl.lm.group_maker import GroupMaker
+from hpc_rl.lm.model_files import own_template
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.inputs import Inputs
@@ -24,7 +25,9 @@ class ServedWeights:
         assert inputs.model
         self._job = job
         self._model = Path(inputs.model)
-        self._maker = GroupMaker(_with_server_options(job, inputs), self._model, index)
+        self._maker = GroupMaker.of_replica(
+            _with_server_options(job, inputs), self._model, index, own_template(Path(inputs.folder))
+        )
         self._version = 0
         agree_on_nccl(job)
 

@@ -1,20 +1,22 @@
 """Checks of a job's functions. They import the user's code, so call them apart."""
 
 import inspect
-import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.parsers import resolve_parser
 from hpc_rl.lm.agents.tools import Toolbox
+from hpc_rl.lm.chat_template import Tools
 from hpc_rl.lm.filters import resolve_filter
 from hpc_rl.lm.named import resolve
-from hpc_rl.lm.rewards import resolve_reward, score
-from hpc_rl.lm.rewards.calling import give_reward
-from hpc_rl.lm.rows import Row
-from hpc_rl.lm.sample import Sample
+from hpc_rl.lm.rewards import gsm8k, math
+from hpc_rl.lm.rewards.answers import label_text
+from hpc_rl.lm.rewards.functions import TRL_KEYWORDS, VERL_KEYWORDS, RewardFunction, setups_of
+from hpc_rl.lm.rewards.needs import Needs
+from hpc_rl.lm.rewards.plain_numbers import expected_number
 from hpc_rl.lm.workflows import resolve_workflow
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Rollout
 
 _KEYWORDS_OF = {
@@ -33,8 +35,9 @@ def import_functions(rollout: Rollout) -> None:
         resolve_filter(rollout.filter)
 
 
-def check_functions(rollout: Rollout) -> None:
+def check_functions(job: Job) -> tuple[Needs, Tools]:
     """They import, and take the arguments that they will be given. None is called."""
+    rollout = job.rollout
     workflow, keywords = resolve_workflow(rollout.workflow), rollout.workflow_kwargs
     _check_call("workflow", rollout.workflow, workflow, ["engine", "sample"], keywords)
     if not inspect.iscoroutinefunction(workflow) and _is_plain_function(workflow):
@@ -42,40 +45,41 @@ def check_functions(rollout: Rollout) -> None:
     if rollout.agent:
         agent = resolve("rollout.agent", rollout.agent, {})
         _check_call("agent", rollout.agent, agent, ["sample", "base_url", "api_key"], keywords)
-    if rollout.reward:
-        reward = resolve_reward(rollout.reward)
-        _check_call("reward", rollout.reward, reward, ["sample"], rollout.reward_kwargs)
+    needs = Needs()
+    for setup in setups_of(job).values():
+        _check_reward(RewardFunction(setup), needs)
     if rollout.filter:
         _check_call("filter", rollout.filter, resolve_filter(rollout.filter), ["samples"], {})
-    Toolbox(rollout.tools)
-    resolve_parser(rollout.tool_parser)
+    if rollout.tool_parser:
+        resolve_parser(rollout.tool_parser)
+    # A workflow of the user's own may bring labels and columns that the rows lack.
+    return needs if rollout.workflow.isidentifier() else Needs(), Toolbox(rollout.tools).schemas
 
 
-def try_reward(rollout: Rollout, row: Row, response: str, response_tokens: list[int]) -> str:
-    """What the reward makes of a response, in words."""
-    assert rollout.reward
-    reward = resolve_reward(rollout.reward)
-    sample = Sample(prompt=row.prompt, label=row.label, metadata=row.metadata, tokens=row.tokens)
-    sample.index = sample.rollout_id = sample.group_index = 0
-    sample.response = response
-    if rollout.tools or rollout.agent:
-        asked = row.prompt if isinstance(row.prompt, list) else [_message("user", str(row.prompt))]
-        sample.messages = [*asked, _message("assistant", response)]
-    logprobs = [0.0] * len(response_tokens)
-    sample.append_response_tokens(response_tokens, logprobs, version=0, finish_reason="stop")
-    try:
-        give_reward(sample, score(reward, sample, rollout.reward_kwargs))
-    except (Exception, SystemExit):
-        return (
-            f"Warning: the reward failed on {response!r}. Unless it needs something that only "
-            f"the cluster has, it will fail there too.\n{traceback.format_exc().rstrip()}"
-        )
-    parts = ", ".join(f"{name} {part:g}" for name, part in sample.reward_parts.items())
-    return f"The reward gives {sample.reward:g}{f' ({parts})' if parts else ''} to {response!r}."
-
-
-def _message(role: str, content: str) -> dict[str, str]:
-    return {"role": role, "content": content}
+def _check_reward(reward: RewardFunction, needs: Needs) -> None:
+    """Adds what it needs of each row."""
+    name, kwargs = reward.setup.function, reward.setup.kwargs
+    if reward.form == "sample":
+        _check_call("reward", name, reward.function, ["sample"], kwargs)
+        for built_in, check in ((gsm8k, expected_number), (math, label_text)):
+            if reward.function is built_in:
+                needs.label_checks.append(check)
+        return
+    parameters = reward.signature.parameters
+    offered = VERL_KEYWORDS if reward.form == "verl" else TRL_KEYWORDS
+    given = {key: None for key in offered if key in parameters}
+    needs.ground_truth |= "ground_truth" in given
+    if reward.form == "trl":
+        needs.answer_keys = reward.setup.answer_keys
+        for key, each in parameters.items():
+            is_required = each.default is each.empty and each.kind not in (
+                each.VAR_KEYWORD,
+                each.VAR_POSITIONAL,
+            )
+            if is_required and key not in (*given, *kwargs):
+                given[key] = None
+                needs.columns[key] = name
+    _check_call("reward", name, reward.function, [], given | kwargs)
 
 
 def _is_plain_function(function: Callable[..., Any]) -> bool:

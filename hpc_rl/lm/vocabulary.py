@@ -21,6 +21,8 @@ class Vocabulary:
         self.special = {n: each.content for n, each in added.items() if each.special}
         styles = [style for style in STYLES if self.ids_in(style.opener)]
         self.reasoning_ids = self.ids_in("".join(mark for style in styles for mark in style))
+        self.has_special_reasoning = not self.reasoning_ids.isdisjoint(self.special)
+        self.stop_texts = [self.added[token] for token in stop_ids if token in self.added]
         self._hidden = (self.special.keys() - self.reasoning_ids) | stop_ids
 
     @classmethod
@@ -34,6 +36,11 @@ class Vocabulary:
         ]
         lists = ([setting] if isinstance(setting, int) else setting or [] for setting in settings)
         return cls(tokenizer, frozenset(token for tokens in lists for token in tokens))
+
+    def use_template(self, template: str | None) -> None:
+        """The user's own chat template, if there is one, replaces the model's."""
+        if template is not None:
+            self.tokenizer.chat_template = template
 
     def ids_in(self, text: str) -> set[int]:
         """The added tokens that this text spells."""

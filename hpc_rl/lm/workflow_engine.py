@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from hpc_rl.lm.agents.chat_format import Message, Tools
 from hpc_rl.lm.agents.conversation import Conversation
 from hpc_rl.lm.agents.session import Session
+from hpc_rl.lm.chat_template import Message, Tools
 from hpc_rl.lm.generation import NO_REPLAY, Replay, replay_for, top_k_fault
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.workflow_rules import BrokenRule
@@ -31,6 +31,7 @@ class WorkflowEngine:
         """`stream` names the rollout's random numbers. No other rollout of the run has it."""
         self.tokenizer = shop.engine.model.tokenizer
         self.toolbox = shop.toolbox
+        self.chat = shop.chat
         self.settings = shop.settings
         self.sampling = recipe.sampling
         self.is_eval = recipe.is_eval
@@ -89,7 +90,7 @@ class WorkflowEngine:
         if sample.response_length:
             raise BrokenRule("a conversation must start from a sample with no response")
         messages = messages or self._shop.messages_of(sample)
-        return Conversation(self, self._shop.chat, sample, messages, tools or [])
+        return Conversation(self, sample, messages, tools or [])
 
     def endpoint(self) -> AbstractAsyncContextManager[Session]:
         """An address and a key for OpenAI's API, at which calls become samples of this rollout."""

@@ -1,16 +1,15 @@
 """What the rollouts of one replica share: the engine, the tools, the reward and the figures."""
 
-from pathlib import Path
 from typing import Any
 
-from hpc_rl.lm.agents.chat_format import ChatFormat, Message
+from hpc_rl.lm.agents.chat_format import ChatFormat
 from hpc_rl.lm.agents.endpoint import Endpoint
-from hpc_rl.lm.agents.parsers import resolve_parser
 from hpc_rl.lm.agents.tools import Toolbox
-from hpc_rl.lm.engines import build_engine
-from hpc_rl.lm.prompts import Prompter
-from hpc_rl.lm.rewards.calling import as_score, give_reward
-from hpc_rl.lm.rewards.pool import RewardPool
+from hpc_rl.lm.chat_template import Message
+from hpc_rl.lm.data.prompts import Prompter
+from hpc_rl.lm.engines import Engine
+from hpc_rl.lm.rewards.scorer import Scorer
+from hpc_rl.lm.rewards.scores import as_score, score_of
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.workflow_rules import BrokenRule
 from hpc_rl.spec.job import Job
@@ -18,19 +17,20 @@ from hpc_rl.stats import Count, Distribution, Mean, Stats, merge
 
 
 class Workshop:
-    def __init__(self, job: Job, model: Path, replica: int, rewards: RewardPool | None) -> None:
+    """What the rollouts of one replica share."""
+
+    def __init__(self, job: Job, engine: Engine, scorer: Scorer | None) -> None:
         """Slow: call it in a thread."""
         assert job.data
         self.settings = rollout = job.rollout
-        self.endpoint = Endpoint(job.model or model.name)
+        self.endpoint = Endpoint(job.model or engine.model.folder.name)
         self.toolbox = Toolbox(rollout.tools)
-        self.engine = build_engine(model, rollout, job.trainer.precision, replica)
-        tokenizer, parser = self.engine.model.tokenizer, resolve_parser(rollout.tool_parser)
-        self.chat = ChatFormat(tokenizer, job.data.chat_template_kwargs, parser)
+        self.engine = engine
         self.stats: Stats = {}
-        self._prompter = Prompter(job.data, tokenizer)
+        self._prompter = Prompter(job.data, engine.model.vocabulary)
+        self.chat = ChatFormat(self._prompter.template, rollout.tool_parser)
         self._answer_key = job.data.answer_key
-        self._rewards = rewards
+        self._scorer = scorer
 
     async def close(self) -> None:
         await self.endpoint.close()
@@ -41,16 +41,18 @@ class Workshop:
         return self._prompter.tokens(sample.prompt, self._columns_of(sample))
 
     def messages_of(self, sample: Sample) -> list[Message]:
-        return self._prompter.messages(sample.prompt, self._columns_of(sample))
+        messages = self._prompter.messages(sample.prompt, self._columns_of(sample))
+        if messages[-1]["role"] == "assistant":
+            raise BrokenRule("a conversation begins a new reply, so it can't continue a prefill")
+        return messages
 
     async def score(self, samples: list[Sample], required: bool) -> None:
         for sample in samples:
             if sample.reward is not None:
-                give_reward(sample, sample.reward)
+                score_of(sample.reward).give_to(sample)
         unscored = [sample for sample in samples if sample.reward is None]
-        if unscored and self._rewards:
-            for sample, reward in zip(unscored, await self._rewards.score(unscored), strict=True):
-                give_reward(sample, reward)
+        if unscored and self._scorer:
+            await self._scorer.score(unscored)
         elif unscored and required:
             raise BrokenRule("it must set sample.reward, since the job has no rollout.reward")
 

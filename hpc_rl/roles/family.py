@@ -22,8 +22,11 @@ class Family(Protocol):
         Raises BadInput. `show` takes what a person should see before they queue the job.
         """
 
-    def try_out(self, job: Job, inputs: Inputs, show: Callable[[str], None]) -> None:
-        """For `hpc-rl check`: show what the job's own code makes of one task."""
+    def try_out(self, job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
+        """For `hpc-rl check`: show what the job's own code makes of a task.
+
+        Returns the number of warnings that it showed. Raises BadInput if that code fails.
+        """
 
     def build_actor(self, job: Job, inputs: Inputs, index: int) -> Actor:
         """For the replica with that index."""

@@ -20,6 +20,7 @@ from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.state import Origin
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.paths import matches_of
 from hpc_rl.spec.section import values_of_kind
 from hpc_rl.spec.trainer import ADVANTAGES, LOSSES
 
@@ -66,8 +67,11 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
 
 
 def users_files(job: Job) -> list[Path]:
-    data = (path for _, path in values_of_kind(job, "path_or_hub_name"))
-    return [*python_files(job), *(Path(path) for path in data if os.path.isfile(path))]
+    """Those whose later changes are pointed out."""
+    sources = (text for _, text in values_of_kind(job, "data_source") if os.path.isabs(text))
+    data = [path for source in sources for path in matches_of(source) if path.is_file()]
+    template = [Path(job.data.chat_template)] if job.data and job.data.chat_template else []
+    return [*python_files(job), *data, *template]
 
 
 def total_steps(job: Job, inputs: Inputs) -> int:

@@ -11,9 +11,10 @@ import msgspec
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.actor import recipe_of
+from hpc_rl.lm.data.columns import storable
+from hpc_rl.lm.data.ingest import row_of
 from hpc_rl.lm.filters import resolve_filter
 from hpc_rl.lm.group_maker import Recipe
-from hpc_rl.lm.ingest import row_of, storable
 from hpc_rl.lm.rows import Row
 from hpc_rl.lm.serving import Request
 from hpc_rl.lm.workflows import resolve_workflow

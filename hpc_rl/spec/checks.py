@@ -16,7 +16,6 @@ from hpc_rl.spec.layers import Layer
 from hpc_rl.spec.rollout_checks import check_rollout, check_servers
 from hpc_rl.spec.sbatch import long_name
 from hpc_rl.spec.section import values_of_kind
-from hpc_rl.spec.suggest import did_you_mean
 from hpc_rl.spec.unused_checks import refuse_unused
 from hpc_rl.spec.unused_keys import unused_keys, unused_replica_keys
 from hpc_rl.spec.weights_checks import check_weights
@@ -72,16 +71,6 @@ def checked_untrained_job(layer: Layer) -> Job:
 def safe_name(text: str) -> str:
     """Fit to be a folder's name and part of a Slurm job's."""
     return re.sub(r"[^\w.+-]+", "-", text).lstrip(".-")[:80].rstrip("-") or "job"
-
-
-def missing_path(layer: Layer, key: str, path: str) -> BadInput:
-    folder, name = os.path.split(path)
-    neighbours = os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
-    mend = did_you_mean(name, neighbours) or (
-        " A path in a file is relative to that file, and on the command line to the working "
-        "directory."
-    )
-    return layer.error(key, f"{key} names {path}, which does not exist.{mend}")
 
 
 def _check_anywhere(job: Job, layer: Layer) -> None:
@@ -192,11 +181,11 @@ def _check_paths(job: Job, layer: Layer) -> None:
     for key, path in named + [(key, source) for key, source in sources if is_file(source)]:
         must_exist = key in layer.places and key not in _MADE_OR_ELSEWHERE and os.path.isabs(path)
         if must_exist and not os.path.exists(path):
-            raise missing_path(layer, key, path)
+            raise layer.missing_path(key, path)
     python = None if job.cluster.container else job.rollout.python
     if python and "rollout.python" in layer.places and not shutil.which(python):
         if not os.path.exists(python):
-            raise missing_path(layer, "rollout.python", python)
+            raise layer.missing_path("rollout.python", python)
         raise layer.error(
             "rollout.python", f"rollout.python {python} can't be run. Name a venv's bin/python."
         )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from msgspec import Meta
 from msgspec.structs import replace
 
-from hpc_rl.spec.section import PathOrHubName, Positive, Section
+from hpc_rl.spec.section import DataSource, LocalPath, Positive, Section
 
 Part = Literal["train", "eval"]
 
@@ -15,7 +15,7 @@ _INHERITED = ("config", "prompt_key", "answer_key", "system", "template")
 class Source(Section, kw_only=True, frozen=True):
     """One of several data sets. What it leaves out is as in the `data` section."""
 
-    path: PathOrHubName
+    path: DataSource | list[DataSource]
     weight: Annotated[float, Meta(gt=0)] | None = None
     split: str | None = None
     config: str | None = None
@@ -25,11 +25,14 @@ class Source(Section, kw_only=True, frozen=True):
     template: str | None = None
 
 
-Sources = PathOrHubName | dict[str, PathOrHubName | Source] | None
+# A list is one data set in several parts, and a mapping is several data sets.
+Sources = DataSource | list[DataSource] | dict[str, DataSource | list[DataSource] | Source] | None
 
 
 class DataSet(NamedTuple):
-    path: str
+    """One data set, with all that applies to it."""
+
+    paths: list[str]
     split: str
     weight: float | None
     # The `data` section, as it applies to this set.
@@ -37,6 +40,8 @@ class DataSet(NamedTuple):
 
 
 class Data(Section, kw_only=True, frozen=True):
+    """The `data` section."""
+
     train: Sources = None
     eval: Sources = None
     # These three are for a data set on the hub, or a folder laid out like one.
@@ -48,18 +53,27 @@ class Data(Section, kw_only=True, frozen=True):
     system: str | None = None
     template: str | None = None
     chat: bool = True
+    chat_template: LocalPath | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    last_assistant_message: Literal["error", "continue", "drop"] = "error"
     max_prompt_tokens: Positive | None = None
     overlong: Literal["error", "skip"] = "error"
 
+    @property
+    def continues_last_reply(self) -> bool:
+        """transformers' own word for a prefill counts too."""
+        by_template = self.chat_template_kwargs.get("continue_final_message")
+        return self.last_assistant_message == "continue" or bool(by_template)
+
     def sets(self, part: Part) -> dict[str, DataSet]:
         """By name. Where the part is a single path, its name is empty."""
-        given = (self.train if part == "train" else self.eval) or {}
+        given = self.train if part == "train" else self.eval
         split = self.train_split if part == "train" else self.eval_split
         sets = {}
-        for name, each in ({"": given} if isinstance(given, str) else given).items():
-            source = Source(path=each) if isinstance(each, str) else each
+        for name, each in ({"": given} if isinstance(given, str | list) else given or {}).items():
+            source = each if isinstance(each, Source) else Source(path=each)
+            paths = [source.path] if isinstance(source.path, str) else source.path
             own = {key: value for key in _INHERITED if (value := getattr(source, key)) is not None}
             settings = replace(self, **own)
-            sets[name] = DataSet(source.path, source.split or split, source.weight, settings)
+            sets[name] = DataSet(paths, source.split or split, source.weight, settings)
         return sets

@@ -1,10 +1,12 @@
 """What the `data` and `eval` sections must satisfy beyond their types."""
 
+import os
 import re
 
 from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.layers import Layer
+from hpc_rl.spec.paths import matches_of
 
 
 def check_data(data: Data, layer: Layer) -> None:
@@ -14,15 +16,16 @@ def check_data(data: Data, layer: Layer) -> None:
             key = f"data.{part}.{name}".rstrip(".")
             if isinstance(getattr(data, part), dict) and not re.fullmatch(r"[\w-]+", name):
                 raise layer.error(key, f"{key} also names figures. Use letters, digits, _ and -.")
+            _check_paths(key, each.paths, layer)
             if each.weight and part == "eval":
                 raise layer.error(key, f"{key} is evaluated whole. Remove its weight.")
             if each.settings.system != data.system and not data.chat:
                 raise _needs_chat(f"{key}.system", layer)
     if len({each.weight is None for each in train.values()}) > 1:
         raise layer.error("data.train", "Give every set of data.train a weight, or none of them.")
-    for key in ("data.system", "data.chat_template_kwargs"):
-        if layer.get(key) and not data.chat:
-            raise _needs_chat(key, layer)
+    for name in ("system", "chat_template", "chat_template_kwargs", "last_assistant_message"):
+        if getattr(data, name) not in (getattr(Data(), name), "") and not data.chat:
+            raise _needs_chat(f"data.{name}", layer)
 
 
 def check_evaluation(job: Job, layer: Layer) -> None:
@@ -39,6 +42,22 @@ def check_evaluation(job: Job, layer: Layer) -> None:
             "eval.pass_at",
             f"pass@{most} needs {most} rollouts of each prompt. Raise eval.samples to {most}.",
         )
+
+
+def _check_paths(key: str, paths: list[str], layer: Layer) -> None:
+    """Only of keys that were typed: what a stored job once named may be gone."""
+    if not paths:
+        raise layer.error(key, f"{key} is an empty list. Name a file.")
+    if key not in layer.places:
+        return
+    seen: set[str] = set()
+    for path in paths:
+        matches = list(map(str, matches_of(path))) if os.path.isabs(path) else [path]
+        if not matches:
+            raise layer.missing_path(key, path)
+        if twice := seen.intersection(matches):
+            raise layer.error(key, f"{key} names {min(twice)} twice. Name each file once.")
+        seen.update(matches)
 
 
 def _needs_chat(key: str, layer: Layer) -> Exception:

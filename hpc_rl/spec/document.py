@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import webencodings
 import yaml
 
 from hpc_rl.errors import BadInput
-from hpc_rl.spec.text import encoding_of, undecodable
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -45,23 +45,32 @@ class Node:
         return not self.quoted and self.content in ("", "~", "null", "Null", "NULL")
 
 
-def read_document(path: Path) -> Node:
+def read_small_text(path: Path, kind: str) -> str:
+    """A file of settings, in UTF-8, or in UTF-16 with its mark."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise BadInput(f"{path} is over 1 MB, too large for a job file. Is it the right file?")
-        text = data.decode(encoding_of(data[:4]))
-        return _Composer(text, str(path)).document()
+            raise BadInput(f"{path} is over 1 MB, too large for {kind}. Is it the right file?")
+        return str(webencodings.decode(data, "utf-8", "strict")[0])
     except OSError as error:
         raise BadInput(f"Can't read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise BadInput(undecodable(path)) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}:{line}: this line is not UTF-8. Save the file as UTF-8.") from None
+
+
+def read_document(path: Path) -> Node:
+    text = read_small_text(path, "a job file")
+    try:
+        return _Composer(text, str(path)).document()
     except yaml.MarkedYAMLError as error:
         raise BadInput(_syntax_message(path, text, error)) from None
     except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
-        raise BadInput(f"{path}:{line}: YAML allows no control character. Remove it.") from None
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise BadInput(
+            f"{path}:{line}: YAML allows no control character. Remove it, or save as UTF-8."
+        ) from None
 
 
 def read_override(override: str) -> Node:

@@ -1,5 +1,6 @@
 """A job is layers of plain values: defaults, a site profile, the file, and each override."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from hpc_rl.spec.document import read_document, read_override
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.reader import Reader
 from hpc_rl.spec.section import dotted
+from hpc_rl.spec.suggest import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,17 @@ class Layer:
         """At the key's place, or else at the job's."""
         place = self.places.get(key) or self.places.get("")
         return BadInput(f"{place}: {message}" if place else message)
+
+    def missing_path(self, key: str, path: str) -> BadInput:
+        folder, name = os.path.split(path)
+        neighbours = (
+            os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+        )
+        mend = did_you_mean(name, neighbours) or (
+            " A path in a file is relative to that file, and on the command line to the working "
+            "directory."
+        )
+        return self.error(key, f"{key} names {path}, which does not exist.{mend}")
 
     def to_job(self) -> Job:
         try:

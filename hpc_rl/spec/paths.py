@@ -1,5 +1,6 @@
 """Paths, hub names and import strings, made independent of where they were typed."""
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -7,8 +8,11 @@ from pathlib import Path
 from hpc_rl.spec.imports import is_file
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|xlsx?)", re.IGNORECASE)
-_IN_MODULE = re.compile(r"(\w+(?:\.\w+)*):([\w.]+)|(\w+(?:\.\w+)*)\.(\w+)")
+_DATA_FILE = re.compile(
+    r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|bz2|xz|zst|zip|xlsx?)", re.IGNORECASE
+)
+# After a colon, the name may also be an id of Gymnasium, as in myenv:lab/Reach-v0.
+_IN_MODULE = re.compile(r"(\w+(?:\.\w+)*):([\w./-]+)|(\w+(?:\.\w+)*)\.(\w+)")
 
 
 def absolute(text: str, folder: Path) -> str:
@@ -29,6 +33,18 @@ def absolute(text: str, folder: Path) -> str:
 def path_or_hub_name(text: str, folder: Path) -> str:
     could_be_on_hub = _HUB_NAME.fullmatch(text) and not _DATA_FILE.fullmatch(text)
     return text if could_be_on_hub and not os.path.exists(folder / text) else absolute(text, folder)
+
+
+def matches_of(pattern: str) -> list[Path]:
+    """In order. What exists is taken literally, so a folder's name may have brackets."""
+    path = Path(pattern)
+    root = next(each for each in (path, *path.parents) if os.path.exists(each))
+    if root == path:
+        return [path]
+    found = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    matches = [root / name for name in sorted(found)]
+    # A pattern such as ** also matches the folders of its files.
+    return [match for match in matches if match.is_file()] or matches
 
 
 def import_string(text: str, folder: Path) -> str:

@@ -32,6 +32,7 @@ class Reader:
             "size": scalars.size,
             "path": lambda text: paths.absolute(text, folder),
             "path_or_hub_name": lambda text: paths.path_or_hub_name(text, folder),
+            "data_source": lambda text: paths.path_or_hub_name(text, folder),
             "import": lambda text: paths.import_string(text, folder),
         }
 
@@ -75,11 +76,7 @@ class Reader:
             return None
         options = [option for option in shape.types if not isinstance(option, inspect.NoneType)]
         # Go by its form, so that a mistake inside a mapping is reported as itself.
-        mappings, is_mapping = (
-            (inspect.DictType, inspect.StructType),
-            isinstance(node.content, dict),
-        )
-        options = [each for each in options if isinstance(each, mappings) == is_mapping] or options
+        options = [each for each in options if isinstance(node.content, _form_of(each))] or options
         # Anything can be read as text, so that comes last.
         *others, last = sorted(options, key=lambda option: isinstance(option, inspect.StrType))
         for option in others:
@@ -115,6 +112,13 @@ class Reader:
             return _within_bounds(convert(text) if convert else _plain(text, inner), inner)
         except ValueError as expected:
             raise _wrong(node, key, str(expected)) from None
+
+
+def _form_of(shape: inspect.Type) -> type:
+    """What a node holds that is read as this type."""
+    if isinstance(shape, inspect.DictType | inspect.StructType):
+        return dict
+    return list if isinstance(shape, inspect.CollectionType | inspect.TupleType) else str
 
 
 def _plain(text: str, shape: inspect.Type) -> Any:

@@ -1,5 +1,6 @@
 """The settings of the replicas."""
 
+import re
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -21,8 +22,16 @@ class Sampling(Section, kw_only=True, frozen=True):
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Positive | None = None
     min_p: Fraction = 0.0
-    stop: list[str] = []
+    stop: list[Annotated[str, Meta(min_length=1)]] = []
     max_new_tokens: Positive = 512
+
+
+class Reward(Section, kw_only=True, frozen=True):
+    """One of several rewards."""
+
+    function: ImportString
+    weight: float = 1.0
+    kwargs: dict[str, Any] = {}
 
 
 class Rollout(Section, kw_only=True, frozen=True):
@@ -30,9 +39,9 @@ class Rollout(Section, kw_only=True, frozen=True):
     workflow: ImportString = "rlvr"
     workflow_kwargs: dict[str, Any] = {}
     tools: list[ImportString] = []
-    tool_parser: ImportString = "hermes"
+    tool_parser: ImportString | None = None
     agent: ImportString | None = None
-    reward: ImportString | None = None
+    reward: ImportString | list[ImportString] | dict[str, ImportString | Reward] | None = None
     reward_kwargs: dict[str, Any] = {}
     reward_processes: Positive = 8
     filter: ImportString | None = None
@@ -52,6 +61,16 @@ class Rollout(Section, kw_only=True, frozen=True):
     server_args: dict[str, Any] = {}
     servers: list[str] = []
     sbatch: SbatchOptions = {}
+
+    @property
+    def rewards(self) -> dict[str, Reward]:
+        """By name. A single reward's is empty, and in a list each has its function's."""
+        given = self.reward or {}
+        if isinstance(given, str):
+            return {"": Reward(function=given, kwargs=self.reward_kwargs)}
+        if isinstance(given, list):
+            given = {re.split("[.:]", function)[-1]: function for function in given}
+        return {k: Reward(function=v) if isinstance(v, str) else v for k, v in given.items()}
 
     @property
     def server_options(self) -> dict[str, Any]:

@@ -17,6 +17,8 @@ Bytes = Annotated[int, Meta(ge=0, extra={"kind": "size"})]
 LocalPath = Annotated[str, Meta(extra={"kind": "path"})]
 # A path, made absolute, or else a name on the Hugging Face hub.
 PathOrHubName = Annotated[str, Meta(extra={"kind": "path_or_hub_name"})]
+# Likewise, or a glob.
+DataSource = Annotated[str, Meta(extra={"kind": "data_source"})]
 # `package.module:name`, `file.py:name` with the file made absolute, or a built-in's bare name.
 ImportString = Annotated[str, Meta(extra={"kind": "import"})]
 # Long option names without their dashes. True is a flag, and False takes an option away.

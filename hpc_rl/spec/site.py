@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
-from hpc_rl.spec.checks import FOREIGN_KEYS, missing_path
+from hpc_rl.spec.checks import FOREIGN_KEYS
 from hpc_rl.spec.layers import Layer
 from hpc_rl.spec.sbatch import displaced
 
@@ -28,7 +28,7 @@ def site_beneath(given: Layer) -> Layer:
     if not path:
         return Layer({})
     if not os.path.exists(path):
-        raise missing_path(given, "cluster.site", path)
+        raise given.missing_path("cluster.site", path)
     site = Layer.from_file(Path(path))
     if site.get("cluster.site"):
         raise site.error("cluster.site", "a site profile can't name another. Remove cluster.site.")

@@ -50,7 +50,7 @@ def test_a_model_that_will_not_fit_is_warned_of_before_it_is_downloaded(tmp_path
         raise OSError(f"asked after {len(said)} lines")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr("hpc_rl.lm.prepare.call_apart", lambda *_: None)
+    monkeypatch.setattr("hpc_rl.lm.prepare.call_apart", lambda *_: (None, []))
     settings = ["model=lab/giant", "data.train=lab/rows", "cluster.gpu_memory=80G"]
     with pytest.raises(BadInput, match="asked after 5 lines"):
         take_in(job(*settings, f"run_dir={tmp_path}/run"), tmp_path, said.append)

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from hpc_rl.lm import family
-from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, write_rows
+from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, packed, write_rows
 from hpc_rl.lm.sample import decode_group
 from hpc_rl.lm.served import _with_server_options
 from hpc_rl.rollout.actor import ContractError, Rejected, Task
@@ -34,7 +34,7 @@ def inputs(tiny_llama, tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     for file, questions in {TRAIN_FILE: ["1+1?", "2+2?"], EVAL_FILE: ["3+3?"]}.items():
         rows = [Row(each, "4", {"level": 1}, tokenizer.encode(chat(each))) for each in questions]
-        write_rows(folder / file, rows)
+        write_rows(folder / file, (packed(row, "") for row in rows))
     model = save_llama(tiny_llama, folder / "model", seed=0)
     return Inputs(folder=str(folder), train_items=2, eval_items=1, model=str(model))
 

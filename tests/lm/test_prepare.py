@@ -25,9 +25,9 @@ def test_demo_prompt_is_23_tokens_and_its_answer_scores_1(smollm, tmp_path):
     assert (inputs.train_items, inputs.eval_items, inputs.model) == (80, 20, str(smollm))
     assert inputs.fingerprints["model"] == smollm.name
     assert {len(row.tokens) for row in Rows(tmp_path / "train.rows")} == {23}
-    try_out(job, inputs, shown.append)
-    assert "<|im_start|>user\nWhat is 0+" in shown[-2]
-    assert shown[-1].startswith("The reward gives 1 ")
+    assert try_out(job, inputs, shown.append) == 0
+    assert "<|im_start|>user\nWhat is 0+" in shown[-4]
+    assert shown[-2].startswith("A right answer earns 1")
 
 
 def test_cached_model_is_prepared_offline_and_without_torch(smollm, tmp_path):
@@ -39,16 +39,6 @@ def test_cached_model_is_prepared_offline_and_without_torch(smollm, tmp_path):
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)}
     command = [sys.executable, "-c", code, ARITHMETIC, tmp_path]
     assert "80 prompts" in subprocess.check_output(command, env=environment, text=True)
-
-
-def test_only_the_trial_calls_the_reward_and_its_failure_is_a_warning(tiny_job, tmp_path):
-    Path("mine.py").write_text("def score(sample):\n    open('called', 'x')\n    1 / 0\n")
-    job, shown = tiny_job("rollout.reward=mine.py:score"), []
-    inputs = prepare(job, tmp_path, shown.append)
-    assert not Path("called").exists()
-    try_out(job, inputs, shown.append)
-    assert shown[-1].startswith("Warning")
-    assert 'mine.py", line 3' in shown[-1]
 
 
 def test_fingerprint_follows_the_rows_and_skips_are_shown(tiny_job, tmp_path):
@@ -67,6 +57,13 @@ def test_fingerprint_follows_the_rows_and_skips_are_shown(tiny_job, tmp_path):
         ("", "rollout.reward=gsm8", "Did you mean gsm8k"),
         ("", "rollout.reward_kwargs.strict=true", "strict.*rollout.reward_kwargs"),
         ("def f(prompt, reply): ...", "rollout.reward=mine.py:f", "called with .sample."),
+        ("def f(solution_str, gold): ...", "rollout.reward=mine.py:f", "missing.*gold"),
+        (
+            "def f(completions, gold): ...",
+            "rollout.reward=mine.py:f",
+            'takes "gold".*no such column',
+        ),
+        ("", "rollout.reward={a: gsm8k, b: mine.py:absent}", "absent"),
         ("def f(engine, sample): ...", "rollout.workflow=mine.py:f", "async def"),
         ("import no_such_thing", "rollout.reward=mine.py:f", 'mine.py", line 1'),
         ("import os; os._exit(7)", "rollout.reward=mine.py:f", "status 7"),

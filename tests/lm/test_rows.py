@@ -1,7 +1,7 @@
 import pytest
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.rows import Row, Rows, write_rows
+from hpc_rl.lm.rows import Row, Rows, packed, write_rows
 
 ROWS = [
     Row("é?", 4, {"source": None}, [1, 2, 3]),
@@ -10,7 +10,7 @@ ROWS = [
 
 
 def test_rows_come_back_as_written_in_any_order(tmp_path):
-    assert write_rows(tmp_path / "x.rows", iter(ROWS)) == 2
+    assert write_rows(tmp_path / "x.rows", (packed(row, "") for row in ROWS)) == 2
     rows = Rows(tmp_path / "x.rows")
     assert (len(rows), rows[1], rows[0], rows[-1]) == (2, ROWS[1], ROWS[0], ROWS[1])
     assert list(rows) == ROWS
@@ -18,7 +18,7 @@ def test_rows_come_back_as_written_in_any_order(tmp_path):
 
 def test_failed_write_leaves_no_file(tmp_path):
     with pytest.raises(ZeroDivisionError):
-        write_rows(tmp_path / "x.rows", (ROWS[1 // n] for n in (1, 0)))
+        write_rows(tmp_path / "x.rows", (packed(ROWS[1 // n], "") for n in (1, 0)))
     assert list(tmp_path.iterdir()) == []
 
 

@@ -103,7 +103,7 @@ async def by_name(engine, sample, how):
         case "no generation":
             return sample
         case "unknown setting":
-            await engine.generate(sample, top_k=3)
+            await engine.generate(sample, repetition_penalty=1.1)
         case "late prompt":
             await engine.generate(sample)
             sample.prompt = "Too late"

@@ -55,9 +55,8 @@ def test_a_folder_of_other_results_is_not_overwritten(cartpole):
 
 
 def test_check_and_a_dry_run_show_what_would_happen_and_write_nothing(llama):
-    trial = llama(rollout={"reward": "mine.py:raises"})
-    shown = trial.cli("check", "job.yaml").stdout
-    assert "<|im_start|>user\nSay 0.<|im_end|>" in shown and "the verifier is down" in shown
+    trial = llama()
+    assert "<|im_start|>user\nSay 0.<|im_end|>" in trial.cli("check", "job.yaml").stdout
     scripts = trial.cli("submit", "job.yaml", "--dry-run", "cluster.executor=slurm").stdout
     assert scripts.count("#!/bin/bash") == 2 and "#SBATCH --array=0" in scripts
     assert not trial.run.exists()

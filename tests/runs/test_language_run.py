@@ -27,7 +27,7 @@ def test_it_leaves_a_line_for_each_step_and_evaluation(trial):
     for line in trial.lines("metrics"):
         assert line.keys() >= FIGURES | {"tokens"}
         assert line["logprob_gap"] < 1e-4 and line["grad_norm"] > 0
-    expected = [{"step": step, "reward": 0.5, "count": 12} for step in (0, 2, 4, 6)]
+    expected = [{"step": step, "reward": 0.5, "failed": 0, "count": 12} for step in (0, 2, 4, 6)]
     assert trial.lines("eval") == expected
     trial.assert_completed(6)
 

@@ -119,6 +119,13 @@ def test_error_names_the_line_and_the_mend(refusal, line, message):
         ("data.train=my jobs/trian.jsonl", "Did you mean train.jsonl?"),
         ("data={chat: false, system: Hi}", "data.template"),
         ("rollout.python=my jobs", "can't be run"),
+        ("data.train=my jobs/*.parquet", "does not exist"),
+        ("data.train=[my jobs/train.jsonl, my jobs/*.jsonl]", "train.jsonl twice"),
+        ("data.eval=[]", "empty list"),
+        ("rollout.reward=[a.b:score, c.d:score]", "two functions of one name"),
+        ("rollout.reward={a: {function: math, weight: 0}}", "weight 0"),
+        ("rollout.reward={a: {weight: 2}}", "function is missing"),
+        ("rollout.sampling.top_k=1", "all alike"),
         ("rollout.reward_kwargs.x=.inf", "finite"),
     ],
 )
@@ -150,7 +157,9 @@ def test_paths_are_relative_to_where_they_were_typed(read, folder, monkeypatch):
 
 def test_interpreter_stays_a_link(read, folder):
     (folder / "python").symlink_to(sys.executable)
-    assert read("", "rollout.python=my jobs/python").rollout.python == str(folder / "python")
+    assert read(
+        "", "rollout.backend=sglang", "rollout.python=my jobs/python"
+    ).rollout.python == str(folder / "python")
 
 
 @pytest.mark.parametrize("text", ["hooks.py:f", "hooks:f", "hooks.f"])
@@ -195,10 +204,10 @@ def test_anchors_and_merge_keys(read):
     assert job.cluster.sbatch == {"qos": "b", "mem": "1G"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_file_saved_on_windows_reads_the_same(read, folder, encoding):
     expected = read("name: café\n")
-    (folder / "job.yaml").write_text(MINIMAL + "name: café\n", encoding, newline="\r\n")
+    (folder / "job.yaml").write_text(f"\ufeff{MINIMAL}name: café\n", encoding, newline="\r\n")
     assert load_job(folder / "job.yaml") == expected
 
 

@@ -18,7 +18,10 @@ def language(trainer="", rest="rollout: {reward: gsm8k}\n"):
         (language() + "weights: {bucket_size: 512}", "at least 64K"),
         (language() + "weights: {timeout: 0}", "must be above 0"),
         (language("offload: all, zero: 2"), "needs trainer.zero: 3"),
-        (language("deepspeed: {zero_optimization: {stage: 3}}"), "trainer.zero decides it"),
+        (
+            language("zero: 3, deepspeed: {zero_optimization: {stage: 3}}"),
+            "trainer.zero decides it",
+        ),
         (language("deepspeed: {optimizer: {type: Adam}}"), "Take optimizer out"),
     ],
 )
@@ -29,7 +32,9 @@ def test_settings_that_cannot_work_are_refused_with_the_mend(read, text, message
 
 def test_deepspeeds_own_settings_keep_their_types(read):
     job = read(
-        base=language("deepspeed: {zero_optimization: {sub_group_size: 1e8, overlap_comm: true}}")
+        base=language(
+            "zero: 3, deepspeed: {zero_optimization: {sub_group_size: 1e8, overlap_comm: true}}"
+        )
     )
     assert job.trainer.deepspeed == {
         "zero_optimization": {"sub_group_size": 1e8, "overlap_comm": True}

@@ -1,95 +1,137 @@
-"""Chat messages and tools as tokens, also for a template that knows nothing of tools."""
+"""A chat with tools as tokens, turn by turn, also for a template that knows nothing of tools."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.agents.parsers import ToolCall, ToolParser
-
-# As chat templates take them: the arguments of a tool call are a dict.
-Message = dict[str, Any]
-Tools = list[dict[str, Any]]
-
-# Stands for the model's last reply, to find what the template writes after it.
-_MARK = "5f0c1ee7REPLY9b2d"
-_EXAMPLE = ToolCall("tool_name", {"argument": "value"})
-_PROBE = {
-    "type": "function",
-    "function": {
-        "name": _MARK,
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": {}, "required": []},
-    },
-}
+from hpc_rl.lm.agents.parsers import ToolCall
+from hpc_rl.lm.agents.tool_support import EXAMPLE, ToolSupport, call_id, described
+from hpc_rl.lm.chat_template import MARK, ChatTemplate, Message, Tools, require_texts
 
 
 class ChatFormat:
-    """Raises BadInput for messages that the template refuses."""
+    """The tokens before a first reply, and between two. Raises BadInput for what it can't show."""
 
-    def __init__(self, tokenizer: Any, options: dict[str, Any], parser: ToolParser) -> None:
-        self.parser = parser
-        self._tokenizer = tokenizer
-        self._options = {"add_generation_prompt": True, **options}
+    def __init__(self, template: ChatTemplate, parser_name: str | None) -> None:
+        self.template = template
+        self.support = ToolSupport(template, parser_name)
 
     def opening(self, messages: Sequence[Message], tools: Tools) -> list[int]:
-        return self._encode(self._text(messages, tools))
+        return self.template.encode(self.template.render_prompt(*self._adapted(messages, tools)))
 
     def sequel(
         self, earlier: Sequence[Message], new: Sequence[Message], tools: Tools, last_token: int
     ) -> list[int]:
         """What leads from the reply that ends `earlier`, in `last_token`, to the next reply."""
-        # Only what follows the mark is used, and Llama 3's template refuses two calls in a reply.
-        before = (
-            each | {"tool_calls": each["tool_calls"][:1]} if each.get("tool_calls") else each
-            for each in earlier[:-1]
-        )
-        marked = [*before, {"role": "assistant", "content": _MARK}, *new]
-        _, found, after = self._text(marked, tools).partition(_MARK)
-        if not found:
-            raise BadInput("The model's chat template leaves out earlier replies.")
-        tokens = self._encode(after)
-        # If the model ended its turn by itself, that token must not come twice.
-        for at, token in enumerate(tokens[:2]):
-            if token == last_token and token in self._tokenizer.added_tokens_decoder:
-                return tokens[at + 1 :]
-        return tokens
+        # Only what follows the mark is used, so earlier replies can be cut down to what any
+        # template takes.
+        chat = [*map(self._plain, earlier[:-1]), self._marked(earlier[-1])]
+        ending = self._after_mark(chat, tools, add_generation_prompt=False)
+        following = self._after_mark([*chat, *new], tools, add_generation_prompt=True)
+        require_texts(new, following)
+        vocabulary = self.template.vocabulary
+        end = self._end_token.search(ending)
+        if end and (last_token in vocabulary.stop_ids or calls_in(earlier[-1])):
+            # The model wrote what comes before the end token.
+            following = following.removeprefix(ending[: end.start()])
+        elif calls_in(earlier[-1]):
+            following = following.removeprefix(ending)
+        tokens = self.template.encode(following)
+        if not tokens or tokens[0] not in vocabulary.added:
+            return tokens
+        # A turn has one end token, which is the model's own if it chose one. But GLM and Gemma stop
+        # at the token that begins the next turn, which no other can replace.
+        begins_turn = not end or following.removeprefix(vocabulary.added[tokens[0]])[:1].isalpha()
+        is_replaced = last_token in vocabulary.stop_ids and not begins_turn
+        return tokens[1:] if is_replaced or tokens[0] == last_token else tokens
 
-    def try_tool_turn(self) -> None:
-        asked = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        result = {"role": "tool", "name": "c", "tool_call_id": "call00000", "content": "d"}
-        self.sequel(asked, [result], [_PROBE], last_token=-1)
+    def try_tools(self, tools: Tools) -> None:
+        """Raises BadInput unless a call of the first tool can be read, and its result shown."""
+        self.support.check_parser()
+        name = tools[0]["function"]["name"]
+        call = described(ToolCall(name, {}), call_id(0))
+        chat: list[Message] = [
+            {"role": "user", "content": "a"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        self.opening(chat[:1], tools)
+        self.sequel(
+            chat, [{"role": "tool", "tool_call_id": call["id"], "content": "9981"}], tools, -1
+        )
+
+    def _plain(self, message: Message) -> Message:
+        if message["role"] != "assistant":
+            return message
+        calls = message.get("tool_calls")
+        if not calls:
+            return {"role": "assistant", "content": message["content"]}
+        kept = calls if self.support.writes_several_calls else calls[:1]
+        return {"role": "assistant", "content": "", "tool_calls": kept}
+
+    def _marked(self, reply: Message) -> Message:
+        """The reply, with the mark as the last thing that the model wrote."""
+        if not (reply.get("tool_calls") and self.support.writes_calls):
+            return {"role": "assistant", "content": MARK}
+        *others, last = self._plain(reply)["tool_calls"]
+        marked = described(ToolCall(last["function"]["name"], {"a": MARK}), last["id"])
+        return {"role": "assistant", "content": "", "tool_calls": [*others, marked]}
+
+    def _after_mark(self, chat: Sequence[Message], tools: Tools, **options: Any) -> str:
+        _, found, after = self.template.render(*self._adapted(chat, tools), **options).partition(
+            MARK
+        )
+        if not found:
+            raise BadInput(
+                "The chat template leaves out earlier replies. Set data.chat_template to another."
+            )
+        return after
 
     @cached_property
-    def _knows_tools(self) -> bool:
-        return _MARK in self._apply([{"role": "user", "content": "a"}], [_PROBE])
+    def _end_token(self) -> re.Pattern[str]:
+        """Finds a stop token, or the template's own end of a reply where the model lacks it."""
+        chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
+        ending = self.template.encode(self._after_mark(chat, [], add_generation_prompt=False))
+        vocabulary = self.template.vocabulary
+        own = [vocabulary.added[token] for token in ending if token in vocabulary.added]
+        ends = [*vocabulary.stop_texts, *([] if vocabulary.stop_ids & set(ending) else own[:1])]
+        return re.compile("|".join(map(re.escape, ends)) or "(?!)")
 
-    def _text(self, messages: Sequence[Message], tools: Tools) -> str:
-        if self._knows_tools:
-            return self._apply(messages, tools)
-        return self._apply(self._with_manual(self._spelt_out(messages), tools), [])
-
-    def _spelt_out(self, messages: Sequence[Message]) -> list[Message]:
-        """Calls become the assistant's text, and their results the user's."""
-        plain: list[Message] = []
+    def _adapted(self, messages: Sequence[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """What the template has no form for is spelt out in the messages' text."""
+        adapted: list[Message] = []
         for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-            if are_results:
-                results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
-                plain.append({"role": "user", "content": "\n".join(results)})
-                continue
-            for message in run:
-                parts = [message.get("content"), *map(self.parser.write, calls_in(message))]
-                plain.append({"role": message["role"], "content": "\n".join(filter(None, parts))})
-        return plain
+            if not are_results:
+                adapted += map(self._with_calls_adapted, run)
+            elif self.support.shows_results:
+                adapted += (_named(result, messages) for result in run)
+            else:
+                texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+                adapted.append({"role": "user", "content": "\n".join(texts)})
+        if tools and not self.support.lists_tools:
+            return self._with_manual(adapted, tools), []
+        return adapted, tools
+
+    def _with_calls_adapted(self, message: Message) -> Message:
+        if not (calls := calls_in(message)):
+            return message
+        if self.support.writes_calls:
+            if len(calls) > 1 and not self.support.writes_several_calls:
+                raise BadInput("The chat template shows only one tool call in a message.")
+            as_text = self.support.takes_arguments_as_text
+            pairs = zip(calls, message["tool_calls"], strict=True)
+            listed = [described(call, each.get("id", ""), as_text) for call, each in pairs]
+            return message | {"tool_calls": listed}
+        parts = [message["content"], *map(self.support.parser.write, calls)]
+        return {"role": message["role"], "content": "\n".join(filter(None, parts))}
 
     def _with_manual(self, messages: list[Message], tools: Tools) -> list[Message]:
         """It goes into the first message, since some templates have no system role."""
-        if not tools:
-            return messages
         listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self.parser.write(_EXAMPLE)
+        example = self.support.parser.write(EXAMPLE)
         manual = "\n".join(["You have these tools:", *listed, "To call one, write:", example])
         first, *rest = messages
         parts = (
@@ -97,17 +139,14 @@ class ChatFormat:
         )
         return [first | {"content": "\n\n".join(parts)}, *rest]
 
-    def _apply(self, messages: Sequence[Message], tools: Tools) -> str:
-        options = {**self._options, "tools": tools or None, "tokenize": False}
-        try:
-            return str(self._tokenizer.apply_chat_template(list(messages), **options))
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise BadInput(f"The model's chat template refuses these messages: {error}.") from None
-
-    def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
 
 def calls_in(message: Message) -> list[ToolCall]:
     functions = (call["function"] for call in message.get("tool_calls") or [])
     return [ToolCall(function["name"], function["arguments"]) for function in functions]
+
+
+def _named(result: Message, messages: Sequence[Message]) -> Message:
+    """OpenAI's API gives a result only its call's id, and some templates want the tool's name."""
+    calls = (call for message in messages for call in message.get("tool_calls") or [])
+    names = [c["function"]["name"] for c in calls if c.get("id") == result.get("tool_call_id")]
+    return {"name": names[-1]} | result if names else result

@@ -5,7 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from hpc_rl.lm.agents.chat_format import ChatFormat, Message, Tools, calls_in
+from hpc_rl.lm.agents.chat_format import calls_in
+from hpc_rl.lm.agents.parsers import ToolCall
+from hpc_rl.lm.agents.tool_support import call_id, described
+from hpc_rl.lm.chat_template import Message, Tools
+from hpc_rl.lm.data.messages import checked_messages
+from hpc_rl.lm.reasoning import answer_start, split_reasoning
 from hpc_rl.lm.sample import Sample, SampleError, Status
 
 if TYPE_CHECKING:
@@ -15,58 +20,69 @@ Listener = Callable[[str], Awaitable[None]]
 
 
 class Reply(NamedTuple):
+    """The assistant's turn."""
+
     message: Message
     # What is wrong with a tool call that could not be read. It stays in the message's content.
     mistake: str | None = None
 
 
 class Conversation:
+    """Turns of the model and of others, appended to one sample."""
+
     def __init__(
         self,
         engine: "WorkflowEngine",
-        chat: ChatFormat,
         sample: Sample,
         messages: Sequence[Message],
         tools: Tools,
     ) -> None:
         self.sample = sample
         self._engine = engine
-        self._chat = chat
+        self._chat = chat = engine.chat
+        self._vocabulary = chat.template.vocabulary
         self._tools = tools
-        sample.tokens = chat.opening(messages, tools)
-        sample.messages = list(messages)
+        sample.messages = checked_messages(list(messages))
+        sample.tokens = chat.opening(sample.messages, tools)
 
     def add(self, *messages: Message) -> bool:
         """Append untrained messages after a reply. False if they leave no room for another."""
-        sample = self.sample
+        sample, new = self.sample, checked_messages(list(messages))
         if sample.messages[-1]["role"] != "assistant":
             raise SampleError("Messages are added after a reply. Give add() all of them at once.")
-        tokens = self._chat.sequel(sample.messages, messages, self._tools, sample.tokens[-1])
+        tokens = self._chat.sequel(sample.messages, new, self._tools, sample.tokens[-1])
         if len(tokens) >= self._engine.room_for(sample):
             sample.status = Status.TRUNCATED
             return False
         self._engine.insert(sample, tokens)
-        sample.messages = [*sample.messages, *messages]
+        sample.messages = [*sample.messages, *new]
         return True
 
     async def reply(
         self,
-        stop: Sequence[str] = (),
+        stop: Sequence[str] | str = (),
         listener: Listener | None = None,
-        allow_calls: bool = True,
+        most_calls: int | None = None,
         **sampling: Any,
     ) -> Reply:
-        """Sample the assistant's turn, which becomes the sample's `response`."""
+        """Sample the assistant's turn, which becomes the sample's `response`, less any `stop`."""
         sample, start = self.sample, len(self.sample.tokens)
-        if stop or listener:
-            text = await self._stream(stop, listener, sampling)
+        stop = [stop] if isinstance(stop, str) else stop
+        sampling["stop"] = [*self._engine.sampling.stop, *stop]
+        if listener and not self._vocabulary.has_special_reasoning:
+            await self._stream(stop, listener, sampling)
         else:
             await self._engine.generate(sample, **sampling)
-            text = self._engine.decode(sample.tokens[start:])
-        reply = Reply({"role": "assistant", "content": text})
-        if self._tools and allow_calls and sample.status == Status.COMPLETED:
-            reply = self._with_calls(reply.message)
-        sample.response, sample.messages = text, [*sample.messages, reply.message]
+        tokens, shown = sample.tokens[start:], self._vocabulary.ids_in("".join(sampling["stop"]))
+        sample.response = _before(stop, self._vocabulary.text_of(tokens, shown))
+        sample.only_reasoning = self._vocabulary.never_closes_reasoning(
+            sample.tokens[:start], sample.response
+        )
+        reply = Reply(self._message(sample.response))
+        if self._tools and most_calls != 0 and sample.status == Status.COMPLETED:
+            text = self._vocabulary.text_of(tokens, shown | self._chat.support.call_tokens)
+            reply = self._with_calls(_before(stop, text), most_calls) or reply
+        sample.messages = [*sample.messages, reply.message]
         return reply
 
     def leads_to(self, messages: Sequence[Message], tools: Tools) -> bool:
@@ -82,48 +98,50 @@ class Conversation:
         return twin
 
     async def _stream(
-        self, stop: Sequence[str], listener: Listener | None, sampling: dict[str, Any]
-    ) -> str:
-        text, told = "", 0
+        self, stop: Sequence[str], listener: Listener, sampling: dict[str, Any]
+    ) -> None:
         # The listener must not hear what may yet turn out to begin a stop string.
-        unsure = max(map(len, stop), default=1) - 1
+        held, unsure = "", max(map(len, stop), default=1) - 1
         self.sample.response = ""
         async with aclosing(self._engine.stream(self.sample, **sampling)) as pieces:
             async for piece in pieces:
-                text += piece
-                if ends := [at for each in stop if (at := text.find(each, told)) >= 0]:
-                    text, self.sample.status = text[: min(ends)], Status.COMPLETED
-                    break
-                if (sure := len(text) - unsure) > told:
-                    if listener:
-                        await listener(text[told:sure])
-                    told = sure
-        if listener and text[told:]:
-            await listener(text[told:])
-        return text
+                held += piece
+                if (sure := len(held) - unsure) > 0 and _before(stop, held) == held:
+                    await listener(held[:sure])
+                    held = held[sure:]
+        if rest := _before(stop, held):
+            await listener(rest)
 
-    def _with_calls(self, message: Message) -> Reply:
+    def _message(self, text: str) -> Message:
+        """Marks that are special tokens mean nothing as text, so such reasoning is set apart."""
+        if not self._vocabulary.has_special_reasoning:
+            return {"role": "assistant", "content": text}
+        reasoning, answer = (text, "") if self.sample.only_reasoning else split_reasoning(text)
+        apart = {"reasoning_content": reasoning} if reasoning else {}
+        return {"role": "assistant", "content": answer, **apart}
+
+    def _with_calls(self, text: str, most: int | None) -> Reply | None:
         # A call that the model only drafts while it reasons is not made.
-        reasoning, end, answer = message["content"].rpartition("</think>")
+        start = answer_start(text)
         try:
-            prose, calls = self._chat.parser.parse(answer, self._tools)
-        except ValueError as error:
-            return Reply(message, mistake=f"The tool call can't be read: {error}.")
+            prose, calls = self._chat.support.parser.parse(text[start:], self._tools)
+        except (ValueError, RecursionError) as error:
+            mistake = f"The tool call can't be read: {str(error).splitlines()[0].rstrip('.')}."
+            return Reply(self._message(self.sample.response), mistake)
         if not calls:
-            return Reply(message)
-        earlier = sum(len(calls_in(each)) for each in self.sample.messages)
-        # Nine letters and digits, which Mistral's templates insist on.
-        described = [
-            {
-                "id": f"call{n:05}",
-                "type": "function",
-                "function": {"name": name, "arguments": given},
-            }
-            for n, (name, given) in enumerate(calls, earlier)
-        ]
-        return Reply(
-            message | {"content": (reasoning + end + prose).strip(), "tool_calls": described}
-        )
+            return None
+        listed = [described(ToolCall(*call), self._new_id()) for call in calls[:most]]
+        return Reply(self._message((text[:start] + prose).strip()) | {"tool_calls": listed})
+
+    def _new_id(self) -> str:
+        """No other call of the rollout has it, nor one in the messages that it began with."""
+        calls = (call for each in self.sample.messages for call in each.get("tool_calls") or [])
+        taken = {call.get("id") for call in calls}
+        return next(each for each in map(call_id, self._engine.call_numbers) if each not in taken)
+
+
+def _before(stop: Sequence[str], text: str) -> str:
+    return text[: min((at for each in stop if (at := text.find(each)) >= 0), default=len(text))]
 
 
 def _gist(message: Message) -> tuple[object, ...]:

@@ -116,7 +116,7 @@ async def _stream(request: web.Request, asked: ChatRequest, session: Session) ->
         await send(completion.text_chunk(index, text))
 
     # Only a whole reply tells which of its text is a tool call.
-    listener = None if asked.tools and asked.allow_calls else send_text
+    listener = None if asked.tools and asked.most_calls != 0 else send_text
     with suppress(ConnectionError):
         try:
             choices = await session.complete(asked, listener)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from hpc_rl.lm.agents.chat_format import Message, Tools
+from hpc_rl.lm.chat_template import Message, Tools
 
 _Count = Annotated[int, Meta(ge=1)]
 # Each would change what is sampled in a way that the trainer can't follow, or promise an answer
@@ -19,8 +19,21 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "logit_bias": [{}],
     "logprobs": [False],
     "functions": [[]],
+    "modalities": [["text"]],
     "response_format": [{"type": "text"}],
     "tool_choice": ["auto", "none"],
+    **{name: [] for name in ("audio", "web_search_options")},
+    # What vLLM and SGLang add to the API.
+    "add_generation_prompt": [True],
+    "repetition_penalty": [1],
+    "skip_special_tokens": [True],
+    **{name: [False] for name in ("continue_final_message", "echo", "ignore_eos")},
+    **{name: [False] for name in ("include_stop_str_in_output", "no_stop_trim", "use_beam_search")},
+    **{name: [[]] for name in ("allowed_token_ids", "bad_words", "documents", "stop_token_ids")},
+    **{name: [0] for name in ("min_tokens", "min_new_tokens")},
+    **{name: [] for name in ("chat_template", "truncate_prompt_tokens", "stop_regex")},
+    **{name: [] for name in ("ebnf", "json_schema", "regex", "structured_outputs")},
+    **{f"guided_{name}": [] for name in ("choice", "grammar", "json", "regex")},
 }
 
 
@@ -52,6 +65,7 @@ class _Message(Struct):
     content: str | list[_TextPart] | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
 
 class _Signature(Struct, omit_defaults=True):
@@ -74,6 +88,9 @@ class _Body(Struct):
     model: str = ""
     tools: list[_Tool] | None = None
     tool_choice: str | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
@@ -86,7 +103,9 @@ class ChatRequest(NamedTuple):
     model: str
     messages: list[Message]
     tools: Tools
-    allow_calls: bool
+    # The most calls that a reply may make. None is any number.
+    most_calls: int | None
+    template_options: dict[str, Any]
     max_tokens: int | None
     choices: int
     stop: list[str]
@@ -103,7 +122,7 @@ class Choice(NamedTuple):
 
 
 def read_request(data: bytes) -> ChatRequest:
-    """`temperature`, `top_p` and `seed` are passed over, since the job decides them."""
+    """`temperature`, `top_p`, `top_k`, `min_p` and `seed` are passed over: the job decides them."""
     try:
         raw = msgspec.json.decode(data, type=dict[str, Any])
         for name, harmless in _UNSUPPORTED.items():
@@ -114,11 +133,14 @@ def read_request(data: bytes) -> ChatRequest:
     except msgspec.DecodeError as error:
         raise ApiError(f"This is no chat completion request with text messages: {error}") from None
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
+    most_calls = 1 if body.parallel_tool_calls is False else None
+    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     return ChatRequest(
         model=body.model,
         messages=messages,
         tools=msgspec.to_builtins(body.tools or []),
-        allow_calls=body.tool_choice != "none",
+        most_calls=0 if body.tool_choice == "none" else most_calls,
+        template_options=effort | (body.chat_template_kwargs or {}),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         choices=body.n or 1,
         stop=[each for each in stop if each],
@@ -174,6 +196,8 @@ def _message_of(given: _Message) -> Message:
     }
     if given.tool_call_id:
         message["tool_call_id"] = given.tool_call_id
+    if given.reasoning_content:
+        message["reasoning_content"] = given.reasoning_content
     for call in given.tool_calls or []:
         arguments = msgspec.json.decode(call.function.arguments or "{}", type=dict[str, Any])
         function = {"name": call.function.name, "arguments": arguments}

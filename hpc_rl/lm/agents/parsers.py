@@ -1,85 +1,266 @@
 """The ways in which models write tool calls."""
 
+# ruff: noqa: RUF001  # DeepSeek's tokens are spelt with full-width bars.
+
 import json
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.agents.arguments import as_text, parameters_of, typed
+from hpc_rl.lm.chat_template import Tools
 from hpc_rl.lm.named import resolve
 
 
 class ToolCall(NamedTuple):
+    """A model's request to run one tool."""
+
     name: str
     arguments: dict[str, Any]
 
 
 class ToolParser(Protocol):
-    def parse(self, reply: str, tools: list[dict[str, Any]]) -> tuple[str, list[ToolCall]]:
+    """Reads and writes tool calls in one family's form."""
+
+    def parse(self, reply: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         """The reply's prose and its calls. A ValueError tells the model what it got wrong."""
 
     def write(self, call: ToolCall) -> str:
         """The reverse, for a chat template that knows nothing of tools."""
 
 
-class Hermes:
+class _Blocks(ABC):
+    """A form in which calls stand in marked blocks, with prose around them."""
+
+    # Its first group is the block's body. The last block may lack its closing mark.
+    block: str
+
+    def parse(self, reply: str, tools: Tools) -> tuple[str, list[ToolCall]]:
+        pattern = re.compile(self.block, re.DOTALL)
+        calls = [call for found in pattern.finditer(reply) for call in self.read(found[1], tools)]
+        return pattern.sub("", reply), calls
+
+    @abstractmethod
+    def read(self, body: str, tools: Tools) -> list[ToolCall]: ...
+
+
+class Hermes(_Blocks):
     """JSON between tags, as Qwen2.5, Qwen3 and the Hermes models write it."""
 
-    _CALL = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+    block = r"<tool_call>(.*?)(?:</tool_call>|\Z)"
 
-    def parse(self, reply: str, tools: list[dict[str, Any]]) -> tuple[str, list[ToolCall]]:
-        calls = [_call_in(json.loads(text)) for text in self._CALL.findall(reply)]
-        return self._CALL.sub("", reply), calls
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        return _calls_in_json(body)
 
     def write(self, call: ToolCall) -> str:
-        return f"<tool_call>\n{json.dumps(call._asdict(), ensure_ascii=False)}\n</tool_call>"
+        return f"<tool_call>\n{as_text(call._asdict())}\n</tool_call>"
 
 
-class BareJson:
+class BareJson(_Blocks):
     """A reply that is only a JSON object or a list of them, as Llama 3 writes it."""
 
-    _START = re.compile(r'\s*\[?\s*\{\s*"(?:name|type)"')
+    block = r'\A\s*(\[?\s*\{\s*"(?:name|type)".*)'
 
-    def parse(self, reply: str, tools: list[dict[str, Any]]) -> tuple[str, list[ToolCall]]:
-        if not self._START.match(reply):
-            return reply, []
-        found = json.loads(reply)
-        return "", list(map(_call_in, found if isinstance(found, list) else [found]))
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        return _calls_in_json(body)
 
     def write(self, call: ToolCall) -> str:
-        return json.dumps({"name": call.name, "parameters": call.arguments}, ensure_ascii=False)
+        return as_text({"name": call.name, "parameters": call.arguments})
 
 
-class QwenXml:
-    """A tag for the function and one for each argument, as Qwen3-Coder writes it."""
+class QwenXml(_Blocks):
+    """A tag for the function and one for each argument, as Qwen3.5 and Qwen3-Coder write it."""
 
-    _CALL = re.compile(
-        r"(?:<tool_call>\s*)?<function=(.*?)>(.*?)</function>\s*(?:</tool_call>)?", re.S
-    )
-    _ARGUMENT = re.compile(r"<parameter=(.*?)>\n?(.*?)\n?</parameter>", re.S)
+    block = r"(?:<tool_call>\s*)?(<function=.*?(?:</function>|\Z))\s*(?:</tool_call>)?"
 
-    def parse(self, reply: str, tools: list[dict[str, Any]]) -> tuple[str, list[ToolCall]]:
-        functions = {tool["function"]["name"]: tool["function"] for tool in tools}
-        calls = []
-        for name, body in self._CALL.findall(reply):
-            schemas = functions.get(name, {}).get("parameters", {}).get("properties", {})
-            found = self._ARGUMENT.findall(body)
-            calls.append(ToolCall(name, {k: _typed(text, schemas.get(k, {})) for k, text in found}))
-        prose = self._CALL.sub("", reply)
-        if "<function=" in prose:
-            raise ValueError("</function> is missing")
-        return prose, calls
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        name, inside = _whole(r"<function=([^>]+)>(.*)</function>", body, "</function> is missing")
+        pairs = _each(r"<parameter=([^>]+)>\n?(.*?)\n?", "<parameter=", "</parameter>", inside)
+        parameters = parameters_of(name, tools)
+        return [ToolCall(name, {key: typed(text, key, parameters) for key, text in pairs})]
 
     def write(self, call: ToolCall) -> str:
         lines = ["<tool_call>", f"<function={call.name}>"]
         for name, value in call.arguments.items():
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            lines += [f"<parameter={name}>", text, "</parameter>"]
+            lines += [f"<parameter={name}>", as_text(value), "</parameter>"]
         return "\n".join([*lines, "</function>", "</tool_call>"])
 
 
+class Glm(_Blocks):
+    """The function's name, and then tags for each key and value, as GLM writes it."""
+
+    block = Hermes.block
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        name, inside = _whole(r"\s*([\w.-]+)(.*)", body, "it must begin with the tool's name")
+        pattern = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)"
+        pairs = _each(pattern, "<arg_key>", "</arg_value>", inside)
+        parameters = parameters_of(name, tools)
+        return [ToolCall(name, {key: typed(text, key, parameters) for key, text in pairs})]
+
+    def write(self, call: ToolCall) -> str:
+        pairs = (
+            f"<arg_key>{key}</arg_key><arg_value>{as_text(value)}</arg_value>"
+            for key, value in call.arguments.items()
+        )
+        return f"<tool_call>{call.name}{''.join(pairs)}</tool_call>"
+
+
+class Harmony(_Blocks):
+    """A message addressed to the function, as gpt-oss writes it. Its JSON ends the reply."""
+
+    # The address comes before the channel or after it. Within a message's text it is no call.
+    block = (
+        r"(?:\A|<\|end\|><\|start\|>assistant)(?:<\|channel\|>\w+)?"
+        r" ?to=(\S.*?<\|message\|>.*)"
+    )
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        pattern = r"(?:functions\.)?([\w.-]+).*?<\|message\|>(.*)"
+        return [_call_of(*_whole(pattern, body, "it must be addressed to functions.NAME"))]
+
+    def write(self, call: ToolCall) -> str:
+        header = f"<|channel|>commentary to=functions.{call.name} <|constrain|>json"
+        return f"{header}<|message|>{as_text(call.arguments)}"
+
+
+class Mistral(_Blocks):
+    """The name and its JSON after [TOOL_CALLS], or in Mistral's older models a JSON list."""
+
+    block = r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)"
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        if body.lstrip().startswith("["):
+            return _calls_in_json(body)
+        pattern = r"\s*([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*)"
+        return [_call_of(*_whole(pattern, body, "it must be a name, [ARGS] and JSON"))]
+
+    def write(self, call: ToolCall) -> str:
+        return f"[TOOL_CALLS]{call.name}[ARGS]{as_text(call.arguments)}"
+
+
+class DeepSeekV3(_Blocks):
+    """The name and fenced JSON between DeepSeek's tokens, as V3 and R1 write it."""
+
+    block = r"<｜tool▁calls▁begin｜>(.*?)(?:<｜tool▁calls▁end｜>|\Z)"
+    call = r"function<｜tool▁sep｜>(\S+)\s*```(?:json)?(.*?)```\s*"
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        opener, closer = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+        return [_call_of(*found) for found in _each(opener + self.call, opener, closer, body)]
+
+    def write(self, call: ToolCall) -> str:
+        inside = f"<｜tool▁call▁begin｜>{self.inside(call)}<｜tool▁call▁end｜>"
+        return f"<｜tool▁calls▁begin｜>{inside}<｜tool▁calls▁end｜>"
+
+    def inside(self, call: ToolCall) -> str:
+        return f"function<｜tool▁sep｜>{call.name}\n```json\n{as_text(call.arguments)}\n```"
+
+
+class DeepSeekV31(DeepSeekV3):
+    """The same tokens around the name and bare JSON, as DeepSeek V3.1 writes it."""
+
+    call = r"(\S+?)<｜tool▁sep｜>(.*?)"
+
+    def inside(self, call: ToolCall) -> str:
+        return f"{call.name}<｜tool▁sep｜>{as_text(call.arguments)}"
+
+
+class DeepSeekV4(_Blocks):
+    """DeepSeek's own markup, in which each argument says whether it is text or JSON."""
+
+    block = r"<｜DSML｜ ?\w*calls>(.*?)(?:</｜DSML｜ ?\w*calls>|\Z)"
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        body = re.sub(r"(</?｜DSML｜) ", r"\1", body)
+        invoke = r'<｜DSML｜invoke name="([^"]+)">(.*?)'
+        parameter = r'<｜DSML｜parameter name="([^"]+)" string="(true|false)">(.*?)'
+        calls = []
+        for name, inside in _each(invoke, "<｜DSML｜invoke", "</｜DSML｜invoke>", body):
+            found = _each(parameter, "<｜DSML｜parameter", "</｜DSML｜parameter>", inside)
+            given = {key: text if kind == "true" else json.loads(text) for key, kind, text in found}
+            calls.append(ToolCall(name, given))
+        return calls
+
+    def write(self, call: ToolCall) -> str:
+        lines = ["<｜DSML｜ calls>", f'<｜DSML｜ invoke name="{call.name}">']
+        for name, value in call.arguments.items():
+            tag = f'<｜DSML｜ parameter name="{name}" string="{as_text(isinstance(value, str))}">'
+            lines.append(f"{tag}{as_text(value)}</｜DSML｜ parameter>")
+        return "\n".join([*lines, "</｜DSML｜ invoke>", "</｜DSML｜ calls>"])
+
+
+class Gemma(_Blocks):
+    """JSON with bare keys and a token for a quote, as Gemma 4 writes it."""
+
+    block = r"<\|tool_call>(.*?)(?:<tool_call\|>|\Z)"
+    _QUOTE = '<|"|>'
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        name, text = _whole(r"call:([\w.-]+)(\{.*)", body, "it must begin with call:NAME{")
+        # Outside quotes, the older templates write Python's None.
+        parts = text.split(self._QUOTE)
+        parts[::2] = [re.sub(r"\bNone\b(?!:)", "null", part) for part in parts[::2]]
+        quotes = [[self._QUOTE, self._QUOTE]]
+        given = _parsed(self._QUOTE.join(parts), "json", unquoted_keys=True, string_delims=quotes)
+        return [ToolCall(name, given)]
+
+    def write(self, call: ToolCall) -> str:
+        return f"<|tool_call>call:{call.name}{self._written(call.arguments)}<tool_call|>"
+
+    def _written(self, value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{k}:{self._written(v)}" for k, v in value.items()) + "}"
+        if isinstance(value, list):
+            return "[" + ",".join(map(self._written, value)) + "]"
+        return f"{self._QUOTE}{value}{self._QUOTE}" if isinstance(value, str) else as_text(value)
+
+
+class Lfm(_Blocks):
+    """A Python list of calls with keywords, as LFM2 writes it."""
+
+    block = r"<\|tool_call_start\|>(.*?)(?:<\|tool_call_end\|>|\Z)"
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        return [ToolCall(**call) for call in _parsed(body, "python-call-list")]
+
+    def write(self, call: ToolCall) -> str:
+        return f"<|tool_call_start|>[{_in_python(call)}]<|tool_call_end|>"
+
+
+class Olmo(_Blocks):
+    """A Python call with keywords on each line, as Olmo 3 writes it."""
+
+    block = r"<function_calls>(.*?)(?:</function_calls>|\Z)"
+
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        listed = re.sub(r"\)\s*\n", "),", body.strip())
+        return [ToolCall(**call) for call in _parsed(f"[{listed}]", "python-call-list")]
+
+    def write(self, call: ToolCall) -> str:
+        return f"<function_calls>{_in_python(call)}</function_calls>"
+
+
+PARSERS: dict[str, type[ToolParser]] = {
+    "hermes": Hermes,
+    "qwen_xml": QwenXml,
+    "glm": Glm,
+    "gpt_oss": Harmony,
+    "mistral": Mistral,
+    "deepseek_v3": DeepSeekV3,
+    "deepseek_v3_1": DeepSeekV31,
+    "deepseek_v4": DeepSeekV4,
+    "gemma": Gemma,
+    "lfm": Lfm,
+    "olmo": Olmo,
+    "json": BareJson,
+}
+
+
 def resolve_parser(name: str) -> ToolParser:
-    built_in = {"hermes": Hermes, "json": BareJson, "qwen_xml": QwenXml}
-    kind = resolve("rollout.tool_parser", name, built_in)
+    kind = resolve("rollout.tool_parser", name, PARSERS)
     if not (isinstance(kind, type) and hasattr(kind, "parse") and hasattr(kind, "write")):
         raise BadInput(
             f"rollout.tool_parser {name} must be a class with the methods parse(reply, tools) "
@@ -89,19 +270,48 @@ def resolve_parser(name: str) -> ToolParser:
     return parser
 
 
-def _call_in(found: Any) -> ToolCall:
-    if isinstance(found, dict) and isinstance(found.get("name"), str):
-        arguments = found.get("arguments", found.get("parameters", {}))
-        if isinstance(arguments, dict):
-            return ToolCall(found["name"], arguments)
-    raise ValueError('it must be an object with a "name", and an object of arguments')
+def _whole(pattern: str, text: str, mistake: str) -> tuple[str, ...]:
+    if found := re.fullmatch(pattern, text, re.DOTALL):
+        return found.groups()
+    raise ValueError(mistake)
 
 
-def _typed(text: str, schema: dict[str, Any]) -> Any:
-    """Only the schema tells the text 12 from the number."""
-    if any(each.get("type") == "string" for each in [schema, *schema.get("anyOf", [])]):
-        return text
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
+def _each(pattern: str, opener: str, closer: str, text: str) -> Iterator[tuple[str, ...]]:
+    """The groups of each element, where `pattern` fits one without its closing tag."""
+    *elements, rest = text.split(closer)
+    if rest.strip() or any(each.count(opener) > 1 for each in elements):
+        raise ValueError(f"{closer} is missing")
+    for element in elements:
+        yield _whole(pattern, element.lstrip(), f"{opener} is missing or malformed")
+
+
+def _calls_in_json(text: str) -> list[ToolCall]:
+    found = json.loads(text)
+    calls = []
+    for each in found if isinstance(found, list) else [found]:
+        if not isinstance(each, dict) or not isinstance(each.get("name"), str):
+            raise ValueError('it must be an object with a "name", and an object of arguments')
+        given = each.get("arguments", each.get("parameters", {}))
+        calls.append(_call_of(each["name"], as_text(given)))
+    return calls
+
+
+def _call_of(name: str, text: str) -> ToolCall:
+    if not isinstance(arguments := json.loads(text.strip() or "{}"), dict):
+        raise ValueError("its arguments must be a JSON object")
+    return ToolCall(name, arguments)
+
+
+def _parsed(text: str, dialect: str, **options: Any) -> Any:
+    """By transformers' response parsing, with a template of one field that takes all the text."""
+    from transformers.utils.chat_parsing import parse_response
+
+    fields = {"value": {"content": dialect, "content_args": options}}
+    message = parse_response(text, {"start_anchor": "\0", "fields": fields}, prefix="\0")
+    # It leaves out a field that is empty.
+    return message.get("value", {})
+
+
+def _in_python(call: ToolCall) -> str:
+    keywords = (f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in call.arguments.items())
+    return f"{call.name}({', '.join(keywords)})"

@@ -5,7 +5,7 @@ import copy
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.conversation import Conversation, Listener
@@ -45,6 +45,7 @@ class Session:
 
     async def complete(self, request: ChatRequest, listener: ChoiceListener | None) -> list[Choice]:
         """Raises ApiError."""
+        self._check_template_options(request.template_options)
         turns = [
             asyncio.create_task(self._turn(request, partial(listener, index) if listener else None))
             for index in range(request.choices)
@@ -68,6 +69,16 @@ class Session:
             turn.cancel()
         await asyncio.gather(*self._turns, return_exceptions=True)
 
+    def _check_template_options(self, options: dict[str, Any]) -> None:
+        """Only the job's hold, so that all of a conversation is rendered alike."""
+        template = self._engine.chat.template
+        for name, value in options.items():
+            if name in template.source and template.options.get(name) != value:
+                raise ApiError(
+                    f"{name}={value!r} would change the prompt, and can't be set for one call. "
+                    "Set it in the job's data.chat_template_kwargs, or leave it out."
+                )
+
     async def _turn(self, request: ChatRequest, listener: Listener | None) -> Choice:
         """It works on a copy, so that a call which comes to nothing can be made again."""
         earlier = self._continued_by(request)
@@ -80,7 +91,7 @@ class Session:
             reply = await conversation.reply(
                 request.stop,
                 listener,
-                request.allow_calls,
+                request.most_calls,
                 max_new_tokens=min(request.max_tokens or most, most),
             )
         except (asyncio.CancelledError, ConnectionError):

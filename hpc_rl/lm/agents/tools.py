@@ -26,7 +26,7 @@ class Toolbox:
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise BadInput(f"rollout.tools has two functions named {tool.name}. Rename one.")
         # In the form that chat templates and OpenAI's API share.
-        self.schemas = [tool.schema for tool in self._tools.values()]
+        self.schemas: list[dict[str, Any]] = [tool.schema for tool in self._tools.values()]
 
     async def call(self, call: ToolCall) -> str:
         if call.name not in self._tools:

@@ -4,12 +4,13 @@ import asyncio
 import copy
 from typing import Any
 
-from hpc_rl.lm.agents.chat_format import Message, calls_in
+from hpc_rl.lm.agents.chat_format import calls_in
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.tools import ToolError
+from hpc_rl.lm.chat_template import Message
 from hpc_rl.lm.named import resolve
 from hpc_rl.lm.off_loop import call_off_loop
-from hpc_rl.lm.rewards.calling import give_reward
+from hpc_rl.lm.rewards.scores import score_of
 from hpc_rl.lm.sample import Sample, Status
 from hpc_rl.lm.workflow_engine import WorkflowEngine
 from hpc_rl.lm.workflow_rules import BrokenRule
@@ -56,6 +57,8 @@ async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list
         raise BrokenRule(f"rollout.agent {name} must call the base_url that it is given")
     *others, last = session.samples
     if isinstance(outcome, str):
+        # Other text than the last reply is the agent's own answer, whatever that reply was.
+        last.only_reasoning &= outcome.strip() in last.response
         last.response = outcome
     elif outcome is not None:
         _take_as_reward(last, outcome, name)
@@ -91,7 +94,7 @@ def _complaint(engine: WorkflowEngine, mistake: str) -> Message:
 
 def _take_as_reward(sample: Sample, outcome: object, name: str) -> None:
     try:
-        give_reward(sample, outcome)
+        score_of(outcome).give_to(sample)
     except ValueError as error:
         if isinstance(outcome, float | dict):
             raise

@@ -1,11 +1,6 @@
 """Rewards: functions from a sample to a number. Importing them needs no torch."""
 
-from hpc_rl.lm.named import resolve
-from hpc_rl.lm.rewards.answers import gsm8k, math
-from hpc_rl.lm.rewards.calling import Reward, score
+from hpc_rl.lm.rewards.expressions import math
+from hpc_rl.lm.rewards.plain_numbers import gsm8k
 
-__all__ = ["Reward", "gsm8k", "math", "resolve_reward", "score"]
-
-
-def resolve_reward(name: str) -> Reward:
-    return resolve("rollout.reward", name, {"gsm8k": gsm8k, "math": math})
+__all__ = ["gsm8k", "math"]

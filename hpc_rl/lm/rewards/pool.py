@@ -8,15 +8,15 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
 from hpc_rl.host.children import Child
 from hpc_rl.host.offspring import descendants, kill_all
 from hpc_rl.lm.rewards import process
-from hpc_rl.lm.rewards.calling import Verdict
-from hpc_rl.lm.rewards.process import HEADER_BYTES, Call, Reply, Setup, frame
+from hpc_rl.lm.rewards.functions import RewardSetup
+from hpc_rl.lm.rewards.process import HEADER_BYTES, Call, Reply, frame
+from hpc_rl.lm.rewards.scores import Score
 from hpc_rl.lm.sample import Sample, encode_group
 
 # How many calls of an async reward one process has open.
@@ -34,8 +34,11 @@ class _Interrupted(Exception):
 
 
 class RewardPool:
-    def __init__(self, reward: str, kwargs: dict[str, Any], size: int) -> None:
-        self._setup = Setup(reward, kwargs)
+    """The processes of one reward. It has as many as its calls need, up to `size`."""
+
+    def __init__(self, setup: RewardSetup, size: int) -> None:
+        self.setup = setup
+        self._takes_groups = False
         self._size = size
         self._calls_each = 1
         self._processes: list[_RewardProcess] = []
@@ -44,31 +47,33 @@ class RewardPool:
         self._freed = asyncio.Event()
 
     async def start(self) -> None:
-        is_async = await self._grow().loaded()
-        self._calls_each = _ASYNC_CALLS if is_async else 1
+        loaded = await self._grow().loaded()
+        self._calls_each = _ASYNC_CALLS if loaded.is_async else 1
+        self._takes_groups = loaded.takes_groups
 
-    async def score(self, samples: Sequence[Sample]) -> list[Verdict]:
+    async def score(self, samples: Sequence[Sample]) -> list[Score | None]:
         """Cancelling this kills the rewards that it is running, and their children."""
         # Half the pool at most, so that a task whose rewards all hang leaves room for the others.
         share = asyncio.Semaphore(max(1, self._size * self._calls_each // 2))
 
-        async def within_share(sample: Sample) -> Verdict:
+        async def within_share(batch: Sequence[Sample]) -> list[Score | None]:
             async with share:
-                return await self._score_one(sample)
+                return await self._call(batch)
 
+        batches = [samples] if self._takes_groups else [[sample] for sample in samples]
         # A failure lets the other calls finish: cancelling them would cost their processes.
-        calls = [asyncio.create_task(within_share(sample)) for sample in samples]
+        calls = [asyncio.create_task(within_share(batch)) for batch in batches]
         await asyncio.gather(*calls, return_exceptions=True)
-        return [call.result() for call in calls]
+        return [score for call in calls for score in call.result()]
 
     def close(self) -> None:
         while self._processes:
             self._processes.pop().end(RewardError("The reward processes were closed."))
 
-    async def _score_one(self, sample: Sample) -> Verdict:
+    async def _call(self, samples: Sequence[Sample]) -> list[Score | None]:
         while True:
             with suppress(_Interrupted):
-                return await (await self._free_process()).call(sample)
+                return await (await self._free_process()).call(samples)
 
     async def _free_process(self) -> "_RewardProcess":
         asked_at = time.monotonic()
@@ -88,24 +93,27 @@ class RewardPool:
 
     def _grow(self) -> "_RewardProcess":
         self._grown_at = time.monotonic()
-        self._processes.append(_RewardProcess(self._setup, on_free=self._freed.set))
+        self._processes.append(_RewardProcess(self.setup, on_free=self._freed.set))
         return self._processes[-1]
 
 
 class _RewardProcess:
-    def __init__(self, setup: Setup, on_free: Callable[[], None]) -> None:
+    """One process of a pool, and the calls that it has open."""
+
+    def __init__(self, setup: RewardSetup, on_free: Callable[[], None]) -> None:
         self.alive = True
-        self._name = setup.reward
+        self._name = setup.function
         self._on_free = on_free
         self._ids = itertools.count()
         # By call id. None stands for loading the reward.
-        self._replies: dict[int | None, asyncio.Future[Any]] = {}
-        self._outgoing: asyncio.Queue[Setup | Call] = asyncio.Queue()
+        self._replies: dict[int | None, asyncio.Future[Reply]] = {}
+        self._outgoing: asyncio.Queue[RewardSetup | Call] = asyncio.Queue()
         self._outgoing.put_nowait(setup)
         ours, theirs = socket.socketpair()
         with theirs:
             self._child = Child(
-                [sys.executable, "-u", "-m", process.__name__, str(theirs.fileno())],
+                # -P, so that a numbers.py in the working directory can't stand in for a library.
+                [sys.executable, "-uPm", process.__name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
@@ -116,15 +124,13 @@ class _RewardProcess:
     def open_calls(self) -> int:
         return len(self._replies)
 
-    async def loaded(self) -> bool:
-        """Whether the reward is async."""
-        return bool(await self._reply_to(None))
+    async def loaded(self) -> Reply:
+        return await self._reply_to(None)
 
-    async def call(self, sample: Sample) -> Verdict:
-        call = Call(next(self._ids), encode_group([sample]))
+    async def call(self, samples: Sequence[Sample]) -> list[Score | None]:
+        call = Call(next(self._ids), encode_group(samples))
         self._outgoing.put_nowait(call)
-        verdict: Verdict = await self._reply_to(call.id)
-        return verdict
+        return (await self._reply_to(call.id)).scores
 
     def end(self, error: Exception) -> None:
         """Kill the process and its descendants. Its open calls raise `error`."""
@@ -139,7 +145,7 @@ class _RewardProcess:
             if not reply.done():
                 reply.set_exception(error)
 
-    async def _reply_to(self, call_id: int | None) -> Any:
+    async def _reply_to(self, call_id: int | None) -> Reply:
         self._replies[call_id] = asyncio.get_running_loop().create_future()
         try:
             return await self._replies[call_id]
@@ -178,4 +184,4 @@ class _RewardProcess:
             if reply.traceback:
                 waiting.set_exception(error)
             else:
-                waiting.set_result(reply.value)
+                waiting.set_result(reply)

@@ -1,7 +1,6 @@
 """The program that a reward process runs, and the messages that it trades with its pool."""
 
 import asyncio
-import inspect
 import os
 import signal
 import socket
@@ -11,8 +10,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from hpc_rl.lm.rewards import resolve_reward
-from hpc_rl.lm.rewards.calling import Reward, Verdict, as_verdict, score
+from hpc_rl.lm.rewards.functions import RewardFunction, RewardSetup
+from hpc_rl.lm.rewards.scores import Score
 from hpc_rl.lm.sample import decode_group
 
 HEADER_BYTES = 8
@@ -20,25 +19,25 @@ HEADER_BYTES = 8
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Setup(msgspec.Struct):
-    reward: str
-    kwargs: dict[str, Any]
-
-
 class Call(msgspec.Struct):
+    """A request for scores."""
+
     id: int
-    sample: bytes
+    samples: bytes
 
 
 class Reply(msgspec.Struct):
-    # None answers the setup.
+    """The answer to a call, or with no id to the setup."""
+
     id: int | None
-    # A call's score. For the setup, whether the reward is async.
-    value: Verdict | bool | None = None
+    scores: list[Score | None] = []
     traceback: str | None = None
+    # For the setup.
+    is_async: bool = False
+    takes_groups: bool = False
 
 
-def frame(message: Setup | Call | Reply) -> bytes:
+def frame(message: RewardSetup | Call | Reply) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(HEADER_BYTES) + body
 
@@ -71,18 +70,16 @@ def main() -> None:
     _on_job_signals(lambda *_: None)
     os.register_at_fork(after_in_child=lambda: _on_job_signals(signal.SIG_DFL))
     pool = _Pool(int(sys.argv[1]))
-    setup = msgspec.msgpack.decode(pool.receive(), type=Setup)
     try:
-        reward = resolve_reward(setup.reward)
+        reward = RewardFunction(msgspec.msgpack.decode(pool.receive(), type=RewardSetup))
     except Exception:
         pool.send_traceback(None)
         return
-    is_async = any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
-    pool.send(Reply(None, is_async))
-    if is_async:
-        asyncio.run(_serve_together(pool, reward, setup.kwargs))
+    pool.send(Reply(None, is_async=reward.is_async, takes_groups=reward.form == "trl"))
+    if reward.is_async:
+        asyncio.run(_serve_together(pool, reward))
     else:
-        _serve_in_turn(pool, reward, setup.kwargs)
+        _serve_in_turn(pool, reward)
 
 
 def _on_job_signals(handler: Any) -> None:
@@ -90,20 +87,19 @@ def _on_job_signals(handler: Any) -> None:
         signal.signal(number, handler)
 
 
-def _serve_in_turn(pool: _Pool, reward: Reward, kwargs: dict[str, Any]) -> None:
+def _serve_in_turn(pool: _Pool, reward: RewardFunction) -> None:
     while message := pool.receive():
         call = msgspec.msgpack.decode(message, type=Call)
         try:
-            pool.send(Reply(call.id, score(reward, decode_group(call.sample)[0], kwargs)))
+            pool.send(Reply(call.id, reward.score(decode_group(call.samples))))
         except BaseException:
             pool.send_traceback(call.id)
 
 
-async def _serve_together(pool: _Pool, reward: Reward, kwargs: dict[str, Any]) -> None:
+async def _serve_together(pool: _Pool, reward: RewardFunction) -> None:
     async def answer(call: Call) -> None:
         try:
-            result = await reward(decode_group(call.sample)[0], **kwargs)
-            pool.send(Reply(call.id, as_verdict(result)))
+            pool.send(Reply(call.id, await reward.score_async(decode_group(call.samples))))
         except BaseException:
             pool.send_traceback(call.id)
 

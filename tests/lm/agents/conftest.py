@@ -20,7 +20,7 @@ class Bench:
     def __init__(self, run, model, rollout):
         self.run, self.rollout = run, rollout
         job = Job(name="test", run_dir="unused", data=Data(train="unused"), rollout=rollout)
-        self.maker = GroupMaker(job, model)
+        self.maker = GroupMaker.of_replica(job, model)
 
     def script(self, *replies):
         """The model says these in turn, each followed by its stop token, whatever it is asked."""
@@ -28,7 +28,9 @@ class Bench:
 
         async def recite(generation):
             ids = [*encode(next(replies)), TOKENIZER_EOS][: generation.sampling.max_new_tokens]
-            yield Chunk([Token(token, -1.0, 0) for token in ids])
+            stop = self.maker.engine._stop_finder(generation)
+            count = next((n for n, token in enumerate(ids, 1) if stop.add(token)), len(ids))
+            yield Chunk([Token(token, -1.0, 0) for token in ids[:count]], at_stop_string=stop.found)
 
         self.maker.engine._continue = recite
         return self

@@ -8,6 +8,11 @@ def add(a: int, b: int = 0) -> int:
     return a + b
 
 
+def echo(text: str, times: int = 1) -> str:
+    """Say it several times."""
+    return " ".join([text] * times)
+
+
 async def look_up(city: Literal["Oslo", "Rome"]):
     return {"Oslo": {"degrees": 3}}[city]
 

@@ -235,3 +235,44 @@ def test_a_whole_program_finds_the_endpoint_in_its_environment_past_a_proxy(benc
         [sample] = bench(max_new_tokens=3).within(workflow)
         assert select.select([proxy], [], [], 0)[0] == []
     assert (sample.messages[0]["content"], sample.response_length) == ("Hi", 3)
+
+
+def test_call_ids_are_unique_in_a_rollout_whose_history_is_trimmed(bench):
+    def body(ask):
+        for _ in range(3):
+            ids.extend(call.id for call in said(ask(QUESTION, tools=TOOLS)).tool_calls)
+
+    ids = []
+    bench(**AGENT).script(ADD + ADD, ADD, ADD).within(using_client(body))
+    assert len(set(ids)) == len(ids) == 4
+
+
+def test_an_agent_that_asks_for_one_call_at_a_time_gets_one(bench):
+    def body(ask):
+        first = said(ask(QUESTION, tools=TOOLS, parallel_tool_calls=False))
+        [call] = first.tool_calls
+        ask(QUESTION, first, {"role": "tool", "tool_call_id": call.id, "content": "5"}, tools=TOOLS)
+
+    [sample] = bench(**AGENT).script(ADD + ADD, "5").within(using_client(body))
+    assert [each["role"] for each in sample.messages] == ["user", "assistant", "tool", "assistant"]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"continue_final_message": True},
+        {"add_generation_prompt": False},
+        {"chat_template_kwargs": {"add_generation_prompt": False}},
+        {"repetition_penalty": 1.1},
+        {"guided_choice": ["a"]},
+        {"stop_token_ids": [5]},
+    ],
+)
+def test_an_option_that_would_change_the_reply_is_refused(bench, option):
+    def body(ask):
+        with pytest.raises(openai.BadRequestError, match=r"[Ll]eave it out"):
+            ask(QUESTION, extra_body=option)
+        # This template has no use for it, so it changes nothing.
+        ask(QUESTION, extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+
+    bench(**AGENT).script("5").within(using_client(body))

@@ -9,6 +9,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.user_code import check_functions
 from hpc_rl.rollout.actor import ContractError, Rejected
+from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.load import load_job
 from hpc_rl.spec.rollout import Rollout
 from hpc_rl.stats import Count, figures_of
@@ -136,4 +137,4 @@ def test_settings_that_contradict_each_other_are_refused(tmp_path, settings, mes
 )
 def test_a_function_that_could_never_be_called_is_refused_before_submission(settings, message):
     with pytest.raises(BadInput, match=message):
-        check_functions(Rollout(**settings))
+        check_functions(Job(name="a", run_dir="b", data=Data(), rollout=Rollout(**settings)))

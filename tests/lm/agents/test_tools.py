@@ -6,9 +6,9 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.agents.parsers import ToolCall, resolve_parser
 from hpc_rl.lm.agents.tools import Toolbox
-from hpc_rl.lm.engine_checks import check_engine
+from hpc_rl.lm.engine_checks import check_chat, check_engine
+from hpc_rl.lm.vocabulary import Vocabulary
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.rollout import Rollout
 from hpc_rl.stats import figures_of
@@ -49,7 +49,7 @@ def test_a_template_that_knows_tools_is_left_to_show_them(bench, model, tmp_path
     folder = shutil.copytree(model, tmp_path / "model")
     (folder / "chat_template.jinja").write_text(KNOWS_TOOLS)
     both = ADD + call("look_up", '{"city": "Oslo"}')
-    replica = bench(folder, **TOOLS).script(both, "5")
+    replica = bench(folder, **TOOLS, tool_parser="hermes").script(both, "5")
     assert replica.texts(*replica.samples())[0] == (
         f"[add][look_up]<|im_start|>user: 2+3?<|im_end|><|im_start|>assistant: {both}<|im_end|>"
         '<|im_start|>tool: 5<|im_end|><|im_start|>tool: {"degrees": 3}<|im_end|>'
@@ -129,36 +129,10 @@ def test_a_tool_that_a_model_could_not_call_is_refused(names, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "reply"),
-    [
-        (
-            "hermes",
-            '<tool_call>\n{"name": "find", "arguments": {"zip": "12", "n": 3}}\n</tool_call>',
-        ),
-        ("json", '{"name": "find", "parameters": {"zip": "12", "n": 3}}'),
-        (
-            "qwen_xml",
-            "<tool_call>\n<function=find>\n<parameter=zip>\n12\n</parameter>\n"
-            "<parameter=n>\n3\n</parameter>\n</function>\n</tool_call>",
-        ),
-    ],
-)
-def test_each_parser_reads_and_writes_its_form(name, reply):
-    parser, meant = resolve_parser(name), ToolCall("find", {"zip": "12", "n": 3})
-    parameters = {"properties": {"zip": {"type": "string"}, "n": {"type": "integer"}}}
-    tools = [{"function": {"name": "find", "parameters": parameters}}]
-    assert parser.parse(reply, tools) == ("", [meant])
-    assert parser.write(meant) == reply
-    assert parser.parse("It is {5}.", tools) == ("It is {5}.", [])
-    with pytest.raises(ValueError):
-        parser.parse(reply[:30], tools)
-
-
-@pytest.mark.parametrize(
     ("settings", "template", "message"),
     [
         ({"routing_replay": True}, None, "needs a mixture of experts"),
-        ({"agent": "mine.py:agent"}, None, "needs a chat template"),
+        ({"agent": "mine.py:agent"}, None, "has no chat template"),
         (TOOLS, "{{ messages[-1].content }}", "leaves out earlier replies"),
     ],
 )
@@ -167,14 +141,15 @@ def test_a_model_that_can_not_do_what_is_asked_is_refused(model, settings, templ
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = template
     with pytest.raises(BadInput, match=message):
-        check_engine(job, AutoConfig.from_pretrained(model), tokenizer)
+        check_engine(job, AutoConfig.from_pretrained(model))
+        check_chat(job, Vocabulary(tokenizer, frozenset()), Toolbox(job.rollout.tools).schemas)
 
 
 def test_a_model_that_sglang_would_serve_wrongly_is_refused():
     job = Job(name="a", run_dir="b", data=Data(train="c"), rollout=Rollout(backend="sglang"))
-    check_engine(job, AutoConfig.for_model("qwen3_moe"), None)
+    check_engine(job, AutoConfig.for_model("qwen3_moe"))
     with pytest.raises(BadInput, match="has dense layers"):
-        check_engine(job, AutoConfig.for_model("qwen3_moe", mlp_only_layers=[0]), None)
+        check_engine(job, AutoConfig.for_model("qwen3_moe", mlp_only_layers=[0]))
 
 
 def test_a_call_that_is_only_drafted_in_the_reasoning_is_not_made(bench):
@@ -190,5 +165,5 @@ def test_two_calls_in_a_reply_pass_a_template_that_takes_only_one(bench, model, 
         "{{ raise_exception('One call at a time.') }}{% endfor %}"
     )
     (folder / "chat_template.jinja").write_text(strict + KNOWS_TOOLS)
-    [sample] = bench(folder, **TOOLS).script(ADD + ADD, ADD, "5").samples()
+    [sample] = bench(folder, **TOOLS, tool_parser="hermes").script(ADD + ADD, ADD, "5").samples()
     assert sum(each["role"] == "tool" for each in sample.messages) == 3

@@ -1,9 +1,12 @@
+import bz2
+import gzip
 import json
+import lzma
 
 import pytest
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.datasets import read_records
+from hpc_rl.lm.data.sources import read_records
 
 ROWS = [{"prompt": 'é, "x";\ny', "answer": "04"}, {"prompt": "b", "answer": "1,5"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -12,7 +15,7 @@ SEMICOLONS = 'prompt;answer\n"é, ""x"";\ny";04\nb;1,5\n'
 
 
 def read(path, **options):
-    return [record.columns for record in read_records(str(path), expected=["prompt"], **options)]
+    return [record.columns for record in read_records(str(path), prompt_keys=["prompt"], **options)]
 
 
 @pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
@@ -54,7 +57,12 @@ def test_files_as_people_save_them_read_alike(tmp_path, name, text, saved):
         ("a.csv", b"prompt,answer\na\n", "a.csv:2: this row has 1 cells"),
         ("a.csv", b'prompt,answer\n"a,1\nb,2\n', "a.csv:2: this row is broken"),
         ("a.csv", b"prompt,Prompt\na,b\n", "a.csv:1: two columns"),
-        ("a.csv", b"prompt,answer\na,1\nTotal,1\n", "a.csv:3: .*looks like a total"),
+        ("a.csv", b"prompt\n" + b"a\n" * 200_000 + b"\xe9", "a.csv:200002: .*UTF-8"),
+        ("a.json", b'{"prompt": "a", "data": [{"prompt": "b"}]}', 'itself and in "data"'),
+        ("a.json", b'{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', '"train" and in'),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "Can't read .*a.jsonl.gz"),
+        ("a.jsonl.xz", LINES.encode(), "Can't read .*a.jsonl.xz"),
+        ("a.jsonl.zst", LINES.encode(), "Can't read .*a.jsonl.zst"),
         ("a.parquet", b"text", "not a whole Parquet file"),
         ("a.xlsx", b"PK", "Save it"),
     ],
@@ -64,6 +72,68 @@ def test_broken_file_is_refused_at_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(BadInput, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        (
+            "a.json",
+            '{"prompt": "a", "tests": [{"x": 1}, {"x": 2}]}',
+            [{"prompt": "a", "tests": [{"x": 1}, {"x": 2}]}],
+        ),
+        ("a.json", '{"by": [{"name": "x"}], "rows": [{"prompt": "a"}]}', [{"prompt": "a"}]),
+        ("a.csv", "prompt\nsum\ntotal\n", [{"prompt": "sum"}, {"prompt": "total"}]),
+        (
+            "a.jsonl",
+            '{"prompt": "a\u2028b"}\r{"prompt": "c"}',
+            [{"prompt": "a\u2028b"}, {"prompt": "c"}],
+        ),
+    ],
+)
+def test_a_row_is_never_taken_for_something_else(tmp_path, name, text, rows):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read(tmp_path / name) == rows
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".bz2", ".xz", ".zst"])
+def test_compressed_files_read_like_plain_ones(tmp_path, suffix):
+    import pyarrow
+
+    def zstd(data):
+        return pyarrow.compress(data, "zstd", asbytes=True)
+
+    compress = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd}
+    for name, text in {"a.jsonl": LINES, "a.json": json.dumps(ROWS), "a.csv": CSV}.items():
+        (tmp_path / f"{name}{suffix}").write_bytes(compress[suffix](text.encode("utf-16")))
+        assert read(tmp_path / f"{name}{suffix}") == ROWS
+
+
+def test_a_glob_gives_its_files_in_order_even_under_brackets(tmp_path):
+    folder = tmp_path / "try[1]"
+    (folder / "deep").mkdir(parents=True)
+    for name in ("b", "a", "deep/c", ".hidden"):
+        (folder / f"{name}.csv").write_text(f"prompt\n{name}")
+    assert [row["prompt"] for row in read(folder / "*.csv")] == ["a", "b"]
+    assert [row["prompt"] for row in read(folder / "**")] == ["a", "b", "deep/c"]
+
+
+def test_files_in_a_folder_read_as_they_do_alone(tmp_path):
+    (tmp_path / "train.csv").write_text(SEMICOLONS)
+    (tmp_path / "test.csv").write_text("prompt,answer\na")
+    assert read(tmp_path) == ROWS
+    with pytest.raises(BadInput, match=r"test\.csv:2: "):
+        read(tmp_path, split="test")
+
+
+@pytest.mark.parametrize("start", ['{"prompt": "a"}\n{"prompt": "', "prompt\n"])
+def test_an_endless_line_is_refused_without_reading_it_all(tmp_path, start):
+    path = tmp_path / ("a.jsonl" if "{" in start else "a.csv")
+    with path.open("wb") as file:
+        file.write(start.encode())
+        file.truncate(2**40)
+    with pytest.raises(BadInput, match=r":2: this row is over 64 MB"):
+        read(path)
 
 
 def test_parquet(tmp_path):

@@ -4,13 +4,25 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.ingest import Ingester, Tally
-from hpc_rl.lm.prompts import Prompter
+from hpc_rl.lm.data.ingest import Ingester
+from hpc_rl.lm.data.prompts import Prompter
 from hpc_rl.lm.rewards import gsm8k
+from hpc_rl.lm.rewards.answers import label_text
+from hpc_rl.lm.rewards.needs import Needs
+from hpc_rl.lm.rewards.plain_numbers import expected_number
 from hpc_rl.lm.rows import Rows, write_rows
 from hpc_rl.lm.sample import Sample
+from hpc_rl.lm.vocabulary import Vocabulary
 from hpc_rl.spec.data import Data
 from tests.tiny_llama import byte_tokenizer
+
+NUMBER, ONE_VALUE = Needs([expected_number]), Needs([label_text])
+VERL = {
+    "data_source": "sums",
+    "prompt": [{"role": "user", "content": "30+4?"}],
+    "reward_model": {"ground_truth": "34", "style": "rule_v2"},
+    "extra_info": {"index": 0, "hint": "Add."},
+}
 
 
 @pytest.fixture(scope="module")
@@ -20,20 +32,14 @@ def tokenizer():
 
 @pytest.fixture
 def ingest(tmp_path, tokenizer):
-    def ingest(*rows, needs_answers=False, needs_numbers=False, **settings):
+    def ingest(*rows, needs=None, **settings):
         source = tmp_path / "a.jsonl"
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
         data = Data(train=str(source), **settings)
-        ingester = Ingester(
-            data=data,
-            prompter=Prompter(data, tokenizer),
-            context_length=200,
-            needs_answers=needs_answers,
-            needs_numbers=needs_numbers,
-        )
-        tally = Tally()
-        write_rows(tmp_path / "a.rows", ingester.read(data.train, "train", tally))
-        return list(Rows(tmp_path / "a.rows")), tally
+        prompter = Prompter(data, Vocabulary(tokenizer, frozenset()))
+        ingester = Ingester("", data.sets("train")[""], prompter, needs or Needs(), context=200)
+        write_rows(tmp_path / "a.rows", ingester.packed_rows())
+        return list(Rows(tmp_path / "a.rows")), ingester.tally
 
     return ingest
 
@@ -69,8 +75,13 @@ def messages(**turns):
         ({"a": 1, "b": 2}, {"template": "{a}+{b}={x}", "chat": False}, "1+2={x}"),
         (
             {"prompt": "hi"},
-            {"chat_template_kwargs": {"chat_template": "{{ mood }}", "mood": "calm"}},
-            "calm",
+            {
+                "chat_template_kwargs": {
+                    "chat_template": "{{ mood }} {{ messages[0].content }}",
+                    "mood": "calm",
+                }
+            },
+            "calm hi",
         ),
     ],
 )
@@ -88,9 +99,33 @@ def test_row_keeps_its_values_as_given(ingest):
     "label", [1200, 1200.0, "1200", " +1,200. ", "1.20E+03", "$1,200", "#### 1200"]
 )
 def test_a_number_is_the_same_answer_however_it_was_saved(ingest, label):
-    (row,), _ = ingest({"prompt": "a", "answer": label}, needs_numbers=True)
+    (row,), _ = ingest({"prompt": "a", "answer": label}, needs=NUMBER)
     rewards = [gsm8k(Sample(prompt="a", response=text, label=row.label)) for text in ("1200", "3")]
     assert rewards == [1, 0]
+
+
+def test_dotted_keys_reach_nested_fields(ingest, tokenizer):
+    settings = {"answer_key": "reward_model.Ground_Truth", "template": "{prompt} {extra_info.hint}"}
+    [row], _ = ingest(VERL, needs=NUMBER, **settings)
+    assert (row.label, row.metadata["reward_model"]) == ("34", VERL["reward_model"])
+    assert tokenizer.decode(row.tokens) == chat(user="30+4? Add.")
+    [row], _ = ingest(
+        {"q": {"text": "a"}, "a.b": 1, "a": {"b": 2}}, prompt_key="q.text", answer_key="a.b"
+    )
+    assert (row.prompt, row.label) == ("a", 1)
+
+
+def test_a_dropped_solution_can_be_the_label_and_is_gone_from_the_prompt(ingest):
+    settings = {"answer_key": "prompt.-1.content", "last_assistant_message": "drop"}
+    [row], _ = ingest({"prompt": messages(user="2+3?", assistant="5")}, **settings)
+    assert (row.prompt, row.label, row.metadata) == (messages(user="2+3?"), "5", {})
+
+
+def test_rows_keep_their_order_and_tokens_across_batches(ingest, tokenizer):
+    rows, _ = ingest(*({"prompt": f"Row {n}"} for n in range(1500)))
+    assert [tokenizer.decode(row.tokens) for row in rows] == [
+        chat(user=f"Row {n}") for n in range(1500)
+    ]
 
 
 def test_plain_text_begins_with_one_start_token():
@@ -99,7 +134,7 @@ def test_plain_text_begins_with_one_start_token():
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
-    prompter = Prompter(Data(train="x", chat=False), tokenizer)
+    prompter = Prompter(Data(train="x", chat=False), Vocabulary(tokenizer, frozenset()))
     letter = tokenizer.convert_tokens_to_ids("a")
     assert prompter.tokens("a") == prompter.tokens("<|im_start|>a") == [1, letter]
 
@@ -108,7 +143,7 @@ def test_model_without_a_chat_template_is_refused():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = None
     with pytest.raises(BadInput, match="chat: false"):
-        Prompter(Data(train="x"), tokenizer)
+        Prompter(Data(train="x"), Vocabulary(tokenizer, frozenset()))
 
 
 @pytest.mark.parametrize(
@@ -120,12 +155,35 @@ def test_model_without_a_chat_template_is_refused():
         ({"prompt": messages(user="a")}, {"chat": False}, "Remove data.chat"),
         ({"prompt": "\ud83d"}, {}, "half a character"),
         ({"prompt": "a"}, {"answer_key": "gold"}, "data.answer_key"),
-        ({"prompt": "a"}, {"needs_answers": True}, "data.answer_key"),
-        ({"prompt": "a", "answer": None}, {"needs_answers": True}, "empty"),
+        ({"prompt": "a"}, {"needs": ONE_VALUE}, "data.answer_key"),
+        ({"prompt": "a", "answer": None}, {"needs": ONE_VALUE}, "empty"),
         *(
-            ({"prompt": "a", "answer": label}, {"needs_numbers": True}, "number")
+            ({"prompt": "a", "answer": label}, {"needs": NUMBER}, "number")
             for label in ("2,5", "1 234", "1.234,5", "(3)", "3-", "#DIV/0!", "n/a")
         ),
+        (VERL, {"needs": NUMBER}, "Did you mean reward_model.ground_truth"),
+        (
+            VERL,
+            {"answer_key": "reward_model.groundtruth"},
+            "Did you mean reward_model.ground_truth",
+        ),
+        *(
+            (
+                VERL,
+                {"needs": needs, "answer_key": "reward_model"},
+                "one value.*reward_model.ground_truth, reward_model.style",
+            )
+            for needs in (NUMBER, ONE_VALUE)
+        ),
+        ({"prompt": "a", "solution": "1"}, {"needs": ONE_VALUE}, "Did you mean solution"),
+        ({"prompt": "a", "answer": [1, 2]}, {"needs": ONE_VALUE}, "one value"),
+        ({"prompt": "a", "answer": "['1']"}, {"needs": ONE_VALUE}, "one value"),
+        ({"prompt": "a"}, {"needs": Needs(ground_truth=True)}, "data.answer_key"),
+        ({"prompt": "a"}, {"needs": Needs(columns={"tests": "f"})}, 'f takes "tests"'),
+        (VERL, {"template": "{prompt} {extra_info.hnt}"}, "extra_info has only"),
+        ({"prompt": str(VERL["prompt"])}, {}, "saved as text"),
+        ({"prompt": "<image> Who?", "images": ["a.png"]}, {}, "text only"),
+        ({"prompt": "a" * 3_000_000}, {}, "characters, more than the 2,000,000"),
         ({"prompt": "a"}, {"template": "Solve it."}, "uses no column"),
         ({"prompt": "a", "context": ""}, {"template": "{prompt}{contxt}"}, "Write {context}"),
         ({"prompt": "a" * 200}, {"chat": False}, "200 tokens.*context of 200.*overlong"),

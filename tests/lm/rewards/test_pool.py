@@ -5,11 +5,18 @@ from pathlib import Path
 
 import pytest
 
+from hpc_rl.host.offspring import killing_offspring_on_failure
+from hpc_rl.lm.rewards.functions import RewardSetup
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool
 from hpc_rl.lm.sample import Sample
 from tests.lm.waiting import is_gone, until
 
-USER_CODE = Path(__file__).with_name("user_code.py")
+USER_CODE = Path(__file__).parent.with_name("user_code.py")
+
+
+class Pool(RewardPool):
+    async def score(self, samples):
+        return [score.total for score in await super().score(samples)]
 
 
 @pytest.fixture
@@ -23,7 +30,8 @@ def start(run):
     pools = []
 
     def start(name, size=2, **kwargs):
-        pools.append(RewardPool(name if name == "math" else f"{USER_CODE}:{name}", kwargs, size))
+        setup = RewardSetup(name if name == "math" else f"{USER_CODE}:{name}", kwargs)
+        pools.append(Pool(setup, size))
         run(pools[-1].start())
         return pools[-1]
 
@@ -105,3 +113,25 @@ def test_job_signals_end_only_the_rewards_own_children(run, start):
     assert run(pool.score(saying("pid", "terminate"))) == [pid, -signal.SIGTERM]
     pool.close()
     assert is_gone(int(pid))
+
+
+def test_files_in_the_working_directory_shadow_no_library(run, start, tmp_path, monkeypatch):
+    for name in ("numbers", "random", "msgspec", "asyncio"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('shadowed')")
+    monkeypatch.chdir(tmp_path)
+    assert run(start("obedient").score(saying("fine"))) == [1]
+
+
+def test_a_failed_rollout_leaves_the_shared_process_that_it_caused(run, start):
+    pool = start("obedient", 1)
+    pool.close()
+
+    async def rollout():
+        with killing_offspring_on_failure():
+            pids.extend(await pool.score(saying("pid")))
+            raise KeyError
+
+    pids = []
+    with pytest.raises(KeyError):
+        run(rollout())
+    assert run(pool.score(saying("pid"))) == pids

@@ -1,0 +1,1 @@
+"""Trying a language job before it is submitted, for `hpc-rl check`."""

@@ -1,0 +1,267 @@
+"""What `hpc-rl check` shows of a language job: a prompt, and what two answers to it earn."""
+
+import bdb
+import re
+import traceback
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from hpc_rl.errors import BadInput
+from hpc_rl.lm.agents.parsers import ToolCall
+from hpc_rl.lm.check.rehearsal import Rehearsal
+from hpc_rl.lm.data.columns import ABSENT, value_at
+from hpc_rl.lm.engines.scripted_engine import MOST_REPLIES, ScriptEnded
+from hpc_rl.lm.model_files import own_template
+from hpc_rl.lm.rewards.answers import final_part
+from hpc_rl.lm.rewards.functions import VERL_LABEL
+from hpc_rl.lm.rewards.scores import as_score
+from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, Rows
+from hpc_rl.lm.sample import Sample
+from hpc_rl.rollout.actor import ContractError, Rejected
+from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.spec.job import Job
+
+# The ways in which models are asked to answer. A reward is tried until it knows one of them.
+_FORMS = [
+    "Let me work it out. The answer is \\boxed{ANSWER}.",
+    "Let me work it out.\n#### ANSWER",
+    "Let me work it out.\nAnswer: ANSWER",
+    "<think>\nLet me work it out.\n</think>\n<answer>ANSWER</answer>",
+    "<think>\nLet me work it out.\n</think>\nThe answer is \\boxed{ANSWER}.",
+    "ANSWER",
+    "```python\nANSWER\n```",
+]
+_WITHOUT_LABEL = ["Let me work it out. The answer is \\boxed{42}.", "No."]
+# A reward may have no verdict on a few rows. A data set fails if so many in a row do.
+_ROWS_TRIED = 3
+_MOST_SHOWN = 4000
+_PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
+
+
+class _Failed(Exception):
+    """No scripted reply to a row came to a reward. The message says why."""
+
+
+class Report:
+    """Lines for a person, and a verdict."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.warnings = 0
+        self.failure: str | None = None
+
+    def warn(self, text: str) -> None:
+        self.lines.append(f"WARNING: {text}")
+        self.warnings += 1
+
+
+def try_job(job: Job, inputs: Inputs) -> Report:
+    """It runs the user's code, so call it apart."""
+    assert inputs.model
+    report = Report()
+    with closing(
+        Rehearsal(job, Path(inputs.model), own_template(Path(inputs.folder)))
+    ) as rehearsal:
+        for key, rows in _first_rows(Path(inputs.folder)):
+            try:
+                _Trial(job, rehearsal, report).try_data_set(key, rows)
+            except _Failed as failure:
+                report.failure = f"The first {len(rows)} row(s) of {key} got no reward. {failure}"
+                break
+            except bdb.BdbQuit:
+                raise BadInput("The debugger was left, so the check is not finished.") from None
+    return report
+
+
+def _first_rows(folder: Path) -> Iterator[tuple[str, list[Row]]]:
+    """Of each data set, with its key. A file has its sets one after another."""
+    for part, file in (("train", TRAIN_FILE), ("eval", EVAL_FILE)):
+        rows, start = Rows(folder / file), 0
+        while start < len(rows):
+            name = rows[start].dataset
+            end = bisect_left(rows, True, start, key=lambda row: row.dataset != name)
+            first = [rows[n] for n in range(start, min(end, start + _ROWS_TRIED))]
+            yield f"data.{part}.{name}".rstrip("."), first
+            start = end
+
+
+class _Trial:
+    """One data set's first rows, through the workflow and the rewards."""
+
+    def __init__(self, job: Job, rehearsal: Rehearsal, report: Report) -> None:
+        self._job = job
+        self._rehearsal = rehearsal
+        self._report = report
+        self._vocabulary = rehearsal.engine.model.vocabulary
+
+    def try_data_set(self, key: str, rows: list[Row]) -> None:
+        failures: list[_Failed] = []
+        for row in rows:
+            try:
+                self._try_row(key, row, rows)
+            except _Failed as failure:
+                failures.append(failure)
+                continue
+            except ScriptEnded:
+                self._show_prompt(key, row, row.tokens)
+                self._report.warn(
+                    f"The workflow had not ended after {MOST_REPLIES} scripted replies, "
+                    "so no reward was tried."
+                )
+            if failures:
+                self._report.warn(f"The first row of {key} got no reward. {failures[0]}")
+            return
+        self._show_prompt(key, rows[0], rows[0].tokens)
+        raise failures[0]
+
+    def _try_row(self, key: str, row: Row, rows: list[Row]) -> None:
+        label, failures = _label_of(row), []
+        tried: list[tuple[Sample, Sample]] = []
+        for right, wrong in _replies_to(label, [_label_of(other) for other in rows]):
+            try:
+                tried.append((self._roll_out(row, right), self._roll_out(row, wrong)))
+            except _Failed as failure:
+                failures.append(failure)
+                continue
+            if _margin(tried[-1]) > 0:
+                break
+        if not tried:
+            raise failures[0]
+        right_sample, wrong_sample = best = max(tried, key=_margin)
+        self._show_prompt(key, row, right_sample.prompt_tokens)
+        self._show_tool_turn(right_sample)
+        names = ("One reply", "Another") if label is None else ("A right answer", "A wrong answer")
+        self._report.lines += map(_earning, names, best)
+        if failures:
+            self._report.warn(
+                f"Not every reply that a model might write gets a reward. {failures[0]}"
+            )
+        self._warn_of_rewards(label, right_sample, wrong_sample)
+
+    def _roll_out(self, row: Row, reply: str) -> Sample:
+        """The rollout's last sample."""
+        try:
+            return self._rehearsal.roll_out(row, [*self._tool_calls(), reply])[-1]
+        except (ScriptEnded, bdb.BdbQuit):
+            raise
+        except (ContractError, Rejected, BadInput) as error:
+            raise _Failed(f"On the reply {reply!r}: {error}") from None
+        except Exception as error:
+            raise _Failed(f"On the reply {reply!r}:\n{_users_traceback(error)}") from None
+
+    def _tool_calls(self) -> list[str]:
+        """For the built-in workflow, a first reply that calls the first tool."""
+        if self._job.rollout.workflow != "tools":
+            return []
+        shop = self._rehearsal.maker.shop
+        function = shop.toolbox.schemas[0]["function"]
+        schemas = function["parameters"]["properties"]
+        given = {name: _placeholder(schemas[name]) for name in function["parameters"]["required"]}
+        return [shop.chat.support.parser.write(ToolCall(function["name"], given))]
+
+    def _show_prompt(self, key: str, row: Row, tokens: list[int]) -> None:
+        text = _shortened(self._vocabulary.raw_text_of(tokens))
+        label = _label_of(row)
+        self._report.lines += [
+            f"\nA prompt of {key}, in {len(tokens)} tokens:\n{text}",
+            "It has no label." if label is None else f"Its label: {_shortened(repr(label))}",
+        ]
+
+    def _show_tool_turn(self, sample: Sample) -> None:
+        if self._job.rollout.workflow != "tools":
+            return
+        support = self._rehearsal.maker.shop.chat.support
+        text = _shortened(self._vocabulary.raw_text_of(sample.response_tokens))
+        self._report.lines.append(
+            f"A scripted call, read by the parser {support.parser_name}, and what follows:\n{text}"
+        )
+        if support.lists_tools and not support.writes_calls and not self._job.rollout.tool_parser:
+            self._report.warn(
+                f"The chat template never writes a tool call, so {support.parser_name} is a guess. "
+                "Name the model's form in rollout.tool_parser."
+            )
+
+    def _warn_of_rewards(self, label: Any, right: Sample, wrong: Sample) -> None:
+        if (
+            "score" in right.reward_parts
+            and right.reward != right.reward_parts["score"]
+            and len(self._job.rollout.rewards) < 2
+        ):
+            self._report.warn(
+                'The reward is the sum of its parts, and not its "score". If it wraps a function '
+                'for verl, name that function itself, or return only ["score"].'
+            )
+        if label is None and right.reward == wrong.reward:
+            self._report.warn(
+                "The reward can't tell these replies apart. With no label there is no right answer "
+                "to try, so try the reward yourself: one that never differs teaches nothing."
+            )
+        elif label is not None and _margin((right, wrong)) <= 0:
+            self._report.warn(
+                f"The reward can't tell a right answer from a wrong one, in any of {len(_FORMS)} "
+                "usual ways of writing it. Check data.answer_key, and where the reward looks."
+            )
+
+
+def _label_of(row: Row) -> Any:
+    own = value_at(row.metadata, VERL_LABEL)
+    return own if row.label is None and own is not ABSENT else row.label
+
+
+def _replies_to(label: Any, other_labels: list[Any]) -> list[list[str]]:
+    """Pairs of a right and a wrong reply, which differ only in the answer."""
+    if label is None:
+        return [_WITHOUT_LABEL]
+    right = _answer_in(label)
+    if re.fullmatch(r"-?\d{1,99}", right):
+        wrong = str(int(right) + 1)
+    else:
+        others = (_answer_in(other) for other in other_labels if other is not None)
+        wrong = next((other for other in others if right not in other), "unknown")
+    pairs = [[form.replace("ANSWER", answer) for answer in (right, wrong)] for form in _FORMS]
+    # A label may be a whole solution, which a reward compares as it stands.
+    return [*pairs, [label, wrong]] if isinstance(label, str) and label != right else pairs
+
+
+def _answer_in(label: Any) -> str:
+    """As a model would state it."""
+    if isinstance(label, dict) and label:
+        names = [name for name in ("ground_truth", "target", "answer") if name in label]
+        return _answer_in(label[names[0]]) if names else str(label)
+    if isinstance(label, list) and label:
+        return _answer_in(label[0])
+    return final_part(str(label))
+
+
+def _margin(pair: tuple[Sample, Sample]) -> float:
+    return as_score(pair[0].reward) - as_score(pair[1].reward)
+
+
+def _earning(name: str, sample: Sample) -> str:
+    parts = [f"{part} {value:g}" for part, value in sample.reward_parts.items()]
+    parts += [f"{note} {text!r}" for note, text in sample.reward_notes.items()]
+    details = f" ({_shortened(', '.join(parts))})" if parts else ""
+    return f"{name} earns {sample.reward:g}{details}: {_shortened(repr(sample.response))}"
+
+
+def _placeholder(schema: dict[str, Any]) -> Any:
+    schema = schema.get("anyOf", [schema])[0]
+    return schema["enum"][0] if "enum" in schema else _PLACEHOLDERS.get(schema.get("type", ""), "1")
+
+
+def _users_traceback(error: Exception) -> str:
+    """Without the frames that lead to the user's code."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parents[2]), str(Path(traceback.__file__).with_name("asyncio")))
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format()).rstrip()
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _MOST_SHOWN:
+        return text
+    half = _MOST_SHOWN // 2
+    return f"{text[:half]}\n[{len(text) - _MOST_SHOWN:,} characters are not shown]\n{text[-half:]}"

@@ -1,0 +1,70 @@
+"""A row's values by key: in any letter case, and with dots for nested fields."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from hpc_rl.errors import BadInput
+
+MAX_DEPTH = 32
+ABSENT: Any = object()
+
+
+class Record(NamedTuple):
+    """A row as its file has it, and the place that an error should name."""
+
+    place: str
+    columns: dict[str, Any]
+
+
+def folded(column: str) -> str:
+    """Column names that fold alike are the same column."""
+    return column.strip().casefold()
+
+
+def column_named(columns: Mapping[str, Any], key: str) -> str | None:
+    if key in columns:
+        return key
+    return next((name for name in columns if folded(name) == folded(key)), None)
+
+
+def value_at(value: Any, key: str) -> Any:
+    """Or ABSENT. A column whose own name has the dots wins, and a number counts in a list."""
+    if isinstance(value, Mapping) and (name := column_named(value, key)) is not None:
+        return value[name]
+    first, _, rest = key.partition(".")
+    if rest:
+        return value_at(value_at(value, first), rest)
+    if isinstance(value, list) and key.removeprefix("-").isdecimal():
+        return value[int(key)] if -len(value) <= int(key) < len(value) else ABSENT
+    return ABSENT
+
+
+def single_values(value: Any, key: str = "") -> Iterator[str]:
+    """The dotted keys of the texts and numbers in a value."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from single_values(inner, f"{key}.{name}" if key else name)
+    elif isinstance(value, list):
+        if len(value) == 1 and isinstance(value[0], str | int | float):
+            yield key
+    elif value is not None:
+        yield key
+
+
+def storable(value: Any, depth: int = 0) -> Any:
+    """What msgpack can't hold, such as a date or a 30-digit answer, becomes its text."""
+    kind = type(value)
+    if (kind is str and value.isascii()) or (kind is int and -(2**63) <= value < 2**64):
+        return value
+    if depth > MAX_DEPTH:
+        raise BadInput(f"This row is nested more than {MAX_DEPTH} deep. Flatten it.")
+    if isinstance(value, dict):
+        return {storable(str(key)): storable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [storable(item, depth + 1) for item in value]
+    if value is None or isinstance(value, bool | float | bytes):
+        return value
+    try:
+        return str(value).encode().decode()
+    except UnicodeError:
+        raise BadInput("This row has half a character, such as \\ud83d. Remove it.") from None

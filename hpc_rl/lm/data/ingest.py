@@ -1,0 +1,226 @@
+"""A data set into rows: columns found, prompts rendered, lengths checked."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hpc_rl.errors import BadInput
+from hpc_rl.lm.data.columns import (
+    ABSENT,
+    Record,
+    column_named,
+    folded,
+    single_values,
+    storable,
+    value_at,
+)
+from hpc_rl.lm.data.prompts import Prompter, fill, template_fields, without_last_reply
+from hpc_rl.lm.data.sources import read_records
+from hpc_rl.lm.rewards.needs import Needs
+from hpc_rl.lm.rows import Row, packed
+from hpc_rl.spec.data import Data, DataSet
+from hpc_rl.spec.suggest import did_you_mean
+
+# The engines keep a few tokens of the context to themselves, and a response needs one.
+_LEAST_ROOM = 8
+# Tokenizing takes about 150 bytes a character, so this bounds a prompt, and a batch of them.
+MAX_PROMPT_CHARACTERS = 2_000_000
+_BATCH_ROWS = 512
+# What data sets call their answers, the likeliest first.
+_ANSWER_NAMES = ("ground_truth", "answer", "solution", "label", "target", "gold", "expected")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
+
+
+@dataclass
+class Tally:
+    """What became of a data set's rows."""
+
+    kept: int = 0
+    skipped: int = 0
+    longest: int = 0
+
+
+class _Rendered(NamedTuple):
+    place: str
+    row: Row
+    text: str
+
+
+class Ingester:
+    """Reads one data set. Raises BadInput, with the file and the row."""
+
+    def __init__(
+        self, name: str, dataset: DataSet, prompter: Prompter, needs: Needs, context: int | None
+    ) -> None:
+        self.tally = Tally()
+        self._name = name
+        self._dataset = dataset
+        self._data = dataset.settings
+        self._prompter = prompter
+        self._needs = needs
+        self._limit, self._limit_reason = _limit_of(self._data, context)
+
+    def packed_rows(self) -> Iterator[bytes]:
+        # The tokenizer lets go of Python's lock, so it works on one batch while the next is read.
+        with ThreadPoolExecutor(1) as tokenizing:
+            previous = None
+            for batch in self._batches():
+                current = batch, tokenizing.submit(self._prompter.encode, [r.text for r in batch])
+                if previous:
+                    yield from self._fitting(previous[0], previous[1].result())
+                previous = current
+            if previous:
+                yield from self._fitting(previous[0], previous[1].result())
+        sources = ", ".join(self._dataset.paths)
+        if self.tally.skipped and not self.tally.kept:
+            raise BadInput(f"{sources}: every prompt is longer than {self._limit_reason}.")
+        if not self.tally.kept:
+            raise BadInput(f"{sources} has no rows. Add some, or name another data set.")
+
+    def _batches(self) -> Iterator[list[_Rendered]]:
+        batch, size = [], 0
+        for record in self._records():
+            rendered = self._rendered(record)
+            if len(rendered.text) > MAX_PROMPT_CHARACTERS:
+                limit = f"the {MAX_PROMPT_CHARACTERS:,} that any prompt may have"
+                self._too_long(record.place, f"{len(rendered.text):,} characters", limit)
+                continue
+            batch.append(rendered)
+            size += len(rendered.text)
+            if len(batch) == _BATCH_ROWS or size > MAX_PROMPT_CHARACTERS // 4:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _records(self) -> Iterator[Record]:
+        data = self._data
+        for source in self._dataset.paths:
+            yield from read_records(
+                source,
+                prompt_keys=[data.prompt_key, *template_fields(data.template)],
+                answer_key=data.answer_key,
+                config=data.config,
+                split=self._dataset.split,
+            )
+
+    def _rendered(self, record: Record) -> _Rendered:
+        try:
+            columns = storable(record.columns)
+            row = row_of(columns, self._data, self._name)
+            _check_needs(row, columns, self._data, self._needs)
+            return _Rendered(record.place, row, self._prompter.render(row.prompt, columns))
+        except BadInput as error:
+            raise BadInput(f"{record.place}: {error}") from None
+
+    def _fitting(self, batch: list[_Rendered], encoded: list[list[int]]) -> Iterator[bytes]:
+        for (place, row, _), tokens in zip(batch, encoded, strict=True):
+            if len(tokens) > self._limit:
+                self._too_long(place, f"{len(tokens)} tokens", self._limit_reason)
+                continue
+            self.tally.longest = max(self.tally.longest, len(tokens))
+            self.tally.kept += 1
+            yield packed(Row(row.prompt, row.label, row.metadata, tokens, row.dataset), place)
+
+    def _too_long(self, place: str, length: str, limit: str) -> None:
+        if self._data.overlong == "error":
+            raise BadInput(
+                f"{place}: this prompt is too long: {length}, more than {limit}. "
+                "Shorten it, or set data.overlong: skip."
+            )
+        self.tally.skipped += 1
+
+
+def row_of(columns: Mapping[str, Any], data: Data, dataset: str = "") -> Row:
+    """With no tokens yet."""
+    prompt, label = value_at(columns, data.prompt_key), value_at(columns, data.answer_key)
+    if prompt is ABSENT:
+        fields = list(map(folded, template_fields(data.template)))
+        if not data.template or data.prompt_key != "prompt" or "prompt" in fields:
+            raise BadInput(
+                f'There is no column "{data.prompt_key}".{did_you_mean(data.prompt_key, columns)} '
+                f"Set data.prompt_key to one of this row's: {', '.join(columns) or 'it has none'}."
+            )
+        prompt = fill(data.template, columns)
+    _check_prompt(prompt, columns, data)
+    if label is ABSENT and data.answer_key != "answer":
+        raise _no_answer(columns, data)
+    metadata = dict(columns)
+    for key in (data.prompt_key, data.answer_key):
+        metadata.pop(column_named(columns, key) or "", None)
+    if dataset:
+        metadata.setdefault("dataset", dataset)
+    label = None if label is ABSENT else label
+    return Row(without_last_reply(prompt, data), label, metadata, [], dataset)
+
+
+def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: Data) -> None:
+    if _is_empty(prompt):
+        raise BadInput(f'The prompt, "{data.prompt_key}", is empty. Fill it or remove the row.')
+    if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+        raise BadInput(
+            "The prompt is a list of messages that was saved as text, so the model would see its "
+            "brackets and quotes. Save it as a list, in JSON Lines or Parquet."
+        )
+    if columns.get("images") and "<image>" in str(prompt):
+        raise BadInput("The prompt has an image, and hpc-rl trains on text only. Remove the row.")
+
+
+def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: Needs) -> None:
+    if (
+        needs.ground_truth
+        and row.label is None
+        and not _has_answer(columns, data, "reward_model.ground_truth")
+    ):
+        raise _no_answer(columns, data)
+    if needs.label_checks and _is_empty(row.label):
+        if not _has_answer(columns, data):
+            raise _no_answer(columns, data)
+        raise BadInput(f'The reward needs "{data.answer_key}", which is empty. Fill it in.')
+    for check in needs.label_checks:
+        try:
+            check(row.label)
+        except ValueError as error:
+            inner = list(single_values(row.label, data.answer_key))
+            fields = f" These are: {', '.join(inner)}." if isinstance(row.label, dict) else ""
+            raise BadInput(f"{error}{fields}") from None
+    for name, reward in needs.columns.items():
+        if name not in row.metadata and not (name in needs.answer_keys and row.label is not None):
+            raise BadInput(
+                f'The reward {reward} takes "{name}", and there is no such column. This row has '
+                f"{', '.join(columns)}. Rename one, or give it in the reward's keywords."
+            )
+
+
+def _has_answer(columns: Mapping[str, Any], data: Data, *other_keys: str) -> bool:
+    return any(value_at(columns, key) is not ABSENT for key in (data.answer_key, *other_keys))
+
+
+def _no_answer(columns: Mapping[str, Any], data: Data) -> BadInput:
+    keys = [key for key in single_values(columns) if folded(key) != folded(data.prompt_key)]
+    likely = [key for name in _ANSWER_NAMES for key in keys if name in folded(key.split(".")[-1])]
+    hint = did_you_mean(data.answer_key, keys) if data.answer_key != "answer" else ""
+    hint = hint or (f" Did you mean {likely[0]}?" if likely else "")
+    return BadInput(
+        f'There is no column "{data.answer_key}".{hint} '
+        f"Set data.answer_key to one of this row's: {', '.join(keys[:30]) or 'it has none'}."
+    )
+
+
+def _is_empty(value: Any) -> bool:
+    # NaN, which is not equal to itself, is how pandas writes an empty cell.
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def _limit_of(data: Data, context: int | None) -> tuple[float, str]:
+    """The most tokens that a prompt may have, and why."""
+    limits = [(math.inf, "")]
+    if own := data.max_prompt_tokens:
+        limits.append((own, f"data.max_prompt_tokens, {own}"))
+    if context:
+        most = context - _LEAST_ROOM
+        limits.append((most, f"the {most} that leave room in the model's context of {context}"))
+    return min(limits)

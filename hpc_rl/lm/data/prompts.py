@@ -1,0 +1,153 @@
+"""From a row's prompt to the text and the tokens that the model sees."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hpc_rl.errors import BadInput
+from hpc_rl.lm.chat_template import ChatTemplate, Message
+from hpc_rl.lm.data.columns import ABSENT, value_at
+from hpc_rl.lm.data.messages import checked_messages
+from hpc_rl.lm.vocabulary import Vocabulary
+from hpc_rl.spec.data import Data
+from hpc_rl.spec.suggest import closest
+
+# A LaTeX command's arguments are matched only to be passed over: \boxed{answer} must not be
+# filled in with the answer.
+_FIELD = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}]+)\}")
+_PREFILL: dict[str, Any] = {"add_generation_prompt": False, "continue_final_message": True}
+
+
+def template_fields(template: str | None) -> list[str]:
+    """All that stands in braces. Only what names a column is filled in."""
+    return [name for name in _FIELD.findall(template or "") if name]
+
+
+def fill(template: str, columns: Mapping[str, Any]) -> str:
+    filled = []
+
+    def value_of(match: re.Match[str]) -> str:
+        name = (match[1] or "").strip()
+        if name and (value := value_at(columns, name)) is not ABSENT:
+            filled.append(name)
+            return "" if value is None else str(value)
+        column, dot, _ = name.partition(".")
+        if dot and isinstance(inner := value_at(columns, column), dict):
+            raise BadInput(f"data.template has {match[0]}, but {column} has only {list(inner)}.")
+        if len(name) > 3 and name.isidentifier() and (meant := closest(name.lower(), columns, 0.8)):
+            raise BadInput(f"data.template has {match[0]}, which is no column. Write {{{meant}}}.")
+        return match[0]
+
+    text = _FIELD.sub(value_of, template)
+    if not filled:
+        fields = ", ".join(f"{{{name}}}" for name in columns)
+        raise BadInput(f"data.template uses no column, so all prompts are alike. Use {fields}.")
+    return text
+
+
+class Prompter:
+    """Shapes prompts as a job's `data` section says. Raises BadInput for one that it can't."""
+
+    def __init__(self, data: Data, vocabulary: Vocabulary) -> None:
+        tokenizer = self._tokenizer = vocabulary.tokenizer
+        options = {
+            k: v for k, v in data.chat_template_kwargs.items() if k != "continue_final_message"
+        }
+        self.template = ChatTemplate(vocabulary, options)
+        if data.chat and not self.template.source:
+            raise BadInput(
+                "The model has no chat template. Use an instruction-tuned model, name a template "
+                "in data.chat_template, or set data.chat: false and shape the prompt with "
+                "data.template."
+            )
+        self._data = data
+        # A chat template writes the token that begins a sequence. Plain text needs it added.
+        start = [tokenizer.bos_token_id]
+        self._start = start if not data.chat and tokenizer.encode("a")[:1] == start else []
+
+    def tokens(self, prompt: Any, columns: Mapping[str, Any] | None = None) -> list[int]:
+        return self._begun(self.template.encode(self.render(prompt, columns or {})))
+
+    def render(self, prompt: Any, columns: Mapping[str, Any]) -> str:
+        """`prompt` is text or chat messages, and `columns` the rest of its row."""
+        if not self._data.chat:
+            if isinstance(prompt, str | int | float):
+                return self._shaped(str(prompt), columns)
+            checked_messages(prompt)
+            raise BadInput("The prompt is a list of chat messages. Remove data.chat: false.")
+        messages = self.messages(prompt, columns)
+        if messages[-1]["role"] != "assistant":
+            return self.template.render_prompt(messages)
+        return self.template.render_prompt(messages, **_PREFILL)
+
+    def messages(self, prompt: Any, columns: Mapping[str, Any]) -> list[Message]:
+        """They end with the assistant's only if the model is to go on with that."""
+        data = self._data
+        if isinstance(prompt, str | int | float):
+            messages = [{"role": "user", "content": self._shaped(str(prompt), columns)}]
+        else:
+            messages = checked_messages(without_last_reply(prompt, data))
+            asked = [message for message in messages if message["role"] == "user"]
+            if asked and not asked[-1]["content"].strip():
+                raise BadInput("The last user message is empty. Fill it or remove the row.")
+            if data.template and not asked:
+                raise BadInput("data.template needs a user message, and this prompt has none.")
+            if data.template:
+                asked[-1]["content"] = self._shaped(asked[-1]["content"], columns)
+            if messages[-1]["role"] == "assistant" and not data.continues_last_reply:
+                raise BadInput(
+                    "The prompt ends with an assistant message, which would show the model an "
+                    "answer. Set data.last_assistant_message to drop, if it is a solution, or to "
+                    "continue, if the model is to go on from it as a prefill."
+                )
+        if data.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": data.system})
+        return messages
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Many at once, with the beginning that they share tokenized once."""
+        if not texts or not self._tokenizer.is_fast:
+            return [self._begun(self.template.encode(text)) for text in texts]
+        cut, shared = self._shared_beginning(texts)
+        rests = self._tokenizer.backend_tokenizer.encode_batch_fast(
+            [text[cut:] for text in texts], add_special_tokens=False
+        )
+        has_escapes = self.template.has_escapes
+        return [
+            self._begun(self.template.encode(text) if has_escapes(text) else shared + rest.ids)
+            for text, rest in zip(texts, rests, strict=True)
+        ]
+
+    def _shared_beginning(self, texts: Sequence[str]) -> tuple[int, list[int]]:
+        """Its length and tokens. It ends before a control token, where no merge reaches across."""
+        # This call also turns off any truncation and padding that the tokenizer was saved with.
+        whole = self._tokenizer(
+            texts[0], add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ids = whole["input_ids"]
+        common = len(os.path.commonprefix(list(texts)))  # noqa: RUF071  # These are no paths.
+        added = self.template.vocabulary.added
+        for at, (start, end) in reversed(list(enumerate(whole["offset_mapping"]))):
+            if end <= common and ids[at] in added and not self.template.has_escapes(texts[0]):
+                is_exact = self.template.encode(texts[0][start:]) == ids[at:]
+                return (start, ids[:at]) if is_exact else (0, [])
+        return 0, []
+
+    def _begun(self, tokens: list[int]) -> list[int]:
+        return tokens if not self._start or tokens[:1] == self._start else self._start + tokens
+
+    def _shaped(self, text: str, columns: Mapping[str, Any]) -> str:
+        if not self._data.template:
+            return text
+        return fill(self._data.template, {"prompt": text, **columns, self._data.prompt_key: text})
+
+
+def without_last_reply(prompt: Any, data: Data) -> Any:
+    """The prompt as given, less the closing assistant messages if the job drops them."""
+    if data.last_assistant_message != "drop" or not isinstance(prompt, list):
+        return prompt
+    roles = [message["role"] for message in checked_messages(prompt)]
+    while roles and roles[-1] == "assistant":
+        roles.pop()
+    return prompt[: len(roles)]

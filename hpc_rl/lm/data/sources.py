@@ -1,0 +1,127 @@
+"""The records of a data set, wherever it is: in files, in a folder or on the hub."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hpc_rl.errors import BadInput
+from hpc_rl.lm.data.columns import Record
+from hpc_rl.lm.data.json_files import read_json
+from hpc_rl.lm.data.tables import read_table
+from hpc_rl.lm.data.text_files import COMPRESSIONS, format_of
+from hpc_rl.spec.paths import matches_of
+
+_JSON = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv")
+# Rows held at once, of a source that gives them in batches.
+_BATCH = 256
+
+
+def read_records(
+    source: str,
+    *,
+    prompt_keys: Sequence[str],
+    answer_key: str = "answer",
+    config: str | None = None,
+    split: str = "train",
+) -> Iterator[Record]:
+    """`source` is a hub name, or an absolute file, folder or glob. The keys help to find rows."""
+    if not Path(source).is_absolute():
+        yield from _read_dataset(source, config, split)
+        return
+    for path in matches_of(source):
+        files = _files_of_split(path, config, split) if path.is_dir() else [path]
+        if not files:
+            yield from _read_dataset(str(path), config, split)
+        for file in files:
+            yield from _read_file(file, prompt_keys, answer_key)
+
+
+def _read_file(path: Path, prompt_keys: Sequence[str], answer_key: str) -> Iterator[Record]:
+    if format_of(path) in _JSON:
+        return read_json(path, prompt_keys)
+    if format_of(path) in (*_TABLES, ".txt"):
+        return read_table(path, [*prompt_keys, answer_key])
+    if path.suffix.lower() == ".parquet":
+        return _read_parquet(path)
+    if path.suffix.lower() == ".arrow":
+        return _read_arrow(path)
+    raise BadInput(
+        f"{path} is in no format that hpc-rl reads. Save it as .parquet, or as .jsonl, .json, .csv "
+        f"or .tsv, which may be compressed as {', '.join(COMPRESSIONS)}."
+    )
+
+
+def _read_parquet(path: Path) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        # Unless told otherwise, pyarrow reads ahead and keeps all that it has read.
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield Record(f"{path}, row {number}", row)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise BadInput(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def _read_arrow(path: Path) -> Iterator[Record]:
+    with _using_datasets(str(path)) as datasets:
+        for number, row in enumerate(_rows_of(datasets.Dataset.from_file(str(path))), 1):
+            yield Record(f"{path}, row {number}", row)
+
+
+def _files_of_split(folder: Path, config: str | None, split: str) -> list[Path]:
+    """Those that `datasets` would read, if we can read them all. Else there are none.
+
+    Then a file gives the same rows however it is named, and its errors name their line.
+    """
+    if _is_saved_dataset(folder):
+        return []
+    with _using_datasets(str(folder)) as datasets:
+        settings = datasets.load_dataset_builder(str(folder), config).config
+    files = [Path(name) for name in (settings.data_files or {}).get(split, [])]
+    readable = all(format_of(file) in (*_JSON, *_TABLES, ".parquet") for file in files)
+    return files if readable else []
+
+
+def _read_dataset(source: str, config: str | None, split: str) -> Iterator[Record]:
+    with _using_datasets(source) as datasets:
+        if _is_saved_dataset(Path(source)):
+            dataset = datasets.load_from_disk(source)
+        else:
+            dataset = datasets.load_dataset(source, config, split=split)
+        if isinstance(dataset, datasets.DatasetDict):
+            if split not in dataset:
+                raise ValueError(f'It has no split "{split}", only {", ".join(dataset)}.')
+            dataset = dataset[split]
+        for number, row in enumerate(_rows_of(dataset), 1):
+            yield Record(f"{source}, row {number} of {split}", row)
+
+
+def _is_saved_dataset(folder: Path) -> bool:
+    marks = ("state.json", "dataset_dict.json")
+    return folder.is_absolute() and any((folder / mark).is_file() for mark in marks)
+
+
+def _rows_of(dataset: Any) -> Iterator[dict[str, Any]]:
+    for batch in dataset.iter(_BATCH):
+        for values in zip(*batch.values(), strict=True):
+            yield dict(zip(batch, values, strict=True))
+
+
+@contextmanager
+def _using_datasets(source: str) -> Iterator[Any]:
+    import datasets
+
+    try:
+        yield datasets
+    except Exception as error:  # The library has dozens of kinds, and all are about the source.
+        is_local = Path(source).is_absolute()
+        what = source if is_local else f"{source}, which is no file or folder, from the hub"
+        raise BadInput(
+            f"Can't load the data set {what}: {error.__cause__ or error}\n"
+            "Check its name. data.config, data.train_split and data.eval_split choose its parts."
+        ) from None

@@ -1,0 +1,106 @@
+"""The `gsm8k` reward, for answers that are one plain number."""
+
+import re
+from fractions import Fraction
+
+from hpc_rl.lm.rewards.answers import final_part, label_text, last_box
+from hpc_rl.lm.sample import Sample
+
+_MAX_DIGITS = 1000
+# Applied in order, they turn LaTeX and typography into plain numbers and words.
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        ("\N{MINUS SIGN}", "-"),
+        (
+            r"\\?[$€£¥]|\\!|(?<=\{,)\}|\{(?=,\})|\\[()\[\]]|\\left|\\right|\*\*(?!\d)|(?<!\d)\*\*",
+            "",
+        ),
+        (r"(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3}\b)", ","),
+        (r"\\(?:text\w{0,2}|math\w{2}|mbox)\s*\{([^{}]*)\}", r" \1"),
+        (r"\^\{?\\circ\}?|\\%|\\[,;: ]|\\q?quad|~", " "),
+        # The power of a unit, as in m^2.
+        (r"(?<=[a-zA-Z])\^(?:[23]\b|\{[23]\})", ""),
+        (r"\\[dt]?frac\s*(?:\{\s*(-?\d+)\s*\}|(\d))\s*(?:\{\s*(\d+)\s*\}|(\d))", r" \1\2/\3\4"),
+        (r"- +(?=\d+/\d)", "-"),
+        (r"(?<=\d)\s*(?:\\times|\\cdot|[×x*])\s*10\^\{?([-+]?\d+)\}?", r"e\1"),  # noqa: RUF001
+    ]
+]
+# A minus that follows a number or a word is a subtraction or a hyphen.
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])-)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,3}(?: \d{3})+(?![\d/])|\d+)(?:\.\d+)?"
+    r"|(?<![\w.])\.\d+)"
+    r"(?:[eE](?P<exponent>[-+]?\d+)|(?: +(?P<parts>\d+))?/(?P<divisor>0*[1-9]\d*))?"
+)
+# A number with one of these beside it is part of something else: a root, a power, a time.
+_JOINED_BEFORE = re.compile(r"(?:\^[{(]?|\\sqrt\W{0,2}|sqrt\(|√\(?|\}\s*\{|\d:|\S/|\\frac\s*\{)$")
+_JOINED_AFTER = re.compile(r"\s*(?:\^|\\sqrt|√|\\pi|π|\\[dt]?frac)|[²³½¼¾]|:\d|/\d|[xyz]\b")
+# "#### 72" marks an answer, but "#### 2. Add them up" and "#### 1st day" are Markdown headings.
+_MARKED = re.compile(r"####[ \t]*(?!\d+(?:[.):][ \t]+\w|st\b|nd\b|rd\b|th\b))(-?\.?\d.*)")
+# What may stand around the number in a label.
+_WORDS_BEFORE = re.compile(r"(?:[^\W\d]|[\s:=,'])*\+?")
+_WORDS_AFTER = re.compile(
+    r"(?!\s*(?:thousand|[mb]illion|trillion|dozen|pi\b)|[kKMB]\b)(?:[^\W\d]|[\s%°./])*"
+)
+
+
+def gsm8k(sample: Sample) -> float:
+    """1 if the answer's final number is the label's, else 0."""
+    return float(expected_number(sample.label) == _final_number(sample.answer))
+
+
+def expected_number(label: object) -> Fraction:
+    """What `gsm8k` makes of a label. One such as 2,5 or 12:30 is refused, and not guessed at."""
+    text = label_text(label)
+    if text.isascii() and text.isdigit() and len(text) < _MAX_DIGITS:
+        return Fraction(int(text))
+    text = _plain(final_part(text)).strip()
+    found = _NUMBER.search(text)
+    if not found:
+        raise ValueError(
+            f"The gsm8k reward needs a number in the label, which is {text[:80]!r}. "
+            "Check data.answer_key, or use the math reward."
+        )
+    stands_alone = _WORDS_BEFORE.fullmatch(text, 0, found.start()) and _WORDS_AFTER.fullmatch(
+        text, found.end()
+    )
+    if not stands_alone or " " in found["digits"] or (number := _value(found)) is None:
+        raise ValueError(
+            f"The label {str(label)[-80:]!r} is not one plain number. Write it as in -1234.5, "
+            "after #### if it ends a solution, or use the math reward."
+        )
+    return number
+
+
+def _final_number(answer: str) -> Fraction | None:
+    """That of the last #### or box, whichever comes later, or else the last of all."""
+    box_at, box = last_box(answer)
+    if marked := _MARKED.findall(_plain(answer[max(box_at, 0) :])):
+        found = list(_NUMBER.finditer(marked[-1]))[:1]
+    elif box:
+        found = list(_NUMBER.finditer(_plain(box).rpartition("=")[2]))
+    else:
+        found = list(_NUMBER.finditer(_plain(answer)))[-1:]
+    return _value(found[0]) if len(found) == 1 else None
+
+
+def _plain(text: str) -> str:
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _value(found: re.Match[str]) -> Fraction | None:
+    """None for a number that is only part of an expression, or too long to be meant."""
+    text, start = found.string, found.start()
+    if _JOINED_BEFORE.search(text, max(0, start - 10), start) or _JOINED_AFTER.match(
+        text, found.end()
+    ):
+        return None
+    if len(found[0]) > _MAX_DIGITS or abs(int(found["exponent"] or 0)) > _MAX_DIGITS:
+        return None
+    number = Fraction(f"{re.sub('[, ]', '', found['digits'])}e{found['exponent'] or 0}")
+    divisor = int(found["divisor"] or 1)
+    number = number + Fraction(int(found["parts"]), divisor) if found["parts"] else number / divisor
+    return -number if found["minus"] else number
