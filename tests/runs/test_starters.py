@@ -1,14 +1,35 @@
-"""The starters' own code runs, on a tiny model in place of theirs."""
+"""Every starter passes `hpc-rl check`, and its own code runs, on a tiny model in place of its own.
+
+tests/slurm/test_gsm8k.py does both for gsm8k, which needs a cluster.
+"""
 
 import json
+import math
 
 import pytest
 
+from hpc_rl.cli.starters import starter_names
 
-@pytest.mark.parametrize("name", ["calculator", "fan-out", "openai-agent"])
-def test_a_starter_makes_and_scores_rollouts(trial_of, tiny_llama, name):
-    trial = trial_of({})
+EVALUATED = ["calculator", "fan-out", "openai-agent"]
+# By tests/test_install.py and test_training.py.
+TRAINED_ELSEWHERE = ["arithmetic", "cartpole"]
+LOCAL = [name for name in starter_names() if name != "gsm8k"]
+
+
+@pytest.mark.parametrize("name", LOCAL)
+def test_a_starter_is_sound_and_runs(trial_of, smollm, tiny_llama, name):
+    trial, job = trial_of({}), f"{name}.yaml"
     trial.cli("init", name)
-    shown = trial.cli("eval", f"{name}.yaml", f"model={tiny_llama}", "--limit", 2, "--json")
-    figures = json.loads(shown.stdout)
-    assert (figures["count"], figures["rejected"]) == (8, 0)
+    if (trial.folder / name / "first.yaml").exists():
+        trial.cli("run", f"{name}/first.yaml", "trainer.steps=1", "eval.every=0")
+    is_language = "\nmodel:" in (trial.folder / job).read_text()
+    own, tiny = ([f"model={model}"] * is_language for model in (smollm, tiny_llama))
+    assert f"{job} is sound" in trial.cli("check", job, *own).stdout
+
+    if name in EVALUATED:
+        figures = json.loads(trial.cli("eval", job, *tiny, "--limit", 2, "--json").stdout)
+        assert (figures["count"], figures["rejected"]) == (8, 0)
+    elif name not in TRAINED_ELSEWHERE:
+        trial.cli("run", job, *tiny, "trainer.steps=1", "eval.every=0", "run_dir=run")
+        (line,) = trial.lines("metrics")
+        assert math.isfinite(line["loss"]) and (trial.run / "final").is_dir()
