@@ -67,7 +67,7 @@ def audit(path: RunPath, as_json: AsJson = False) -> None:
         result_json(found)
     else:
         for name in found.__struct_fields__[1:-1]:
-            result(f"{name:<15}{getattr(found, name)}")
+            result(f"{name:<17}{getattr(found, name)}")
         result("\n".join(found.problems) or "Every promise holds.")
     raise Exit(0 if found.ok else 1)
 

@@ -44,7 +44,7 @@ def build_objective(job: Job, inputs: Inputs) -> "PpoObjective":
         if is_listed(folder / WEIGHTS_FILE):
             modules[name].take_weights(folder)
     frozen = [name for name, module in job.modules.items() if module.frozen]
-    return PpoObjective(modules, job.trainer, frozen)
+    return PpoObjective(modules, job.trainer, frozen, job.rollout.max_staleness)
 
 
 def describe(data: bytes) -> Iterator[dict[str, Any]]:

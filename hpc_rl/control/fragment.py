@@ -4,6 +4,10 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
+
+# A reward of this size is a fault. The step that has it is skipped, and no sum goes on from it.
+WILD_REWARD = 1e15
 
 
 class Trails(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,6 +26,8 @@ class Trails(msgspec.Struct, frozen=True, kw_only=True):
     rewards: np.ndarray
     # The discounted sum of the episode's rewards so far, by whose deviation rewards are scaled.
     discounted: np.ndarray
+    # By trail, the version that chose its first move, where an earlier fragment left that open.
+    carried: dict[int, int] = {}
 
 
 class Episode(msgspec.Struct, frozen=True, array_like=True):
@@ -39,6 +45,33 @@ class Fragment(msgspec.Struct, frozen=True, kw_only=True):
     trails: dict[str, Trails]
     # Those that ended here, whole, in the order in which they ended.
     episodes: list[Episode]
+
+
+def without_moves_before(version: int, fragment: Fragment) -> Fragment:
+    """Admission bounds a fragment's age, but a carried move may be older than its fragment."""
+    trails = {name: _without_first_moves(each, version) for name, each in fragment.trails.items()}
+    return replace(
+        fragment, trails={name: each for name, each in trails.items() if each.lengths.size}
+    )
+
+
+def _without_first_moves(trails: Trails, oldest: int) -> Trails:
+    stale = np.array([n for n, version in trails.carried.items() if version < oldest], int)
+    if not stale.size:
+        return trails
+    steps = (trails.lengths.cumsum() - trails.lengths)[stale]
+    lengths = trails.lengths - np.isin(np.arange(len(trails.lengths)), stale)
+    # A trail with no step left loses its closing observation too.
+    rows = np.append(steps + stale, (steps + stale + 1)[lengths[stale] == 0])
+    return Trails(
+        lengths=lengths[lengths > 0],
+        terminated=trails.terminated[lengths > 0],
+        observations=[np.delete(each, rows, axis=0) for each in trails.observations],
+        actions=np.delete(trails.actions, steps, axis=0),
+        logprobs=np.delete(trails.logprobs, steps),
+        rewards=np.delete(trails.rewards, steps),
+        discounted=np.delete(trails.discounted, steps),
+    )
 
 
 def encode_fragment(fragment: Fragment) -> bytes:

@@ -10,14 +10,21 @@ from torch import Tensor, nn
 
 from hpc_rl.algorithms.losses import Actions, policy_loss
 from hpc_rl.control.description import DESCRIPTION_FILE, WEIGHTS_FILE
-from hpc_rl.control.fragment import Episode, Fragment, decode_fragment
+from hpc_rl.control.fragment import (
+    WILD_REWARD,
+    Episode,
+    Fragment,
+    decode_fragment,
+    without_moves_before,
+)
 from hpc_rl.control.modules import ActorCritic, ModuleSet, stored
 from hpc_rl.control.moments import Summary, summary_of
+from hpc_rl.control.outliers import outliers
 from hpc_rl.control.returns import RecentReturns
 from hpc_rl.control.steps import Steps, concatenated, no_steps, steps_of
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Count, Figures, Mean, Stats, merge
-from hpc_rl.train.objective import Objective, Plan, Share, standardised
+from hpc_rl.train.objective import Objective, Plan, Share, Suspect, standardised
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.export import Export, Piece
 
@@ -48,7 +55,11 @@ class PpoObjective(Objective[Minibatch]):
     env_steps: Tensor
 
     def __init__(
-        self, modules: Mapping[str, ActorCritic], settings: Trainer, frozen: Collection[str] = ()
+        self,
+        modules: Mapping[str, ActorCritic],
+        settings: Trainer,
+        frozen: Collection[str] = (),
+        max_staleness: int = 1,
     ) -> None:
         super().__init__({})
         self.module_set = ModuleSet(modules)
@@ -56,6 +67,7 @@ class PpoObjective(Objective[Minibatch]):
         # A ModuleDict refuses the names of its own methods, such as cpu or train.
         self.policy._modules.update(self._trained)
         self._settings = settings
+        self._max_staleness = max_staleness
         self._policy_loss = policy_loss(settings)
         self.register_buffer("env_steps", torch.tensor(0))
         self.recent = RecentReturns()
@@ -64,10 +76,15 @@ class PpoObjective(Objective[Minibatch]):
         self.recent_apart = nn.ModuleList(self._apart.values())
 
     def plan(self, share: Share) -> Plan[Minibatch]:
-        fragments = [decode_fragment(data) for data in share.groups]
+        oldest = share.version - self._max_staleness
+        fragments = [without_moves_before(oldest, decode_fragment(data)) for data in share.groups]
+        digests = _gathered(fragments, share.ranks)
+        self.env_steps += sum(digest.env_steps for digest in digests)
+        if fault := self._wild_numbers(digests):
+            return Plan([], {}, fault)
         # First, so that what is published was trained with its statistics. To the loss, the shift
         # is one more difference between the behaviour policy and the proximal one.
-        self._take_note(fragments, share.ranks)
+        self._take_note(digests)
         steps = {name: self._steps(name, fragments, share.ranks) for name in self._trained}
         counts: Stats = {
             f"{name}/agent_steps": Count(len(each.actions))
@@ -103,16 +120,34 @@ class PpoObjective(Objective[Minibatch]):
         counters = {"env_steps": int(self.env_steps), "episodes": int(self.recent.episodes)}
         return {**super().figures({"reward": self.recent.mean(), **rewards, **stats}), **counters}
 
-    def _take_note(self, fragments: list[Fragment], ranks: Ranks) -> None:
-        """In the order of tasks, so that the number of ranks makes no difference."""
-        shares = ranks.gather(list(map(_digest, fragments)), list[_Digest])
-        digests = sorted((each for share in shares for each in share), key=lambda each: each.task)
+    def suspect(self, groups: list[bytes]) -> Suspect:
+        rewards = (
+            (float(trails.rewards[np.abs(trails.rewards).argmax()]), fragment.task)
+            for fragment in map(decode_fragment, groups)
+            for trails in fragment.trails.values()
+        )
+        suspects = (Suspect(abs(reward), f"{reward:g}, in task {task}") for reward, task in rewards)
+        return max(suspects, default=Suspect())
+
+    def _wild_numbers(self, digests: list[_Digest]) -> str:
+        """Normalising would hide them from the gradient, and spoil the statistics for good."""
+        for name, module in self._trained.items():
+            own = [each for each in digests if name in each.summaries]
+            kinds = [("observations", module.seen), ("rewards", module.earned)]
+            for number, (kind, so_far) in enumerate(kinds if own else []):
+                sizes = outliers([each.summaries[name][number] for each in own], so_far)
+                if size := max(sizes):
+                    task = own[sizes.index(size)].task
+                    return f"Task {task} has {kind} of about {size:.0e}, far beyond all others."
+        return ""
+
+    def _take_note(self, digests: list[_Digest]) -> None:
         for digest in digests:
-            self.env_steps += digest.env_steps
             for name, (seen, earned) in digest.summaries.items():
                 self._trained[name].seen.add(seen)
                 self._trained[name].earned.add(earned)
         episodes = [each for digest in digests for each in digest.episodes]
+        episodes = [each for each in episodes if abs(each.reward) < WILD_REWARD]
         self.recent.add([each.reward for each in episodes])
         for name, recent in self._apart.items():
             recent.add([each.by_module[name] for each in episodes if name in each.by_module])
@@ -158,6 +193,12 @@ class PpoObjective(Objective[Minibatch]):
         stats["value_loss"] = Mean(value_loss.item(), len(logprobs))
         stats["entropy"] = Mean(entropy.item(), len(logprobs))
         return loss - self._settings.entropy_weight * entropy, stats
+
+
+def _gathered(fragments: list[Fragment], ranks: Ranks) -> list[_Digest]:
+    """In the order of tasks, so that the number of ranks makes no difference."""
+    shares = ranks.gather(list(map(_digest, fragments)), list[_Digest])
+    return sorted((each for share in shares for each in share), key=lambda each: each.task)
 
 
 def _digest(fragment: Fragment) -> _Digest:

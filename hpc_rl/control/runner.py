@@ -47,7 +47,7 @@ class Runner:
             env_steps, episodes = self._play(policies, random, stop)
         finally:
             # Also those of a cancelled task, which would be older than the next one's version.
-            made = [trail for stage in self._stages for trail in stage.cut()]
+            made = [trail for stage in self._stages for trail in stage.cut(version)]
         by_module = defaultdict(list)
         for trail in made:
             by_module[trail.module].append(trail)
@@ -67,7 +67,7 @@ class Runner:
             self._start([stage], _EVALUATION, number)
             for _ in range(self._job.eval.max_steps):
                 _step([stage], policies, None, stop)
-                stage.cut()
+                stage.cut(version=0)
                 if not stage.waiting:
                     break
         self._require_finite_returns([episode := stage.episode()])

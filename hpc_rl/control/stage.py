@@ -9,7 +9,7 @@ import numpy as np
 
 from hpc_rl.control.cast import Cast
 from hpc_rl.control.environment import Agent, Environment, Turn
-from hpc_rl.control.fragment import Episode, Trails
+from hpc_rl.control.fragment import WILD_REWARD, Episode, Trails
 from hpc_rl.control.spaces import Array, Observation, Spaces, stacked
 from hpc_rl.rollout.actor import ContractError
 
@@ -19,6 +19,8 @@ class Trail:
     module: str
     # One more than it has steps.
     observations: list[Observation]
+    # The version that chose its first move, if that was in an earlier fragment.
+    carried: int | None = None
     # The action, its log-probability, the reward and the discounted sum so far.
     steps: list[tuple[Array, float, float, float]] = field(default_factory=list)
     terminated: bool = False
@@ -36,6 +38,8 @@ class Seat:
     command: Any = None
     # Its last action and that one's log-probability, until it learns what came of it.
     move: tuple[Array, float] | None = None
+    # The version that chose that move, once a fragment has ended with it open.
+    carried: int | None = None
     trail: Trail | None = None
     discounted: float = 0.0
 
@@ -59,7 +63,7 @@ class Stage:
     def reset(self, seed: int | None = None) -> None:
         self._returns.clear()
         for seat in self._seats.values():
-            seat.move, seat.trail, seat.discounted = None, None, 0.0
+            seat.move, seat.carried, seat.trail, seat.discounted = None, None, None, 0.0
         self._hear(self.environment.reset(seed))
         if not self.waiting:
             raise ContractError("The environment has no agent after a reset. Give it at least one.")
@@ -81,15 +85,13 @@ class Stage:
         """Whether a move that is to be trained on awaits its outcome, as it does between turns."""
         return any(seat.move and seat.module in self._trained for seat in self._seats.values())
 
-    def cut(self) -> list[Trail]:
-        """Hand over the trails. The episode goes on, in new ones.
-
-        A move that still awaits its outcome is left out, since in the next fragment it would be
-        older than that fragment's version.
-        """
+    def cut(self, version: int) -> list[Trail]:
+        """Hand over the trails. The episode goes on, in new ones, which open moves will begin."""
         trails, self._trails = self._trails, []
         for seat in self._seats.values():
-            seat.move = seat.trail = None
+            seat.trail = None
+            if seat.move and seat.carried is None:
+                seat.carried = version
         return trails
 
     def _hear(self, turns: list[Turn]) -> None:
@@ -103,12 +105,14 @@ class Stage:
                 seat.observation = seat.spaces.encode(observation)
             if seat.move and seat.module in self._trained:
                 if not seat.trail:
-                    seat.trail = Trail(seat.module, [before])
+                    seat.trail = Trail(seat.module, [before], seat.carried)
                     self._trails.append(seat.trail)
                 seat.trail.observations.append(seat.observation)
                 seat.trail.steps.append((*seat.move, reward, seat.discounted))
                 seat.trail.terminated = bool(terminated)
-            seat.move = None
+            seat.move = seat.carried = None
+            if abs(reward) >= WILD_REWARD:
+                seat.discounted = 0.0
             if terminated or truncated:
                 seat.trail, seat.discounted = None, 0.0
             else:
@@ -126,6 +130,7 @@ def joined(trails: Sequence[Trail]) -> Trails:
         logprobs=logprobs,
         rewards=rewards,
         discounted=discounted,
+        carried={n: trail.carried for n, trail in enumerate(trails) if trail.carried is not None},
     )
 
 

@@ -31,12 +31,14 @@ def build_actor(job: Job, inputs: Inputs, index: int = 0) -> Actor:
     from hpc_rl.lm.actor import LanguageActor
     from hpc_rl.lm.serving import ServingActor
 
+    inputs.check_model()
     return (LanguageActor if inputs.train_items else ServingActor)(job, inputs, index)
 
 
 def build_objective(job: Job, inputs: Inputs) -> "Objective[Any]":
     from hpc_rl.lm.objective import build
 
+    inputs.check_model()
     return build(job, inputs)
 
 

@@ -4,15 +4,21 @@ import hashlib
 import logging
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import is_listed
+from hpc_rl.fs.stamps import Stamp, stamp_of
 from hpc_rl.lm.vocabulary import Vocabulary
 
 TEMPLATE_FILE = "chat_template.jinja"
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_READ = [
+    *("config.json", "generation_config.json", "*.index.json", "chat_template.*", "tokenizer*"),
+    *("vocab.*", "merges.txt", "*.model", "*.tiktoken", "*_tokens*.json"),
+]
 # In order of preference. Many repositories have both, and other formats in folders.
 _WEIGHTS = ["*.safetensors", "pytorch_model*.bin"]
 _UNWANTED = ["*/*", "consolidated*"]
@@ -37,6 +43,14 @@ def fetch_model(model: str, trust_remote_code: bool = False) -> ModelFiles:
         )
     # The hub's cache names each folder after its revision.
     return ModelFiles(folder, _fingerprint(folder) if is_local else folder.name)
+
+
+def stamps_of(folder: Path, trust_remote_code: bool) -> dict[str, Stamp]:
+    """Of the files that a run reads. Notes and results that lie beside them may change."""
+    patterns = [*_READ, *_WEIGHTS, *([CODE] if trust_remote_code else [])]
+    files = sorted({file for each in patterns for file in folder.glob(each) if file.is_file()})
+    with ThreadPoolExecutor(16) as reading:
+        return dict(zip((file.name for file in files), reading.map(stamp_of, files), strict=True))
 
 
 def read_without_weights(folder: Path, trust_remote_code: bool) -> tuple[Any, Vocabulary]:

@@ -31,7 +31,7 @@ from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Count, Mean, Stats, merge
-from hpc_rl.train.objective import Objective, Plan, Share, standardised
+from hpc_rl.train.objective import Objective, Plan, Share, Suspect, standardised
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.export import Export
 
@@ -127,6 +127,17 @@ class LanguageObjective(Objective[MicroBatch]):
             for each in minibatches
         ]
         return Plan(updates, stats)
+
+    def suspect(self, groups: list[bytes]) -> Suspect:
+        samples = (sample for group in map(decode_group, groups) for sample in group)
+        suspects = (
+            Suspect(
+                abs(reward), f"{reward:g}, of rollout {each.rollout_id} in task {each.group_index}"
+            )
+            for each in samples
+            if (reward := each.reward) is not None
+        )
+        return max(suspects, default=Suspect())
 
     def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, Stats]:
         (layout, weights, known), settings = micro_batch, self._settings

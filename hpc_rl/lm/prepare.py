@@ -20,6 +20,7 @@ from hpc_rl.lm.model_files import (
     fetch_model,
     own_template,
     read_without_weights,
+    stamps_of,
 )
 from hpc_rl.lm.rewards.needs import Needs
 from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, write_rows
@@ -65,6 +66,7 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
         eval_items=sum(sizes["eval"]),
         train_sizes=sizes["train"],
         model=str(model.folder),
+        model_files=stamps_of(model.folder, job.trust_remote_code),
         fingerprints={"model": model.fingerprint, **checksums},
     )
 

@@ -25,6 +25,8 @@ NEWS = {
         "step {until}."
     ),
     "logprob_gap_high": "WARNING: {reason}",
+    "update_skipped": "WARNING: Step {step} skipped an update. {reason}",
+    "changes_accepted": "After step {step}, the run uses changed inputs: {files}.",
     "rollout_failed": "Attempt {attempt} at {task} failed:\n{error}",
 }
 _EVENTS = NEWS | {
@@ -32,6 +34,7 @@ _EVENTS = NEWS | {
     "stopping": "The trainer stops: {reason}.",
     "replica_joined": "Replica {index} joined, as job {job} on {host}.",
     "replica_left": "Replica {index} left.",
+    "weights_replaced": "Other weights were loaded as those of step {step}.",
     "checkpoint": "Saved a checkpoint of step {step}.",
     "completed": "Completed at step {step}.",
 }

@@ -4,7 +4,6 @@ import os
 import secrets
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from types import TracebackType
 from typing import Self
 
@@ -68,11 +67,11 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights and the optimizer's state to a new folder."""
-        self._loop.save(Path(folder))
+        self._loop.save(folder)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Take the weights and the optimizer's state from `save` or a checkpoint."""
-        self._loop.load(Path(folder))
+        self._loop.load(folder)
         self.learner.await_readers()
 
     def stop(self) -> None:

@@ -26,6 +26,7 @@ from hpc_rl.rollout.ranks import RankServer
 from hpc_rl.rundir.journal import Superseded
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process
+from hpc_rl.rundir.records import InputsTaken
 from hpc_rl.rundir.scores import EvaluationSize
 from hpc_rl.rundir.state import Ending, Farewell, State
 
@@ -123,6 +124,7 @@ class Incarnation:
         )
         if journal.torn_bytes:
             controller.event("journal_cut", bytes=journal.torn_bytes, step=journal.ledger.trained)
+        self._record_accepted_changes()
         await asyncio.to_thread(controller.archive.delete, controller.archive.drafts())
         await self._front.listen({"replica": controller.serve_replica, "rank": self._ranks.serve})
         chores = [
@@ -142,6 +144,14 @@ class Incarnation:
         for task in done:
             task.result()
         return await self._wind_up()
+
+    def _record_accepted_changes(self) -> None:
+        state, ledger = self._state, self.journal.ledger
+        folder = os.path.basename(state.inputs.folder)
+        if state.accepted is not None and folder != ledger.inputs:
+            self.journal.append(InputsTaken(ledger.trained, folder))
+            files = ", ".join(state.accepted) or "no file of yours differs"
+            self._controller.event("changes_accepted", step=ledger.trained, files=files)
 
     def _presence(self) -> Presence:
         dispatcher, ledger = self._controller.dispatcher, self._controller.ledger

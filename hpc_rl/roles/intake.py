@@ -20,6 +20,7 @@ from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.state import Origin
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.local_modules import local_modules
 from hpc_rl.spec.paths import matches_of
 from hpc_rl.spec.section import values_of_kind
 from hpc_rl.spec.trainer import ADVANTAGES, LOSSES
@@ -47,7 +48,7 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
     folder = root / secrets.token_hex(4)
     folder.mkdir()
     try:
-        checksums = {str(file): checksum(file) for file in users_files(job)}
+        checksums = {str(file): checksum(file) for file in data_files(job)}
         if job.callbacks:
             call_apart("importing the callbacks", _check_callbacks, job.callbacks)
         if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
@@ -58,20 +59,27 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
                 show(line)
         inputs = family_of(job).prepare(job, folder, show)
         copies = {}
-        for number, file in enumerate(python_files(job)):
-            copies[str(file)] = str(shutil.copyfile(file, folder / f"{number}-{file.name}"))
+        for number, file in enumerate(_code_files(job)):
+            copy = shutil.copyfile(file, folder / f"{number}-{file.name}")
+            copies[str(file)], checksums[str(file)] = str(copy), checksum(copy)
     except BaseException:
         remove(folder)
         raise
     return Intake(inputs, copies, checksums)
 
 
-def users_files(job: Job) -> list[Path]:
-    """Those whose later changes are pointed out."""
+def _code_files(job: Job) -> list[Path]:
+    """Those that the job names, and the user's modules that they import."""
+    named = [text for _, text in values_of_kind(job, "import") if "." in text or ":" in text]
+    imported = call_apart("importing your code", local_modules, named, os.getcwd()) if named else []
+    return list(dict.fromkeys([*python_files(job), *imported]))
+
+
+def data_files(job: Job) -> list[Path]:
     sources = (text for _, text in values_of_kind(job, "data_source") if os.path.isabs(text))
     data = [path for source in sources for path in matches_of(source) if path.is_file()]
     template = [Path(job.data.chat_template)] if job.data and job.data.chat_template else []
-    return [*python_files(job), *data, *template]
+    return [*data, *template]
 
 
 def total_steps(job: Job, inputs: Inputs) -> int:

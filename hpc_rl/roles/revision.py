@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from hpc_rl.cluster.resources import layout_of
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.manifest import checksum
-from hpc_rl.roles.intake import Show, take_in, total_steps, users_files
+from hpc_rl.roles.intake import Show, data_files, take_in, total_steps
 from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.ledger import Ledger
 from hpc_rl.rundir.segments import read_tip
@@ -119,13 +120,14 @@ def _keep_old_inputs(state: State, job: Job, show: Show) -> None:
         raise BadInput(
             f"The run has no copy of {', '.join(new)}. Add --accept-changes to take one."
         )
+    state.inputs.check_model()
     for path, taken in state.checksums.items():
         if not Path(path).is_file() or checksum(Path(path)) != taken:
             show(f"{path} has changed. The run keeps its copy; --accept-changes takes the new one.")
 
 
 def _with_new_inputs(run: RunDir, state: State, job: Job, ledger: Ledger, show: Show) -> State:
-    if gone := [str(file) for file in users_files(job) if not file.is_file()]:
+    if gone := [str(file) for file in (*python_files(job), *data_files(job)) if not file.is_file()]:
         raise BadInput(f"{', '.join(gone)} no longer exists. Leave out --accept-changes.")
     old, new = state.inputs, take_in(job, run.inputs, show)
     counts = [(inputs.train_sizes, inputs.eval_items) for inputs in (old, new.inputs)]
@@ -134,10 +136,19 @@ def _with_new_inputs(run: RunDir, state: State, job: Job, ledger: Ledger, show: 
             "The data now has another number of rows, so the run's place in it means nothing. "
             "Leave out --accept-changes, or start a new run from `hpc-rl export`."
         )
-    if ledger.weights and old.fingerprints.get("model") != new.inputs.fingerprints.get("model"):
+    if (ledger.weights or ledger.batched) and not _is_same_model(old, new.inputs):
         model = job.model or "What the modules start from"
         raise BadInput(f"{model} is not the model that the run began with. Start a new run.")
-    return replace(state, inputs=new.inputs, copies=new.copies, checksums=new.checksums)
+    changed = [path for path, taken in new.checksums.items() if state.checksums.get(path) != taken]
+    return replace(
+        state, inputs=new.inputs, copies=new.copies, checksums=new.checksums, accepted=changed
+    )
+
+
+def _is_same_model(old: Inputs, new: Inputs) -> bool:
+    now = {name: stamp.digest for name, stamp in new.model_files.items()}
+    same_files = all(now.get(name) == stamp.digest for name, stamp in old.model_files.items())
+    return same_files and old.fingerprints.get("model") == new.fingerprints.get("model")
 
 
 def _steps_under_way(ledger: Ledger, job: Job) -> int:

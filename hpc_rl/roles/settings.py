@@ -1,7 +1,5 @@
 """Make a process see the user's code as the run recorded it, and keep to the run's ports."""
 
-import os
-import sys
 from pathlib import Path
 
 from hpc_rl.host import ports
@@ -11,11 +9,5 @@ from hpc_rl.spec import imports
 
 def take_on(state: State) -> None:
     imports.use_copies({Path(original): Path(copy) for original, copy in state.copies.items()})
-    make_importable(state.origin.workdir)
+    imports.make_importable(state.origin.workdir)
     ports.confine(state.job.cluster.port_range)
-
-
-def make_importable(workdir: str) -> None:
-    """Last on the path, so that a user's random.py can't stand in for a library."""
-    if workdir not in sys.path and os.path.isdir(workdir):
-        sys.path.append(workdir)

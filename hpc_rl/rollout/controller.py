@@ -13,6 +13,7 @@ from hpc_rl.rollout.dispatcher import Dispatcher
 from hpc_rl.rollout.drift import Drift
 from hpc_rl.rollout.order import DataOrder
 from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rollout.skips import SkippedSteps
 from hpc_rl.rollout.switchboard import ReplicaChannel, ReplicaHead, Switchboard
 from hpc_rl.rundir.group_files import Room
 from hpc_rl.rundir.journal import Journal
@@ -53,6 +54,7 @@ class Controller(Switchboard[bytes | Extent]):
         # Evaluations of which the trainer has not been told.
         self.evaluated: list[Evaluated] = []
         self.drift = Drift()
+        self.skips = SkippedSteps(staleness)
         self._unreported: list[Trained | Evaluated] = []
         self._committing = asyncio.Lock()
 
@@ -61,7 +63,10 @@ class Controller(Switchboard[bytes | Extent]):
         self.results.event(name, **details)
 
     def warnings(self) -> list[str]:
-        return [*self.dispatcher.streaks.warnings(), *filter(None, [self.drift.warning])]
+        return [
+            *self.dispatcher.streaks.warnings(),
+            *filter(None, [self.drift.warning, self.skips.warning]),
+        ]
 
     def report(self, record: Trained | Evaluated) -> None:
         self.journal.append(record)

@@ -69,11 +69,15 @@ class Desk:
                 await self.publishing.take(request)
             case requests.Undelivered(error):
                 raise OSError(error)
-            case requests.Report(step, figures):
-                decision = await self._report(step, figures)
+            case requests.Report(step, figures, skip_reason):
+                decision = await self._report(step, figures, skip_reason)
             case requests.Conclude(step):
                 decision = await self._conclude(step)
-            case requests.Save(step):
+            case requests.Replace(step):
+                # Or the old weights, still on their way, would be trusted again.
+                await self.publishing.finish()
+                self._controller.journal.append(records.Replaced(step))
+                self._controller.event("weights_replaced", step=step)
                 decision = Verdict(checkpoint=self._begin_checkpoint(step))
             case requests.Stop(step):
                 self.ask_to_stop("asked to")
@@ -148,12 +152,13 @@ class Desk:
         await self._controller.wait_until(ready, patience)
         self.waiting, self.waited_until = False, time.monotonic()
 
-    async def _report(self, step: int, figures: Figures | None) -> Verdict:
+    async def _report(self, step: int, figures: Figures | None, skip_reason: str) -> Verdict:
         ledger, controller = self._ledger, self._controller
         if figures is not None:
             self._step_seconds = time.monotonic() - self._step_began
             if step > ledger.trained:
                 self._untold_line = self._record(step, figures)
+                await self._note_skip(step, skip_reason)
         last = schedule.is_last(step, self._state, ledger)
         controller.training = not last
         self.check_deadline()
@@ -208,6 +213,16 @@ class Desk:
         controller.report(records.Trained(step, line))
         self.on_progress()
         return line
+
+    async def _note_skip(self, step: int, reason: str) -> None:
+        """Only of new steps, so that a resume after the fix gets past those that were skipped."""
+        controller = self._controller
+        if reason:
+            controller.journal.append(records.Skipped(step, reason))
+            controller.event("update_skipped", step=step, reason=reason)
+        if failure := controller.skips.add(step, reason):
+            await controller.commit()
+            raise RunError(failure)
 
     def check_deadline(self) -> None:
         if schedule.out_of_time(self.deadline - time.monotonic(), self._step_seconds, self._ledger):

@@ -179,6 +179,8 @@ class Dispatcher(Roster[bytes | Extent]):
         match outcome:
             case messages.Fatal(error=error):
                 raise RunError(error)
+            case messages.Done() if task in self._ledger.void:
+                journal.append(records.Lost(task))
             case messages.Done(version=version) if version < self._ledger.running[task].version:
                 raise RunError(f"A replica made {task} with weights older than it had been given.")
             case messages.Done(_, version, cost, stats) if task.eval_step is None:

@@ -63,6 +63,8 @@ class Report(Message, frozen=True):
     step: int
     # None where the trainer starts at this step, and has not just trained it.
     figures: Figures | None
+    # Why updates of the step were not applied, if any were not.
+    skip_reason: str = ""
 
 
 class Conclude(Message, frozen=True):
@@ -71,8 +73,8 @@ class Conclude(Message, frozen=True):
     step: int
 
 
-class Save(Message, frozen=True):
-    """Ask for a checkpoint that is not due."""
+class Replace(Message, frozen=True):
+    """The trainer has loaded other weights in place of this step's, and asks for a checkpoint."""
 
     step: int
 
@@ -111,7 +113,7 @@ class Muster(Message, frozen=True):
 
 Aside = Sum | CallReplicas | Muster
 Errand = Delivered | Saved | Undelivered
-Turn = Restored | Want | Offer | Report | Conclude | Save | Stop | Quit
+Turn = Restored | Want | Offer | Report | Conclude | Replace | Stop | Quit
 Request = Join | Turn | Aside | Errand
 
 

@@ -9,7 +9,17 @@ from msgspec import Struct
 from hpc_rl.errors import RunError
 from hpc_rl.fs.lines import parse, whole_lines
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import Batched, Finished, Issued, Record, Rejected, Task, Trained
+from hpc_rl.rundir.records import (
+    Batched,
+    Finished,
+    Issued,
+    Record,
+    Rejected,
+    Replaced,
+    Skipped,
+    Task,
+    Trained,
+)
 from hpc_rl.rundir.segments import history
 
 # Over NFS's least time for keeping a file's attributes, which is 3 s.
@@ -39,6 +49,8 @@ class Audit(Struct, kw_only=True):
     # Issued again after a replica was lost or an attempt failed. That breaks no promise.
     reissued: int = 0
     rejected: int = 0
+    # Steps that left out an update, as for a gradient that was not finite.
+    skipped_updates: int = 0
     staleness_max: int = 0
     problems: list[str] = []
 
@@ -120,6 +132,10 @@ class _Tally:
                 self.versions[task] = version
             case Rejected(task, reason) if task.eval_step is None and reason:
                 self.rejected.add(task)
+            case Skipped():
+                self.result.skipped_updates += 1
+            case Replaced():
+                self.versions = {t: v for t, v in self.versions.items() if t in self.trained}
             case Batched():
                 self._add_batch(record)
             case Trained(step):

@@ -27,6 +27,8 @@ class Ledger(Struct):
     lost: set[Task] = set()
     failures: dict[Task, int] = {}
     finished: dict[Task, Finished] = {}
+    # Running on weights that have been replaced, so to be issued again when they finish.
+    void: set[Task] = set()
 
     # The last step that has a batch, and the last one that was trained and reported.
     batched: int = 0
@@ -47,6 +49,8 @@ class Ledger(Struct):
     # By figure, the lowest value below 0 that any evaluation has seen.
     lowest: dict[str, float] = {}
     sums: dict[str, float] = {}
+    # The name of the folder of inputs whose acceptance was last recorded.
+    inputs: str = ""
 
     def apply(self, record: Record) -> None:
         match record:
@@ -65,6 +69,7 @@ class Ledger(Struct):
                 self._settle(task)
             case records.Lost(task, failed):
                 del self.running[task]
+                self.void.discard(task)
                 if task.eval_step is None:
                     self.lost.add(task)
                 if failed:
@@ -82,6 +87,12 @@ class Ledger(Struct):
                     judged.weights = weights
             case records.Trained(step, figures):
                 self.trained, self.figures = step, figures
+            case records.Replaced():
+                self.void = {task for task in self.running if task.eval_step is None}
+                self.lost.update(self.finished)
+                self.finished, self.weights = {}, {}
+            case records.InputsTaken(_, folder):
+                self.inputs = folder
             case records.EvaluationOpened(weights, count):
                 self.evaluations[weights.version] = Evaluation(weights, set(range(count)))
                 self.last_evaluation = weights.version
@@ -101,6 +112,7 @@ class Ledger(Struct):
 
     def _settle(self, task: Task, stats: Stats | None = None) -> None:
         del self.running[task]
+        self.void.discard(task)
         self.failures.pop(task, None)
         if task.eval_step is not None:
             evaluation = self.evaluations[task.eval_step]

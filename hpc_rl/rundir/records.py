@@ -111,6 +111,26 @@ class Trained(_Record, frozen=True):
     figures: Figures
 
 
+class Skipped(_Record, frozen=True):
+    """Updates of the step were not applied. Its batch counts as trained all the same."""
+
+    step: int
+    reason: str
+
+
+class Replaced(_Record, frozen=True):
+    """Other weights were loaded as this step's. What older ones made or are making is void."""
+
+    step: int
+
+
+class InputsTaken(_Record, frozen=True):
+    """From the step after this one, the run has the code and data that this folder holds."""
+
+    step: int
+    folder: str
+
+
 class EvaluationOpened(_Record, frozen=True):
     weights: Weights
     count: int
@@ -152,6 +172,9 @@ Record = (
     | Batched
     | Published
     | Trained
+    | Skipped
+    | Replaced
+    | InputsTaken
     | EvaluationOpened
     | Evaluated
     | Checkpointed

@@ -79,6 +79,8 @@ class State(Struct, frozen=True, kw_only=True):
     copies: dict[str, str] = {}
     # Of the user's Python and data files, by path, as they were when the run took them.
     checksums: dict[str, str] = {}
+    # Those that were new or changed when a person last accepted changes, if they ever have.
+    accepted: list[str] | None = None
 
     # Counts the times that a person has started the run. An earlier term's trainer can't end it.
     term: int = 1

@@ -9,8 +9,10 @@ import sys
 import threading
 import traceback
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from itertools import takewhile
 from pathlib import Path
@@ -28,6 +30,7 @@ def load(import_string: str) -> object:
     """The object that an import string names. A file runs once, and can import its neighbours."""
     source, name = split(import_string)
     with _loading:
+        _install_finder()
         found: object = _load_file(Path(source)) if is_file(source) else _load_module(source)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -68,11 +71,26 @@ def use_copies(copies: Mapping[Path, Path]) -> None:
     `__file__` stays the original, so the code still finds what lies beside it.
     """
     added = {os.path.abspath(file): os.path.abspath(copy) for file, copy in copies.items()}
-    os.environ[_COPIES_VARIABLE] = json.dumps(_copies() | added)
+    # Compressed, since a variable holds 128 kB at most, and a lab's package may have many files.
+    os.environ[_COPIES_VARIABLE] = b64encode(
+        zlib.compress(json.dumps(_copies() | added).encode())
+    ).decode()
+    _install_finder()
+
+
+def make_importable(folder: str | Path) -> None:
+    """Last on the path, so that a user's datasets.py or random.py can't replace the library."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def _copies() -> dict[str, str]:
-    return dict(json.loads(os.environ.get(_COPIES_VARIABLE, "{}")))
+    return _unpacked(os.environ.get(_COPIES_VARIABLE, ""))
+
+
+@lru_cache(1)
+def _unpacked(text: str) -> dict[str, str]:
+    return dict(json.loads(zlib.decompress(b64decode(text)))) if text else {}
 
 
 def _is_dotted_name(text: str) -> bool:
@@ -94,11 +112,11 @@ def _load_module(name: str) -> ModuleType:
 
 def _load_file(file: Path) -> ModuleType:
     file = Path(os.path.abspath(file))
-    if not os.path.isfile(_copies().get(str(file), file)):
+    if not _exists(file):
         raise BadInput(f"Can't import {file}: there is no such file.")
     if in_package := _name_in_package(file):
         return _load_module(in_package)
-    _make_importable(file.parent)
+    make_importable(file.parent)
     name = _module_name(file)
     if name not in sys.modules:
         module = importlib.util.module_from_spec(_spec(name, str(file)))
@@ -112,22 +130,23 @@ def _load_file(file: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _make_importable(folder: Path) -> None:
-    # Last on the path, so that a user's datasets.py or random.py can't replace the library.
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _install_finder() -> None:
     if _CopyFinder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _CopyFinder)
 
 
+def _exists(file: Path) -> bool:
+    return os.path.isfile(_copies().get(str(file), file))
+
+
 def _name_in_package(file: Path) -> str | None:
     """The full name of a file that lies in a package, which its relative imports need."""
-    packages = list(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents))
+    packages = list(takewhile(lambda folder: _exists(folder / "__init__.py"), file.parents))
     if not packages:
         return None
     top = packages[-1]
-    _make_importable(top.parent)
-    _make_importable(file.parent)
+    make_importable(top.parent)
+    make_importable(file.parent)
     name = ".".join(file.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
     is_ours = _is_dotted_name(name) and _file_of(top.name) == str(top / "__init__.py")
     return name if is_ours else None
@@ -171,15 +190,26 @@ class _CopyFinder:
     def find_spec(
         name: str, path: Sequence[str] | None, target: object = None
     ) -> ModuleSpec | None:
-        copies = _copies()
-        base = name.rpartition(".")[2]
-        if not any(file.endswith((f"/{base}.py", f"/{base}/__init__.py")) for file in copies):
+        copies, base = _copies(), name.rpartition(".")[2]
+        if not any(f"/{base}.py" in file or f"/{base}/" in file for file in copies):
             return None
-        if found := PathFinder.find_spec(name, path):
-            candidates = [found.origin or ""]
-        else:
-            candidates = [os.path.join(folder, f"{base}.py") for folder in path or sys.path]
-        return next((_spec(name, file) for file in candidates if file in copies), None)
+        # An editable install has a finder of its own.
+        others = sys.meta_path[sys.meta_path.index(_CopyFinder) + 1 :]
+        found = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        if found and found.origin:
+            origin = os.path.abspath(found.origin)
+            return _spec(name, origin) if origin in copies else None
+        # The original has gone.
+        stems = [os.path.abspath(os.path.join(folder, base)) for folder in path or sys.path]
+        for file in (each for stem in stems for each in (f"{stem}/__init__.py", f"{stem}.py")):
+            if file in copies:
+                return _spec(name, file)
+        folders = [stem for stem in stems if any(file.startswith(f"{stem}/") for file in copies)]
+        if found or not folders:
+            return None
+        namespace = ModuleSpec(name, None, is_package=True)
+        namespace.submodule_search_locations = folders
+        return namespace
 
 
 @contextmanager

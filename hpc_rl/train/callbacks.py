@@ -116,7 +116,12 @@ def _hooks_of(given: object, build: bool = True) -> dict[str, Callable[..., obje
         raise BadInput(f"callbacks: {given} {fault}. The hooks are {', '.join(HOOKS)}.")
     for hook, function in hooks.items():
         _check_hook(given, hook, function)
-    return hooks
+    # The trainer waits before some hooks, so those that a subclass only inherits don't count.
+    return {
+        hook: function
+        for hook, function in hooks.items()
+        if getattr(function, "__func__", function) is not getattr(Callback, hook)
+    }
 
 
 def _check_hook(given: object, hook: str, function: Callable[..., object]) -> None:

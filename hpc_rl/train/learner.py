@@ -10,14 +10,13 @@ import numpy as np
 import torch
 
 from hpc_rl.algorithms.schedules import lr_share
-from hpc_rl.errors import RunError
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Figures, merge
 from hpc_rl.train import snapshot
 from hpc_rl.train.deepspeed_config import needs_deepspeed
 from hpc_rl.train.deepspeed_optimizer import DeepSpeedOptimizer
 from hpc_rl.train.lone_optimizer import LoneOptimizer
-from hpc_rl.train.objective import Objective, Share
+from hpc_rl.train.objective import Objective, Share, Suspect
 from hpc_rl.train.optimizer import Optimizer
 from hpc_rl.train.ranks import Ranks
 
@@ -33,6 +32,8 @@ class Learner:
         self.step = 0
         # Work on other threads, for which the weights must stay as they are.
         self.readers: list[Future[Any]] = []
+        # Why the last step left out updates, if it did.
+        self.skip_reason = ""
         self._settings = settings
         self._ranks = ranks
         self._seed = seed
@@ -52,13 +53,21 @@ class Learner:
         for micro_batches in plan.updates:
             filled = self._filled(micro_batches)
             norm, stats = self._optimizer.update(filled, share, self.await_readers)
-            self._require_finite(norm)
             norms.append(norm)
             parts.append(stats)
         self.step += 1
         figures = self.objective.figures(self._ranks.merge(merge(parts)))
-        loss = (figures["loss"] or 0.0) / len(norms)
-        return figures | {"loss": loss, "grad_norm": fmean(norms), "lr": share * self._settings.lr}
+        applied = list(filter(math.isfinite, norms))
+        skipped = 1 if plan.fault else len(norms) - len(applied)
+        self.skip_reason = plan.fault or (self._blame(groups) if skipped else "")
+        return {
+            name: each if math.isfinite(each or 0) else None for name, each in figures.items()
+        } | {
+            "loss": None if skipped else (figures["loss"] or 0.0) / len(norms),
+            "grad_norm": fmean(applied) if applied else None,
+            "skipped_updates": skipped,
+            "lr": share * self._settings.lr,
+        }
 
     def await_readers(self) -> None:
         wait(self.readers)
@@ -83,9 +92,6 @@ class Learner:
         fillers = [self.objective.filler() for _ in range(int(most) - len(micro_batches))]
         return micro_batches + fillers
 
-    def _require_finite(self, norm: float) -> None:
-        if not math.isfinite(norm):
-            raise RunError(
-                f"The gradient of step {self.step + 1} is not finite, and was not applied. "
-                "Look for rewards or observations that are huge or NaN, or lower trainer.lr."
-            )
+    def _blame(self, groups: list[bytes]) -> str:
+        suspect = max(self._ranks.gather(self.objective.suspect(groups), Suspect))
+        return f"Its gradient was not finite. The largest reward was {suspect.description}."

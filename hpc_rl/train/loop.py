@@ -1,5 +1,6 @@
 """The training loop, for both families and on every rank."""
 
+import os
 import time
 from collections import Counter
 from itertools import groupby
@@ -9,7 +10,7 @@ from hpc_rl.cluster.resources import replica_count
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing
 from hpc_rl.rollout.link import Link
-from hpc_rl.rollout.requests import Briefing, Conclude, Outcome, Report, Save, Stop, Sum, Verdict
+from hpc_rl.rollout.requests import Briefing, Conclude, Outcome, Replace, Report, Stop, Sum, Verdict
 from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
@@ -73,23 +74,25 @@ class Loop:
             "train_s": trained - received,
             "publish_s": published - trained,
         }
-        self._obey(self._link.tell(Report(self.learner.step, figures)))
+        self._obey(self._link.tell(Report(self.learner.step, figures, self.learner.skip_reason)))
         return figures
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        folder = Path(folder)
         if folder.is_file() or listing(folder):
             raise BadInput(f"{folder} is in the way, and is never overwritten. Name a new folder.")
         folder.mkdir(parents=True, exist_ok=True)
         self._saver.write(self.learner, folder)
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: str | os.PathLike[str]) -> None:
         """The run's steps go on counting, from a checkpoint: no replay could lead here."""
+        folder = Path(folder)
         while self.learner.step < self._last_journalled and self.step():
             pass
         step = self.learner.step
         self._saver.read(self.learner, folder)
         self.learner.step = step
-        self._obey(self._link.tell(Save(step)))
+        self._obey(self._link.tell(Replace(step)))
         self._saver.wait()
         self._weights.publish()
         self._fire("on_checkpoint_loaded", path=folder)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,15 @@ class Plan(Generic[MicroBatch]):
     updates: Iterable[list[MicroBatch]]
     # What is known of this rank's share before training on it.
     stats: Stats
+    # Why the batch must not be trained on at all. The same on every rank.
+    fault: str = ""
+
+
+class Suspect(NamedTuple):
+    """The sample that is likeliest to have spoilt a gradient."""
+
+    size: float = 0.0
+    description: str = ""
 
 
 class Objective(nn.Module, ABC, Generic[MicroBatch]):
@@ -56,6 +65,10 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
     @abstractmethod
     def filler(self) -> MicroBatch:
         """A cheap micro-batch with no loss, for a rank that has fewer than another."""
+
+    @abstractmethod
+    def suspect(self, groups: list[bytes]) -> Suspect:
+        """The one with the largest reward, whatever its sign."""
 
     @abstractmethod
     def export(self) -> Export:

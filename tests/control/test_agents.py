@@ -6,7 +6,7 @@ from pettingzoo.test import parallel_api_test
 
 from hpc_rl.control import family
 from hpc_rl.control.envs import multi_cartpole
-from hpc_rl.control.fragment import decode_fragment
+from hpc_rl.control.fragment import decode_fragment, without_moves_before
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import Task
 from hpc_rl.stats import figures_of
@@ -63,6 +63,22 @@ def test_in_turns_a_fragment_goes_on_until_every_move_has_its_outcome(tmp_path):
     assert fragment.env_steps == 5
 
 
+def test_a_move_that_a_fragment_leaves_open_is_trained_with_the_next(tmp_path):
+    # The first agent's opening wins the game, but only after the first fragment has ended.
+    rig = duel(tmp_path, 1, solo=True)
+    first, second = rig.run(Task(0, 0), Task(1, 0))
+    assert "a" not in decode_fragment(first.data).trails
+    assert trails_of(decode_fragment(second.data).trails["a"])[0] == ([0, 0], [1], True)
+    assert len(rig.steps(second, "a").actions) == 1
+
+
+def test_a_carried_move_is_left_out_only_past_the_staleness_bound(tmp_path):
+    # Version 3 chose each agent's first move here, before the fragment began.
+    fragment = duel(tmp_path, 1).fragments(0, 1)[1]
+    assert trails_of(without_moves_before(3, fragment).trails["b"])[0] == ([3, 3], [-1], True)
+    assert trails_of(without_moves_before(4, fragment).trails["b"]) == [([1, 3], [0], False)]
+
+
 def test_an_agent_that_waits_longer_than_a_fragment_is_trained_or_check_warns(tmp_path):
     (fragment,) = duel(tmp_path / "enough", 2, solo=True).fragments(0)
     assert trails_of(fragment.trails["a"]) == [([0, 0], [1], True)]
@@ -72,11 +88,11 @@ def test_an_agent_that_waits_longer_than_a_fragment_is_trained_or_check_warns(tm
     assert [line[:22] for line in shown[1:]] == ["WARNING: a has no step"]
 
 
-def test_no_move_crosses_the_border_of_a_fragment_that_has_doubled(tmp_path):
+def test_a_fragment_that_has_doubled_ends_and_loses_no_move(tmp_path):
     early, late = duel(tmp_path, 1).fragments(0, 1)
     assert trails_of(early.trails["b"]) == [([1, 3], [0], False)]
     assert trails_of(late.trails["a"])[0] == ([4, 4], [1], True)
-    assert trails_of(late.trails["b"]) == [([1, 3], [0], False)]
+    assert trails_of(late.trails["b"]) == [([3, 3], [-1], True), ([1, 3], [0], False)]
 
 
 def test_a_scripted_rival_needs_no_parameter_if_it_is_frozen(tmp_path):

@@ -9,6 +9,8 @@ import pytest
 
 from hpc_rl import Callback, Trainer, load_job, submit
 from hpc_rl.errors import BadInput
+from hpc_rl.rundir.segments import read_tip
+from hpc_rl.train.callbacks import HOOKS, Callbacks
 
 
 @pytest.fixture
@@ -135,3 +137,30 @@ def test_a_frozen_trainer_that_wakes_after_it_was_replaced_commits_nothing(cartp
     trial.finish()
     assert len(trial.events("started")) == 2
     trial.assert_completed(30)
+
+
+def test_only_the_hooks_that_a_subclass_overrides_count():
+    class Mine(Callback):
+        def on_step_end(self, step): ...
+
+    for given in (Mine, Mine()):
+        assert [hook for hook in HOOKS if Callbacks([given]).has(hook)] == ["on_step_end"]
+
+
+def test_after_a_load_no_rollout_of_the_replaced_weights_is_trained(llama, job_of):
+    trial = llama(rollout={"max_staleness": 0}, trainer={"steps": 6, "lr": 0.05}, callbacks=[])
+
+    def on_step_end(trainer, step):
+        if step == 4:
+            trainer.load("start")
+
+    with Trainer(job_of(trial), [on_step_end]) as trainer:
+        trainer.save("start")
+        trainer.step(), trainer.step()
+        # The next step's groups are finished, from the weights that are about to go.
+        trial.until(lambda: read_tip(trial.run / "journal").ledger.finished)
+        trainer.load("start")
+        while not trainer.done:
+            trainer.step()
+    assert trial.assert_completed(6)["reissued"] > 0
+    assert max(line["logprob_gap"] for line in trial.lines("metrics")) < 1e-3

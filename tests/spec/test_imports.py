@@ -14,7 +14,7 @@ from hpc_rl.spec.rollout import Rollout
 @pytest.fixture(autouse=True)
 def own_imports(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("HPC_RL_SOURCE_COPIES", "{}")
+    monkeypatch.setenv("HPC_RL_SOURCE_COPIES", "")
     yield
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from hpc_rl.errors import RunError
 from hpc_rl.lm import logprobs
 from hpc_rl.lm.objective import LanguageObjective
 from hpc_rl.lm.sample import encode_group
@@ -188,10 +187,8 @@ class Cases:
             norm = learner.objective.network.model.norm
             norm.register_forward_hook(lambda _, inputs, output: output * torch.inf)
         learner.save(self.folder / f"before-{name}")
-        try:
-            self.update(learner, batch_for("lm", 0))
-        except RunError as error:
-            self.results[name] = str(error)
+        self.update(learner, batch_for("lm", 0))
+        self.results[name] = learner.skip_reason
         learner.save(self.folder / f"after-{name}")
 
     def collectives(self):

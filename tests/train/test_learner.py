@@ -196,10 +196,10 @@ def test_each_checkpoint_file_has_one_writer_and_all_ranks_write(root, zero):
 @each_size
 @each_stage
 @each_precision
-def test_a_gradient_that_is_not_finite_stops_every_rank_unapplied(root, size, zero, precision):
+def test_a_gradient_that_is_not_finite_is_skipped_on_every_rank(root, size, zero, precision):
     name = f"overflow-{zero}-{precision}"
     for rank in range(int(size)):
-        assert "gradient of step 1 is not finite" in results(root / size, rank)[name]
+        assert "gradient was not finite" in results(root / size, rank)[name]
     before, after = (part(root / size / f"{when}-{name}", "value/") for when in ("before", "after"))
     assert_identical(after, before)
 

@@ -1,0 +1,26 @@
+import pytest
+
+from hpc_rl.host.apart import call_apart
+from hpc_rl.spec.local_modules import local_modules
+
+FILES = ["a.py", "b.py", "tasks/one.py", "tasks/two.py"]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("import json, numpy, hpc_rl.stats, absent", []),
+        ("import a", ["a.py"]),
+        ("from tasks import one", ["tasks/one.py"]),
+        ("importlib.import_module('tasks.two')", ["tasks/two.py"]),
+        ("importlib.import_module(f'tasks.{name}')", FILES[2:]),
+        ("importlib.import_module(name)", FILES[:2]),
+    ],
+)
+def test_what_a_function_imports_when_it_runs_is_found(tmp_path, line, expected):
+    (tmp_path / "tasks").mkdir()
+    for name in FILES:
+        (tmp_path / name).touch()
+    (main := tmp_path / "main.py").write_text(f"def f(name):\n    {line}")
+    found = call_apart("", local_modules, [f"{main}:Any-v0"], "/")
+    assert found == sorted([main, *(tmp_path / name for name in expected)])
