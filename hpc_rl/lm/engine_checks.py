@@ -1,5 +1,6 @@
 """Whether the model can do what the job asks of its engine. It needs no torch."""
 
+import re
 from typing import Any
 
 from hpc_rl.errors import BadInput
@@ -10,6 +11,7 @@ from hpc_rl.lm.generation import top_k_fault
 from hpc_rl.lm.vocabulary import Vocabulary
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.suggest import closest
 
 
 def check_engine(job: Job, config: Any) -> None:
@@ -34,6 +36,13 @@ def check_chat(job: Job, vocabulary: Vocabulary, tools: Tools) -> None:
     template = Prompter(job.data, vocabulary).template
     if job.rollout.agent and not template.source:
         raise BadInput("rollout.agent needs a chat template. Use an instruction-tuned model.")
+    for name in template.options:
+        is_unread = name not in template.source
+        if is_unread and (meant := closest(name, set(re.findall(r"\w+", template.source)), 0.85)):
+            raise BadInput(
+                f"data.chat_template_kwargs has {name}, which the template never reads. "
+                f"Did you mean {meant}?"
+            )
     if tools:
         try:
             ChatFormat(template, job.rollout.tool_parser).try_tools(tools)

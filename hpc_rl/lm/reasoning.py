@@ -40,7 +40,13 @@ def split_reasoning(response: str) -> tuple[str, str]:
     return "", response
 
 
-def answer_start(response: str) -> int:
-    """Where the last closing mark ends, or 0."""
-    closers = (style.closer for style in STYLES if style.closer in response)
-    return max((response.rindex(closer) + len(closer) for closer in closers), default=0)
+def answer_start(response: str, opened: Style | None = None) -> int:
+    """Just after the mark that closes the reasoning, or 0. The prompt may have `opened` it.
+
+    A later mark, or one that closes nothing, may be text within a tool call.
+    """
+    for style in STYLES:
+        reasoning, closed, _ = response.partition(style.closer)
+        if closed and (style == opened or style.opener in reasoning):
+            return len(reasoning) + len(closed)
+    return 0

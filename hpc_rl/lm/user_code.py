@@ -52,8 +52,10 @@ def check_functions(job: Job) -> tuple[Needs, Tools]:
         _check_call("filter", rollout.filter, resolve_filter(rollout.filter), ["samples"], {})
     if rollout.tool_parser:
         resolve_parser(rollout.tool_parser)
-    # A workflow of the user's own may bring labels and columns that the rows lack.
-    return needs if rollout.workflow.isidentifier() else Needs(), Toolbox(rollout.tools).schemas
+    if not rollout.workflow.isidentifier():
+        # A workflow of the user's own may bring labels and columns that the rows lack.
+        needs = Needs(verl_label=needs.verl_label)
+    return needs, Toolbox(rollout.tools).schemas
 
 
 def _check_reward(reward: RewardFunction, needs: Needs) -> None:
@@ -68,9 +70,10 @@ def _check_reward(reward: RewardFunction, needs: Needs) -> None:
     parameters = reward.signature.parameters
     offered = VERL_KEYWORDS if reward.form == "verl" else TRL_KEYWORDS
     given = {key: None for key in offered if key in parameters}
-    needs.ground_truth |= "ground_truth" in given
+    if "ground_truth" in given:
+        needs.verl_label = needs.answer_column = True
     if reward.form == "trl":
-        needs.answer_keys = reward.setup.answer_keys
+        needs.prompt_keys, needs.answer_keys = reward.setup.prompt_keys, reward.setup.answer_keys
         for key, each in parameters.items():
             is_required = each.default is each.empty and each.kind not in (
                 each.VAR_KEYWORD,

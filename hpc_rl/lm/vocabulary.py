@@ -1,12 +1,11 @@
 """A tokenizer's control tokens: which end a turn, and which stay in a response's text."""
 
 import json
-import re
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from hpc_rl.lm.reasoning import STYLES, Style, answer_start
+from hpc_rl.lm.reasoning import STYLES, Style
 
 
 class Vocabulary:
@@ -62,11 +61,13 @@ class Vocabulary:
             start -= 1
         turn = self.raw_text_of(prompt[start:])
         for style in STYLES:
-            # Elsewhere than at the prompt's end or just after a role's name, it is only mentioned.
-            begins = re.match(rf"\w*\s*{re.escape(style.opener)}", turn)
-            if turn.rstrip().endswith(style.opener) or (begins and style.closer not in turn):
+            before, opened, reasoning = turn.rpartition(style.opener)
+            # With no control token to mark the model's turn, the prompt may only mention the tag.
+            is_models = start > 1 or not reasoning.strip() or before.rstrip(" \n").endswith(":")
+            if opened and is_models and style.closer not in reasoning:
                 return style
         return None
 
     def never_closes_reasoning(self, prompt: Sequence[int], response: str) -> bool:
-        return not answer_start(response) and self.open_reasoning(prompt) is not None
+        style = self.open_reasoning(prompt)
+        return style is not None and style.closer not in response

@@ -10,7 +10,7 @@ from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.tool_support import call_id, described
 from hpc_rl.lm.chat_template import Message, Tools
 from hpc_rl.lm.data.messages import checked_messages
-from hpc_rl.lm.reasoning import answer_start, split_reasoning
+from hpc_rl.lm.reasoning import Style, answer_start, split_reasoning
 from hpc_rl.lm.sample import Sample, SampleError, Status
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ class Conversation:
         reply = Reply(self._message(sample.response))
         if self._tools and most_calls != 0 and sample.status == Status.COMPLETED:
             text = self._vocabulary.text_of(tokens, shown | self._chat.support.call_tokens)
-            reply = self._with_calls(_before(stop, text), most_calls) or reply
+            opened = self._vocabulary.open_reasoning(sample.tokens[:start])
+            reply = self._with_calls(_before(stop, text), opened, most_calls) or reply
         sample.messages = [*sample.messages, reply.message]
         return reply
 
@@ -120,9 +121,9 @@ class Conversation:
         apart = {"reasoning_content": reasoning} if reasoning else {}
         return {"role": "assistant", "content": answer, **apart}
 
-    def _with_calls(self, text: str, most: int | None) -> Reply | None:
+    def _with_calls(self, text: str, opened: Style | None, most: int | None) -> Reply | None:
         # A call that the model only drafts while it reasons is not made.
-        start = answer_start(text)
+        start = answer_start(text, opened)
         try:
             prose, calls = self._chat.support.parser.parse(text[start:], self._tools)
         except (ValueError, RecursionError) as error:

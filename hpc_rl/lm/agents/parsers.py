@@ -61,7 +61,7 @@ class Hermes(_Blocks):
 class BareJson(_Blocks):
     """A reply that is only a JSON object or a list of them, as Llama 3 writes it."""
 
-    block = r'\A\s*(\[?\s*\{\s*"(?:name|type)".*)'
+    block = r'\A\s*((?:\[\s*)?\{\s*"(?:name|type|parameters|arguments)".*)'
 
     def read(self, body: str, tools: Tools) -> list[ToolCall]:
         return _calls_in_json(body)
@@ -73,10 +73,14 @@ class BareJson(_Blocks):
 class QwenXml(_Blocks):
     """A tag for the function and one for each argument, as Qwen3.5 and Qwen3-Coder write it."""
 
-    block = r"(?:<tool_call>\s*)?(<function=.*?(?:</function>|\Z))\s*(?:</tool_call>)?"
+    block = r"(?:<tool_call>\s*|(?=<function=))(.*?(?:</function>|\Z))\s*(?:</tool_call>)?"
 
     def read(self, body: str, tools: Tools) -> list[ToolCall]:
-        name, inside = _whole(r"<function=([^>]+)>(.*)</function>", body, "</function> is missing")
+        name, inside = _whole(
+            r"<function=([^>]+)>(.*)</function>",
+            body,
+            "it must be <function=NAME> with its </function>",
+        )
         pairs = _each(r"<parameter=([^>]+)>\n?(.*?)\n?", "<parameter=", "</parameter>", inside)
         parameters = parameters_of(name, tools)
         return [ToolCall(name, {key: typed(text, key, parameters) for key, text in pairs})]
@@ -291,7 +295,9 @@ def _calls_in_json(text: str) -> list[ToolCall]:
     for each in found if isinstance(found, list) else [found]:
         if not isinstance(each, dict) or not isinstance(each.get("name"), str):
             raise ValueError('it must be an object with a "name", and an object of arguments')
-        given = each.get("arguments", each.get("parameters", {}))
+        # Under any other key, arguments would be lost.
+        others = each.keys() - {"name", "type", "id"}
+        given = each.get("arguments", each.get("parameters", None if others else {}))
         calls.append(_call_of(each["name"], as_text(given)))
     return calls
 

@@ -1,6 +1,7 @@
 """For `hpc-rl check`: the job's workflow and rewards, run in this process on scripted replies."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -85,8 +86,11 @@ class _LocalReward:
 
     async def score(self, samples: Sequence[Sample]) -> list[Score | None]:
         copies = decode_group(encode_group(samples))
-        batches = [copies] if self._reward.form == "trl" else [[sample] for sample in copies]
-        return [score for batch in batches for score in await self._score(batch)]
+        if self._reward.form != "trl":
+            return [score for sample in copies for score in await self._score([sample])]
+        # It may compare the completions of a group, so it gets one more.
+        other = dataclasses.replace(copies[-1], response="I do not know.")
+        return (await self._score([*copies, other]))[:-1]
 
     async def _score(self, samples: list[Sample]) -> list[Score | None]:
         if self._reward.is_async:

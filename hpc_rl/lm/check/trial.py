@@ -12,11 +12,9 @@ from typing import Any
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.check.rehearsal import Rehearsal
-from hpc_rl.lm.data.columns import ABSENT, value_at
 from hpc_rl.lm.engines.scripted_engine import MOST_REPLIES, ScriptEnded
 from hpc_rl.lm.model_files import own_template
 from hpc_rl.lm.rewards.answers import final_part
-from hpc_rl.lm.rewards.functions import VERL_LABEL
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, Rows
 from hpc_rl.lm.sample import Sample
@@ -118,9 +116,9 @@ class _Trial:
         raise failures[0]
 
     def _try_row(self, key: str, row: Row, rows: list[Row]) -> None:
-        label, failures = _label_of(row), []
+        label, failures = row.label, []
         tried: list[tuple[Sample, Sample]] = []
-        for right, wrong in _replies_to(label, [_label_of(other) for other in rows]):
+        for right, wrong in _replies_to(label, [other.label for other in rows]):
             try:
                 tried.append((self._roll_out(row, right), self._roll_out(row, wrong)))
             except _Failed as failure:
@@ -164,7 +162,7 @@ class _Trial:
 
     def _show_prompt(self, key: str, row: Row, tokens: list[int]) -> None:
         text = _shortened(self._vocabulary.raw_text_of(tokens))
-        label = _label_of(row)
+        label = row.label
         self._report.lines += [
             f"\nA prompt of {key}, in {len(tokens)} tokens:\n{text}",
             "It has no label." if label is None else f"Its label: {_shortened(repr(label))}",
@@ -204,11 +202,6 @@ class _Trial:
                 f"The reward can't tell a right answer from a wrong one, in any of {len(_FORMS)} "
                 "usual ways of writing it. Check data.answer_key, and where the reward looks."
             )
-
-
-def _label_of(row: Row) -> Any:
-    own = value_at(row.metadata, VERL_LABEL)
-    return own if row.label is None and own is not ABSENT else row.label
 
 
 def _replies_to(label: Any, other_labels: list[Any]) -> list[list[str]]:

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.columns import (
     ABSENT,
@@ -19,7 +21,7 @@ from hpc_rl.lm.data.columns import (
 )
 from hpc_rl.lm.data.prompts import Prompter, fill, template_fields, without_last_reply
 from hpc_rl.lm.data.sources import read_records
-from hpc_rl.lm.rewards.needs import Needs
+from hpc_rl.lm.rewards.needs import VERL_LABEL, Needs
 from hpc_rl.lm.rows import Row, packed
 from hpc_rl.spec.data import Data, DataSet
 from hpc_rl.spec.suggest import did_you_mean
@@ -110,11 +112,19 @@ class Ingester:
     def _rendered(self, record: Record) -> _Rendered:
         try:
             columns = storable(record.columns)
-            row = row_of(columns, self._data, self._name)
-            _check_needs(row, columns, self._data, self._needs)
+            data = self._settings_for(columns)
+            row = row_of(columns, data, self._name)
+            _check_needs(row, columns, data, self._needs)
             return _Rendered(record.place, row, self._prompter.render(row.prompt, columns))
         except BadInput as error:
             raise BadInput(f"{record.place}: {error}") from None
+
+    def _settings_for(self, columns: Mapping[str, Any]) -> Data:
+        """For a reward in verl's form, verl's own column wins over our default one."""
+        is_verls = self._needs.verl_label and self._data.answer_key == "answer"
+        if is_verls and value_at(columns, VERL_LABEL) is not ABSENT:
+            return replace(self._data, answer_key=VERL_LABEL)
+        return self._data
 
     def _fitting(self, batch: list[_Rendered], encoded: list[list[int]]) -> Iterator[bytes]:
         for (place, row, _), tokens in zip(batch, encoded, strict=True):
@@ -137,14 +147,19 @@ class Ingester:
 def row_of(columns: Mapping[str, Any], data: Data, dataset: str = "") -> Row:
     """With no tokens yet."""
     prompt, label = value_at(columns, data.prompt_key), value_at(columns, data.answer_key)
+    fields = list(map(folded, template_fields(data.template)))
     if prompt is ABSENT:
-        fields = list(map(folded, template_fields(data.template)))
         if not data.template or data.prompt_key != "prompt" or "prompt" in fields:
             raise BadInput(
                 f'There is no column "{data.prompt_key}".{did_you_mean(data.prompt_key, columns)} '
                 f"Set data.prompt_key to one of this row's: {', '.join(columns) or 'it has none'}."
             )
         prompt = fill(data.template, columns)
+    elif fields and {"prompt", folded(data.prompt_key)}.isdisjoint(fields):
+        raise BadInput(
+            f'data.template leaves out the prompt, "{data.prompt_key}". Add {{prompt}} to it, or '
+            "set data.prompt_key to a column that it uses."
+        )
     _check_prompt(prompt, columns, data)
     if label is ABSENT and data.answer_key != "answer":
         raise _no_answer(columns, data)
@@ -170,11 +185,7 @@ def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: Data) -> None:
 
 
 def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: Needs) -> None:
-    if (
-        needs.ground_truth
-        and row.label is None
-        and not _has_answer(columns, data, "reward_model.ground_truth")
-    ):
+    if needs.answer_column and not _has_answer(columns, data):
         raise _no_answer(columns, data)
     if needs.label_checks and _is_empty(row.label):
         if not _has_answer(columns, data):
@@ -188,15 +199,18 @@ def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: Needs)
             fields = f" These are: {', '.join(inner)}." if isinstance(row.label, dict) else ""
             raise BadInput(f"{error}{fields}") from None
     for name, reward in needs.columns.items():
-        if name not in row.metadata and not (name in needs.answer_keys and row.label is not None):
+        is_passed = name in needs.prompt_keys or (
+            name in needs.answer_keys and row.label is not None
+        )
+        if not is_passed and name not in row.metadata:
             raise BadInput(
                 f'The reward {reward} takes "{name}", and there is no such column. This row has '
                 f"{', '.join(columns)}. Rename one, or give it in the reward's keywords."
             )
 
 
-def _has_answer(columns: Mapping[str, Any], data: Data, *other_keys: str) -> bool:
-    return any(value_at(columns, key) is not ABSENT for key in (data.answer_key, *other_keys))
+def _has_answer(columns: Mapping[str, Any], data: Data) -> bool:
+    return value_at(columns, data.answer_key) is not ABSENT
 
 
 def _no_answer(columns: Mapping[str, Any], data: Data) -> BadInput:

@@ -24,7 +24,9 @@ def checked_messages(given: Any) -> list[Message]:
 def _is_message(item: Any) -> bool:
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
         return False
-    return isinstance(item.get("content"), str | list) or bool(item.get("tool_calls"))
+    content, calls = item.get("content"), item.get("tool_calls")
+    is_typed = isinstance(content, str | list | None) and isinstance(calls, list | None)
+    return is_typed and (content is not None or bool(calls))
 
 
 def _checked(given: Message) -> Message:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from hpc_rl.errors import BadInput
@@ -15,13 +16,14 @@ from hpc_rl.spec.suggest import closest
 
 # A LaTeX command's arguments are matched only to be passed over: \boxed{answer} must not be
 # filled in with the answer.
-_FIELD = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}]+)\}")
+_FIELD = re.compile(r"\\boxed\s*\{+[^{}]*\}+|\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}]+)\}")
 _PREFILL: dict[str, Any] = {"add_generation_prompt": False, "continue_final_message": True}
 
 
-def template_fields(template: str | None) -> list[str]:
+@lru_cache
+def template_fields(template: str | None) -> tuple[str, ...]:
     """All that stands in braces. Only what names a column is filled in."""
-    return [name for name in _FIELD.findall(template or "") if name]
+    return tuple(name for name in _FIELD.findall(template or "") if name)
 
 
 def fill(template: str, columns: Mapping[str, Any]) -> str:

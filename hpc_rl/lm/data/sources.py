@@ -1,7 +1,9 @@
 """The records of a data set, wherever it is: in files, in a folder or on the hub."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +32,25 @@ def read_records(
     if not Path(source).is_absolute():
         yield from _read_dataset(source, config, split)
         return
-    for path in matches_of(source):
-        files = _files_of_split(path, config, split) if path.is_dir() else [path]
-        if not files:
-            yield from _read_dataset(str(path), config, split)
-        for file in files:
-            yield from _read_file(file, prompt_keys, answer_key)
+
+    def read(name: str) -> Iterator[Record]:
+        for path in matches_of(source):
+            files = _files_of_split(path, config, name) if path.is_dir() else [path]
+            if not files:
+                yield from _read_dataset(str(path), config, name)
+            for file in files:
+                yield from _read_file(file, prompt_keys, answer_key)
+
+    if "[" not in split and "+" not in split:
+        yield from read(split)
+        return
+    # Sliced here, so that a slice has the very rows of the whole. A file is one split of any name.
+    names = re.findall(r"(?:^|\+)\s*(\w+)", split)
+    lengths = {name: sum(1 for _ in read(name)) for name in names}
+    with _using_datasets(source) as datasets:
+        slices = datasets.ReadInstruction.from_spec(split).to_absolute(lengths)
+    for each in slices:
+        yield from islice(read(each.splitname), each.from_, each.to)
 
 
 def _read_file(path: Path, prompt_keys: Sequence[str], answer_key: str) -> Iterator[Record]:
@@ -60,11 +75,30 @@ def _read_parquet(path: Path) -> Iterator[Record]:
     try:
         # Unless told otherwise, pyarrow reads ahead and keeps all that it has read.
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-            rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+            names = file.schema_arrow.names
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise BadInput(f'{path}: two columns are named "{twice[0]}". Rename one.')
+            rows = (row for batch in file.iter_batches(_BATCH) for row in _as_written(batch))
             for number, row in enumerate(rows, 1):
                 yield Record(f"{path}, row {number}", row)
     except (pyarrow.ArrowException, OSError) as error:
         raise BadInput(f"{path} is not a whole Parquet file: {error}") from None
+
+
+def _as_written(batch: Any) -> list[dict[str, Any]]:
+    """By way of text, so that the float32 0.1 does not become 0.10000000149."""
+    import pyarrow
+
+    def retyped(kind: Any, new: Any) -> Any:
+        if pyarrow.types.is_struct(kind):
+            return pyarrow.struct([each.with_type(retyped(each.type, new)) for each in kind])
+        return new if kind == pyarrow.float32() else kind
+
+    rows = batch.to_struct_array()
+    through = [retyped(rows.type, new) for new in (pyarrow.string(), pyarrow.float64())]
+    return list(
+        (rows if through[0] == rows.type else rows.cast(through[0]).cast(through[1])).to_pylist()
+    )
 
 
 def _read_arrow(path: Path) -> Iterator[Record]:

@@ -1,18 +1,22 @@
 """The `math` reward, for answers that are expressions, sets or intervals."""
 
 import re
+from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 from hpc_rl.lm.rewards.answers import label_text, last_box
 from hpc_rl.lm.sample import Sample
 
 _DELIMITED = re.compile(r"\\boxed|(?<!\\)\$.*\$|\\\(|\\\[", re.DOTALL)
-_FORMULA = re.compile(r"(?<!\\)(\$\$?).{1,999}?\1|\\[(\[].{1,999}?\\[)\]]", re.DOTALL)
-_STATED = re.compile(r"answer(?: is\b|\W{0,2}:)[\s:*]*|<answer>\s*|####\s*", re.IGNORECASE)
-# A word of prose, as opposed to a variable, a command or a function.
-_WORD = re.compile(r"(?<!\S)[*(]*(?!sqrt|pi\b|sin|cos|tan|log|ln\b)[A-Za-z']{2,}[*).,:;!?]*(?!\S)")
-_PLAIN_NUMBER = re.compile(r"[-+$\\]*[\d,.]+\\?%?")
-# math-verify would read the e as Euler's number.
+_STATED = re.compile(r"(?:answer(?: is\b|\W{0,2}:)|<answer>)[\s:*]*(.+)", re.IGNORECASE)
+# A word of mathematics has letters only singly, or in the name of a command or a function.
+_MATH_WORD = re.compile(
+    r"(?:\\[A-Za-z]+(?![A-Za-z])|(?:sqrt|sin|cos|tan|log|ln)\(|[a-zA-Z](?![a-zA-Z])"
+    r"|[-+*/=<>^_|,.\d(){}\[\]√π]|\\[{}])+"
+)
+# What math-verify would cut short outside delimiters: commands, powers, roots, pairs and sums.
+_IS_FORMULA = re.compile(r"\\(?!text)|[√π^]|[a-z]\(|^[(\[].*,.*[)\]]$|[a-z] ?[-+] ?\d|\d[eE]\d")
 _SCIENTIFIC = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})(?![\w.]\w)")
 # math-verify's own: the decimals that must agree, and the digits to which it computes.
 _DECIMALS, _DIGITS = 6, 15
@@ -36,29 +40,29 @@ def math(sample: Sample) -> float:
 
 
 def _parse(text: str) -> list[Any]:
+    """2e-1 may be a fifth, or have Euler's number, so it gets both readings."""
     from math_verify import parse
 
-    return list(parse(_SCIENTIFIC.sub(lambda n: rf"{n[1]}\times10^{{{int(n[2])}}}", text)))
+    scientific = _SCIENTIFIC.sub(lambda n: rf"{n[1]}\times10^{{{int(n[2])}}}", text)
+    return [each for reading in dict.fromkeys([text, scientific]) for each in parse(reading)]
 
 
 def _with_delimiters(answer: str) -> str:
-    """Puts a bare final expression into a box. Of 2\\sqrt{3}, math-verify would read only the 2."""
+    """Puts a bare final formula into a box. Of 2\\sqrt{3}, math-verify would read only the 2."""
     if last_box(answer)[1]:
         return answer
-    *before, last = _STATED.split(answer.replace("</answer>", "\n"))
-    lines = last.strip().splitlines() or [""]
-    line = lines[0] if before else lines[-1]
-    formula = _FORMULA.search(last.strip())
-    if before and formula and formula.start() < len(line):
-        return f"The answer is {formula[0]}"
-    if _DELIMITED.search(line):
+    stated = _STATED.findall(answer.replace("</answer>", "\n"))
+    with_numbers = [line for line in stated if re.search(r"[\d\\π]", line)]
+    if stated and not re.search(r"[\d\\π]", answer) and len(stated[-1].split()) == 1:
+        return f"\\boxed{{{stated[-1].strip(' .*')}}}"
+    line = with_numbers[-1] if with_numbers else answer.strip().rpartition("\n")[2]
+    runs = groupby(line.replace("**", "").split(), lambda word: bool(_MATH_WORD.fullmatch(word)))
+    spans = [" ".join(words).rstrip(".,") for is_math, words in runs if is_math]
+    spans = [span for span in spans if re.search(r"[\d\\π]", span)]
+    if not spans or _DELIMITED.search(line) or "$$" in answer or "\\[" in answer:
         return answer
-    spans = [span.strip(" .,;:*") for span in _WORD.split(line)]
-    spans = [span for span in spans if re.search(r"[\d\\]", span)]
-    if not spans:
-        return f"\\boxed{{{line.strip(' .*')}}}" if before and len(line.split()) == 1 else answer
-    span = spans[0] if before else spans[-1]
-    return f"The answer is {span}" if _PLAIN_NUMBER.fullmatch(span) else f"\\boxed{{{span}}}"
+    span = re.sub(r" m\^[23]$", "", spans[0] if with_numbers else spans[-1])
+    return f"\\boxed{{{span}}}" if _IS_FORMULA.search(span) else answer
 
 
 def _leading_zeros(parsed: Any) -> int:
@@ -67,6 +71,10 @@ def _leading_zeros(parsed: Any) -> int:
 
     roots = list(parsed) if isinstance(parsed, MatrixBase) else [parsed]
     parts = (part for root in roots if isinstance(root, Basic) for part in preorder_traversal(root))
-    sizes = (abs(part.evalf(3)) for part in parts if isinstance(part, Expr) and part.is_number)
-    small = [size for size in sizes if size.is_Float and 0 < size < 0.01]
+    small = []
+    for part in parts:
+        # sympy gives up on some numbers, such as the floor of a huge one.
+        with suppress(ArithmeticError):
+            size = abs(part.evalf(3)) if isinstance(part, Expr) and part.is_number else None
+            small += [size] if size is not None and size.is_Float and 0 < size < 0.01 else []
     return min(int(-log(min(small), 10).evalf(3)), 1000) if small else 0

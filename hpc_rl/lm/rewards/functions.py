@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from msgspec import Struct
 from hpc_rl.lm.data.columns import ABSENT, value_at
 from hpc_rl.lm.named import resolve
 from hpc_rl.lm.rewards import gsm8k, math
+from hpc_rl.lm.rewards.needs import VERL_LABEL
 from hpc_rl.lm.rewards.scores import Score, score_of
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.job import Job
@@ -19,7 +21,6 @@ Form = Literal["sample", "verl", "trl"]
 
 VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 TRL_KEYWORDS = ("prompts", "completions", "completion_ids")
-VERL_LABEL = "reward_model.ground_truth"
 
 
 class RewardSetup(Struct, frozen=True):
@@ -28,7 +29,8 @@ class RewardSetup(Struct, frozen=True):
     function: str
     kwargs: dict[str, Any] = {}
     weight: float = 1.0
-    # The columns that became labels.
+    # The columns that became prompts and labels.
+    prompt_keys: tuple[str, ...] = ("prompt",)
     answer_keys: tuple[str, ...] = ("answer",)
 
 
@@ -36,9 +38,10 @@ def setups_of(job: Job) -> dict[str, RewardSetup]:
     """By name. A job's only reward has an empty one."""
     assert job.data
     sets = [*job.data.sets("train").values(), *job.data.sets("eval").values()]
-    keys = sorted({job.data.answer_key, *(each.settings.answer_key for each in sets)})
+    settings = [job.data, *(each.settings for each in sets)]
+    keys = tuple(each.prompt_key for each in settings), tuple(each.answer_key for each in settings)
     return {
-        name: RewardSetup(reward.function, reward.kwargs, reward.weight, tuple(keys))
+        name: RewardSetup(reward.function, reward.kwargs, reward.weight, *keys)
         for name, reward in job.rollout.rewards.items()
     }
 
@@ -62,7 +65,7 @@ class RewardFunction:
         try:
             result = self._call(samples)
             result = asyncio.run(result) if inspect.iscoroutine(result) else result
-        except TypeError as error:
+        except (TypeError, AttributeError) as error:
             if not self._switch_to_messages(error):
                 raise
             return self.score(samples)
@@ -71,7 +74,7 @@ class RewardFunction:
     async def score_async(self, samples: Sequence[Sample]) -> list[Score | None]:
         try:
             result = await self._call(samples)
-        except TypeError as error:
+        except (TypeError, AttributeError) as error:
             if not self._switch_to_messages(error):
                 raise
             return await self.score_async(samples)
@@ -88,18 +91,21 @@ class RewardFunction:
 
     def _for_verl(self, sample: Sample) -> dict[str, Any]:
         columns = sample.metadata
-        # verl's own column wins over one that merely has our default name.
-        own, is_default = value_at(columns, VERL_LABEL), self.setup.answer_keys == ("answer",)
-        uses_own = own is not ABSENT and (is_default or sample.label is None)
+        # A RolloutController's items are not read as a data set is.
+        own = value_at(columns, VERL_LABEL)
         return {
             "data_source": columns.get("data_source", columns.get("dataset", "")),
             "solution_str": sample.response,
-            "ground_truth": own if uses_own else sample.label,
+            "ground_truth": own if sample.label is None and own is not ABSENT else sample.label,
             "extra_info": columns.get("extra_info") or {},
         }
 
     def _for_trl(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        rows = [dict.fromkeys(self.setup.answer_keys, s.label) | s.metadata for s in samples]
+        prompt_keys, answer_keys = self.setup.prompt_keys, self.setup.answer_keys
+        rows = [
+            dict.fromkeys(prompt_keys, s.prompt) | dict.fromkeys(answer_keys, s.label) | s.metadata
+            for s in samples
+        ]
         columns = {name: [row.get(name) for row in rows] for each in rows for name in each}
         in_messages = self._reads_messages or isinstance(samples[0].prompt, list)
         return columns | {
@@ -108,9 +114,10 @@ class RewardFunction:
             "completion_ids": [sample.response_tokens for sample in samples],
         }
 
-    def _switch_to_messages(self, error: TypeError) -> bool:
+    def _switch_to_messages(self, error: Exception) -> bool:
         """A function for TRL takes texts or messages, and only its code shows which."""
-        if self.form != "trl" or self._reads_messages or "string indices" not in str(error):
+        took_text_for_message = re.search("string indices|'str' object has no attr", str(error))
+        if self.form != "trl" or self._reads_messages or not took_text_for_message:
             return False
         self._reads_messages = True
         return True

@@ -11,18 +11,18 @@ _MAX_DIGITS = 1000
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        ("\N{MINUS SIGN}", "-"),
+        (r"\N{MINUS SIGN}|\N{EN DASH}(?=\d)|-\\[,;:]\s*", "-"),
         (
             r"\\?[$€£¥]|\\!|(?<=\{,)\}|\{(?=,\})|\\[()\[\]]|\\left|\\right|\*\*(?!\d)|(?<!\d)\*\*",
             "",
         ),
         (r"(?<=\d)(?:\\,|[\u00a0\u2009\u202f])(?=\d{3}\b)", ","),
         (r"\\(?:text\w{0,2}|math\w{2}|mbox)\s*\{([^{}]*)\}", r" \1"),
-        (r"\^\{?\\circ\}?|\\%|\\[,;: ]|\\q?quad|~", " "),
+        (r"\^\{?\\circ\}?|\\%|\\[,;: ]|\\q?quad|\\approx|[~≈]", " "),
         # The power of a unit, as in m^2.
         (r"(?<=[a-zA-Z])\^(?:[23]\b|\{[23]\})", ""),
-        (r"\\[dt]?frac\s*(?:\{\s*(-?\d+)\s*\}|(\d))\s*(?:\{\s*(\d+)\s*\}|(\d))", r" \1\2/\3\4"),
-        (r"- +(?=\d+/\d)", "-"),
+        (r"(?<=\d)(?=\\[dt]?frac)", " "),
+        (r"\\[dt]?frac\s*(?:\{\s*(-?\d+)\s*\}|(\d))\s*(?:\{\s*(\d+)\s*\}|(\d))", r"\1\2/\3\4"),
         (r"(?<=\d)\s*(?:\\times|\\cdot|[×x*])\s*10\^\{?([-+]?\d+)\}?", r"e\1"),  # noqa: RUF001
     ]
 ]
@@ -38,10 +38,12 @@ _JOINED_BEFORE = re.compile(r"(?:\^[{(]?|\\sqrt\W{0,2}|sqrt\(|√\(?|\}\s*\{|\d:
 _JOINED_AFTER = re.compile(r"\s*(?:\^|\\sqrt|√|\\pi|π|\\[dt]?frac)|[²³½¼¾]|:\d|/\d|[xyz]\b")
 # "#### 72" marks an answer, but "#### 2. Add them up" and "#### 1st day" are Markdown headings.
 _MARKED = re.compile(r"####[ \t]*(?!\d+(?:[.):][ \t]+\w|st\b|nd\b|rd\b|th\b))(-?\.?\d.*)")
-# What may stand around the number in a label.
-_WORDS_BEFORE = re.compile(r"(?:[^\W\d]|[\s:=,'])*\+?")
-_WORDS_AFTER = re.compile(
-    r"(?!\s*(?:thousand|[mb]illion|trillion|dozen|pi\b)|[kKMB]\b)(?:[^\W\d]|[\s%°./])*"
+# What may stand around the number in a label or a box: words and units, and no other mathematics.
+_WORDS_BEFORE = re.compile(r"\+|(?:[^\W\d]|[\s:=,'])*")
+_WORDS_AFTER = re.compile(r"(?:[^\W\d]|[\s%°./,]|\([^\d()]*\))*")
+_CHANGES_IT = re.compile(
+    r"(?i:\b(?:hundred|thousand|[mbt]r?illion|bn|dozen|half|third|quarter|fifth|minus|negative|sqrt"
+    r"|root|ln|log|pi|than|least|most)s?\b)|[π¼-¾⅐-⅟⁰⁴-⁹]|^[²³]|^\s*[kMB]\b|^/?[a-fi-knp-rt-z]\b"
 )
 
 
@@ -62,10 +64,7 @@ def expected_number(label: object) -> Fraction:
             f"The gsm8k reward needs a number in the label, which is {text[:80]!r}. "
             "Check data.answer_key, or use the math reward."
         )
-    stands_alone = _WORDS_BEFORE.fullmatch(text, 0, found.start()) and _WORDS_AFTER.fullmatch(
-        text, found.end()
-    )
-    if not stands_alone or " " in found["digits"] or (number := _value(found)) is None:
+    if " " in found["digits"] or (number := _lone_value(found)) is None:
         raise ValueError(
             f"The label {str(label)[-80:]!r} is not one plain number. Write it as in -1234.5, "
             "after #### if it ends a solution, or use the math reward."
@@ -77,12 +76,24 @@ def _final_number(answer: str) -> Fraction | None:
     """That of the last #### or box, whichever comes later, or else the last of all."""
     box_at, box = last_box(answer)
     if marked := _MARKED.findall(_plain(answer[max(box_at, 0) :])):
-        found = list(_NUMBER.finditer(marked[-1]))[:1]
+        found = _NUMBER.search(marked[-1])
     elif box:
-        found = list(_NUMBER.finditer(_plain(box).rpartition("=")[2]))
+        *working, result = _plain(box).strip(" {}").split("=")
+        found = _NUMBER.search(re.sub(r"^-\s+", "-", result.strip()))
+        has_several = len(working) > 1 and re.search(r"\b(?:or|and)\b|, ", "=".join(working))
+        return _lone_value(found) if found and not has_several else None
     else:
-        found = list(_NUMBER.finditer(_plain(answer)))[-1:]
-    return _value(found[0]) if len(found) == 1 else None
+        found = next(reversed(list(_NUMBER.finditer(_plain(answer)))), None)
+    return _value(found) if found else None
+
+
+def _lone_value(found: re.Match[str]) -> Fraction | None:
+    """None unless the number is all that its text says, units aside."""
+    before, after = found.string[: found.start()], found.string[found.end() :]
+    if not (_WORDS_BEFORE.fullmatch(before) and _WORDS_AFTER.fullmatch(after)):
+        return None
+    is_changed = _CHANGES_IT.search(after) or _CHANGES_IT.search(f". {before}")
+    return None if is_changed else _value(found)
 
 
 def _plain(text: str) -> str:

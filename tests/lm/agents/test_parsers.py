@@ -99,3 +99,15 @@ def test_other_spellings_of_a_form_are_read(name, reply):
 def test_a_call_that_gpt_oss_only_speaks_of_is_not_made():
     reply = "<|channel|>analysis<|message|>I could send to=functions.find {}"
     assert resolve_parser("gpt_oss").parse(reply, TOOLS) == (reply, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "reply"),
+    [
+        ("qwen_xml", '<tool_call>{"name": "find", "arguments": {}}</tool_call>'),
+        ("hermes", '<tool_call>{"name": "find", "args": {"n": 3}}</tool_call>'),
+    ],
+)
+def test_a_call_in_another_form_is_a_mistake_and_no_answer(name, reply):
+    with pytest.raises(ValueError):
+        resolve_parser(name).parse(reply, TOOLS)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from msgspec.structs import replace
 from tokenizers import AddedToken
 
 from hpc_rl.errors import BadInput
@@ -286,3 +287,16 @@ def test_an_agent_of_gpt_oss_gets_plain_messages_and_extends_one_sample():
     _, seen = roll_out("gptoss", [CALLS["gptoss"], final], {"body": agent}, **rollout)
     assert heard[0].choices[0].message.content == "It is 17."
     assert CALLS["gptoss"] + "<|start|>functions.echo to=assistant" in seen
+
+
+@pytest.mark.parametrize("reasoning", ["", "<think>Hm.</think>"])
+def test_an_argument_may_spell_the_end_of_reasoning(reasoning):
+    call = HERMES.replace("53111", "</think>")
+    sample, _ = roll_out("qwen3", [reasoning + call, "<|im_end|>"])
+    assert sample.messages[2]["content"] == "</think> </think>"
+
+
+def test_a_misspelt_option_of_the_template_is_refused():
+    job = replace(job_with(), data=Data(chat_template_kwargs={"enable_thinkng": False}))
+    with pytest.raises(BadInput, match="Did you mean enable_thinking"):
+        check_chat(job, vocabulary_for("qwen3"), [])

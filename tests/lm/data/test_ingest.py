@@ -115,6 +115,18 @@ def test_dotted_keys_reach_nested_fields(ingest, tokenizer):
     assert (row.prompt, row.label) == ("a", 1)
 
 
+def test_for_a_reward_of_verls_its_column_is_the_label_unless_the_job_names_another(ingest):
+    row, needs = VERL | {"answer": "30+4=34", "gold": "x"}, Needs(verl_label=True)
+    assert ingest(row, needs=needs)[0][0].label == "34"
+    assert ingest(row, needs=needs, answer_key="gold")[0][0].label == "x"
+
+
+@pytest.mark.parametrize("box", [r"\boxed{{answer}}", r"\boxed {answer}"])
+def test_a_box_in_the_template_never_gives_the_answer_away(ingest, tokenizer, box):
+    [row], _ = ingest({"prompt": "3+4?", "answer": 7}, template=f"{{prompt}} {box}", chat=False)
+    assert tokenizer.decode(row.tokens) == f"3+4? {box}"
+
+
 def test_a_dropped_solution_can_be_the_label_and_is_gone_from_the_prompt(ingest):
     settings = {"answer_key": "prompt.-1.content", "last_assistant_message": "drop"}
     [row], _ = ingest({"prompt": messages(user="2+3?", assistant="5")}, **settings)
@@ -178,12 +190,14 @@ def test_model_without_a_chat_template_is_refused():
         ({"prompt": "a", "solution": "1"}, {"needs": ONE_VALUE}, "Did you mean solution"),
         ({"prompt": "a", "answer": [1, 2]}, {"needs": ONE_VALUE}, "one value"),
         ({"prompt": "a", "answer": "['1']"}, {"needs": ONE_VALUE}, "one value"),
-        ({"prompt": "a"}, {"needs": Needs(ground_truth=True)}, "data.answer_key"),
+        ({"prompt": "a"}, {"needs": Needs(answer_column=True)}, "data.answer_key"),
         ({"prompt": "a"}, {"needs": Needs(columns={"tests": "f"})}, 'f takes "tests"'),
         (VERL, {"template": "{prompt} {extra_info.hnt}"}, "extra_info has only"),
         ({"prompt": str(VERL["prompt"])}, {}, "saved as text"),
         ({"prompt": "<image> Who?", "images": ["a.png"]}, {}, "text only"),
         ({"prompt": "a" * 3_000_000}, {}, "characters, more than the 2,000,000"),
+        ({"prompt": "a", "context": "b"}, {"template": "{context} Go."}, "leaves out the prompt"),
+        ({"prompt": [{"role": "user", "content": "a", "tool_calls": 5}]}, {}, "list of messages"),
         ({"prompt": "a"}, {"template": "Solve it."}, "uses no column"),
         ({"prompt": "a", "context": ""}, {"template": "{prompt}{contxt}"}, "Write {context}"),
         ({"prompt": "a" * 200}, {"chat": False}, "200 tokens.*context of 200.*overlong"),

@@ -141,8 +141,13 @@ def test_a_prompt_can_not_forge_a_turn_but_may_speak_of_tags():
     ("prompt", "is_open"),
     [
         ("Question: 1+1? Answer: <think>\n", True),
-        ("<|im_start|>assistant\n<think>\nFirst,", True),
+        ("a<|im_end|><|im_start|>assistant\n<think>\nFirst,", True),
         ("<|im_start|>user\n<think> first.<|im_end|><|im_start|>assistant\n", False),
+        (
+            "<|im_start|>user\na<|im_end|><|im_start|>assistant\n<think></think>Well.\n<think>So",
+            True,
+        ),
+        ("User: 1+1? Assistant: <think>\nOkay,", True),
         ("Reason after <think>. Question: 1+1?", False),
         ("<|im_start|>assistant\n<think>\n\n</think>\n\n", False),
     ],

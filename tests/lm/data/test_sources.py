@@ -160,3 +160,29 @@ def test_data_set_folders_give_the_config_and_split_asked_for(tmp_path, monkeypa
         assert read(folder, config="main", split="test") == ROWS
         with pytest.raises(BadInput, match=r"data\.train_split"):
             read(folder, config="main", split="train")
+
+
+def test_a_slice_has_the_very_rows_of_the_whole(tmp_path):
+    import datasets
+
+    rows = [{"prompt": "NA", "answer": answer} for answer in ("007", "1.10", "3", "4")]
+    (folder := tmp_path / "files").mkdir()
+    (folder / "train.csv").write_text("prompt,answer\nNA,007\nNA,1.10\nNA,3\nNA,4")
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "one")
+    datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(tmp_path / "dict")
+    for source in (folder, folder / "train.csv", tmp_path / "one", tmp_path / "dict"):
+        assert read(source, split="train[:2]") == rows[:2]
+        assert read(source, split="train[75%:]") == rows[3:]
+
+
+def test_parquet_numbers_are_as_written_and_no_column_hides_another(tmp_path):
+    import pyarrow.parquet
+
+    small = pyarrow.array([0.1], pyarrow.float32())
+    nested = pyarrow.StructArray.from_arrays([small], ["x"])
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(pyarrow.table([small, nested], ["a", "b"]), path)
+    assert read(path) == [{"a": 0.1, "b": {"x": 0.1}}]
+    pyarrow.parquet.write_table(pyarrow.table([small, small], ["a", "a"]), path)
+    with pytest.raises(BadInput, match="two columns"):
+        read(path)

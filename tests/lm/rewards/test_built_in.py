@@ -34,6 +34,7 @@ def test_answers_that_are_easily_misread(case):
         "1/2/2024",
         "3+4=7, so 14",
         "1e9999",
+        *("2 Million", "2 M", "2bn", "2 thirds", "2⅓", "sqrt 2", "minus 2", "1 and a half", "10⁴"),
         True,
     ],
 )
@@ -83,6 +84,16 @@ def test_gsm8k_refuses_a_label_that_is_more_than_a_number(label):
         ("It is 2^10", 10, 0),
         ("At 12:30", 30, 0),
         ("1/0", 0, 0),
+        *((text, -5, 1) for text in (r"\boxed{-\,5}", r"\boxed{- 5}", "It is \N{EN DASH}5")),
+        ("Therefore:\n- 3/4 of the cake is left", 0.75, 1),
+        *(
+            (rf"\boxed{{{text}}}", 2, 1)
+            for text in ("2g", "2 (dollars)", r"\approx 2", "{2}", "x=2")
+        ),
+        *(
+            (rf"\boxed{{{text}}}", 2, 0)
+            for text in (r"\ln 2", "2n", "n+2", "2/x", "2!", "x>2", "2 million", "x=3 or x=2")
+        ),
         ("5", -5, 0),
         ("18, or perhaps 19", 18, 0),
         ("180", 18, 0),
@@ -122,7 +133,20 @@ def test_gsm8k_reads_every_answer_of_the_real_data(gsm8k_data):
         (r"**Answer:** \frac{\pi}{3} radians", r"\frac{\pi}{3}", 1),
         ("The answer is (1, 2).", "(1,2)", 1),
         ("<answer>x^2 + 1</answer>", "1+x^2", 1),
-        (r"The answer is $\frac12$. I used $3$ steps.", "0.5", 1),
+        ("#### Step 1: Add\n2+3=5\n#### Step 2: Double\nThe result is 10.", 10, 1),
+        ("**Answer:** The area of triangle $ABC$ is $24$.", 24, 1),
+        ("Answer: $2$ and $3$", "2,3", 1),
+        ("Answer: $2$ or $3$", 2, 0),
+        ("Answer: 5\n\nI hope the answer is helpful!", 5, 1),
+        (r"Answer: 5 \text{ square units}", 5, 1),
+        *(
+            (f"It is 18{rest}", 18, 1)
+            for rest in (" a day.", " km/h.", " logs.", "°C", "!", " m^2")
+        ),
+        (r"\boxed{2e - 1}", "2e-1", 1),
+        (r"\boxed{\lfloor 10^{200}\pi\rfloor}", r"\lfloor 10^{200}\pi\rfloor", 1),
+        ("Answer: 2x + 1", "2", 0),
+        ("It is 1e5.", 5, 0),
         ("The answer is:\n$$\n\\frac{1}{2}\n$$", "0.5", 1),
         ("The answer is 1,234 apples.", 1234, 1),
         ("So it is 5 + 7 = 12.", 12, 1),

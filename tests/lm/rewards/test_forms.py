@@ -50,6 +50,12 @@ async def in_messages(prompts, completions, solution, level, **_):
     return [n * (reply[0]["content"] == right) if n else None for reply, right, n in rows]
 
 
+def repeats(completions, question):
+    return [
+        asked in reply[0].get("content") for reply, asked in zip(completions, question, strict=True)
+    ]
+
+
 def one_number(completions):
     return 1.0
 
@@ -85,11 +91,14 @@ def test_a_function_for_verl_gets_its_columns_and_score_is_its_total(name):
     assert score == Score(3, {"acc": 1, "index": 3}, {"pred": "7", "from": "['sums']"})
 
 
-def test_verls_own_ground_truth_counts_unless_the_job_names_another():
-    sample = Sample(response="7", label="3+4=7", metadata=VERL)
-    assert scores("only_some", sample) == [Score(1)]
-    assert scores("only_some", sample, answer_keys=("solution",)) == [Score(0)]
-    assert scores("only_some", Sample(response="7", label="7")) == [Score(1)]
+def test_the_ground_truth_is_the_label_or_else_verls_own_column():
+    assert scores("only_some", Sample(response="7", metadata=VERL)) == [Score(1)]
+    assert scores("only_some", Sample(response="8", label="8", metadata=VERL)) == [Score(1)]
+
+
+def test_a_function_for_trl_gets_the_prompts_column_too():
+    sample = Sample(prompt="3+4?", response="3+4? 7")
+    assert scores("repeats", sample, prompt_keys=("question",)) == [Score(1)]
 
 
 @pytest.mark.parametrize("prompt", [ASKED, "3+4?"])
