@@ -24,10 +24,20 @@ def is_listed(path: Path) -> bool:
     return path.name in listing(path.parent)
 
 
-def make_folder(path: Path) -> None:
-    """Not `exist_ok`, which looks the folder up: NFS may remember that it was missing."""
+def make_folder(path: Path, mode: int = 0o777) -> None:
+    """Never its parents, which would bring a deleted run back.
+
+    Not `exist_ok`, which looks the folder up: NFS may remember that it was missing.
+    """
     with suppress(FileExistsError):
-        path.mkdir(parents=True)
+        path.mkdir(mode)
+
+
+def make_room_for(folder: Path, name: str) -> Path:
+    """Make the folders between `folder`, which must be there, and a file below it."""
+    for parent in reversed(Path(name).parents[:-1]):
+        make_folder(folder / parent)
+    return folder / name
 
 
 def sync(path: Path) -> None:

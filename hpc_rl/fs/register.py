@@ -8,6 +8,7 @@ that was frozen for long can't win a number that has been used and cleared away.
 
 import errno
 import shutil
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -22,11 +23,20 @@ Value = TypeVar("Value")
 _KEPT = 8
 _FILE = "value.json"
 _OVERTAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE)
+# The longest that NFS remembers a failed lookup.
+_MISS_SECONDS = 60
 
 
 class Register(Generic[Value]):
-    def __init__(self, folder: Path, decode: Callable[[bytes], Value]) -> None:
+    """Unless it is `durable`, a host's crash may leave the last value empty."""
+
+    def __init__(
+        self, folder: Path, decode: Callable[[bytes], Value], *, durable: bool = True
+    ) -> None:
         self._folder = folder
+        self._durable = durable
+        # The number that another writer won last, and when. This host may remember it as missing.
+        self._lost = -1, 0.0
         self._decode = decode
         self._cached: tuple[int, Value] | None = None
 
@@ -56,23 +66,31 @@ class Register(Generic[Value]):
     def _read(self) -> tuple[int, Value]:
         while True:
             serial = self.serial()
-            if self._cached and self._cached[0] == serial:
-                return self._cached
+            if (cached := self._cached) and cached[0] == serial:
+                return cached
             try:
-                self._cached = serial, self._decode((self._entry(serial) / _FILE).read_bytes())
-                return self._cached
-            except FileNotFoundError:
-                if self.serial() == serial:
+                cached = serial, self._decode((self._entry(serial) / _FILE).read_bytes())
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
+                if self.serial() == serial:
+                    lost, when = self._lost
+                    if lost != serial or time.monotonic() - when > _MISS_SECONDS:
+                        raise
+                    time.sleep(0.1)
+            else:
+                self._cached = cached
+                return cached
 
     def _write(self, serial: int, value: Value) -> bool:
         within = self._entry(serial - 1) if serial > 1 else self._folder
         try:
             with staged(self._entry(serial), within) as draft:
                 draft.mkdir()
-                write_whole(draft / _FILE, msgspec.json.encode(value))
+                write_whole(draft / _FILE, msgspec.json.encode(value), durable=self._durable)
         except OSError as error:
             if error.errno in _OVERTAKEN:
+                self._lost = serial, time.monotonic()
                 return False
             raise
         # It stops at the first failure, so that no folder goes before an older one has.

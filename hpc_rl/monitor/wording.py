@@ -33,6 +33,7 @@ _EVENTS = NEWS | {
     "started": "The trainer started as job {job} on {host}, with {ranks} rank(s).",
     "stopping": "The trainer stops: {reason}.",
     "replica_joined": "Replica {index} joined, as job {job} on {host}.",
+    "node_avoided": "New jobs avoid {nodes} for a while. {reason}",
     "replica_left": "Replica {index} left.",
     "weights_replaced": "Other weights were loaded as those of step {step}.",
     "checkpoint": "Saved a checkpoint of step {step}.",

@@ -16,7 +16,7 @@ from hpc_rl.fs.atomic import is_disk_full, is_listed, listing, remove, write_who
 from hpc_rl.fs.names import Names
 from hpc_rl.fs.register import Register
 from hpc_rl.rundir.presence import Presence
-from hpc_rl.rundir.state import Ending, Farewell, Role, State, decode_state
+from hpc_rl.rundir.state import Ending, Farewell, FormerHome, Role, State, decode_state
 from hpc_rl.rundir.usage import Usage
 
 _RESERVE_BYTES = 2**20
@@ -54,7 +54,7 @@ class RunDir:
         self._secret = self.control / "secret"
         self._reserve = self.control / "reserve"
         self._usage = self.control / "usage"
-        self.lease = self.control / "lease"
+        self.lease = self.control / "leases"
         self.names = Names(self._names, Presence)
         self.usage = Names(self._usage, Usage)
         self.state = Register(self._values, self._decode_state)
@@ -140,6 +140,7 @@ class RunDir:
 
     def say_farewell(self, job_id: str, farewell: Farewell) -> None:
         """The first word stands: when one rank ends, the others soon crash."""
+        farewell = replace(farewell, node=os.environ.get("SLURMD_NODENAME", ""))
         path, data = self._farewells / job_id, msgspec.json.encode(farewell)
         if not is_listed(path):
             self._even_on_a_full_disk(lambda: write_whole(path, data))
@@ -182,6 +183,7 @@ class RunDir:
             copies={original: here(copy) for original, copy in state.copies.items()},
             label=f"{state.label}-{zlib.crc32(os.fsencode(self.path)) % 2**16:04x}",
             jobs={},
+            former_homes=[*state.former_homes, FormerHome(was, state.label)],
         )
 
     def _even_on_a_full_disk(self, write: Callable[[], object]) -> None:

@@ -51,6 +51,27 @@ class Trouble(Struct, frozen=True):
     reason: str = ""
     # Set when the slot is not to be filled again.
     final: Literal["failed", "cancelled"] | None = None
+    # It gave up on one node, and is being tried on another.
+    moved: bool = False
+
+
+class BadNode(Struct, frozen=True):
+    """Where a job failed before it had done any work. New jobs stay away from it for a while."""
+
+    # As Slurm writes them. All of the job's nodes, if the one at fault is not known.
+    names: str
+    reason: str
+    # In Unix time.
+    until: float
+    # The jobs that were submitted before this was known. Their failing there is no new crash.
+    excused: list[str] = []
+
+
+class FormerHome(Struct, frozen=True):
+    """The folder that a run was moved or copied from, and the label that its jobs had there."""
+
+    path: str
+    label: str
 
 
 class Origin(Struct, frozen=True):
@@ -64,6 +85,8 @@ class Origin(Struct, frozen=True):
     host: str = ""
     # The Slurm job that they were in, if any.
     allocation: str = ""
+    # The cluster that SLURM_CLUSTERS named when the run first went to Slurm.
+    slurm_cluster: str = ""
 
 
 class State(Struct, frozen=True, kw_only=True):
@@ -94,6 +117,11 @@ class State(Struct, frozen=True, kw_only=True):
     missed: int = 0
     # Why the scheduler would not take a job that the run needs. It is asked again and again.
     refusal: str = ""
+    # Those of `jobs` that have trained a step or handed in a group.
+    productive: list[str] = []
+    bad_nodes: list[BadNode] = []
+    # Until the jobs that were submitted from there have been dealt with.
+    former_homes: list[FormerHome] = []
 
     @property
     def idle_limit(self) -> float:
@@ -108,6 +136,8 @@ class Farewell(Struct, frozen=True):
     reason: str = ""
     # What `State.missed` is to become.
     missed: int = 0
+    # Slurm's name for the node of the process that said it.
+    node: str = ""
 
 
 class _Versioned(Struct):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpc_rl.fs.atomic import make_folder
+from hpc_rl.fs.atomic import make_folder, make_room_for
 from hpc_rl.weights.export import Export, Piece
 from hpc_rl.weights.layout import Entry, header, spans
 
@@ -120,20 +120,22 @@ def unpacked(entries: Sequence[Entry], payload: Tensor) -> dict[str, Tensor]:
     }
 
 
-def write_file(path: Path, *parts: bytes | memoryview) -> None:
-    make_folder(path.parent)
-    with path.open("wb") as file:
+def write_file(folder: Path, name: str, *parts: bytes | memoryview) -> int:
+    """Returns its size."""
+    with make_room_for(folder, name).open("wb") as file:
         file.writelines(parts)
+    return sum(map(len, parts))
 
 
 def write_export(export: Export, folder: Path, size: int, gather: Gather = gathered) -> None:
     """In one process, which holds one bucket at a time."""
     buckets = plan(export, size)
+    make_folder(folder)
     for bucket in buckets:
         payload = bucket.fill(gather, torch.empty(bucket.size, dtype=torch.uint8, device="cpu"))
-        write_file(folder / bucket.file, header(bucket.entries), payload.numpy().data)
+        write_file(folder, bucket.file, header(bucket.entries), payload.numpy().data)
     for name, content in other_files(export, buckets).items():
-        write_file(folder / name, content)
+        write_file(folder, name, content)
 
 
 def _entries_of(piece: Piece) -> list[Entry]:

@@ -78,15 +78,15 @@ class Writer:
             changes = self._changes.get(bucket)
             if changes and (patch := changes.encode(len(whole[0]))):
                 deltas.append(bucket.file)
-                size += _write(folder / (bucket.file + delta.SUFFIX), patch)
+                size += write_file(folder, bucket.file + delta.SUFFIX, patch)
             else:
-                size += _write(folder / bucket.file, *whole)
+                size += write_file(folder, bucket.file, *whole)
                 if changes:
                     self._dense_until[bucket] = self._taken + _DENSE_FOR
         for name, content in self._files.items():
             checksums[name] = _checksum(content)
             if not (deltas and self._linked(name, folder)):
-                size += _write(folder / name, content)
+                size += write_file(folder, name, content)
         self._last = folder
         return Sent(checksums, deltas, size)
 
@@ -116,8 +116,3 @@ def _checksum(*parts: bytes | memoryview) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()
-
-
-def _write(path: Path, *parts: bytes | memoryview) -> int:
-    write_file(path, *parts)
-    return sum(map(len, parts))
