@@ -23,19 +23,23 @@ class Run:
         return status_of(self._run)
 
     def wait(self) -> Status:
-        for _ in follow(self._run):
+        for _ in follow(self._to_steer()):
             pass
         return self.status()
 
     def cancel(self) -> None:
-        launch.stop(self._run, Ending("cancelled", "It was cancelled from Python."))
+        launch.stop(self._to_steer(), Ending("cancelled", "It was cancelled from Python."))
 
     def resume(self, overrides: Sequence[str] = (), *, accept_changes: bool = False) -> None:
-        job = override(self._run.state.read().job, overrides)
-        launch.resume(self._run, job, accept_changes=accept_changes)
+        run = self._to_steer()
+        job = override(run.state.read().job, overrides)
+        launch.resume(run, job, accept_changes=accept_changes)
 
     def scale(self, replicas: int) -> None:
-        launch.scale(self._run, replicas)
+        launch.scale(self._to_steer(), replicas)
+
+    def _to_steer(self) -> RunDir:
+        return RunDir.open_to_steer(self.path)
 
 
 def submit(job: Job) -> Run:

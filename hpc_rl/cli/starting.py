@@ -79,6 +79,7 @@ def resume(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Go on with a run. Safe at any time, and may change its resources or its steps."""
+    from hpc_rl.cluster.local import is_elsewhere
     from hpc_rl.roles import launch
     from hpc_rl.rundir.layout import RunDir
     from hpc_rl.spec.changes import override
@@ -93,6 +94,9 @@ def resume(
         launch.resume_if_interrupted(directory)
         if ending := directory.state.read().ending:
             note(f"{path} is {ending.state}, and stays so.")
+            return
+        if is_elsewhere(state := directory.state.read()):
+            note(f"{path} was started on {state.origin.host}, and is left alone here.")
             return
     announce(directory, parsable=False)
 

@@ -1,13 +1,12 @@
 """The executor for an allocation that the user holds: a job is a local process that runs srun."""
 
 import re
-import socket
 
 from hpc_rl.cluster import resources, scripts
 from hpc_rl.cluster.asking import ask
-from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent, Sighting
+from hpc_rl.cluster.executor import Elsewhere, Refused, Request, SchedulerSilent, Sighting
 from hpc_rl.cluster.inside import JOB_VARIABLE, in_a_job
-from hpc_rl.cluster.local import Local
+from hpc_rl.cluster.local import Local, is_elsewhere
 from hpc_rl.cluster.options import Options, gpu_total, number, task_count
 from hpc_rl.cluster.steps import note_time_left, step
 from hpc_rl.errors import BadInput
@@ -37,10 +36,10 @@ class Allocation(Local):
 
     def survey(self, state: State) -> dict[str, Sighting]:
         origin = state.origin
-        if socket.gethostname() == origin.host:
+        if not is_elsewhere(state):
             return super().survey(state)
         if state.jobs and (in_a_job() or _runs(origin)):
-            raise SchedulerSilent(f"The run's steps can only be seen from {origin.host}.")
+            raise Elsewhere(f"It runs in allocation {origin.allocation}, from {origin.host}.")
         return {job_id: Sighting(slot, "stopped", "ENDED") for job_id, slot in state.jobs.items()}
 
     def _tasks(self, state: State, slot: Slot) -> int:
@@ -50,6 +49,8 @@ class Allocation(Local):
         options, allocation = resources.options_for(state.job, slot.role), state.origin.allocation
         # Left alone, the first step would take all of a node's cores and memory.
         flags = [f"--jobid={allocation}", "--exact", "--mem=0"]
+        cluster = [f"--clusters={name}" for name in [state.origin.slurm_cluster] if name]
+        flags += cluster
         flags += [f"--job-name={scripts.job_name(state, slot.role)}"]
         flags += [f"--{name}={options[name]}" for name in _SHAPE if name in options]
         if not gpu_total(options):
@@ -60,7 +61,7 @@ class Allocation(Local):
             f"# {slot}, in allocation {allocation}",
             *([f"sleep {delay:g}"] if delay else []),
             f"export {JOB_VARIABLE}=$SUBMITIT_LOCAL_JOB_ID SUBMITIT_EXECUTOR=slurm",
-            note_time_left(allocation),
+            note_time_left(allocation, *cluster),
             f"export OMP_NUM_THREADS={_cpus(options) // task_count(options) or 1}",
             *scripts.preamble(state),
             f"{step(self._run, state, slot.role, *flags)}{index} &",
@@ -77,7 +78,7 @@ def check_room(job: Job, origin: Origin) -> None:
             "cluster.executor=slurm."
         )
     try:
-        shown = ask("scontrol", "--details", "show", "job", origin.allocation)
+        shown = _ask(origin, "scontrol", "--details", "show", "job", origin.allocation)
     except SchedulerSilent as error:
         raise BadInput(f"Allocation {origin.allocation} can't be looked at: {error}") from None
     trainer = resources.options_for(job, "trainer")
@@ -101,9 +102,15 @@ def check_room(job: Job, origin: Origin) -> None:
             )
 
 
+def _ask(origin: Origin, *command: str) -> str:
+    return ask(*command, cluster=origin.slurm_cluster)
+
+
 def _runs(origin: Origin) -> bool:
     try:
-        return "RUNNING" in ask("squeue", "--noheader", "-j", origin.allocation, "--format=%T")
+        return "RUNNING" in _ask(
+            origin, "squeue", "--noheader", "-j", origin.allocation, "--format=%T"
+        )
     except SchedulerSilent as error:
         if "Invalid job id" in str(error):
             return False

@@ -9,15 +9,17 @@ from hpc_rl.cluster import resources, scripts
 from hpc_rl.cluster.comments import comment_naming
 from hpc_rl.cluster.executor import Request
 from hpc_rl.cluster.inside import JOB_VARIABLE
-from hpc_rl.cluster.options import ONLY_AT_FIRST, Options
-from hpc_rl.cluster.steps import log_pattern, note_time_left, step
+from hpc_rl.cluster.options import ONLY_AT_FIRST, Options, hosts_of
+from hpc_rl.cluster.steps import log_pattern, note_rank_nodes, note_time_left, step
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Role, State
+from hpc_rl.rundir.state import State
 
 # Slurm sets these to the first component's, and srun would take them for the second's too.
 _FORGET_THE_FIRST = "unset SLURM_MEM_PER_{CPU,GPU,NODE} SLURM_{CPUS,TRES}_PER_TASK"
 # Their step is also cancelled when the trainer's has ended, which is no failure.
 _FAIL = """{ kill -0 $$ 2>&- && echo "The replicas failed: see their logs." >&2 && kill $$; }"""
+# sbatch gives a later component these options of the first, unless it has its own.
+_CARRIED_OVER = ("exclude", "reservation")
 
 
 class Batch(NamedTuple):
@@ -32,6 +34,7 @@ def batch_for(
 ) -> Batch:
     """`program` is Python's arguments, for a trainer job that is to run something else."""
     job, options = state.job, _options(run, state, request)
+    heals = not (program or job.cluster.is_confined)
     is_trainer = request.role == "trainer"
     job_id = "$SLURM_JOB_ID" if is_trainer else "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
     tasks = resources.trainer_ranks(job) if is_trainer else resources.replica_nodes(job)
@@ -40,18 +43,31 @@ def batch_for(
         f"export {JOB_VARIABLE}={job_id}",
         *([note_time_left(job_id)] if is_trainer and job.cluster.is_confined else []),
         f"export OMP_NUM_THREADS=${{SLURM_CPUS_PER_TASK:-$(({cores}))}}",
+        *(_report_failure(run, state) if heals else []),
         *scripts.preamble(state),
+        *(note_rank_nodes(job) if is_trainer else []),
     ]
     if not is_trainer:
         return Batch([options], setup, f'exec {step(run, state, "rollout")} "$SLURM_ARRAY_TASK_ID"')
     if job.cluster.layout == "het":
-        return _heterogeneous(run, state, options, setup)
+        return _heterogeneous(run, state, request, options, setup)
     return Batch([options], setup, _last(state, step(run, state, "trainer", program=program)))
 
 
-def _heterogeneous(run: RunDir, state: State, trainer: Options, setup: list[str]) -> Batch:
+def _report_failure(run: RunDir, state: State) -> list[str]:
+    """If the set-up lines end the script, no other job may be running to replace this one."""
+    command = shlex.join([state.origin.python, *scripts.program(run, "setup-failed")])
+    # The exec that follows the set-up lines clears both. TERM is Slurm's doing, and no failure.
+    return [f"trap {shlex.quote(command)} EXIT", "trap 'trap - EXIT; exit 143' TERM"]
+
+
+def _heterogeneous(
+    run: RunDir, state: State, request: Request, trainer: Options, setup: list[str]
+) -> Batch:
     """A step for each component. The job ends with the trainer's, and fails with the replicas'."""
-    replicas = _named(run, state, "rollout", by_hand=False) | {"job-name": trainer["job-name"]}
+    replicas = _named(run, state, Request("rollout", avoid=request.avoid))
+    replicas["job-name"] = trainer["job-name"]
+    replicas |= {name: "" for name in _CARRIED_OVER if name in trainer and name not in replicas}
     # They end together, so they have one time limit.
     if limit := trainer.get("time") or replicas.get("time"):
         trainer["time"] = replicas["time"] = limit
@@ -76,10 +92,14 @@ def _last(state: State, trainer: str) -> str:
     return "\n".join([f"{trainer} || exit", *cancels, "exit 0"])
 
 
-def _named(run: RunDir, state: State, role: Role, by_hand: bool) -> Options:
-    options = resources.options_for(state.job, role)
-    if not by_hand:
+def _named(run: RunDir, state: State, request: Request) -> Options:
+    role, options = request.role, resources.options_for(state.job, request.role)
+    if not request.by_hand:
         options = {name: value for name, value in options.items() if name not in ONLY_AT_FIRST}
+    if cluster := resources.slurm_cluster(state.job, state.origin):
+        options["clusters"] = cluster
+    if request.avoid:
+        options["exclude"] = ",".join(filter(None, [hosts_of(options, "exclude"), *request.avoid]))
     options["job-name"] = scripts.job_name(state, role)
     if "comment" not in state.job.cluster.drop_options:
         options["comment"] = comment_naming(run.path, str(options.get("comment", "")))
@@ -87,7 +107,7 @@ def _named(run: RunDir, state: State, role: Role, by_hand: bool) -> Options:
 
 
 def _options(run: RunDir, state: State, request: Request) -> Options:
-    options = _named(run, state, request.role, request.by_hand)
+    options = _named(run, state, request)
     job_id = "%j" if request.role == "trainer" else "%A_%a"
     options["output"] = "/".join(log_pattern(run, request.role, job_id, rank="0"))
     if request.role == "rollout":

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
-from hpc_rl.cluster.asking import ask
+from hpc_rl.cluster.asking import ask, shells_cluster
 from hpc_rl.cluster.executor import SchedulerSilent
 
 _MARK = re.compile(r"(?:^| )hpc-rl=(/[\w./%~-]*)$", re.MULTILINE | re.ASCII)
@@ -22,7 +22,7 @@ def comment_naming(run: Path, users_own: str = "") -> str:
 
 def runs_in_queue() -> list[Path]:
     """Of all users, as far as Slurm shows their jobs. Raises SchedulerSilent."""
-    return _runs_in(ask("squeue", "--noheader", "--all", "--format=%k"))
+    return _runs_in(ask("squeue", "--noheader", "--all", "--format=%k", cluster=shells_cluster()))
 
 
 def run_of_job(job_id: str) -> Path | None:
@@ -34,7 +34,7 @@ def run_of_job(job_id: str) -> Path | None:
         ("sacct", "-nXP", "--format=Comment"),
     ):
         with suppress(SchedulerSilent):
-            if runs := _runs_in(ask(*question, f"--jobs={job_id}")):
+            if runs := _runs_in(ask(*question, f"--jobs={job_id}", cluster=shells_cluster())):
                 return runs[0]
     return None
 

@@ -19,6 +19,8 @@ class Sighting(NamedTuple):
     reason: str = ""
     # Seconds until its time limit.
     time_left: float | None = None
+    # Where it runs or ran, as Slurm writes a list of hosts.
+    nodes: str = ""
 
 
 class Request(NamedTuple):
@@ -30,14 +32,32 @@ class Request(NamedTuple):
     after_start: tuple[str, ...] = ()
     after_end: str | None = None
     delay: float = 0
+    # Nodes to exclude, besides those that the user does.
+    avoid: tuple[str, ...] = ()
 
 
 class SchedulerSilent(Exception):
     """The scheduler did not answer, which says nothing about the jobs."""
 
 
+class Unconfirmed(SchedulerSilent):
+    """The scheduler did not answer a submission, and may have queued the job."""
+
+
+class Elsewhere(SchedulerSilent):
+    """The run's processes are on another host, and can only be seen from there."""
+
+
 class Refused(Exception):
     """The scheduler would not take a job."""
+
+
+class AtLimit(Refused):
+    """The scheduler takes no more jobs until some have left its queue."""
+
+
+class QueueFull(AtLimit):
+    """The limit is the whole cluster's, and counts a job for minutes after it has ended."""
 
 
 class Executor(Protocol):
@@ -54,6 +74,9 @@ class Executor(Protocol):
         """Every job in `state.jobs`, and any other that bears the run's name."""
 
     def cancel(self, ids: Collection[str]) -> None: ...
+
+    def avoid_bad_nodes(self, state: State, ids: Collection[str]) -> None:
+        """Bring what these queued jobs exclude into line with `state.bad_nodes`."""
 
     def is_being_cancelled(self, job_id: str) -> bool:
         """Asked from inside a job that has had a signal."""

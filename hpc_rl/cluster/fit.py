@@ -2,7 +2,8 @@
 
 from hpc_rl.cluster import resources
 from hpc_rl.cluster.allocation import check_room
-from hpc_rl.cluster.options import number
+from hpc_rl.cluster.options import given_options, gpu_total, in_force, number
+from hpc_rl.cluster.trainer_tasks import binds_gpus
 from hpc_rl.errors import BadInput
 from hpc_rl.host.ports import PORTS_A_SERVER
 from hpc_rl.rundir.state import TRAINER, Origin
@@ -11,7 +12,7 @@ from hpc_rl.spec.job import Job
 
 
 def check_fit(job: Job, origin: Origin) -> None:
-    resources.trainer_ranks(job)
+    _check_ranks(job)
     if job.cluster.layout == "colocated":
         _check_colocated(job)
     else:
@@ -22,6 +23,7 @@ def check_fit(job: Job, origin: Origin) -> None:
     elif job.cluster.executor == "allocation":
         check_room(job, origin)
     if job.cluster.executor != "local":
+        _check_cluster(job, origin)
         _check_folders(job, origin)
     if resources.layout_of(job) == "het":
         _check_het_memory(job)
@@ -31,6 +33,25 @@ def check_fit(job: Job, origin: Origin) -> None:
             "weights.via is broadcast, but this job puts a replica on the same GPU as a trainer "
             "rank or another replica, and NCCL can't join two processes on one GPU. "
             "Set weights.via to delta or disk."
+        )
+
+
+def _check_ranks(job: Job) -> None:
+    ranks, gpus = resources.trainer_ranks(job), gpu_total(resources.options_for(job, "trainer"))
+    if gpus and gpus != ranks and job.cluster.executor != "local":
+        raise BadInput(
+            f"The trainer has one rank a GPU, but its sbatch options ask for {ranks} task(s), and "
+            f"for {gpus} GPU(s) if Slurm puts them on the fewest nodes. Give trainer.sbatch "
+            "nodes and gpus-per-node, and leave the number of tasks out."
+        )
+
+
+def _check_cluster(job: Job, origin: Origin) -> None:
+    names = ",".join(resources.clusters_named(job)) or origin.slurm_cluster
+    if "," in names or names == "all":
+        raise BadInput(
+            f"The sbatch options or SLURM_CLUSTERS name the clusters {names}, but a run's jobs "
+            "must all be on one. Name that one alone, as in cluster.sbatch.clusters=gpu."
         )
 
 
@@ -52,7 +73,18 @@ def _check_nodes(job: Job) -> None:
     if nodes > 1 and job.rollout.servers:
         raise BadInput("rollout.servers run elsewhere, so remove rollout.sbatch.nodes.")
     asked, needed = resources.gpus_asked(job), resources.gpus_needed(job)
-    if not 0 < asked < needed or job.cluster.executor == "local":
+    if job.cluster.executor == "local":
+        return
+    serves_a_model = job.family == "lm" and not job.rollout.servers
+    if serves_a_model and asked > needed and (nodes > 1 or job.cluster.replicas_per_node != "fill"):
+        use = (
+            "raise the t of rollout.backend" if nodes > 1 else "set cluster.replicas_per_node: fill"
+        )
+        raise BadInput(
+            f"The replicas' sbatch options ask for {asked} GPUs a node, but {backend} would use "
+            f"{needed} of them. Ask for {needed} in rollout.sbatch, or {use}."
+        )
+    if not 0 < asked < needed:
         return
     if (packed := resources.replicas_per_node(job)) > 1:
         raise BadInput(
@@ -80,7 +112,7 @@ def _check_colocated(job: Job) -> None:
             f"{subject} would spread a replica over nodes, which have {per_node} rank(s) each. "
             f"Use a t that divides {per_node} and no rollout.sbatch.nodes, or another layout."
         )
-    if tp > 1 and resources.options_for(job, "trainer").keys() & {"gpus-per-task", "gpu-bind"}:
+    if tp > 1 and binds_gpus(in_force(given_options(job, "trainer"))):
         raise BadInput(
             f"{subject} needs one rank to see {tp} GPUs, but trainer.sbatch binds each to its own. "
             "Use gpus-per-node, with no gpu-bind."

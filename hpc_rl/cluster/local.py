@@ -15,14 +15,18 @@ from contextlib import suppress
 import psutil
 
 from hpc_rl.cluster import scripts
-from hpc_rl.cluster.executor import Request, Sighting
+from hpc_rl.cluster.asking import shells_cluster
+from hpc_rl.cluster.executor import Elsewhere, Refused, Request, Sighting
+from hpc_rl.cluster.inside import in_a_job
 from hpc_rl.cluster.resources import local_share, slot_at, trainer_ranks
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Origin, Role, Slot, State
+from hpc_rl.rundir.state import TRAINER, Ending, Origin, Role, Slot, State
 
 _LEADER = "hpc_rl.cluster.local_job"
 # Time for a trainer to finish its step and checkpoint.
 _GRACE_SECONDS = 30
+# For a filesystem's cache, and for another host's clock against ours.
+SLACK_SECONDS = 120
 
 
 class Local:
@@ -39,6 +43,10 @@ class Local:
         return "\n".join(self._script(state, slot, request.delay) for slot in slots)
 
     def submit(self, state: State, request: Request) -> dict[str, Slot]:
+        if is_elsewhere(state) and not in_a_job():
+            reason = f"Its processes on {state.origin.host} have gone."
+            self._run.end(Ending("interrupted", reason))
+            raise Refused(reason)
         slots = (_slot(state, request.role, index) for index in request.indices)
         return {self._start(state, slot, request.delay): slot for slot in slots}
 
@@ -54,6 +62,9 @@ class Local:
                             state, roles[name], int(index)
                         )
                         seen[str(process.pid)] = Sighting(slot, "running", "RUNNING")
+        # Its processes may be here all the same, if the host has been renamed.
+        if is_elsewhere(state) and all(each.phase != "running" for each in seen.values()):
+            return self._from_another_host(state)
         return seen
 
     def cancel(self, ids: Collection[str]) -> None:
@@ -70,11 +81,22 @@ class Local:
             with suppress(ProcessLookupError):
                 os.killpg(leader.pid, signal.SIGKILL)
 
+    def avoid_bad_nodes(self, state: State, ids: Collection[str]) -> None:
+        """Nothing is ever queued here."""
+
     def is_being_cancelled(self, job_id: str) -> bool:
         return False
 
     def has_restarted(self, job_id: str, launch: str) -> bool:
         return False
+
+    def _from_another_host(self, state: State) -> dict[str, Sighting]:
+        """A live run writes its state every few seconds."""
+        quiet = time.time() - self._run.state.changed_at()
+        may_live = state.jobs and quiet < state.job.cluster.silence_limit + SLACK_SECONDS
+        if may_live and not state.ending:
+            raise Elsewhere(f"It runs on {state.origin.host}.")
+        return {job_id: Sighting(slot, "stopped", "ENDED") for job_id, slot in state.jobs.items()}
 
     def _tasks(self, state: State, slot: Slot) -> int:
         return trainer_ranks(state.job) if slot.role == "trainer" else 1
@@ -99,7 +121,9 @@ class Local:
         script = self._script(state, slot, delay)
         environment = scripts.clean_environment() | {
             "SUBMITIT_EXECUTOR": "local",
-            "SUBMITIT_LOCAL_COMMAND": shlex.join(["bash", "-c", script]),
+            # Not as an argument, which `ps` shows to every user.
+            "HPC_RL_SCRIPT": script,
+            "SUBMITIT_LOCAL_COMMAND": "bash -c 'eval \"unset HPC_RL_SCRIPT; $HPC_RL_SCRIPT\"'",
             "SUBMITIT_LOCAL_NTASKS": str(self._tasks(state, slot)),
             "SUBMITIT_LOCAL_TIMEOUT_S": "0",
             "SUBMITIT_LOCAL_SIGNAL_DELAY_S": "0",
@@ -123,7 +147,14 @@ class Local:
 def here() -> Origin:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     allocation = os.environ.get("SLURM_JOB_ID", "")
-    return Origin(sys.executable, os.getcwd(), cores, _gpus(), socket.gethostname(), allocation)
+    host = socket.gethostname()
+    return Origin(sys.executable, os.getcwd(), cores, _gpus(), host, allocation, shells_cluster())
+
+
+def is_elsewhere(state: State) -> bool:
+    """Whether another host starts the run's processes itself, with no queue in between."""
+    is_queued = state.job.cluster.executor == "slurm"
+    return not is_queued and state.origin.host not in ("", socket.gethostname())
 
 
 def _gpus() -> list[str]:

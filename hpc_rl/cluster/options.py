@@ -1,12 +1,14 @@
 """Reading a role's sbatch options: which hold for it, and what they count up to."""
 
+import math
 import re
+from pathlib import Path
 
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import Role
 from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.sbatch import GPU_OPTIONS, displaced
+from hpc_rl.spec.sbatch import GPU_OPTIONS, displaced, gres_entries, names_gpus
 
 Options = dict[str, str | bool]
 
@@ -14,7 +16,7 @@ Options = dict[str, str | bool]
 ONLY_AT_FIRST = ("hold", "begin", "dependency")
 _MAIL = ("mail-type", "mail-user")
 # sbatch refuses these in a job that has no GPUs.
-_PER_GPU = ("cpus-per-gpu", "mem-per-gpu")
+_PER_GPU = ("cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu")
 
 
 def given_options(job: Job, role: Role) -> Options:
@@ -39,7 +41,7 @@ def in_sites_words(options: Options, cluster: Cluster) -> Options:
     asked = list(options.keys() & {"gpus-per-node", "gpus", "gpus-per-task"})
     if len(asked) != 1 or "," in str(options[asked[0]]):
         return options
-    name, nodes = asked[0], number(options, "nodes")
+    name, nodes = asked[0], node_count(options)
     others = {other: value for other, value in options.items() if other != name}
     kind, count = (
         str(options[name]).rpartition(":")[0] or cluster.gpu_type,
@@ -60,39 +62,106 @@ def in_force(options: Options) -> Options:
         for name, value in options.items()
         if value is not False and not (name in GPU_OPTIONS and value == "0")
     }
-    has_gpus = mentions_gpus(kept) or "gpu" in str(kept.get("tres-per-task"))
-    return {name: value for name, value in kept.items() if has_gpus or name not in _PER_GPU}
+    return {
+        name: value for name, value in kept.items() if mentions_gpus(kept) or name not in _PER_GPU
+    }
 
 
 def mentions_gpus(options: Options) -> bool:
-    return any(name in options for name in GPU_OPTIONS) or "gpu" in str(options.get("gres"))
+    return (
+        any(name in options for name in GPU_OPTIONS)
+        or any(names_gpus(options.get(name)) for name in ("gres", "tres-per-task"))
+        or bool(options.get("ntasks-per-gpu") and options.get("ntasks"))
+    )
 
 
 def gpus_per_node(options: Options, nodes: int) -> int:
+    return gpus_on_each_node(options) or gpu_count(options.get("gpus") or "0") // nodes
+
+
+def gpus_on_each_node(options: Options) -> int:
+    """By the options that count them for a node."""
     if text := options.get("gpus-per-node"):
         return gpu_count(text)
-    if text := options.get("gpus"):
-        return gpu_count(text) // nodes
-    entries = re.findall(r"(?:^|,)(?:gres[:/])?(gpu\b[^,]*)", str(options.get("gres")))
-    return sum(map(gpu_count, entries))
+    if text := options.get("gpus-per-socket"):
+        return gpu_count(text) * number(options, "sockets-per-node")
+    return sum(map(gpu_count, gres_entries(options.get("gres"), "gpu")))
+
+
+def gpus_per_task(options: Options) -> int:
+    if text := options.get("gpus-per-task"):
+        return gpu_count(text)
+    return sum(map(gpu_count, gres_entries(options.get("tres-per-task"), "gpu")))
 
 
 def gpu_total(options: Options) -> int:
-    if per_task := options.get("gpus-per-task"):
-        return gpu_count(per_task) * task_count(options)
-    return gpus_per_node(options, nodes := number(options, "nodes")) * nodes
+    if gpus := _gpus_for_any_tasks(options) or gpus_per_task(options) * task_count(options):
+        return gpus
+    if options.get("ntasks-per-gpu") and options.get("ntasks"):
+        return math.ceil(number(options, "ntasks") / number(options, "ntasks-per-gpu"))
+    return 0
+
+
+def _gpus_for_any_tasks(options: Options) -> int:
+    in_all = gpu_count(options.get("gpus") or "0")
+    return in_all or gpus_on_each_node(options) * node_count(options)
 
 
 def gpu_count(text: str | bool) -> int:
-    """Of entries such as 4, a100:4, gpu:a100:4, or a bare gpu, which is one."""
-    lasts = (entry.rpartition(":")[2] for entry in str(text).split(","))
+    """Of entries such as 4, a100:4, gpu:a100:4, gpu=4, or a bare gpu, which is one."""
+    lasts = (re.split("[:=]", entry)[-1] for entry in str(text).split(","))
     return sum(int(last) if last.isdecimal() else 1 for last in lasts)
 
 
 def task_count(options: Options) -> int:
-    if "ntasks" in options:
+    """As sbatch works it out."""
+    if options.get("ntasks"):
         return number(options, "ntasks")
-    return number(options, "nodes") * number(options, "ntasks-per-node")
+    if not options.get("ntasks-per-node") and (gpus := _gpus_for_any_tasks(options)):
+        if options.get("ntasks-per-gpu"):
+            return gpus * number(options, "ntasks-per-gpu")
+        if each := gpus_per_task(options):
+            return max(1, gpus // each)
+    return node_count(options) * number(options, "ntasks-per-node")
+
+
+def node_count(options: Options) -> int:
+    """The least that the job can have."""
+    return nodes_named(options) or 1
+
+
+def nodes_named(options: Options) -> int:
+    """0 if the options leave the number of nodes to Slurm."""
+    if options.get("nodes"):
+        return number(options, "nodes")
+    gpus = gpu_count(options.get("gpus") or "0")
+    if options.get("ntasks-per-node") and options.get("ntasks"):
+        return math.ceil(number(options, "ntasks") / number(options, "ntasks-per-node"))
+    if gpus and (each := gpus_on_each_node(options)):
+        return math.ceil(gpus / each)
+    if gpus and (tasks := number(options, "ntasks-per-node")) > 1:
+        return math.ceil(gpus / (tasks * (gpus_per_task(options) or 1)))
+    return _host_count(hosts_of(options, "nodelist"))
+
+
+def hosts_of(options: Options, name: str) -> str:
+    """Of nodelist or exclude, either of which may name a file of hosts."""
+    text = str(options.get(name) or "")
+    try:
+        return ",".join(Path(text).read_text().split()) if "/" in text else text
+    except OSError:
+        return text
+
+
+def _host_count(hosts: str) -> int:
+    """Of a list such as a1,b[01-04,7]."""
+
+    def size(ranges: str) -> int:
+        pairs = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+        return sum(int(last or first) - int(first) + 1 for first, last in pairs)
+
+    patterns = re.findall(r"(?:[^,\[]|\[.*?\])+", hosts)
+    return sum(math.prod(map(size, re.findall(r"\[(.*?)\]", each))) for each in patterns)
 
 
 def number(options: Options, name: str) -> int:

@@ -7,9 +7,12 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster.executor import LIVE, Request, Sighting
 from hpc_rl.cluster.resources import replica_count, rollout_slots
-from hpc_rl.rundir.state import TRAINER, Ending, Farewell, Slot, State, Trouble
+from hpc_rl.rundir.state import TRAINER, BadNode, Ending, Farewell, Slot, State, Trouble
 
 Seen = Mapping[str, Sighting]
+
+# How long new jobs stay away from a node where one failed to start.
+_AVOIDING_SECONDS = 3600
 
 
 class Needs(NamedTuple):
@@ -20,23 +23,25 @@ class Needs(NamedTuple):
     replicas: tuple[int, ...] = ()
 
 
-def review(state: State, seen: Seen, farewells: Mapping[str, Farewell]) -> State:
+def review(state: State, seen: Seen, farewells: Mapping[str, Farewell], now: float) -> State:
     """Take in the jobs that have ended, adopt strays, and let go of those that aren't wanted.
 
     A job that is alive and not in the result's `jobs` is to be cancelled. One that has a farewell
     here counts as ended whatever the scheduler says: that is how a hung job is got rid of.
     """
     jobs: dict[str, Slot] = {}
+    state = replace(state, bad_nodes=[bad for bad in state.bad_nodes if bad.until > now])
     for job_id, slot in state.jobs.items():
         if job_id not in seen or (seen[job_id].phase in LIVE and job_id not in farewells):
             jobs[job_id] = slot
         # A successor that was cancelled while its forerunner lives is simply queued again.
         elif not state.ending and slot not in jobs.values():
-            state = _after_end(state, job_id, seen[job_id], farewells.get(job_id))
+            state = _after_end(state, job_id, seen[job_id], farewells.get(job_id), now)
     strays = sorted(seen.keys() - state.jobs.keys(), key=lambda job_id: (len(job_id), job_id))
     jobs |= {stray: seen[stray].slot for stray in strays if seen[stray].phase in LIVE[:-1]}
     state = replace(state, ending=state.ending or _ending(state))
-    return replace(state, jobs=_wanted(state, jobs))
+    jobs = _wanted(state, jobs)
+    return replace(state, jobs=jobs, productive=[job for job in state.productive if job in jobs])
 
 
 def needs(state: State, seen: Seen, queues: bool) -> Needs:
@@ -74,6 +79,16 @@ def next_spares(state: State) -> Request | None:
     return Request(first.role, indices, after_end=short[first])
 
 
+def spare_jobs(state: State, seen: Seen) -> list[str]:
+    """Those that are queued behind another of their slot, the latest first."""
+    firsts = {slot: job_id for job_id, slot in reversed(state.jobs.items())}
+    return [
+        job_id
+        for job_id, slot in reversed(state.jobs.items())
+        if job_id != firsts[slot] and job_id in seen and seen[job_id].phase == "queued"
+    ]
+
+
 def head_trainer(state: State) -> str | None:
     return next((job_id for job_id, slot in state.jobs.items() if slot == TRAINER), None)
 
@@ -98,34 +113,69 @@ def forgiven(state: State, slot: Slot) -> State:
         return other.role == slot.role and other.index <= slot.index < other.index + other.room
 
     troubles = [trouble for trouble in state.troubles if trouble.final or not is_its(trouble.slot)]
-    if troubles == state.troubles and not state.missed:
+    job = [job_id for job_id, other in state.jobs.items() if is_its(other)][:1]
+    productive = list(dict.fromkeys([*state.productive, *job]))
+    if (troubles, productive, 0) == (state.troubles, state.productive, state.missed):
         return state
-    return replace(state, missed=0, troubles=troubles)
+    return replace(state, missed=0, troubles=troubles, productive=productive)
+
+
+def may_move(state: State, job_id: str) -> bool:
+    """Whether a replicas' job that gives up is tried once more, since its node may be at fault."""
+    slot, job = state.jobs.get(job_id, TRAINER), state.job
+    can_choose = job.cluster.executor == "slurm" and not job.cluster.is_confined
+    if slot == TRAINER or not (can_choose and job.rollout.restarts):
+        return False
+    return job_id not in state.productive and not trouble_of(state, slot).moved
 
 
 def after_fault(state: State, slot: Slot, how: str, farewell: Farewell | None) -> State:
     """The slot's job or process has crashed or given up. `how` says how it ended."""
-    crashes, subject = trouble_of(state, slot).crashes, str(slot).capitalize()
+    before, subject = trouble_of(state, slot), str(slot).capitalize()
+    crashes = before.crashes
     if farewell and farewell.cause == "gave up":
         reason = f"{subject} gave up:\n{farewell.reason}"
-        return _with(state, Trouble(slot, crashes, reason, "failed"))
+        return _with(state, replace(before, reason=reason, final="failed"))
     job = state.job
     allowed = job.trainer.max_crashes - 1 if slot == TRAINER else job.rollout.restarts
     again = f" {crashes + 1} times with no progress in between" if crashes else ""
     reason = f"{subject} crashed{again}. {how}:\n{farewell.reason if farewell else ''}"
-    return _with(
-        state, Trouble(slot, crashes + 1, reason, "failed" if 0 <= allowed <= crashes else None)
-    )
+    after = replace(before, crashes=crashes + 1, reason=reason)
+    return _with(state, replace(after, final="failed" if 0 <= allowed <= crashes else None))
 
 
-def _after_end(state: State, job_id: str, sighting: Sighting, farewell: Farewell | None) -> State:
+def _after_end(
+    state: State, job_id: str, sighting: Sighting, farewell: Farewell | None, now: float
+) -> State:
     slot, cause = sighting.slot, farewell.cause if farewell else None
     if sighting.phase == "cancelled" or (sighting.phase, cause) == ("unknown", "cancelled"):
         crashes, reason = trouble_of(state, slot).crashes, f"Job {job_id}, {slot}, was cancelled."
         return _with(state, Trouble(slot, crashes, reason, "cancelled"))
     if cause == "gave up" or (sighting.phase != "stopped" and cause in ("crash", None)):
-        return after_fault(state, slot, f"Job {job_id} ended as {sighting.state}", farewell)
+        return _after_failure(state, job_id, sighting, farewell, now)
     return replace(state, missed=max(state.missed, farewell.missed if farewell else 0))
+
+
+def _after_failure(
+    state: State, job_id: str, sighting: Sighting, farewell: Farewell | None, now: float
+) -> State:
+    """A job that fails before it has done any work may have had a bad node."""
+    slot, nodes = sighting.slot, (farewell and farewell.node) or sighting.nodes
+    how = "" if sighting.phase == "running" else f" as {sighting.state}"
+    after = after_fault(state, slot, f"Job {job_id} ended{how}", farewell)
+    if not nodes or job_id in state.productive or state.job.cluster.executor != "slurm":
+        return after
+    known = next((bad for bad in state.bad_nodes if bad.names == nodes), None)
+    if known and job_id in known.excused:
+        return state
+    if farewell and farewell.cause == "gave up" and may_move(state, job_id):
+        after = _with(after, Trouble(slot, reason=trouble_of(after, slot).reason, moved=True))
+    reason = f"Job {job_id}, {slot}, failed there before it had done any work."
+    excused = known.excused if known else list(state.jobs)
+    others = [bad for bad in state.bad_nodes if bad is not known]
+    return replace(
+        after, bad_nodes=[*others, BadNode(nodes, reason, now + _AVOIDING_SECONDS, excused)]
+    )
 
 
 def _with(state: State, trouble: Trouble) -> State:

@@ -3,25 +3,39 @@
 Submitting, resuming, scaling, cancelling and healing each change the run's state, then call this.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from filelock import SoftFileLease, Timeout
+from msgspec import DecodeError
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import LIVE, Refused, Request, Sighting, executor_for
+from hpc_rl.cluster.asking import saying_if_slow
+from hpc_rl.cluster.executor import (
+    LIVE,
+    AtLimit,
+    QueueFull,
+    Refused,
+    Request,
+    Sighting,
+    executor_for,
+)
 from hpc_rl.cluster.inside import in_a_job
 from hpc_rl.cluster.resources import slot_at
 from hpc_rl.cluster.scripts import last_words, log_file
+from hpc_rl.errors import BadInput
+from hpc_rl.fs.lease import Held, Lease
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Farewell, Role, Slot, State
+from hpc_rl.rundir.state import TRAINER, Farewell, FormerHome, Role, Slot, State
 
 _LEASE_SECONDS = 20
 # For a trainer that has completed the run to tidy up, so that its job doesn't end as cancelled.
 _TIDYING_SECONDS = 30
+# After spares were cancelled in vain to make room for work, until that is tried again.
+_KEEPING_SPARES_SECONDS = 600
 
 
 class Busy(Exception):
@@ -43,15 +57,14 @@ class Reconciler:
         self._run = run
         # Never cancelled from here: it is about to exit in good order.
         self._own_job = own_job
-        self._lease = SoftFileLease(
-            run.lease, lease_duration=_LEASE_SECONDS, timeout=patience, thread_local=False
-        )
+        self._lease, self._patience = Lease(run.lease, _LEASE_SECONDS), patience
+        self._keep_spares_until = -math.inf
 
     def look(self) -> Survey:
         """What reconciling would make of the run. It changes nothing."""
         state = self._run.state.read()
         seen = self.executor.survey(state)
-        return Survey(plan.review(state, seen, self._farewells(state, seen)), seen)
+        return Survey(plan.review(state, seen, self._farewells(state, seen), time.time()), seen)
 
     def reconcile(self, *, by_hand: bool = False, hung: Mapping[str, str] = {}) -> Survey:
         """`hung` gives jobs that run without doing their work, with what was seen of each."""
@@ -113,30 +126,45 @@ class Reconciler:
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Nobody else submits or cancels a job of the run meanwhile."""
-        try:
-            self._lease.acquire()
-        except Timeout:
-            raise Busy(f"Another process holds {self._run.lease}.") from None
-        try:
+        with ExitStack() as holding:
+            try:
+                with saying_if_slow("Waiting for another process that is changing the run's jobs."):
+                    holding.enter_context(self._lease.hold(self._patience))
+            except Held as error:
+                raise Busy(str(error)) from None
             yield
-        finally:
-            self._lease.release()
 
     def _review(self, hung: Mapping[str, str] = {}) -> Survey:
+        self._cancel_orphans()
         before = self._run.state.read()
         seen = self.executor.survey(before)
         farewells = self._farewells(before, seen) | {
-            job_id: Farewell("crash", why)
+            job_id: (job_id == self._own_job and self._run.farewell(job_id))
+            or Farewell("crash", why)
             for job_id, why in hung.items()
             if job_id in seen and seen[job_id].phase == "running"
         }
         # Always written, so that others can tell that somebody has just looked.
-        state = self._run.state.update(lambda state: plan.review(state, seen, farewells))
+        now = time.time()
+        state = self._run.state.update(lambda state: plan.review(state, seen, farewells, now))
         unwanted = [job_id for job_id in seen if job_id not in state.jobs]
         self._cancel([job_id for job_id in unwanted if seen[job_id].phase in LIVE[:-1]])
         for job_id in before.jobs.keys() - state.jobs.keys():
             self._run.forget_farewell(job_id)
+        if state.bad_nodes != before.bad_nodes:
+            waiting = [job for job in state.jobs if job in seen and seen[job].state == "PENDING"]
+            self.executor.avoid_bad_nodes(state, waiting)
         return Survey(state, seen)
+
+    def _cancel_orphans(self) -> None:
+        """The jobs of a run that has since been moved would look for it in its old folder."""
+        state = self._run.state.read()
+        for home in state.former_homes:
+            if _is_vacated(home):
+                seen = self.executor.survey(replace(state, label=home.label, jobs={}))
+                self._cancel([job_id for job_id in seen if seen[job_id].phase in LIVE[:-1]])
+        if state.former_homes:
+            self._run.state.update(lambda state: replace(state, former_homes=[]))
 
     def _after_submitting(self, survey: Survey) -> Survey:
         """Whoever has ended the run meanwhile may not have seen the new jobs."""
@@ -157,8 +185,6 @@ class Reconciler:
             self._run.state.update(lambda state: replace(state, refusal=""))
         if needs.trainer:
             head = next(iter(self._submit(survey, Request("trainer", by_hand=by_hand))), None)
-        if needs.successor:
-            self._submit(survey, Request("trainer", after_end=head))
         if needs.replicas and (head or not needs.trainer):
             crashed = any(
                 plan.trouble_of(state, slot_at(state.job, n)).crashes for n in needs.replicas
@@ -166,6 +192,9 @@ class Reconciler:
             delay = state.job.rollout.restart_delay if crashed else 0
             after = (head,) if head and survey.seen[head].phase != "running" else ()
             self._submit(survey, Request("rollout", needs.replicas, by_hand, after, delay=delay))
+        # Last, and worked out again, since the successor may just have made room for replicas.
+        if plan.needs(self._run.state.read(), survey.seen, self.executor.queues).successor:
+            self._submit(survey, Request("trainer", after_end=head))
 
     def _queue_spares(self, survey: Survey) -> None:
         while not (state := self._run.state.read()).refusal and (more := plan.next_spares(state)):
@@ -174,23 +203,60 @@ class Reconciler:
     def _submit(self, survey: Survey, request: Request) -> dict[str, Slot]:
         """No jobs if the scheduler refuses."""
         try:
-            jobs = self.executor.submit(survey.state, request)
+            return self._queue(survey, request)
         except Refused as error:
-            what = f"{request.role}'s successor" if request.after_end else f"{request.role} job"
-            refusal = (
-                f"Slurm refused the {what}:\n{error}\n"
+            is_ours = isinstance(error, AtLimit) and not isinstance(error, QueueFull)
+            jobs = (
+                self._queue_at_limit(survey, request) if is_ours and not request.after_end else {}
+            )
+            if len(jobs) < len(request.indices):
+                self._note_refusal(request, error)
+            return jobs
+
+    def _queue(self, survey: Survey, request: Request) -> dict[str, Slot]:
+        jobs = self.executor.submit(survey.state, request)
+        self._run.state.update(lambda state: replace(state, jobs=state.jobs | jobs))
+        survey.seen.update({job: Sighting(slot, "queued", "PENDING") for job, slot in jobs.items()})
+        return jobs
+
+    def _queue_at_limit(self, survey: Survey, request: Request) -> dict[str, Slot]:
+        """Work comes before spares, and some of an array before none of it."""
+        state, count = self._run.state.read(), len(request.indices)
+        spares = plan.spare_jobs(state, survey.seen)[:count]
+        if spares and time.monotonic() > self._keep_spares_until:
+            self._drop(survey._replace(state=state), lambda job_id, _: job_id in spares)
+            self._keep_spares_until = time.monotonic() + _KEEPING_SPARES_SECONDS
+        else:
+            count //= 2
+        while count:
+            try:
+                jobs = self._queue(survey, request._replace(indices=request.indices[:count]))
+            except Refused:
+                count //= 2
+            else:
+                self._keep_spares_until = -math.inf
+                return jobs
+        return {}
+
+    def _note_refusal(self, request: Request, error: Refused) -> None:
+        what = f"{request.role}'s successor" if request.after_end else f"{request.role} job"
+        if not isinstance(error, AtLimit):
+            advice = (
                 f"Mend {request.role}.sbatch or cluster.sbatch. `hpc-rl submit --dry-run` shows "
                 "what was asked for."
             )
             if in_a_job():
-                refusal += " If compute nodes can't submit, set cluster.jobs_may_submit: false."
-            elif request.after_end:
-                refusal += " If the site limits queued jobs, lower cluster.spares."
-            self._run.state.update(lambda state: replace(state, refusal=refusal))
-            return {}
-        self._run.state.update(lambda state: replace(state, jobs=state.jobs | jobs))
-        survey.seen.update({job: Sighting(slot, "queued", "PENDING") for job, slot in jobs.items()})
-        return jobs
+                advice += " If compute nodes can't submit, set cluster.jobs_may_submit: false."
+        elif request.after_end:
+            advice = "The run goes on without it, and asks again."
+        else:
+            advice = (
+                "It takes more jobs once others have ended. Fewer replicas need fewer jobs, and so "
+                "do cluster.replicas_per_node and cluster.layout: het."
+            )
+        refusal = f"Slurm refused the {what}:\n{error}\n{advice}"
+        # The first stands, since the work that is missing matters more than its spares.
+        self._run.state.update(lambda state: replace(state, refusal=state.refusal or refusal))
 
     def _drop(self, survey: Survey, chosen: Callable[[str, Slot], bool]) -> None:
         """Off the books first, so that the cancel isn't taken for a person's."""
@@ -203,6 +269,15 @@ class Reconciler:
     def _cancel(self, ids: list[str]) -> None:
         if others := [job_id for job_id in ids if job_id != self._own_job]:
             self.executor.cancel(others)
+
+
+def _is_vacated(home: FormerHome) -> bool:
+    """False for the original of a copy, and whenever that can't be ruled out."""
+    try:
+        there = RunDir(home.path)
+        return not there.holds_run() or there.state.read().label != home.label
+    except (OSError, BadInput, DecodeError):
+        return False
 
 
 def _is_tidying(survey: Survey) -> bool:

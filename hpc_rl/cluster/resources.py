@@ -5,14 +5,16 @@ from typing import NamedTuple
 from hpc_rl.cluster.options import (
     Options,
     given_options,
-    gpu_count,
     gpus_per_node,
+    gpus_per_task,
     in_force,
     in_sites_words,
     mentions_gpus,
+    node_count,
     number,
     task_count,
 )
+from hpc_rl.cluster.trainer_tasks import trainer_tasks
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, Origin, Role, Slot
 from hpc_rl.spec.backend import parse_backend
@@ -69,12 +71,22 @@ def slot_at(job: Job, first_replica: int) -> Slot:
 
 def options_for(job: Job, role: Role) -> Options:
     """The user's sbatch options for a role, and the least that its shape needs besides."""
-    given = given_options(job, role)
     if role == "trainer":
-        shape = _trainer_shape(given)
-    else:
-        shape = (_component_shape if layout_of(job) == "het" else _task_shape)(job, given)
+        given = in_sites_words(in_force(given_options(job, role)), job.cluster)
+        return in_sites_words(in_force(given | trainer_tasks(given, job.cluster)), job.cluster)
+    given = _replica_options(job)
+    shape = (_component_shape if layout_of(job) == "het" else _task_shape)(job, given)
     return in_sites_words(in_force(given | shape), job.cluster)
+
+
+def slurm_cluster(job: Job, origin: Origin) -> str:
+    """Where all of a run's Slurm commands go. Empty for the default cluster."""
+    return next(iter(clusters_named(job)), origin.slurm_cluster)
+
+
+def clusters_named(job: Job) -> list[str]:
+    named = (given_options(job, role).get("clusters") for role in ("trainer", "rollout"))
+    return list(dict.fromkeys(str(name) for name in named if name))
 
 
 def trainer_ranks(job: Job) -> int:
@@ -82,16 +94,14 @@ def trainer_ranks(job: Job) -> int:
 
 
 def ranks_per_node(job: Job) -> int:
-    nodes = 1 if job.cluster.executor == "local" else number(options_for(job, "trainer"), "nodes")
+    nodes = 1 if job.cluster.executor == "local" else node_count(options_for(job, "trainer"))
     return -(-trainer_ranks(job) // nodes)
 
 
 def gpus_asked(job: Job) -> int:
     """On each of the replicas' nodes, by the user's own options."""
     given = given_options(job, "rollout")
-    if per_task := given.get("gpus-per-task"):
-        return gpu_count(per_task)
-    return gpus_per_node(given, replica_nodes(job))
+    return gpus_per_task(given) or gpus_per_node(given, replica_nodes(job))
 
 
 def gpus_needed(job: Job) -> int:
@@ -99,12 +109,13 @@ def gpus_needed(job: Job) -> int:
     return parse_backend(job.rollout.backend).tp * replicas_per_node(job) // replica_nodes(job)
 
 
-def _trainer_shape(given: Options) -> Options:
-    nodes = number(given, "nodes")
-    if given.get("ntasks"):
-        return {}
-    per_node = given.get("ntasks-per-node") or str(max(1, gpus_per_node(given, nodes)))
-    return {"nodes": given.get("nodes") or "1", "ntasks-per-node": per_node}
+def _replica_options(job: Job) -> Options:
+    """A replica is one task however many GPUs it has, so it gets the CPUs of all their tasks."""
+    given = given_options(job, "rollout")
+    if given.get("ntasks-per-gpu") and given.get("cpus-per-task"):
+        cpus = number(given, "ntasks-per-gpu") * number(given, "cpus-per-task")
+        given |= {"cpus-per-gpu": str(cpus), "cpus-per-task": False}
+    return given | {"ntasks-per-gpu": False}
 
 
 def _task_shape(job: Job, given: Options) -> Options:

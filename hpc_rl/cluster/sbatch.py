@@ -1,28 +1,34 @@
-"""Submission through submitit, less the defaults of its that a site might refuse.
+"""Submission of submitit's batch script, less the defaults of its that a site might refuse.
 
 A job runs a plain command, not a pickled function: submitit moves the pickle into place after
 sbatch returns, which a killed submitter never does and an NFS client may not see for a minute.
 """
 
-import io
+import re
 import shlex
 import subprocess
 import tempfile
-from contextlib import redirect_stderr
-from pathlib import Path
 
 from submitit import SlurmExecutor
-from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from hpc_rl.cluster.asking import saying_if_slow
 from hpc_rl.cluster.batch import Batch
-from hpc_rl.cluster.executor import Refused
+from hpc_rl.cluster.executor import AtLimit, QueueFull, Refused, Unconfirmed
 from hpc_rl.cluster.options import Options
-from hpc_rl.cluster.scripts import inherited_names
+from hpc_rl.cluster.scripts import clean_environment
+
+# What sbatch prints, by what it means.
+_QUEUE_FULL = re.compile("sleeping and retrying|Resource temporarily unavailable")
+_USERS_LIMIT = re.compile(r"(Max|Grp)Submit")
+_NO_ANSWER = re.compile(
+    "timed out|Unable to contact slurm controller|Zero Bytes were transmitted|"
+    "Connection (refused|reset)|in standby mode|Unexpected (missing socket|message received)"
+)
 
 
 class _Executor(SlurmExecutor):
-    def __init__(self, folder: str, batch: Batch) -> None:
-        super().__init__(folder)
+    def __init__(self, batch: Batch) -> None:
+        super().__init__(".")
         options, *others = self._components = batch.components
         # submitit would turn the underscores of a plugin's option into hyphens.
         verbatim = {name: value for name, value in options.items() if "_" in name}
@@ -45,22 +51,12 @@ class _Executor(SlurmExecutor):
     def affinity(cls) -> int:
         return 2  # A dry run needs no Slurm.
 
-    def _num_tasks(self) -> int:
-        return 1  # Only for submitit's handle on the job, of which we keep the id.
-
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         lines = super()._make_submission_file_text(command, uid).split("\n")
         if "signal" not in self._components[0]:
             # It may come a minute early, and kills children. Jobs watch their time limit instead.
             lines.remove(next(line for line in lines if line.startswith("#SBATCH --signal")))
         return "\n".join(lines)
-
-    def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        # The environment would win over the script's own lines.
-        names = (name for options in self._components for name in options)
-        overridden = (f"SBATCH_{name.upper().replace('-', '_')}" for name in names)
-        unset = (f"-u{name}" for name in (*inherited_names(), *overridden))
-        return ["env", *unset, *super()._make_submission_command(submission_file_path)]
 
 
 def _directives(options: Options) -> list[str]:
@@ -72,24 +68,62 @@ def _directives(options: Options) -> list[str]:
 
 
 def render(batch: Batch) -> str:
-    return _Executor(".", batch)._make_submission_file_text(batch.command, "")
+    return _Executor(batch)._make_submission_file_text(batch.command, "")
 
 
 def try_only(batch: Batch) -> str:
-    """What Slurm says of when it would start. Nothing is queued."""
-    with tempfile.NamedTemporaryFile("w", suffix=".sh") as script:
-        print(render(batch), file=script, flush=True)
-        *sbatch, file = _Executor(".", batch)._make_submission_command(Path(script.name))
-        done = subprocess.run([*sbatch, "--test-only", file], capture_output=True, text=True)
-    if done.returncode:
-        raise Refused(done.stderr.strip())
-    return done.stderr.strip()
+    """What Slurm says of when it would start. Nothing is queued. Raises as `submit` does."""
+    return _sbatch(batch, "--test-only")
 
 
 def submit(batch: Batch) -> str:
-    # Slurm keeps its own copy of the script. submitit prints a refusal as well as raising it.
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-        try:
-            return _Executor(folder, batch)._submit_command(batch.command).job_id
-        except (FailedJobError, FailedSubmissionError) as error:
-            raise Refused(str(error)) from None
+    """Returns the job's id. Raises Refused or Unconfirmed."""
+    said = _sbatch(batch)
+    if not (
+        found := re.search(r"Submitted batch job (\d+)", said) or re.search(r"job (\d+)", said)
+    ):
+        raise Unconfirmed(f"sbatch printed no job id: {said}")
+    return found[1]
+
+
+def _sbatch(batch: Batch, *flags: str) -> str:
+    # The environment would win over the script's own lines.
+    names = (name for options in batch.components for name in options)
+    overridden = {f"SBATCH_{name.upper().replace('-', '_')}" for name in names}
+    environment = {n: value for n, value in clean_environment().items() if n not in overridden}
+    # Slurm keeps its own copy of the script.
+    with tempfile.NamedTemporaryFile("w", suffix=".sh", errors="surrogateescape") as script:
+        print(render(batch), file=script, flush=True)
+        with saying_if_slow("Waiting for Slurm to answer sbatch."):
+            status, said = _output(["sbatch", *flags, script.name], environment)
+    if not status:
+        return said
+    if _QUEUE_FULL.search(said):
+        raise QueueFull("The cluster's queue is full (MaxJobCount), or Slurm is overloaded.")
+    if _NO_ANSWER.search(said):
+        raise Unconfirmed(said)
+    raise (AtLimit if _USERS_LIMIT.search(said) else Refused)(said)
+
+
+def _output(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
+    """The exit status, and all that was printed."""
+    try:
+        process = subprocess.Popen(
+            command,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            env=environment,
+        )
+    except OSError as error:
+        raise Refused(f"sbatch can't be run: {error.strerror}.") from None
+    said = ""
+    with process:
+        for line in process.stdout or ():
+            said += line
+            if _QUEUE_FULL.search(line):
+                # Left alone, it would try again for two minutes.
+                process.kill()
+                break
+    return process.returncode, said.strip()

@@ -8,14 +8,15 @@ from contextlib import suppress
 from hpc_rl.cluster import scripts
 from hpc_rl.cluster.asking import ask
 from hpc_rl.cluster.batch import batch_for
-from hpc_rl.cluster.executor import Phase, Request, SchedulerSilent, Sighting
+from hpc_rl.cluster.executor import Phase, Refused, Request, SchedulerSilent, Sighting
 from hpc_rl.cluster.inside import slurm_seconds
-from hpc_rl.cluster.resources import options_for, slot_at
+from hpc_rl.cluster.options import hosts_of
+from hpc_rl.cluster.resources import options_for, slot_at, slurm_cluster
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Slot, State
+from hpc_rl.rundir.state import TRAINER, Role, Slot, State
 
-_COLUMNS = "%i|%T|%L|%r"
+_COLUMNS = "%i|%T|%L|%N|%r"
 _PHASES: dict[str, Phase] = {
     "PENDING": "queued",
     "RUNNING": "running",
@@ -43,6 +44,7 @@ class Slurm:
     def submit(self, state: State, request: Request) -> dict[str, Slot]:
         from hpc_rl.cluster.sbatch import submit
 
+        request = request._replace(avoid=self._avoidable(state, request.role))
         job_id = submit(batch_for(self._run, state, request))
         if request.role == "trainer":
             return {job_id: TRAINER}
@@ -52,52 +54,91 @@ class Slurm:
         """squeue knows an ended job for a few minutes. Then sacct may, if the site has it."""
         seen = self._queue(state)
         forgotten = {job_id: slot for job_id, slot in state.jobs.items() if job_id not in seen}
-        accounts = _accounts(forgotten) if forgotten else {}
+        accounts = _accounts(state, forgotten) if forgotten else {}
         for job_id, slot in forgotten.items():
-            name = accounts.get(job_id, "")
+            name, nodes = accounts.get(job_id, ("", ""))
             phase = _PHASES.get(name, "unknown")
             if phase not in ("cancelled", "stopped", "failed"):
                 # Only a cancel takes a job out of the queue before it has opened its log.
                 began = is_listed(scripts.log_file(self._run, slot.role, job_id))
                 name, phase = ("UNKNOWN", "unknown") if began else ("CANCELLED", "cancelled")
-            seen[job_id] = Sighting(slot, phase, name)
+            seen[job_id] = Sighting(slot, phase, name, nodes=nodes)
         return seen
 
     def cancel(self, ids: Collection[str]) -> None:
-        if "mail-type" in options_for(self._run.state.read().job, "trainer"):
-            self._spare_the_mail(ids)
-        ask("scancel", "--quiet", *ids)
+        state = self._run.state.read()
+        if "mail-type" in options_for(state.job, "trainer"):
+            self._spare_the_mail(state, ids)
+        _ask(state, "scancel", "--quiet", *ids)
+
+    def avoid_bad_nodes(self, state: State, ids: Collection[str]) -> None:
+        for role in dict.fromkeys(state.jobs[job_id].role for job_id in ids):
+            request = Request(role, avoid=self._avoidable(state, role))
+            components = batch_for(self._run, state, request).components
+            for number, options in enumerate(components):
+                part = f"+{number}" if len(components) > 1 else ""
+                jobs = ",".join(f"{job}{part}" for job in ids if state.jobs[job].role == role)
+                excluded = f"ExcNodeList={hosts_of(options, 'exclude')}"
+                # It is refused for a job that has just started.
+                with suppress(SchedulerSilent):
+                    _ask(state, "scontrol", "update", f"JobId={jobs}", excluded)
 
     def is_being_cancelled(self, job_id: str) -> bool:
         """A cancel and a preemption send the same signals, but leave different marks."""
-        fields = "State:40,Reason:40,PreemptTime:40,RestartCnt:40"
-        marks = ask("squeue", "--noheader", "--jobs", job_id, "--Format", fields, limit=5)
+        marks = self._fields(job_id, "State:40,Reason:40,PreemptTime:40,RestartCnt:40", limit=5)
         restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
         components = {tuple(line.split()) for line in marks.splitlines()}
         return components == {("COMPLETING", "None", "N/A", restarts)}
 
     def has_restarted(self, job_id: str, launch: str) -> bool:
-        restarts = ask("squeue", "--noheader", "--jobs", job_id, "--Format", "RestartCnt")
+        restarts = self._fields(job_id, "RestartCnt")
         return launch not in (f"{job_id}.{count}" for count in restarts.split())
 
-    def _spare_the_mail(self, ids: Collection[str]) -> None:
+    def _fields(self, job_id: str, fields: str, limit: float = 60) -> str:
+        question = ("squeue", "--noheader", "--jobs", job_id, "--Format", fields)
+        return _ask(self._run.state.read(), *question, limit=limit)
+
+    def _avoidable(self, state: State, role: Role) -> tuple[str, ...]:
+        """The bad nodes that the role's job can do without, the latest first.
+
+        Slurm is the judge: it knows the user's nodelist, the partition and which nodes are down.
+        """
+        from hpc_rl.cluster.sbatch import try_only
+
+        def can_run(avoid: tuple[str, ...]) -> bool:
+            try:
+                try_only(batch_for(self._run, state, Request(role, avoid=avoid)))
+            except Refused:
+                return False
+            return True
+
+        every = tuple(bad.names for bad in reversed(state.bad_nodes))
+        if len(every) > 1 and can_run(every):
+            return every
+        chosen: tuple[str, ...] = ()
+        for names in every:
+            if can_run((*chosen, names)):
+                chosen += (names,)
+        return chosen
+
+    def _spare_the_mail(self, state: State, ids: Collection[str]) -> None:
         """That a successor was never needed is no news."""
         for job_id in filter(str.isdecimal, ids):
             if not is_listed(scripts.log_file(self._run, "trainer", job_id)):
                 with suppress(SchedulerSilent):
-                    ask("scontrol", "update", f"JobId={job_id}", "MailType=NONE")
+                    _ask(state, "scontrol", "update", f"JobId={job_id}", "MailType=NONE")
 
     def _queue(self, state: State) -> dict[str, Sighting]:
         trainer, rollout = (scripts.job_name(state, role) for role in ("trainer", "rollout"))
-        table = ask(
-            "squeue", "--noheader", "--all", "--array", "--states=all",
+        table = _ask(
+            state, "squeue", "--noheader", "--all", "--array", "--states=all",
             f"--name={trainer},{rollout}", f"--user={self._run.owner()}", f"--format={_COLUMNS}",
         )  # fmt: skip
         return _sightings(state, table.splitlines())
 
 
 class WholeQueue:
-    """Every user's live jobs, from one question. Raises SchedulerSilent."""
+    """Every user's live jobs on the default cluster, from one question. Raises SchedulerSilent."""
 
     def __init__(self) -> None:
         self._lines: dict[str, list[str]] = {}
@@ -107,14 +148,21 @@ class WholeQueue:
             self._lines.setdefault(owner_and_name, []).append(columns)
 
     def jobs_of(self, run: RunDir, state: State) -> dict[str, Sighting]:
+        if slurm_cluster(state.job, state.origin):
+            return {}
         keys = (f"{run.owner()} {scripts.job_name(state, r)}" for r in ("trainer", "rollout"))
         return _sightings(state, [line for key in keys for line in self._lines.get(key, [])])
 
 
+def _ask(state: State, *command: str, limit: float = 60) -> str:
+    return ask(*command, cluster=slurm_cluster(state.job, state.origin), limit=limit)
+
+
 def _sightings(state: State, lines: list[str]) -> dict[str, Sighting]:
     seen = {}
+    hosts: dict[str, list[str]] = {}
     for line in lines:
-        job_id, name, left, reason = line.split("|", 3)
+        job_id, name, left, nodes, reason = line.split("|", 4)
         job_id, _, component = job_id.partition("+")
         index = job_id.partition("_")[2]
         if index and not index.isdecimal():
@@ -127,15 +175,19 @@ def _sightings(state: State, lines: list[str]) -> dict[str, Sighting]:
             else _PHASES.get(name, "queued")
         )
         reason = "" if reason == "None" else reason
+        hosts.setdefault(job_id, []).extend(filter(None, [nodes]))
         if component in ("", "0"):
             seen[job_id] = Sighting(slot, phase, name, reason, slurm_seconds(left))
-    return seen
+    return {job_id: each._replace(nodes=",".join(hosts[job_id])) for job_id, each in seen.items()}
 
 
-def _accounts(ids: Collection[str]) -> dict[str, str]:
+def _accounts(state: State, ids: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Each job's state and nodes."""
+    columns = "--format=JobID,State,NodeList"
     try:
-        table = ask("sacct", "-nXP", "--format=JobID,State", f"--jobs={','.join(ids)}")
+        table = _ask(state, "sacct", "-nXP", columns, f"--jobs={','.join(ids)}")
     except SchedulerSilent:
         return {}
     # A state may have more words, as in "CANCELLED by 1000". A heterogeneous job is 12+0, 12+1.
-    return dict(re.findall(r"^([\d_]+)(?:\+0)?\|(\w+)", table, re.MULTILINE))
+    rows = re.findall(r"^([\d_]+)(?:\+0)?\|(\w+).*\|(.*)", table, re.MULTILINE)
+    return {job: (name, nodes.removeprefix("None assigned")) for job, name, nodes in rows}

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from hpc_rl.cluster import resources, scripts
 from hpc_rl.cluster.inside import JOB_VARIABLE, TIME_VARIABLE
-from hpc_rl.cluster.options import mentions_gpus
+from hpc_rl.cluster.options import given_options, in_force, mentions_gpus
+from hpc_rl.cluster.trainer_tasks import binds_gpus
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role, State
 from hpc_rl.spec.job import Job
 
 _SRUN = ("srun", "--unbuffered", "--export=ALL", "--kill-on-bad-exit=1", "--open-mode=append")
+_ON_THOSE_NODES = ' --distribution=arbitrary --nodelist="$rank_nodes"'
 
 
 def step(
@@ -31,12 +33,27 @@ def step(
     name = "node" if role == "rollout" and _is_supervised(job) else role
     command = [*_python(run, state, role), *(program or scripts.program(run, name))]
     folder, file = log_pattern(run, role, f"${{{JOB_VARIABLE}}}", "%t")
-    return f"{shlex.join(srun)} --output={shlex.quote(folder)}/{file} {shlex.join(command)}"
+    placed = _ON_THOSE_NODES if role == "trainer" and _is_spread_by_slurm(job) else ""
+    output = f"--output={shlex.quote(folder)}/{file}"
+    return f"{shlex.join(srun)}{placed} {output} {shlex.join(command)}"
 
 
-def note_time_left(job_id: str) -> str:
+def note_rank_nodes(job: Job) -> list[str]:
+    """Lines for a trainer's script, if Slurm chooses how many of its GPUs each node has.
+
+    gpus-per-task puts a task beside each GPU, but hides the node's others, which NCCL needs. So a
+    first step finds out where the tasks go, and the ranks are sent there with no binding.
+    """
+    lines = [
+        "rank_nodes=$(srun --export=ALL printenv SLURMD_NODENAME | sort | paste -sd,)",
+        "unset SLURM_{GPUS,TRES}_PER_TASK SLURM_{GPU,TRES}_BIND",
+    ]
+    return lines if _is_spread_by_slurm(job) else []
+
+
+def note_time_left(job_id: str, *flags: str) -> str:
     """A line for a script whose processes may not be able to ask."""
-    left = f"$(squeue --noheader --jobs={job_id} --format=%L | head -n 1)"
+    left = f"$({shlex.join(['squeue', *flags])} --noheader --jobs={job_id} --format=%L | tail -n 1)"
     return f'export {TIME_VARIABLE}="$(date +%s) {left}"'
 
 
@@ -44,6 +61,13 @@ def log_pattern(run: RunDir, role: Role, job_id: str, rank: str) -> tuple[str, s
     """The folder and the name."""
     path = scripts.log_file(run, role, job_id, rank)
     return str(path.parent).replace("%", "%%"), path.name
+
+
+def _is_spread_by_slurm(job: Job) -> bool:
+    """Whether the trainer's tasks were tied to GPUs by us, and not by the user."""
+    is_tied = "gpus-per-task" in resources.options_for(job, "trainer")
+    is_ours = not binds_gpus(in_force(given_options(job, "trainer")))
+    return is_tied and is_ours and job.cluster.executor != "allocation"
 
 
 def _is_supervised(job: Job) -> bool:

@@ -4,7 +4,7 @@ import getpass
 import json
 from contextlib import suppress
 
-from hpc_rl.cluster.asking import ask
+from hpc_rl.cluster.asking import ask, shells_cluster
 from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.inside import slurm_seconds
 from hpc_rl.doctor import survey
@@ -23,8 +23,8 @@ _BY_HAND = """\
 
 def draft_profile() -> str:
     try:
-        config = survey.configuration()
-        partitions, nodes = survey.partitions(config), survey.nodes()
+        config = survey.configuration(cluster := shells_cluster())
+        partitions, nodes = survey.partitions(cluster, config), survey.nodes(cluster)
     except SchedulerSilent as error:
         raise BadInput(f"Slurm did not answer: {error}\nDraft a profile on a login node.") from None
     # Of each partition, the kind of node that it has most of, among those with GPUs if it has any.

@@ -23,7 +23,7 @@ from filelock import FileLock
 from msgspec import Struct
 
 from hpc_rl.cluster.batch import batch_for
-from hpc_rl.cluster.executor import Refused, Request
+from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent
 from hpc_rl.cluster.inside import my_place
 from hpc_rl.cluster.options import mentions_gpus
 from hpc_rl.cluster.resources import options_for
@@ -149,7 +149,7 @@ class Probe:
         try:
             try_only(batch_for(self._run, self._state, Request("trainer")))
             yield Finding("ok", "sbatch", "Compute nodes can submit jobs.")
-        except Refused as error:
+        except (Refused, SchedulerSilent) as error:
             text = f"{self._host} can't submit jobs: {error}"
             yield Finding("fault", "sbatch", text, "Set cluster.jobs_may_submit: false.")
 

@@ -27,13 +27,14 @@ class Nodes(NamedTuple):
     gpu_type: str
 
 
-def configuration() -> dict[str, str]:
-    return dict(re.findall(r"^(\w+) += (.*)", ask("scontrol", "show", "config"), re.MULTILINE))
+def configuration(cluster: str) -> dict[str, str]:
+    shown = ask("scontrol", "show", "config", cluster=cluster)
+    return dict(re.findall(r"^(\w+) += (.*)", shown, re.MULTILINE))
 
 
-def partitions(config: dict[str, str]) -> list[Partition]:
+def partitions(cluster: str, config: dict[str, str]) -> list[Partition]:
     """Those that are up."""
-    lines = ask("scontrol", "--oneliner", "show", "partition").splitlines()
+    lines = ask("scontrol", "--oneliner", "show", "partition", cluster=cluster).splitlines()
     rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if "State=UP" in line]
     top = max((int(row["PriorityTier"]) for row in rows), default=0)
 
@@ -55,9 +56,10 @@ def partitions(config: dict[str, str]) -> list[Partition]:
     ]
 
 
-def nodes() -> list[Nodes]:
+def nodes(cluster: str) -> list[Nodes]:
     found = []
-    for line in ask("sinfo", "--noheader", "--exact", "--format=%R|%D|%c|%m|%G").splitlines():
+    table = ask("sinfo", "--noheader", "--exact", "--format=%R|%D|%c|%m|%G", cluster=cluster)
+    for line in table.splitlines():
         partition, number, cpus, memory, gres = line.split("|", 4)
         gpus = re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(\d+)", gres)
         kind = gpus[0][0] if len(gpus) == 1 else ""

@@ -13,7 +13,9 @@ from msgspec.structs import replace
 from hpc_rl.cluster import sbatch, scripts
 from hpc_rl.cluster.batch import Batch, batch_for
 from hpc_rl.cluster.executor import LIVE, Refused, Request, SchedulerSilent
+from hpc_rl.cluster.local import here
 from hpc_rl.cluster.options import Options, given_options, gpus_per_node, in_force, mentions_gpus
+from hpc_rl.cluster.resources import clusters_named, slurm_cluster
 from hpc_rl.cluster.slurm import Slurm
 from hpc_rl.doctor import probe, settings, survey
 from hpc_rl.doctor.findings import Finding
@@ -26,15 +28,15 @@ from hpc_rl.spec.job import Job
 # The options that say how large a job is and when it runs, and not whether it can.
 _LEFT_OUT = (
     *("ntasks", "nodelist", "time-min", "hold", "begin", "dependency", "deadline", "job-name"),
-    *("mail-type", "mail-user", "comment", "gpus"),
+    *("mail-type", "mail-user", "comment", "gpus", "ntasks-per-gpu"),
 )
 _COUNT = {"gpus-per-node": r"(^|[:,])\d+(?=,|$)", "gres": r"(\bgpu:(?:[^:,]+:)?)\d+(?=,|$)"}
 
 
 def examine(job: Job, show: Callable[[str], None]) -> Iterator[Finding]:
     try:
-        config = survey.configuration()
-        partitions = survey.partitions(config)
+        config = survey.configuration(cluster := slurm_cluster(job, here()))
+        partitions = survey.partitions(cluster, config)
     except SchedulerSilent as error:
         mend = "Run this on a login node. Without Slurm, `hpc-rl run` trains on this machine."
         yield Finding("fault", "Slurm", f"It does not answer: {error}", mend)
@@ -49,6 +51,9 @@ def examine(job: Job, show: Callable[[str], None]) -> Iterator[Finding]:
             except OSError as error:
                 text = f"{Path(job.run_dir).parent} can't be written: {error.strerror}."
                 yield Finding("fault", "filesystem", text, "Set run_dir or cluster.runs.")
+                return
+            except SchedulerSilent as error:
+                yield Finding("fault", "Slurm", f"It does not answer: {error}", "Try again later.")
                 return
             except Refused as error:
                 mend = f"Mend {roles[0]}.sbatch or cluster.sbatch. See `hpc-rl init site`."
@@ -78,8 +83,11 @@ class Visit:
         def tried_on(nodes: int) -> tuple[int, State, Batch]:
             trainer = replace(job.trainer, sbatch=job.trainer.sbatch | {"nodes": str(nodes)})
             state = unsubmitted(replace(job, run_dir=str(run.path), trainer=trainer))
+            batch = batch_for(run, state, Request("trainer"), program)
+            # A trainer would have a task for each GPU of a whole node.
+            batch.components[0]["ntasks-per-node"] = "1"
             # Some sites would queue a job that can never start.
-            sbatch.try_only(batch := batch_for(run, state, Request("trainer"), program))
+            sbatch.try_only(batch)
             return nodes, state, batch
 
         try:
@@ -171,4 +179,6 @@ def _small_options(job: Job, role: Role) -> Options:
     ):
         for name in options.keys() & {"gpus-per-node", "gres"}:
             options[name] = re.sub(_COUNT[name], r"\g<1>1", str(options[name]))
+    if clusters := clusters_named(job):
+        options["clusters"] = clusters[0]
     return options | {"nodes": False, "ntasks-per-node": "1", "time": "10"}

@@ -8,7 +8,8 @@ from typing import Literal
 from msgspec import Struct
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import LIVE, SchedulerSilent
+from hpc_rl.cluster.executor import LIVE, Elsewhere, SchedulerSilent
+from hpc_rl.cluster.local import SLACK_SECONDS, is_elsewhere
 from hpc_rl.cluster.reconcile import Reconciler, Survey
 from hpc_rl.fs.lines import Line, last_lines
 from hpc_rl.monitor.advice import advice
@@ -16,13 +17,13 @@ from hpc_rl.monitor.waits import holdup, why_queued
 from hpc_rl.monitor.wording import duration
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process, ReplicaView
-from hpc_rl.rundir.state import TRAINER, Role, State
+from hpc_rl.rundir.state import TRAINER, BadNode, Role, State
 from hpc_rl.rundir.usage import Usage
 
 RunState = Literal["pending", "running", "interrupted", "completed", "failed", "cancelled"]
 
-# For a filesystem's cache, and for another host's clock against ours.
-_SLACK_SECONDS = 120
+# Slurm's states of a job whose processes are frozen.
+_SUSPENDED = ("SUSPENDED", "STOPPED")
 
 
 class JobView(Struct, frozen=True):
@@ -57,12 +58,16 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
     stored, warnings = run.state.read(), []
     try:
         survey = survey or Reconciler(run).look()
+    except Elsewhere:
+        survey = Survey(stored, {})
     except SchedulerSilent as error:
         survey = Survey(stored, {})
         if not stored.ending:
             warnings.append(f"Slurm did not answer, so this may be out of date: {error}")
     presence = _live_presence(run, survey)
     state, reason = _standing(survey, presence)
+    if is_elsewhere(stored) and state in ("pending", "running"):
+        reason += f" It runs on {stored.origin.host}."
     lines, usage = last_lines(run.metrics), run.usage.resolve() or Usage()
     line, pace = lines[-1] if lines else {}, step_seconds(lines)
     if state == "completed" and usage.step > line.get("step", 0):
@@ -74,11 +79,13 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
         if not is_fresh(usage, stored):
             warnings.append(
                 f"The controller has shown no life for {duration(time.time() - usage.time)}, so "
-                "this is out of date. Its job is starting again, or hangs and will be replaced."
+                "this is out of date. Its filesystem has stalled, its job is starting again, or it "
+                "hangs and will be replaced."
             )
     if not survey.state.ending:
         warnings += presence.warnings if presence else []
         warnings += [trouble.reason for trouble in survey.state.troubles]
+        warnings += [_avoiding(bad) for bad in survey.state.bad_nodes if bad.until > time.time()]
         warnings += filter(None, [survey.state.refusal, _misses(survey.state)])
     step = line.get("step", 0)
     return Status(
@@ -108,7 +115,12 @@ def step_seconds(lines: list[Line]) -> float:
 
 
 def is_fresh(usage: Usage, state: State) -> bool:
-    return time.time() - usage.time < state.job.cluster.silence_limit + _SLACK_SECONDS
+    return time.time() - usage.time < state.job.cluster.silence_limit + SLACK_SECONDS
+
+
+def _avoiding(bad: BadNode) -> str:
+    until = time.strftime("%H:%M", time.localtime(bad.until))
+    return f"New jobs avoid {bad.names} until {until}, if they can run elsewhere. {bad.reason}"
 
 
 def _misses(state: State) -> str:
@@ -142,7 +154,11 @@ def _standing(survey: Survey, presence: Presence | None) -> tuple[RunState, str]
     if not (head := plan.head_trainer(state)):
         return "interrupted", "It has no trainer job. `hpc-rl resume` goes on with it."
     if not (sighting := survey.seen.get(head)):
+        if is_elsewhere(state):
+            return "running", "The trainer is starting."
         return "pending", "The trainer's job has been submitted."
+    if sighting.state in _SUSPENDED:
+        return "pending", f"The trainer's job {head} is suspended, and goes on when Slurm lets it."
     match sighting.phase:
         case "running":
             return "running", "The trainer is starting."
@@ -161,6 +177,8 @@ def _replicas_note(survey: Survey, presence: Presence) -> str:
     if presence.replicas:
         return " The replicas are starting their engines."
     queued = [s for s in survey.seen.values() if s.slot != TRAINER and s.phase in LIVE[:2]]
+    if suspended := sum(sighting.state in _SUSPENDED for sighting in queued):
+        return f" No replica is running: {suspended} suspended by Slurm."
     if queued:
         return f" No replica is running: {len(queued)} queued{why_queued(queued[0].reason)}."
     return " No replica has connected yet."

@@ -52,8 +52,8 @@ class Brood:
     """Of the replicas that have a berth here, it runs those that the run wants at the moment."""
 
     def __init__(self, run: RunDir, place: Place, berths: Mapping[int, Berth]) -> None:
-        # Of a replica that has waited for a trainer in vain.
-        self.idle: Farewell | None = None
+        # Set when the whole job is to end: a replica has waited in vain, or can't start here.
+        self.farewell: Farewell | None = None
         self._run = run
         self._place = place
         self._berths = berths
@@ -148,10 +148,14 @@ class Brood:
         if farewell.cause == "dismissed":
             self._dismissed.add(index)
         elif farewell.cause == "idle":
-            self.idle = farewell
+            self.farewell = farewell
         elif farewell.cause in ("crash", "gave up") and index in self._wanted:
             how = f"Its process in job {self._place.job_id} ended with {fork.process.returncode}"
-            slot = Slot("rollout", index)
+            slot, state = Slot("rollout", index), self._run.state.read()
+            trouble = plan.trouble_of(plan.after_fault(state, slot, how, farewell), slot)
+            if trouble.final and plan.may_move(state, self._place.job_id):
+                self.farewell = Farewell("gave up", trouble.reason)
+                return
             self._run.state.update(
                 lambda state: (
                     state if state.ending else plan.after_fault(state, slot, how, farewell)

@@ -39,6 +39,7 @@ class Keeper:
         # The slots that have made progress, and those of them that the run's state doesn't know of.
         self._productive: set[Slot] = set()
         self._unforgiven: asyncio.Queue[Slot] = asyncio.Queue()
+        self._avoided: set[str] = set()
         if (left := time_left()) is not None:
             desk.deadline = self._began + left
         desk.on_progress = lambda: self._progress(TRAINER)
@@ -113,6 +114,10 @@ class Keeper:
         self._controller.dispatcher.release_absent(expected=set[int]().union(*replicas.values()))
         wanted = plan.wanted_replicas(survey.state)
         self._controller.dispatcher.evaluators = set(range(self._job.eval.replicas)) & wanted
+        for bad in survey.state.bad_nodes:
+            if bad.names not in self._avoided:
+                self._controller.event("node_avoided", nodes=bad.names, reason=bad.reason)
+        self._avoided = {bad.names for bad in survey.state.bad_nodes}
         self._controller.stir()
         if survey.state.ending:
             self._desk.ask_to_stop("the run has ended")

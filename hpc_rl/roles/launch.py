@@ -6,28 +6,31 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import SchedulerSilent
+from hpc_rl.cluster.asking import saying_if_slow
+from hpc_rl.cluster.executor import Elsewhere, SchedulerSilent, Unconfirmed
 from hpc_rl.cluster.fit import check_fit
-from hpc_rl.cluster.local import here
+from hpc_rl.cluster.local import here, is_elsewhere
 from hpc_rl.cluster.options import first_waits
-from hpc_rl.cluster.reconcile import Busy, Reconciler
-from hpc_rl.cluster.resources import layout_of
+from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
+from hpc_rl.cluster.resources import layout_of, slurm_cluster
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_whole
 from hpc_rl.roles.intake import Show, check_resources, take_in, total_steps
 from hpc_rl.roles.revision import outdated_roles, revise
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Ending, State
+from hpc_rl.rundir.state import TRAINER, Ending, Origin, State
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.changes import dump_job, override
 from hpc_rl.spec.checks import safe_name
 from hpc_rl.spec.cluster import ExecutorName
 from hpc_rl.spec.job import Job
+
+_WINDING_DOWN = "Waiting for the run's earlier jobs to leave the queue."
 
 
 def to_stderr(text: str) -> None:
@@ -48,7 +51,7 @@ def start(
         resume(run, job, accept_changes=accept_changes, attached=attached, waits=True, show=show)
     else:
         _create(run, job, attached, show)
-        _submit_new(run)
+        _submit_new(run, show)
     return run
 
 
@@ -61,11 +64,11 @@ def start_each(jobs: Sequence[Job], *, accept_changes: bool, show: Show) -> Iter
                 _create(run, job, False, show)
                 unqueued[job.run_dir] = run
             else:
-                check_startable(job, attached=False)
+                check_startable(job, _origin_now(run.state.read()), attached=False)
                 outdated_roles(run, run.state.read().job, job)
         for job in jobs:
             if new := unqueued.pop(job.run_dir, None):
-                _submit_new(new)
+                _submit_new(new, show)
             yield new or start(job, accept_changes=accept_changes, show=show)
     finally:
         for run in unqueued.values():
@@ -115,16 +118,19 @@ def resume(
     """
     if not run.state.read().steps:
         raise BadInput(f"{run.path} was a RolloutController's, and has no training to resume.")
-    origin = here()
-    check_startable(job, attached)
+    origin = _origin_now(run.state.read())
+    check_startable(job, origin, attached)
     revised, outdated = revise(run, job, accept_changes, show)
     with _asking_the_scheduler():
         reconciler = Reconciler(run)
-        before = reconciler.settle().state
+        before = _settle_from_here(run, reconciler).state
+        if slurm_cluster(job, origin) != slurm_cluster(before.job, before.origin):
+            outdated |= {"trainer", "rollout"}
         if before.ending and before.ending.state == "completed" and not _extends(before, revised):
             return
         if before.ending:
-            reconciler.wind_down()
+            with saying_if_slow(_WINDING_DOWN):
+                reconciler.wind_down()
         elif attached and TRAINER in before.jobs.values():
             raise BadInput(f"{run.path} has a trainer already. `hpc-rl cancel` it first.")
         elif has_attached_trainer(run):
@@ -136,11 +142,14 @@ def resume(
             run.state.update(
                 lambda state: replace(
                     revised,
-                    origin=replace(origin, workdir=state.origin.workdir),
+                    origin=origin,
                     term=state.term + bool(state.ending or "trainer" in outdated),
                     ending=None,
                     attached=attached,
                     jobs=state.jobs,
+                    productive=state.productive,
+                    bad_nodes=state.bad_nodes,
+                    former_homes=[],
                     troubles=[],
                     missed=0,
                 )
@@ -148,11 +157,16 @@ def resume(
     run.make_folders()
     _write_job_file(run)
     has_waited = listing(run.journal) and first_waits(job) == first_waits(before.job)
-    _submit_jobs(run, waits or not has_waited)
+    _submit_jobs(run, waits or not has_waited, show)
 
 
 def resume_if_interrupted(run: RunDir) -> None:
-    """For cron: heals a run, but never overrules a cancel or a failure."""
+    """For cron: heals a run, but never overrules a cancel or a failure.
+
+    A run that another host started without Slurm is that host's to heal.
+    """
+    if is_elsewhere(run.state.read()):
+        return
 
     def go_on(state: State) -> State:
         stopped = state.steps and state.ending and state.ending.state == "interrupted"
@@ -198,7 +212,8 @@ def scale(run: RunDir, replicas: int) -> None:
 def stop(run: RunDir, ending: Ending, term: int | None = None) -> State:
     """Returns once the jobs have been told. The trainer checkpoints if it is given the time."""
     state = run.end(ending, term)
-    with _asking_the_scheduler():
+    # Processes on another host leave by themselves when they see the ending.
+    with _asking_the_scheduler(), suppress(Elsewhere):
         Reconciler(run).settle()
     return state
 
@@ -208,8 +223,37 @@ def has_attached_trainer(run: RunDir) -> bool:
     return bool(state.attached and not state.ending and presence and presence.trainer.may_live())
 
 
+def _origin_now(state: State) -> Origin:
+    """A run keeps its working directory and, once it has been on Slurm, its cluster."""
+    origin, was = here(), state.origin
+    cluster = (was if state.job.cluster.executor == "slurm" else origin).slurm_cluster
+    return replace(origin, workdir=was.workdir, slurm_cluster=cluster)
+
+
+def _settle_from_here(run: RunDir, reconciler: Reconciler) -> Survey:
+    """Take a run over from another host, unless it shows a sign of life there."""
+
+    def signs() -> object:
+        return run.state.serial(), run.names.resolve()
+
+    try:
+        return reconciler.settle()
+    except Elsewhere:
+        state, before = run.state.read(), signs()
+        if state.job.cluster.executor == "allocation":
+            raise
+        host, deadline = state.origin.host, time.monotonic() + state.job.cluster.silence_limit
+        with saying_if_slow(f"Waiting to see whether the run is still alive on {host}."):
+            while time.monotonic() < deadline:
+                if signs() != before:
+                    raise
+                time.sleep(0.5)
+    run.end(Ending("interrupted", f"Its processes on {host} have gone."), state.term)
+    return reconciler.settle()
+
+
 def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
-    check_startable(job, attached)
+    check_startable(job, here(), attached)
     if strangers := run.strangers():
         raise BadInput(
             f"{run.path} is not a run directory, but holds {', '.join(strangers)}, which a run "
@@ -240,7 +284,7 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
     _write_job_file(run)
 
 
-def check_startable(job: Job, attached: bool) -> None:
+def check_startable(job: Job, origin: Origin, attached: bool) -> None:
     if attached and layout_of(job) == "het":
         raise BadInput("A Trainer of your own is no Slurm job, so set cluster.layout to array.")
     if job.cluster.executor == "slurm" and not shutil.which("sbatch"):
@@ -248,29 +292,35 @@ def check_startable(job: Job, attached: bool) -> None:
             "cluster.executor is slurm, but there is no sbatch here. "
             "Use a login node, or add cluster.executor=local."
         )
-    check_resources(job, here())
+    check_resources(job, origin)
 
 
-def _submit_new(run: RunDir) -> None:
+def _submit_new(run: RunDir, show: Show) -> None:
     try:
-        _submit_jobs(run, waits=True)
-    except BadInput:
-        # Jobs that Slurm could not be told to cancel need the folder, to learn that they are over.
-        if not run.state.read().jobs:
+        _submit_jobs(run, True, show)
+    except BadInput as error:
+        # Jobs that Slurm may hold need the folder, to be taken up or to learn that they are over.
+        if not (run.state.read().jobs or isinstance(error.__cause__, Unconfirmed)):
             run.erase()
         raise
 
 
-def _submit_jobs(run: RunDir, waits: bool) -> None:
-    """Of a run that has no jobs, all of them or none. A refusal never stops one that has."""
+def _submit_jobs(run: RunDir, waits: bool, show: Show) -> None:
+    """Of a run that has no jobs, all its work or none. A refusal never stops one that has."""
     had_jobs, reconciler = bool(run.state.read().jobs), Reconciler(run)
     with _asking_the_scheduler():
-        if refusal := reconciler.reconcile(by_hand=waits).state.refusal:
-            if not had_jobs:
-                run.end(Ending("failed", refusal))
-                reconciler.settle()
+        state, seen = reconciler.reconcile(by_hand=waits)
+        if not state.refusal:
+            return
+        if not (state.ending or any(plan.needs(state, seen, queues=False))):
+            show(state.refusal)
+            return
+        if not had_jobs:
+            run.end(Ending("failed", state.refusal))
+            reconciler.settle()
+            with saying_if_slow(_WINDING_DOWN):
                 reconciler.wind_down()
-            raise BadInput(refusal)
+        raise BadInput(state.refusal)
 
 
 def _extends(before: State, revised: State) -> bool:
@@ -286,12 +336,21 @@ def new_label(job: Job) -> str:
 
 def _write_job_file(run: RunDir) -> None:
     header = "# The run's settings, for reading. Change them with `hpc-rl resume RUN key=value`.\n"
-    write_whole(run.job_file, (header + dump_job(run.state.read().job)).encode())
+    write_whole(run.job_file, (header + dump_job(run.state.read().job)).encode(), mode=0o600)
 
 
 @contextmanager
 def _asking_the_scheduler() -> Iterator[None]:
     try:
         yield
-    except (SchedulerSilent, Busy) as error:
-        raise BadInput(f"The run's jobs can't be seen to now. Try again: {error}") from error
+    except Elsewhere as error:
+        raise BadInput(f"{error} Change it from there, or `hpc-rl cancel` it first.") from error
+    except Unconfirmed as error:
+        raise BadInput(
+            f"Slurm did not answer:\n{error}\nIt may have queued the job all the same. Use the "
+            "same command again: it takes up what is there, and queues nothing twice."
+        ) from error
+    except SchedulerSilent as error:
+        raise BadInput(f"Slurm did not answer. Try again later.\n{error}") from error
+    except Busy as error:
+        raise BadInput(f"The run's jobs can't be changed now. Try again: {error}") from error

@@ -9,7 +9,13 @@ from hpc_rl.host.memory import collect_rarely, keep_freed_memory
 from hpc_rl.roles.settings import take_on
 from hpc_rl.rundir.layout import RunDir
 
-_MODULES = {"trainer": "rank", "rollout": "replica", "node": "node", "controller": "controller"}
+_MODULES = {
+    "trainer": "rank",
+    "rollout": "replica",
+    "node": "node",
+    "controller": "controller",
+    "setup-failed": "setup_failure",
+}
 
 
 def main() -> None:

@@ -67,11 +67,11 @@ def _hold(run: RunDir, place: Place, berths: dict[int, Berth]) -> None:
     if is_ours:
         run.forget_farewell(place.job_id)
     with closing(Brood(run, place, berths)) as brood:
-        while not (noticed.is_set() or brood.idle) and (brood.has_work or not is_ours):
+        while not (noticed.is_set() or brood.farewell) and (brood.has_work or not is_ours):
             brood.tend()
             time.sleep(POLL_SECONDS)
         if is_ours and not run.state.read().ending:
-            run.say_farewell(place.job_id, brood.idle or Farewell("notice"))
+            run.say_farewell(place.job_id, brood.farewell or Farewell("notice"))
 
 
 async def _follow(run: RunDir, place: Place, index: int, node: int) -> None:

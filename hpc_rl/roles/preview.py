@@ -1,7 +1,7 @@
 """What starting a job would submit, with nothing queued or written."""
 
 from hpc_rl.cluster.batch import batch_for
-from hpc_rl.cluster.executor import Refused, Request, executor_for
+from hpc_rl.cluster.executor import AtLimit, Refused, Request, SchedulerSilent, executor_for
 from hpc_rl.cluster.local import here
 from hpc_rl.cluster.resources import rollout_slots
 from hpc_rl.errors import BadInput
@@ -29,12 +29,16 @@ def try_submitting(job: Job) -> list[str]:
         raise BadInput(
             "--test-only asks Slurm's queue. Add cluster.executor=slurm, or use --dry-run."
         )
-    check_startable(state.job, attached=False)
+    check_startable(state.job, state.origin, attached=False)
     for request in _first_requests(state):
         try:
             answers.append(
                 f"{request.role}: {try_only(batch_for(RunDir(job.run_dir), state, request))}"
             )
+        except SchedulerSilent as error:
+            raise BadInput(f"Slurm did not answer: {error}") from None
+        except AtLimit as error:
+            raise BadInput(f"Slurm would take no more jobs now:\n{error}") from None
         except Refused as error:
             raise BadInput(
                 f"Slurm would refuse the {request.role} job:\n{error}\n"

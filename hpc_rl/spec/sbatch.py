@@ -30,7 +30,7 @@ _FLAGS_WITH_OPTIONAL_VALUE = {
 }  # fmt: skip
 
 _WITH_VALUE = {
-    "account", "acctg-freq", "batch", "bb", "bbf", "begin", "cluster-constraint",
+    "account", "acctg-freq", "batch", "bb", "bbf", "begin", "cluster-constraint", "clusters",
     "comment", "constraint", "container", "container-id", "core-spec",
     "cores-per-socket", "cpu-freq", "cpus-per-gpu", "cpus-per-task", "deadline", "delay-boot",
     "dependency", "distribution", "exclude", "export", "export-file", "extra", "extra-node-info",
@@ -60,13 +60,12 @@ _OURS = {
     "test-only": "Use hpc-rl submit --test-only.",
     "quiet": "Remove it: sbatch would not say the job's id.",
     "chdir": "Remove it: paths in a job file are relative to that file.",
-    **dict.fromkeys(("cluster", "clusters"), "Submit from a login node of that cluster."),
     **dict.fromkeys(("help", "usage", "version"), "It would submit nothing, so remove it."),
 }
 
 OPTIONS = sorted({*_FLAGS, *_FLAGS_WITH_OPTIONAL_VALUE, *_WITH_VALUE})
 _KNOWN = sorted({*OPTIONS, *_OURS})
-_OTHER_SPELLINGS = {"tasks-per-node": "ntasks-per-node"}
+_OTHER_SPELLINGS = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters"}
 _OTHER_SCHEDULERS = {"cpus": "cpus-per-task", "memory": "mem", "queue": "partition"}
 
 GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
@@ -85,9 +84,20 @@ def displaced(beneath: Mapping[str, object], above: Mapping[str, object]) -> lis
     return [name for name in beneath if name in above or _kind(name, beneath[name]) in kinds]
 
 
+def gres_entries(gres: object, *names: str) -> list[str]:
+    """Those for these resources, such as gpu:a100:2 for gpu. gpumem:20g is another resource."""
+    entries = (re.sub(r"^gres[:/]", "", entry) for entry in str(gres).split(","))
+    return [entry for entry in entries if re.split("[:=]", entry)[0] in names]
+
+
+def names_gpus(gres: object) -> bool:
+    """Whole ones or shares of one."""
+    return bool(gres_entries(gres, "gpu", "shard", "mps"))
+
+
 def _kind(name: str, value: object) -> set[str]:
     # gres may also ask for what isn't a GPU, such as a node's disk.
-    name = "gpus" if name == "gres" and "gpu" in str(value) else name
+    name = "gpus" if name == "gres" and names_gpus(value) else name
     return next((kind for kind in _ALTERNATIVES if name in kind), {name})
 
 

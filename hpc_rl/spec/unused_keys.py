@@ -9,6 +9,7 @@ from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.deepspeed_keys import unused_deepspeed_keys
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.layers import Layer
+from hpc_rl.spec.sbatch import names_gpus
 from hpc_rl.spec.trainer import LOSSES, Trainer
 
 # A dotted key, and the rest of the sentence that begins with it, which ends with the fix.
@@ -184,4 +185,4 @@ def _asks_for_gpus_by_count(job: Job) -> bool:
     if any(each.keys() & {"gpus-per-node", "gpus", "gpus-per-task"} for each in sections):
         return True
     gres = (job.cluster.sbatch | job.rollout.sbatch).get("gres")
-    return job.family == "lm" and job.cluster.layout != "colocated" and "gpu" not in str(gres)
+    return job.family == "lm" and job.cluster.layout != "colocated" and not names_gpus(gres)

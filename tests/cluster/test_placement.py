@@ -85,6 +85,15 @@ def test_the_replicas_ask_for_what_their_shape_needs_in_the_sites_words(backend,
             "cluster.replicas_per_node=4 rollout.sbatch.gres=gpu:8",
             "needs 16 GPUs a node",
         ),
+        (
+            "sglang:d4t2",
+            "rollout.sbatch.gres=gpu:8",
+            "would use 2 of them.*replicas_per_node: fill",
+        ),
+        ("torch", "trainer.sbatch.ntasks=8 trainer.sbatch.gres=gpu:4", "nodes and gpus-per-node"),
+        ("torch", "trainer.sbatch.tres-per-task=gres/gpu=2", "1 task.*2 GPU"),
+        ("torch", "trainer.sbatch.clusters=a rollout.sbatch.clusters=b", "must all be on one"),
+        ("torch", "cluster.sbatch.M=all", "must all be on one"),
         ("torch", "cluster.layout=het trainer.sbatch.mem=9G", "set rollout.sbatch.mem"),
         ("torch", r"run_dir=/a\b", "a backslash"),
         ("torch", "run_dir=/a,b cluster.container.image=/i.sif", "no container can mount"),
@@ -135,7 +144,7 @@ def test_a_job_of_several_replicas_is_wanted_until_the_last_of_them_is_given_up(
     state = state_of(job("torch:d3", "cluster.replicas_per_node=2"))
     for index, missing in ((0, (0, 2)), (1, (2,)), (2, ())):
         state = plan.after_fault(state, Slot("rollout", index), "", Farewell("gave up", "no CUDA"))
-        state = plan.review(state, {}, {})
+        state = plan.review(state, {}, {}, now=0)
         assert plan.needs(state, {}, queues=True).replicas == missing
     assert state.ending.state == "failed" and "no CUDA" in state.ending.reason
 
@@ -153,4 +162,4 @@ def test_spares_are_queued_an_array_at_a_time_behind_the_jobs_that_cannot_submit
     ]:
         assert plan.next_spares(replace(state, jobs=jobs)) == request
         jobs |= more
-    assert plan.review(replace(state, jobs=jobs), {}, {}).jobs == jobs
+    assert plan.review(replace(state, jobs=jobs), {}, {}, now=0).jobs == jobs

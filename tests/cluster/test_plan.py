@@ -9,6 +9,7 @@ from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import Sighting
 from hpc_rl.cluster.plan import Needs
 from hpc_rl.rundir.state import TRAINER, Ending, Farewell, Slot
+from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.rollout import Rollout
 from hpc_rl.spec.trainer import Trainer
 from tests.rundir.making import make_state
@@ -22,20 +23,22 @@ class Queue:
 
     def __init__(self):
         rollout = Rollout(backend="torch:d2", restarts=1)
-        self.state = make_state(rollout=rollout, trainer=Trainer(max_crashes=3))
+        trainer, cluster = Trainer(max_crashes=3), Cluster(executor="slurm")
+        self.state = make_state(rollout=rollout, trainer=trainer, cluster=cluster)
         self.seen, self.farewells, self._ids = {}, {}, itertools.count(8)
+        self.now = 0
 
     def add(self, slot, phase="running"):
         self.seen[job_id := str(next(self._ids))] = Sighting(slot, phase, phase.upper())
         return job_id
 
-    def becomes(self, slot, phase, farewell=None):
+    def becomes(self, slot, phase, farewell=None, nodes=""):
         job_id = next(job_id for job_id, each in self.state.jobs.items() if each == slot)
-        self.seen[job_id] = Sighting(slot, phase, phase.upper())
+        self.seen[job_id] = Sighting(slot, phase, phase.upper(), nodes=nodes)
         self.farewells |= {job_id: farewell} if farewell else {}
 
     def reconcile(self, queues=False):
-        self.state = plan.review(self.state, self.seen, self.farewells)
+        self.state = plan.review(self.state, self.seen, self.farewells, self.now)
         needs = plan.needs(self.state, self.seen, queues)
         slots = [TRAINER] * (needs.trainer + needs.successor)
         slots += [Slot("rollout", index) for index in needs.replicas]
@@ -145,6 +148,37 @@ def test_a_replica_that_keeps_crashing_is_given_up_and_the_other_goes_on(queue):
         queue.becomes(SECOND, "failed")
         assert queue.reconcile() == needs
     assert set(queue.state.jobs.values()) == {TRAINER, FIRST}
+
+
+def bad_nodes(queue):
+    return [bad.names for bad in queue.state.bad_nodes]
+
+
+def test_only_a_node_where_a_job_did_no_work_is_avoided_and_only_for_a_while(queue):
+    queue.state = plan.forgiven(queue.state, FIRST)
+    queue.becomes(FIRST, "failed", nodes="n1")
+    queue.becomes(SECOND, "stopped", nodes="n2")
+    queue.becomes(TRAINER, "failed", Farewell("crash", node="n4"), nodes="n[3-4]")
+    queue.reconcile()
+    assert bad_nodes(queue) == ["n4"]
+    queue.now = 3601
+    queue.reconcile()
+    assert bad_nodes(queue) == []
+
+
+def test_a_job_that_was_queued_before_its_node_was_known_to_be_bad_costs_no_crash(queue):
+    queue.reconcile(queues=True)
+    for crashes in (1, 1, 2, 3):
+        queue.becomes(TRAINER, "failed", nodes="n1")
+        queue.reconcile()
+        assert plan.trouble_of(queue.state, TRAINER).crashes == crashes
+    assert queue.state.ending.state == "failed"
+
+
+def test_a_replica_that_gives_up_at_its_start_is_tried_on_one_more_node(queue):
+    for node, needs in (("n1", Needs(replicas=(0,))), ("n2", Needs())):
+        queue.becomes(FIRST, "failed", Farewell("gave up", "no CUDA", node=node))
+        assert queue.reconcile() == needs
 
 
 def test_a_hung_job_is_replaced_although_it_runs(queue):

@@ -1,6 +1,7 @@
 """Moments that real Slurm can't be made to hit, with a queue that is a folder of scripts."""
 
 import os
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from tests.rundir.making import make_run, write_step
 
 COMMANDS = {
     "sbatch": 'cp "$1" $$; echo Submitted batch job $$',
-    "squeue": "ls | sed 's/$/|RUNNING|1:00|None/'",
+    "squeue": "ls | sed 's/$/|RUNNING|1:00|n1|None/'",
     "scancel": 'shift; rm -f "$@"',
 }
 COMPLETED = Ending("completed", "")
@@ -66,7 +67,7 @@ def test_a_follower_lets_a_trainer_that_has_completed_exit(queue, run, monkeypat
     Reconciler(run).reconcile()
     run.end(Ending(ending, ""))
     slept = []
-    clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
+    clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept), time=time.time)
     monkeypatch.setattr(reconcile, "time", clock)
     Reconciler(run).wind_down(limit=10)
     assert len(queue()) == left

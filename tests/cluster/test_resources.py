@@ -50,7 +50,13 @@ def test_a_replica_that_could_not_run_in_its_allocation_is_refused(options):
         ({"nodes": "2", "gpus-per-node": "8"}, 16),
         ({"nodes": "2-4", "gpus-per-node": "a100:2,v100:1"}, 6),
         ({"nodes": "2", "gpus": "8"}, 8),
-        ({"nodes": "2", "gpus-per-node": "8", "ntasks-per-node": "1"}, 2),
+        ({"nodes": "2", "gpus-per-node": "8", "ntasks-per-node": "1"}, 16),
+        ({"gpus": "8", "ntasks-per-node": "4"}, 8),
+        ({"gpus": "8", "gpus-per-node": "4"}, 8),
+        ({"ntasks": "6", "ntasks-per-gpu": "2"}, 3),
+        ({"nodes": "2", "gpus-per-task": "a100:2"}, 4),
+        ({"sockets-per-node": "2", "gpus-per-socket": "2"}, 4),
+        ({"nodelist": "a1,b[01-03,7]", "gres": "gpu:2"}, 10),
         ({"nodes": "2", "ntasks": "3"}, 3),
         ({"gres": "gpu"}, 1),
         ({"gres": "gpu:4"}, 4),
@@ -59,7 +65,7 @@ def test_a_replica_that_could_not_run_in_its_allocation_is_refused(options):
         ({"gres": "gpumem:40"}, 1),
     ],
 )
-def test_the_trainer_has_a_rank_for_each_gpu_unless_told_otherwise(options, ranks):
+def test_the_trainer_has_a_rank_for_each_gpu_or_else_for_each_task(options, ranks):
     assert trainer_ranks(job(trainer=options)) == ranks
 
 

@@ -6,8 +6,11 @@ import sys
 import sysconfig
 import tempfile
 import time
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+
+import psutil
 
 from hpc_rl.rundir.layout import RunDir
 from tests.conftest import CHECKOUT
@@ -18,6 +21,12 @@ HOSTS = ("login", "n1", "n2", "n3", "n4")
 
 
 class SlurmTrial(Trial):
+    @property
+    def step(self):
+        """Without parsing, since the chaos run asks often and has thousands."""
+        metrics = RunDir(self.run).metrics
+        return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
     def until(self, condition, limit=150):
         """A run that has failed is not waited for to the limit."""
 
@@ -91,6 +100,22 @@ class Cluster:
         """Preempt whatever runs there, with a job that holds the node until it is cancelled."""
         options = ["--partition=high", f"--nodelist={node}", "--exclusive", "--output=/dev/null"]
         return self.run("sbatch", "--parsable", *options, "--wrap=sleep 1000")
+
+    def daemon(self, host, name):
+        """Such as a host's bindfs, or the login host's slurmctld."""
+        init = psutil.Process(int((self.folder / f"{host}.init").read_text()))
+        return next(each for each in init.children() if each.name() == name)
+
+    @contextmanager
+    def frozen(self, name, *hosts):
+        daemons = [self.daemon(host, name) for host in hosts]
+        try:
+            for daemon in daemons:
+                daemon.suspend()
+            yield
+        finally:
+            for daemon in daemons:
+                daemon.resume()
 
     def until_completed(self, trial, steps):
         """By looking only: `hpc-rl wait` would itself mend a run that had lost a job."""

@@ -133,7 +133,7 @@ def test_a_refusal_in_mid_run_is_shown_and_stops_nothing(cluster):
     assert "successor" in warning and "QOSMaxSubmitJobPerUserLimit" in warning
 
     trial.environment["PATH"] = f"{trial.workdir}:{trial.environment['PATH']}"
-    trial.cli("resume", "run", status=2)
+    assert "successor" in trial.cli("resume", "run").stderr
     trial.cli("scale", "run", 2, status=2)
     cluster.until_completed(trial, 99)
     assert len(trial.events("started")) == len(trial.events("replica_joined")) == 1

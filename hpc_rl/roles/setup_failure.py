@@ -1,0 +1,28 @@
+"""What a batch script runs when its set-up lines have ended it: the job's replacement is queued."""
+
+import logging
+import os
+
+from hpc_rl.cluster import scripts
+from hpc_rl.cluster.executor import SchedulerSilent
+from hpc_rl.cluster.inside import JOB_VARIABLE
+from hpc_rl.cluster.reconcile import Busy, Reconciler
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.state import Farewell, Role
+
+log = logging.getLogger(__name__)
+
+
+def main(run: RunDir) -> int:
+    job_id = os.environ[JOB_VARIABLE]
+    # Only an array's tasks have an underscore in their ids.
+    role: Role = "rollout" if "_" in job_id else "trainer"
+    path = scripts.log_file(run, role, job_id)
+    reason = f"Its cluster.setup lines failed. {path} ends:\n{scripts.log_tail(path)}"
+    run.forget_farewell(job_id)
+    run.say_farewell(job_id, Farewell("crash", reason))
+    try:
+        Reconciler(run, job_id).reconcile(hung={job_id: reason})
+    except (Busy, SchedulerSilent) as error:
+        log.warning("The run's jobs could not be seen to: %s", error)
+    return 1
