@@ -4,17 +4,21 @@ The chaos run makes the file `armed-PHASE`. The trainer renames it to `sprung` w
 phase, and goes on when `sprung` has gone.
 """
 
+import os
 import random
 import time
 from pathlib import Path
 
 
 def pause_in(phase):
+    # By listing the folder, since NFS remembers the answer to a lookup.
+    if f"armed-{phase}" not in os.listdir():
+        return
     try:
         Path(f"armed-{phase}").rename("sprung")
     except FileNotFoundError:
         return
-    while Path("sprung").exists():
+    while "sprung" in os.listdir():
         time.sleep(0.01)
 
 

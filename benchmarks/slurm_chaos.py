@@ -1,0 +1,207 @@
+"""The chaos run on real Slurm, whose hosts cache the shared folder as NFS clients do.
+
+After each fault it only looks: no `wait`, `resume` or cron job helps the run. The kinds of fault
+take turns, in an order that the seed fixes.
+"""
+
+import shutil
+import signal
+import subprocess
+import time
+from collections import defaultdict
+from contextlib import closing
+from functools import partial
+from statistics import median
+
+from benchmarks.killing import OF_THE_TRAINER, SETTINGS, SLOW_ENV, Killer
+from hpc_rl.cluster.resources import replica_count
+from hpc_rl.rundir.layout import RunDir
+from tests.runs.trial import CARTPOLE, merged
+from tests.slurm.cluster import HOSTS, Cluster
+
+# From the end of a fault: until five more steps are trained, and until every job is back.
+MOVING_SECONDS = 120
+WHOLE_SECONDS = 180
+JOB = {
+    "env": SLOW_ENV,
+    "trainer": {"zero": 0},
+    # So that no node holds two replicas.
+    "rollout": {"sbatch": {"gpus-per-node": 3}},
+    "cluster": {"silence_limit": 8},
+}
+# The longest outlasts three times the silence limit, when a job is taken for hung.
+OUTAGE_SECONDS = (3, 3, 12, 12, 30)
+# In the place of a Slurm command. When the count in `calls-left` runs out, it ends its caller,
+# who never learns what Slurm answered. Jobs inherit the PATH, so it acts only on the login host.
+TRIPWIRE = """#!/bin/sh
+[ "$(uname -n)" = login ] || exec /usr/bin/"${0##*/}" "$@"
+read -r calls signal <"${0%/*}/calls-left"
+echo $((calls - 1)) "$signal" >"${0%/*}/calls-left"
+[ "$calls" = 1 ] || exec /usr/bin/"${0##*/}" "$@"
+/usr/bin/"${0##*/}" "$@" >/dev/null
+echo "${0##*/}" >"${0%/*}/tripped"
+kill -s "$signal" $PPID
+"""
+
+
+class ClusterChaos(Killer):
+    """Adds the faults of a cluster, and times the run's recovery from each."""
+
+    def __init__(self, cluster, trial, chance):
+        super().__init__(trial, chance, (*OF_THE_TRAINER, "replica"))
+        self.cluster, self.run = cluster, RunDir(trial.run)
+        # By kind of fault: the seconds until the run moved, and until it was whole.
+        self.recoveries = defaultdict(list)
+        self._wires = cluster.folder / "wires"
+        self._wires.mkdir()
+        for name in ("squeue", "sbatch", "scancel"):
+            (self._wires / name).write_text(TRIPWIRE)
+            (self._wires / name).chmod(0o755)
+
+    def faults(self):
+        return [
+            *(partial(self.strike, victim) for victim in self.victims),
+            *(self.kill_submit, self.kill_scale, self.kill_resume, self.kill_wait),
+            *(self.preempt, self.crash_node, self.stall_filesystem, self.stop_slurmctld),
+        ]
+
+    def candidates(self, kind):
+        if kind != "trainer":
+            return super().candidates(kind)
+        # The job's batch script has become its srun, which has a helper of the same name.
+        sruns = [each for each in self.trial.processes() if each.info["name"] == "srun"]
+        ours = [each for each in sruns if "trainer" in each.info["cmdline"]]
+        return [each for each in ours if each.parent() not in ours]
+
+    def kill_submit(self):
+        self.kill_command("submit", "job.yaml", *self._changed_settings())
+
+    def kill_resume(self):
+        self.kill_command("resume", "run", *self._changed_settings())
+
+    def kill_scale(self):
+        self.kill_command("scale", "run", 5 - replica_count(self.run.state.read().job))
+
+    def kill_command(self, *command, calls=None):
+        """With SIGKILL, or as a dropped ssh session does, at one of its calls to Slurm."""
+        name, tripped = self.chance.choice(["KILL", "HUP"]), self._wires / "tripped"
+        path = self.trial.environment["PATH"]
+        self.trial.environment["PATH"] = f"{self._wires}:{path}"
+        # If it makes fewer calls, it is run again and ended at its first.
+        for count in (calls or self.chance.randint(1, 4), 1):
+            (self._wires / "calls-left").write_text(f"{count} {name}\n")
+            process = self.trial.start(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+            said = process.communicate()[0]
+            if tripped.exists():
+                break
+            assert not process.returncode, said
+        self.trial.environment["PATH"] = path
+        self.record(command[0], f"SIG{name} at call {count}, {tripped.read_text().strip()}")
+        tripped.unlink()
+        self.until_it_trains()
+
+    def kill_wait(self):
+        process = self.trial.start("wait", "run", stderr=subprocess.PIPE)
+        process.stderr.readline()
+        time.sleep(self.chance.random())
+        number = self.chance.choice([signal.SIGKILL, signal.SIGHUP])
+        (waiter,) = (each for each in self.trial.processes() if "wait" in each.info["cmdline"])
+        waiter.send_signal(number)
+        process.communicate()
+        self.record("wait", number.name)
+        self.until_it_trains()
+
+    def preempt(self):
+        blocker = self.cluster.take(node := self._busy_node())
+        question = ("squeue", "--noheader", "--format=%T", "--jobs", blocker)
+        self.trial.until(lambda: self.cluster.run(*question) == "RUNNING")
+        self.cluster.run("scancel", blocker)
+        self.record("preemption", node)
+        self.until_it_trains()
+
+    def crash_node(self):
+        self.cluster.control("crash", node := self._busy_node())
+        self.cluster.control("boot", node)
+        self.record("node crash", node)
+        self.until_it_trains()
+
+    def stall_filesystem(self):
+        hosts = self.chance.choice([HOSTS, [self._busy_node()]])
+        with self.cluster.frozen("bindfs", *hosts):
+            time.sleep(seconds := self.chance.choice(OUTAGE_SECONDS))
+        self.record("filesystem stall", f"{seconds} s on {', '.join(hosts)}")
+        self.until_it_trains()
+
+    def stop_slurmctld(self):
+        """A process dies meanwhile, so that the run needs Slurm while it is away."""
+        daemon, victim = self.cluster.daemon("login", "slurmctld"), self.chance.choice(self.victims)
+        daemon.terminate()
+        daemon.wait()
+        self.chance.choice(self.candidates(victim)).kill()
+        time.sleep(seconds := self.chance.choice(OUTAGE_SECONDS))
+        self.cluster.run("slurmctld")
+        self.record("slurmctld stop", f"{seconds} s, with a killed {victim}")
+        self.until_it_trains()
+
+    def until_it_trains(self):
+        began, target = time.monotonic(), self.trial.step + 5
+        self.trial.until(lambda: self.trial.step >= target, MOVING_SECONDS)
+        moved = time.monotonic() - began
+        self.trial.until(self._is_whole, WHOLE_SECONDS - moved)
+        whole = time.monotonic() - began
+        self.recoveries[self.kills[-1][0]].append((moved, whole))
+        print(f"    moved after {moved:.0f} s, whole after {whole:.0f} s", flush=True)
+
+    def _is_whole(self):
+        """The trainer runs with a successor behind it, and every replica serves it."""
+        time.sleep(0.4)
+        replicas, presence = replica_count(self.run.state.read().job), self.run.names.resolve()
+        jobs = dict(self.cluster.queue(self.trial))
+        states = sorted(("_" in job, state) for job, state in jobs.items())
+        wanted = [(False, "PENDING"), (False, "RUNNING"), *[(True, "RUNNING")] * replicas]
+        serving = sum(replica.version is not None for replica in presence.replicas)
+        return (states, serving, jobs.get(presence.job_id)) == (wanted, replicas, "RUNNING")
+
+    def _busy_node(self):
+        rows = self.cluster.queue(self.trial, "%T %N")
+        return self.chance.choice(sorted(row[1] for row in rows if row[0] == "RUNNING"))
+
+    def _changed_settings(self):
+        """As they are, or with a change that restarts the trainer, or one for the replicas."""
+        job, changed = self.run.state.read().job, self.chance.choice(["", "trainer", "rollout"])
+        return [
+            f"rollout.backend={job.rollout.backend}",
+            f"checkpoint.every={job.checkpoint.every ^ (changed == 'trainer')}",
+            f"rollout.timeout={job.rollout.timeout + (changed == 'rollout')}",
+        ]
+
+
+def survive(folder, faults, chance):
+    """`folder` gets the run and Slurm's logs, whether it has survived or not."""
+    began = time.monotonic()
+    with closing(Cluster()) as cluster:
+        trial = cluster.trial(merged(merged(CARTPOLE, SETTINGS), JOB))
+        try:
+            chaos = ClusterChaos(cluster, trial, chance)
+            # The first fault: `submit` dies once sbatch has queued the trainer.
+            chaos.kill_command("submit", "job.yaml", calls=2)
+            turns = []
+            while len(chaos.kills) < faults:
+                turns = turns or chance.sample(chaos.faults(), len(chaos.faults()))
+                turns.pop()()
+            steps = trial.step + 50
+            trial.cli("resume", "run", f"trainer.steps={steps}")
+            audit = cluster.until_completed(trial, steps)
+            assert not cluster.run("squeue", "--noheader")
+            replays = trial.events("republished")
+            assert all(event["identical"] for event in replays)
+        finally:
+            trial.close()
+            shutil.copytree(trial.run, folder / "run", symlinks=True)
+            shutil.copytree(cluster.folder / "log", folder / "slurm")
+    print(f"{len(chaos.kills)} faults in {(time.monotonic() - began) / 60:.0f} minutes: {audit}")
+    print(f"{len(replays)} republished versions were identical, and the queue is empty")
+    print("fault: count; seconds until it moved and until it was whole, as median (most)")
+    for kind, times in sorted(chaos.recoveries.items()):
+        spans = (f"{median(each):.0f} ({max(each):.0f})" for each in zip(*times, strict=True))
+        print(f"{kind}: {sum(name == kind for name, _ in chaos.kills)}; {'; '.join(spans)}")
