@@ -32,7 +32,9 @@ class LanguageActor(ServedWeights):
     async def run(self, task: Task) -> Group:
         version_at_start, is_eval = self._version, task.eval_step is not None
         row = await asyncio.to_thread(self._row_of, task)
-        rollouts = await self._maker.make(task, row, recipe_of(self._job, is_eval))
+        assert self._job.data
+        recipe = recipe_of(self._job, is_eval).for_row(row, self._job.data)
+        rollouts = await self._maker.make(task, row, recipe)
         samples = [sample for siblings in rollouts for sample in siblings]
         versions = [version for sample in samples if (version := sample.version) is not None]
         version = min(versions, default=version_at_start)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
+from msgspec.structs import replace
+
 from hpc_rl.errors import BadInput
 from hpc_rl.host.offspring import killing_offspring_on_failure
 from hpc_rl.lm.filters import resolve_filter
@@ -22,6 +24,7 @@ from hpc_rl.lm.workflow_engine import WorkflowEngine
 from hpc_rl.lm.workflow_rules import BrokenRule, siblings_in
 from hpc_rl.lm.workflows import resolve_workflow
 from hpc_rl.rollout.actor import ContractError, Rejected, Task
+from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.stats import Stats
@@ -44,6 +47,15 @@ class Recipe(NamedTuple):
     filter: str | None = None
     # Without it, a sample that nothing scores keeps None for its reward.
     needs_reward: bool = True
+    # How the row's named data set shapes prompts. None is as the job's `data` section does.
+    data: Data | None = None
+
+    def for_row(self, row: Row, data: Data) -> "Recipe":
+        """`hpc-rl eval` takes the training sets where there are no others."""
+        sets = (self.is_eval and data.sets("eval")) or data.sets("train")
+        if not row.dataset:
+            return self
+        return self._replace(data=replace(sets[row.dataset].settings, train=None, eval=None))
 
 
 class GroupMaker:
@@ -134,7 +146,7 @@ class GroupMaker:
         prompt, label, metadata = copy.deepcopy((row.prompt, row.label, row.metadata))
         sample = Sample(prompt=prompt, label=label, metadata=metadata, tokens=list(row.tokens))
         sample.index, sample.rollout_id, sample.group_index = index, index, task.id
-        sample.tokens = sample.tokens or self.shop.tokens_of(sample)
+        sample.tokens = sample.tokens or self.shop.tokens_of(sample, recipe.data)
         stream = f"{self._job.seed}/{task.eval_step}/{index}"
         engine = WorkflowEngine(self.shop, recipe, sample, stream)
         running = resolve_workflow(recipe.workflow)(engine, sample, **recipe.workflow_kwargs)

@@ -23,7 +23,7 @@ from hpc_rl.lm.model_files import (
     stamps_of,
 )
 from hpc_rl.lm.rewards.needs import Needs
-from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, write_rows
+from hpc_rl.lm.rows import FILES, write_rows
 from hpc_rl.lm.traffic import traffic
 from hpc_rl.lm.user_code import check_functions
 from hpc_rl.rundir.inputs import Inputs
@@ -34,7 +34,6 @@ from hpc_rl.spec.job import Job
 
 Show = Callable[[str], None]
 
-_FILES: dict[Part, str] = {"train": TRAIN_FILE, "eval": EVAL_FILE}
 _FIND_SGLANG = "import importlib.util as u; raise SystemExit(u.find_spec('sglang') is None)"
 
 
@@ -59,7 +58,7 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
     estimate, advice = traffic(job, parameters)
     if advice and sizes["train"]:
         show(f"{estimate} {advice}")
-    checksums = {f"data.{part}": checksum(folder / file) for part, file in _FILES.items()}
+    checksums = {f"data.{part}": checksum(folder / file) for part, file in FILES.items()}
     return Inputs(
         folder=str(folder),
         train_items=sum(sizes["train"]),
@@ -137,7 +136,7 @@ def _write_rows(
     context = context_length(job, config)
     sizes: dict[Part, list[int]] = {}
     tallies: dict[str, Tally] = {}
-    for part, file in _FILES.items():
+    for part, file in FILES.items():
         ingesters = {
             f"data.{part}.{name}".rstrip("."): Ingester(
                 name, dataset, Prompter(dataset.settings, vocabulary), needs, context

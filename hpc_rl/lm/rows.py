@@ -16,9 +16,11 @@ import msgspec
 
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import staged, sync
+from hpc_rl.spec.data import Part
 
 TRAIN_FILE = "train.rows"
 EVAL_FILE = "eval.rows"
+FILES: dict[Part, str] = {"train": TRAIN_FILE, "eval": EVAL_FILE}
 
 MAX_ROW_BYTES = 64 * 2**20
 ROW_TOO_LARGE = "this row is over 64 MB. Keep large data in files, and their paths in the row."

@@ -41,6 +41,7 @@ class WorkflowEngine:
         # Numbers the rollout's tool calls, over all its conversations.
         self.call_numbers = itertools.count()
         self._shop = shop
+        self._data = recipe.data
         self._needs_reward = recipe.needs_reward
         self._first = copy.deepcopy(first)
         self._stream = stream
@@ -89,7 +90,7 @@ class WorkflowEngine:
         """A chat that starts with these messages, or else with the sample's prompt."""
         if sample.response_length:
             raise BrokenRule("a conversation must start from a sample with no response")
-        messages = messages or self._shop.messages_of(sample)
+        messages = messages or self._shop.messages_of(sample, self._data)
         return Conversation(self, sample, messages, tools or [])
 
     def endpoint(self) -> AbstractAsyncContextManager[Session]:
@@ -141,5 +142,5 @@ class WorkflowEngine:
                 "a prompt can't change once it has a response. Make a new Sample, or add to "
                 "this one with append_response_tokens"
             )
-        sample.tokens = self._shop.tokens_of(sample)
+        sample.tokens = self._shop.tokens_of(sample, self._data)
         self._prompts.setdefault(tuple(sample.tokens), []).append(copy.deepcopy(sample.prompt))

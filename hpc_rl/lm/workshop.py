@@ -12,6 +12,7 @@ from hpc_rl.lm.rewards.scorer import Scorer
 from hpc_rl.lm.rewards.scores import as_score, score_of
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.workflow_rules import BrokenRule
+from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import Count, Distribution, Mean, Stats, merge
 
@@ -27,21 +28,24 @@ class Workshop:
         self.toolbox = Toolbox(rollout.tools)
         self.engine = engine
         self.stats: Stats = {}
-        self._prompter = Prompter(job.data, engine.model.vocabulary)
-        self.chat = ChatFormat(self._prompter.template, rollout.tool_parser)
-        self._answer_key = job.data.answer_key
+        self._data = job.data
+        # By what a named data set may set of the shaping.
+        self._prompters: dict[tuple[str | None, ...], Prompter] = {}
+        self.chat = ChatFormat(self._prompter_for(job.data).template, rollout.tool_parser)
         self._scorer = scorer
 
     async def close(self) -> None:
         await self.endpoint.close()
         await self.engine.close()
 
-    def tokens_of(self, sample: Sample) -> list[int]:
-        """Its prompt, shaped like the rows of the job's data."""
-        return self._prompter.tokens(sample.prompt, self._columns_of(sample))
+    def tokens_of(self, sample: Sample, data: Data | None) -> list[int]:
+        """Its prompt, shaped like the rows of its data set, or else of the job's `data`."""
+        data = data or self._data
+        return self._prompter_for(data).tokens(sample.prompt, _columns_of(sample, data))
 
-    def messages_of(self, sample: Sample) -> list[Message]:
-        messages = self._prompter.messages(sample.prompt, self._columns_of(sample))
+    def messages_of(self, sample: Sample, data: Data | None) -> list[Message]:
+        data = data or self._data
+        messages = self._prompter_for(data).messages(sample.prompt, _columns_of(sample, data))
         if messages[-1]["role"] == "assistant":
             raise BrokenRule("a conversation begins a new reply, so it can't continue a prefill")
         return messages
@@ -67,5 +71,12 @@ class Workshop:
             raise BrokenRule(f"the figure {name} must always be of one kind")
         self.stats = merge([self.stats, {name: stat}])
 
-    def _columns_of(self, sample: Sample) -> dict[str, Any]:
-        return {self._answer_key: sample.label, **sample.metadata}
+    def _prompter_for(self, data: Data) -> Prompter:
+        key = (data.prompt_key, data.system, data.template)
+        if key not in self._prompters:
+            self._prompters[key] = Prompter(data, self.engine.model.vocabulary)
+        return self._prompters[key]
+
+
+def _columns_of(sample: Sample, data: Data) -> dict[str, Any]:
+    return {data.answer_key: sample.label, **sample.metadata}

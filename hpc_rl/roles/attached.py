@@ -25,7 +25,7 @@ class Trainer:
     """
 
     def __init__(self, job: Job, callbacks: Iterable[object] = ()) -> None:
-        if trainer_ranks(job) > 1:
+        if trainer_ranks(launch.as_started(job, "local")) > 1:
             raise BadInput("A Trainer is one rank, but trainer.sbatch asks for more. Use submit.")
         self.run = launch.start(job, "local", attached=True)
         state = self.run.state.read()

@@ -70,7 +70,7 @@ def request_for(job: Job, item: object, recipe: Recipe) -> bytes:
         columns = item if isinstance(item, Mapping) else {job.data.prompt_key: item}
         item = row_of(storable(dict(columns)), job.data)
     try:
-        request = msgspec.msgpack.encode(Request(item, recipe))
+        request = msgspec.msgpack.encode(Request(item, recipe.for_row(item, job.data)))
     except TypeError as error:
         raise BadInput(f"workflow_kwargs must be plain values: {error}.") from None
     if len(request) > MAX_REQUEST_BYTES:

@@ -42,3 +42,14 @@ def test_own_template_and_weighted_rewards_train_and_the_model_keeps_the_templat
     ] == [1.75, 2, 0.5, 1]
     assert trial.rollouts()[0]["reward_notes"] == {"right/pred": "wanted 1"}
     assert AutoTokenizer.from_pretrained(trial.run / "final").chat_template == TEMPLATE
+
+
+def test_a_named_sets_own_shaping_reaches_its_conversations(llama):
+    sets = {"own": {"path": "prompts.jsonl", "system": "Be brief.", "template": "{prompt} Now."}}
+    rollout = {"workflow": "tools", "tools": ["own.py:now"]}
+    trial = llama(data={"train": sets}, rollout=rollout, trainer={"steps": 1})
+    (trial.folder / "own.py").write_text("def now():\n    return 1")
+    trial.cli("run", "job.yaml")
+    system, user, _ = trial.rollouts()[0]["messages"]
+    assert system["content"] == "Be brief." and user["content"].endswith(". Now.")
+    assert "Say 0. Now." in trial.cli("eval", "job.yaml", "--limit", 1).stdout

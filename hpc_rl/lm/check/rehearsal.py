@@ -19,6 +19,7 @@ from hpc_rl.lm.rewards.scores import Score
 from hpc_rl.lm.rows import Row
 from hpc_rl.lm.sample import Sample, decode_group, encode_group
 from hpc_rl.rollout.actor import Task
+from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
 
 # Room for any scripted reply, so that the job's own limit doesn't cut off its answer.
@@ -43,10 +44,11 @@ class Rehearsal:
         self._recipe = recipe._replace(group_size=1, sampling=sampling, filter=None)
         self._run(self.maker.start())
 
-    def roll_out(self, row: Row, replies: Sequence[str]) -> list[Sample]:
+    def roll_out(self, row: Row, data: Data, replies: Sequence[str]) -> list[Sample]:
         """Raises what the workflow or a reward does."""
         self.engine.script(replies)
-        [siblings] = self._run(self.maker.make(Task(id=0, item=0), row, self._recipe))
+        recipe = self._recipe._replace(data=data)
+        [siblings] = self._run(self.maker.make(Task(id=0, item=0), row, recipe))
         return list(siblings)
 
     def close(self) -> None:

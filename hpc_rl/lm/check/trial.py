@@ -16,10 +16,11 @@ from hpc_rl.lm.engines.scripted_engine import MOST_REPLIES, ScriptEnded
 from hpc_rl.lm.model_files import own_template
 from hpc_rl.lm.rewards.answers import final_part
 from hpc_rl.lm.rewards.scores import as_score
-from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, Rows
+from hpc_rl.lm.rows import FILES, Row, Rows
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ContractError, Rejected
 from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.spec.data import Data, Part
 from hpc_rl.spec.job import Job
 
 # The ways in which models are asked to answer. A reward is tried until it knows one of them.
@@ -58,14 +59,16 @@ class Report:
 
 def try_job(job: Job, inputs: Inputs) -> Report:
     """It runs the user's code, so call it apart."""
-    assert inputs.model
+    assert inputs.model and job.data
     report = Report()
     with closing(
         Rehearsal(job, Path(inputs.model), own_template(Path(inputs.folder)))
     ) as rehearsal:
-        for key, rows in _first_rows(Path(inputs.folder)):
+        for part, rows in _first_rows(Path(inputs.folder)):
+            name = rows[0].dataset
+            key, data = f"data.{part}.{name}".rstrip("."), job.data.sets(part)[name].settings
             try:
-                _Trial(job, rehearsal, report).try_data_set(key, rows)
+                _Trial(job, data, rehearsal, report).try_data_set(key, rows)
             except _Failed as failure:
                 report.failure = f"The first {len(rows)} row(s) of {key} got no reward. {failure}"
                 break
@@ -74,22 +77,23 @@ def try_job(job: Job, inputs: Inputs) -> Report:
     return report
 
 
-def _first_rows(folder: Path) -> Iterator[tuple[str, list[Row]]]:
-    """Of each data set, with its key. A file has its sets one after another."""
-    for part, file in (("train", TRAIN_FILE), ("eval", EVAL_FILE)):
+def _first_rows(folder: Path) -> Iterator[tuple[Part, list[Row]]]:
+    """Of each data set. A file has its sets one after another."""
+    for part, file in FILES.items():
         rows, start = Rows(folder / file), 0
         while start < len(rows):
             name = rows[start].dataset
             end = bisect_left(rows, True, start, key=lambda row: row.dataset != name)
             first = [rows[n] for n in range(start, min(end, start + _ROWS_TRIED))]
-            yield f"data.{part}.{name}".rstrip("."), first
+            yield part, first
             start = end
 
 
 class _Trial:
     """One data set's first rows, through the workflow and the rewards."""
 
-    def __init__(self, job: Job, rehearsal: Rehearsal, report: Report) -> None:
+    def __init__(self, job: Job, data: Data, rehearsal: Rehearsal, report: Report) -> None:
+        self._data = data
         self._job = job
         self._rehearsal = rehearsal
         self._report = report
@@ -142,7 +146,7 @@ class _Trial:
     def _roll_out(self, row: Row, reply: str) -> Sample:
         """The rollout's last sample."""
         try:
-            return self._rehearsal.roll_out(row, [*self._tool_calls(), reply])[-1]
+            return self._rehearsal.roll_out(row, self._data, [*self._tool_calls(), reply])[-1]
         except (ScriptEnded, bdb.BdbQuit):
             raise
         except (ContractError, Rejected, BadInput) as error:
