@@ -8,6 +8,10 @@ from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.meeting import Meeting, Venue
 
+# Raise it with any change to these messages or to a group's data. The older part is then restarted.
+# `Hello` and `Dismiss` must stay readable by every release.
+PROTOCOL = 2
+
 
 class Message(Struct, frozen=True, tag=True):
     pass
@@ -28,6 +32,8 @@ class Hello(Message, frozen=True):
     device: str | None = None
     # The most training tasks that it works on at once, if it has a limit.
     width: int | None = None
+    # A release that sends none has the first.
+    protocol: int = 1
 
 
 class Ready(Message, frozen=True):

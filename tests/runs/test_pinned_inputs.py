@@ -69,3 +69,12 @@ def test_a_run_never_goes_on_over_another_model(llama, tiny_llama, tmp_path):
     trial.cli("resume", "run", "trainer.steps=5")
     trial.cli("wait", "run")
     trial.assert_completed(5)
+
+
+def test_a_starting_model_with_nan_weights_is_named_as_the_cause(llama, tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "base")
+    weights = load_file(model / "model.safetensors")
+    weights["model.norm.weight"] = weights["model.norm.weight"] * float("nan")
+    save_file(weights, model / "model.safetensors", {"format": "pt"})
+    said = llama(model=str(model)).cli("run", "job.yaml", status=1).stderr
+    assert "The starting model has weights that are NaN" in said
