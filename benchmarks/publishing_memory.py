@@ -34,7 +34,8 @@ def publish(way, export, ranks, folder):
         writer = Writer(export, BUCKET, ranks.rank, ranks.size)
         for version in range(2):
             writer.take(as_delta=way == "delta" and version > 0)
-            writer.write(folder / str(version))
+            (published := folder / str(version)).mkdir(parents=True, exist_ok=True)
+            writer.write(published)
     elif ranks.rank == 0:
         job = Job(name="memory", run_dir="", cluster=Cluster(executor="local"))
         sender = Sender(job, folder, ranks.device, ThreadPoolExecutor(1))

@@ -44,9 +44,14 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Tools | None = None, **options: Any
     ) -> str:
         """As `render`, and makes sure that the text of every message is there."""
-        if not (tools or options) and (framed := self._framed(messages)):
-            return framed
-        self._marked(messages, tools, options)
+        is_plain = all(len(message) == 2 and message["content"] for message in messages)
+        if tools or options or not is_plain or len(messages) > _MOST_FRAMED:
+            self._marked(messages, tools, options)
+        elif frame := self._frame_of(tuple([message["role"] for message in messages])):
+            # The fast way: the texts go into a frame that was rendered once.
+            texts = [message["content"] for message in messages]
+            if all(map(self._is_copied, texts)):
+                return "".join(chain.from_iterable(zip(frame, [*texts, ""], strict=True)))
         text = self.render(messages, tools, **options)
         require_texts(messages, text)
         return text
@@ -69,18 +74,10 @@ class ChatTemplate:
         given = self.options.get("chat_template") or self.vocabulary.tokenizer.chat_template or ""
         return "".join(given.values()) if isinstance(given, dict) else str(given)
 
-    def _framed(self, messages: Sequence[Message]) -> str | None:
-        """The fast way, for plain messages: their texts go into a frame that was rendered once."""
-        texts = [message["content"] for message in messages if len(message) == 2]
-        if len(texts) < len(messages) or len(messages) > _MOST_FRAMED:
-            return None
-        for text in texts:
-            is_like_those_tried = 0 < len(text) <= len(_AWKWARD) and text == text.strip()
-            if not is_like_those_tried or self._may_steer.search(text):
-                return None
-        if frame := self._frame_of(tuple([message["role"] for message in messages])):
-            return "".join(chain.from_iterable(zip(frame, [*texts, ""], strict=True)))
-        return None
+    def _is_copied(self, text: str) -> bool:
+        """Whether the trials of a frame hold for this text."""
+        is_like_those_tried = len(text) <= len(_AWKWARD) and text == text.strip()
+        return is_like_those_tried and not self._may_steer.search(text)
 
     def _find_frame(self, roles: tuple[str, ...]) -> list[str] | None:
         """What stands around the messages, if the template copies each once, in order, as it is."""

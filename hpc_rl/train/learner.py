@@ -60,9 +60,10 @@ class Learner:
         applied = list(filter(math.isfinite, norms))
         skipped = 1 if plan.fault else len(norms) - len(applied)
         self.skip_reason = plan.fault or (self._blame(groups) if skipped else "")
-        return {
+        finite = {
             name: each if math.isfinite(each or 0) else None for name, each in figures.items()
-        } | {
+        }
+        return finite | {
             "loss": None if skipped else (figures["loss"] or 0.0) / len(norms),
             "grad_norm": fmean(applied) if applied else None,
             "skipped_updates": skipped,

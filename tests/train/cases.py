@@ -166,7 +166,8 @@ class Cases:
         self.step_and_save(f"second-{name}", learner, batch_for(family, 1))
         writer = Writer(learner.objective.export(), 100_000, self.ranks.rank, self.ranks.size)
         writer.take(as_delta=False)
-        writer.write(self.folder / f"weights-{name}")
+        (published := self.folder / f"weights-{name}").mkdir(exist_ok=True)
+        writer.write(published)
         if probe := learner.objective.prober()():
             self.results[f"probe-{name}"] = probe.logprobs
         revived = self.learner(family, **settings)
@@ -182,14 +183,17 @@ class Cases:
 
     def overflow(self, zero, precision):
         name = f"overflow-{zero}-{precision}"
-        learner = self.learner("lm", zero=zero, precision=precision)
-        if self.ranks.rank == self.ranks.size - 1:
-            norm = learner.objective.network.model.norm
-            norm.register_forward_hook(lambda _, inputs, output: output * torch.inf)
+        learner = self.learner("lm", zero=zero, precision=precision, micro_batch_tokens=40)
+        factor = torch.inf if self.ranks.rank == self.ranks.size - 1 else 1
+        norm = learner.objective.network.model.norm
+        hook = norm.register_forward_hook(lambda _, inputs, output: output * factor)
         learner.save(self.folder / f"before-{name}")
         self.update(learner, batch_for("lm", 0))
         self.results[name] = learner.skip_reason
         learner.save(self.folder / f"after-{name}")
+        hook.remove()
+        learner.step = 0
+        self.step_and_save(f"next-{name}", learner, batch_for("lm", 0))
 
     def collectives(self):
         ranks = self.ranks

@@ -204,6 +204,14 @@ def test_a_gradient_that_is_not_finite_is_skipped_on_every_rank(root, size, zero
     assert_identical(after, before)
 
 
+@each_size
+@each_stage
+@each_precision
+def test_a_skipped_update_leaves_no_trace_in_the_next(root, size, zero, precision):
+    names = f"next-overflow-{zero}-{precision}", f"first-lm-{zero}-{precision}"
+    assert_identical(*(saved_tensors(root / size / name) for name in names))
+
+
 @each_stage
 @each_precision
 def test_published_weights_are_the_trained_ones(root, zero, precision):

@@ -63,12 +63,10 @@ class Rehearsal:
                 call, result = self._calls.pop(0)
                 try:
                     result.set_result(call())
-                except (Exception, SystemExit) as error:
-                    result.set_exception(
-                        error
-                        if isinstance(error, Exception)
-                        else RuntimeError(f"The reward raised {error!r}.")
-                    )
+                except SystemExit as error:  # A future can't carry it.
+                    result.set_exception(RuntimeError(f"The reward raised {error!r}."))
+                except Exception as error:
+                    result.set_exception(error)
         return task.result()
 
 
