@@ -168,7 +168,8 @@ async def _serve(dialling, index: int, engine: Engine, welcomed: asyncio.Barrier
 
     async with dialling as socket, asyncio.TaskGroup() as group:
         channel = wire.Channel(socket, messages.ToReplica, None)
-        await channel.send(messages.Hello(index, str(index), "simulated", os.getpid(), "boot"))
+        who = index, str(index), "simulated", os.getpid(), "boot"
+        await channel.send(messages.Hello(*who, protocol=messages.PROTOCOL))
         await channel.receive()
         await welcomed.wait()
         group.create_task(send_all())

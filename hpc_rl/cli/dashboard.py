@@ -14,6 +14,7 @@ from hpc_rl.fs.lines import Line, last_lines, spread_lines
 from hpc_rl.monitor.status import Status
 from hpc_rl.monitor.tables import job_rows, shares
 from hpc_rl.monitor.wording import duration, failures, gist, number, plain, told
+from hpc_rl.rundir.events import last_events
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.usage import IDLE, LOST, Phase, Usage
 
@@ -126,7 +127,7 @@ def _jobs(status: Status) -> list[Text]:
 
 def _events(run: RunDir) -> list[Text]:
     """The newest first."""
-    events = [event for event in reversed(last_lines(run.events)) if told(event)][:6]
+    events = [event for event in reversed(last_events(run)) if told(event)][:6]
     return [
         Text.assemble(
             (time.strftime("%H:%M:%S  ", time.localtime(event["time"])), "dim"),

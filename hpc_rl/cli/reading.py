@@ -44,10 +44,12 @@ def logs(
 ) -> None:
     """Print the end of each job's log."""
     from hpc_rl.monitor.finding import open_run
-    from hpc_rl.monitor.logs import read_logs
+    from hpc_rl.monitor.logs import may_read_logs, read_logs
 
     run, shown = open_run(path), None
     roles = [each.value for each in RoleName if role in (None, each)]
+    if not may_read_logs(run):
+        note("The jobs' own output may show secrets, so it is the owner's. These are the events.")
     for file, text in read_logs(run, roles, lines or None, follow):  # type: ignore[arg-type]
         if file != shown:
             result(f"==> {file.relative_to(run.path)} <==")

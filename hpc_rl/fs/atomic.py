@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -18,6 +19,18 @@ def listing(folder: Path) -> list[str]:
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def entries_like(folder: Path, pattern: str) -> list[Path]:
+    """Those whose whole name matches, hidden or not, sorted. Links are left out."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [
+                e.name for e in entries if re.fullmatch(pattern, e.name) and not e.is_symlink()
+            ]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [folder / name for name in sorted(names)]
 
 
 def is_listed(path: Path) -> bool:
@@ -59,10 +72,14 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def draft_of(path: Path, within: Path | None = None) -> Path:
+    return (within or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
+
+
 @contextmanager
 def staged(path: Path, within: Path | None = None) -> Iterator[Path]:
     """A name to build a file or folder under, by default beside `path`, which it then becomes."""
-    draft = (within or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
+    draft = draft_of(path, within)
     try:
         yield draft
         draft.replace(path)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from hpc_rl.fs.atomic import is_listed, staged, sync
+from hpc_rl.fs.fresh import fresh_size, hand_to_server, open_fresh
 
 Line = dict[str, Any]
 
@@ -21,7 +22,7 @@ def whole_lines(path: Path, start: int = 0) -> bytes:
     if not is_listed(path):
         return b""
     try:
-        with path.open("rb") as file:
+        with open_fresh(path) as file:
             file.seek(start)
             data = file.read()
     except FileNotFoundError:
@@ -32,7 +33,7 @@ def whole_lines(path: Path, start: int = 0) -> bytes:
 def line_blocks(path: Path) -> Iterator[bytes]:
     """The file's whole lines, about a megabyte at a time."""
     if is_listed(path):
-        with path.open("rb") as file:
+        with open_fresh(path) as file:
             while block := file.read(2**20) + file.readline():
                 yield block[: block.rfind(b"\n") + 1]
 
@@ -70,19 +71,19 @@ def last_lines(path: Path) -> list[Line]:
 
 
 def _start_of_tail(path: Path) -> int:
-    return max(0, os.path.getsize(path) - 2**16) if is_listed(path) else 0
+    return max(0, fresh_size(path) - 2**16) if is_listed(path) else 0
 
 
 def every_line(path: Path) -> Iterator[Line]:
     """One at a time, since a long run's would not fit into a login node's memory."""
     if is_listed(path):
-        with path.open("rb") as file:
+        with open_fresh(path) as file:
             yield from (line for text in file for line in parse(text))
 
 
 def spread_lines(path: Path, count: int) -> list[Line]:
     """About `count` from all over the file, with the first and the last. It reads no others."""
-    size = os.path.getsize(path) if is_listed(path) else 0
+    size = fresh_size(path) if is_listed(path) else 0
     if size <= 2**18:
         return parse(whole_lines(path))
     with path.open("rb") as file:
@@ -97,9 +98,9 @@ def spread_lines(path: Path, count: int) -> list[Line]:
 class LineWriter:
     """Takes a file over by replacing it, so that an earlier writer that wakes can't add to it."""
 
-    def __init__(self, path: Path, content: Iterable[bytes]) -> None:
+    def __init__(self, path: Path, content: Iterable[bytes], *, mode: int = 0o666) -> None:
         with staged(path) as draft:
-            with draft.open("wb") as file:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.writelines(content)
             sync(draft)
             # Before the rename: after it, the name may already be a successor's file.
@@ -107,6 +108,7 @@ class LineWriter:
 
     def append(self, line: Line) -> None:
         self._file.write(encode([line]))
+        hand_to_server(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()

@@ -9,9 +9,11 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from hpc_rl.fs.atomic import listing, write_whole
+from hpc_rl.fs.atomic import entries_like, write_whole
 
 Record = TypeVar("Record")
+
+RECORD_NAME = r"\d{6,}\.\d{9,}\.json"
 
 
 class Names(Generic[Record]):
@@ -23,14 +25,17 @@ class Names(Generic[Record]):
         name = f"{incarnation:06d}.{serial:09d}.json"
         write_whole(self._folder / name, msgspec.json.encode(record), durable=False)
         # The one before stays, for a reader that has just listed the folder.
-        for old in [other for other in listing(self._folder) if other < name][:-1]:
-            (self._folder / old).unlink(missing_ok=True)
+        for old in [each for each in self._records() if each.name < name][:-1]:
+            old.unlink(missing_ok=True)
 
     def resolve(self) -> Record | None:
         """The newest record. Its writer may be dead: only a change or an answer proves life."""
-        for name in reversed(listing(self._folder)):
+        for path in reversed(self._records()):
             try:
-                return msgspec.json.decode((self._folder / name).read_bytes(), type=self._kind)
+                return msgspec.json.decode(path.read_bytes(), type=self._kind)
             except (OSError, msgspec.DecodeError):
                 continue
         return None
+
+    def _records(self) -> list[Path]:
+        return entries_like(self._folder, RECORD_NAME)

@@ -2,11 +2,13 @@
 
 Each value is a numbered folder. Renaming onto a folder that has content fails on every
 filesystem, so of two writers who read the same number one wins, and the other starts again.
-A value is drafted inside its predecessor's folder, and old folders go oldest first. So a writer
-that was frozen for long can't win a number that has been used and cleared away.
+A value is drafted inside its predecessor's folder, while that has its value, and old values go
+oldest first. So a writer that was frozen for long can't win a number that has been cleared away.
 """
 
 import errno
+import re
+import secrets
 import shutil
 import time
 from collections.abc import Callable
@@ -16,7 +18,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from hpc_rl.fs.atomic import listing, staged, write_whole
+from hpc_rl.fs.atomic import entries_like, is_listed, listing, staged
+from hpc_rl.fs.private import PRIVATE_FILE, read_or_twin, restrict, twin_of, write_with_twin
 
 Value = TypeVar("Value")
 
@@ -28,13 +31,22 @@ _MISS_SECONDS = 60
 
 
 class Register(Generic[Value]):
-    """Unless it is `durable`, a host's crash may leave the last value empty."""
+    """Unless it is `durable`, a host's crash may leave the last value empty.
+
+    Other users read what `public` makes of a value.
+    """
 
     def __init__(
-        self, folder: Path, decode: Callable[[bytes], Value], *, durable: bool = True
+        self,
+        folder: Path,
+        decode: Callable[[bytes], Value],
+        *,
+        durable: bool = True,
+        public: Callable[[Value], Value] = lambda value: value,
     ) -> None:
         self._folder = folder
         self._durable = durable
+        self._public = public
         # The number that another writer won last, and when. This host may remember it as missing.
         self._lost = -1, 0.0
         self._decode = decode
@@ -63,13 +75,25 @@ class Register(Generic[Value]):
             if new is old or self._write(serial + 1, new):
                 return new
 
+    def hide_past(self) -> None:
+        """Make the values before the current one the owner's alone."""
+        for serial in self._serials()[:-1]:
+            restrict(self._entry(serial) / _FILE, PRIVATE_FILE)
+
+    def erase(self) -> None:
+        """A folder that somebody else's file keeps is renamed, so that it counts no more."""
+        self._clear(self._serials())
+        for folder in map(self._entry, self._serials()):
+            folder.rename(folder.with_suffix(f".erased-{secrets.token_hex(4)}"))
+        self._cached = None
+
     def _read(self) -> tuple[int, Value]:
         while True:
             serial = self.serial()
             if (cached := self._cached) and cached[0] == serial:
                 return cached
             try:
-                cached = serial, self._decode((self._entry(serial) / _FILE).read_bytes())
+                cached = serial, self._decode(read_or_twin(self._entry(serial) / _FILE))
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
@@ -87,20 +111,32 @@ class Register(Generic[Value]):
         try:
             with staged(self._entry(serial), within) as draft:
                 draft.mkdir()
-                write_whole(draft / _FILE, msgspec.json.encode(value), durable=self._durable)
+                if serial > 1 and not is_listed(within / _FILE):
+                    raise FileNotFoundError(errno.ENOENT, "cleared away", str(within))
+                whole, public = map(msgspec.json.encode, (value, self._public(value)))
+                write_with_twin(draft / _FILE, whole, public, durable=self._durable)
         except OSError as error:
             if error.errno in _OVERTAKEN:
                 self._lost = serial, time.monotonic()
                 return False
             raise
-        # It stops at the first failure, so that no folder goes before an older one has.
-        with suppress(OSError):
-            for old in self._serials()[:-_KEPT]:
-                shutil.rmtree(self._entry(old))
+        self._clear(self._serials()[:-_KEPT])
         return True
 
+    def _clear(self, serials: list[int]) -> None:
+        # It stops at the first failure, so that no value goes before an older one has.
+        with suppress(OSError):
+            for folder in map(self._entry, serials):
+                for file in (folder / _FILE, twin_of(folder / _FILE)):
+                    file.unlink(missing_ok=True)
+                for draft in entries_like(folder, r"\.\d{9}\.[0-9a-f]{8}"):
+                    shutil.rmtree(draft)
+                # Somebody else's file may keep it.
+                with suppress(OSError):
+                    folder.rmdir()
+
     def _serials(self) -> list[int]:
-        return [int(name) for name in listing(self._folder) if name.isdigit()]
+        return [int(name) for name in listing(self._folder) if re.fullmatch(r"\d{9}", name)]
 
     def _entry(self, serial: int) -> Path:
         return self._folder / f"{serial:09d}"

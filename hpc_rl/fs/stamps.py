@@ -10,6 +10,8 @@ from typing import BinaryIO
 import xxhash
 from msgspec import Struct
 
+from hpc_rl.fs.fresh import open_fresh
+
 _BLOCK = 4096
 # A file up to this size is read whole. Of a larger one, so many blocks are.
 _WHOLE = 32 * 2**20
@@ -38,8 +40,7 @@ def stamp_of(path: Path) -> Stamp:
 
 def is_unchanged(path: Path, stamp: Stamp) -> bool:
     """One that was only copied or touched is. Raises OSError if it can't be read."""
-    # Opening a file, unlike `stat`, makes NFS ask the server.
-    with path.open("rb", buffering=0) as file:
+    with open_fresh(path) as file:
         status = os.fstat(file.fileno())
     if status.st_size != stamp.size:
         return False

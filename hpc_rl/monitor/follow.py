@@ -8,8 +8,10 @@ from typing import NamedTuple
 from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
 from hpc_rl.cluster.watch import Watch
+from hpc_rl.errors import RunError
 from hpc_rl.fs.lines import Line, LineReader
 from hpc_rl.monitor.status import Status, status_of
+from hpc_rl.rundir.events import readable_events
 from hpc_rl.rundir.layout import RunDir
 
 
@@ -22,8 +24,22 @@ class News(NamedTuple):
 
 def follow(run: RunDir) -> Iterator[News]:
     """The first news has the recent lines. The last comes once the run's jobs have gone."""
-    watch = Watch(run)
-    readers = [LineReader(path, recent=True) for path in (run.metrics, run.evaluations, run.events)]
+    label = run.state.read().label
+    try:
+        for news in _follow(run):
+            if run.is_gone(label):
+                break
+            yield news
+    except OSError:
+        if not run.is_gone(label):
+            raise
+    if run.is_gone(label):
+        raise RunError(f"{run.path} has been deleted or moved, so the run has ended.")
+
+
+def _follow(run: RunDir) -> Iterator[News]:
+    watch, files = Watch(run), (run.metrics, run.evaluations, readable_events(run))
+    readers = [LineReader(path, recent=True) for path in files]
     while not (state := run.state.read()).ending:
         watch.tend()
         # What the scheduler last said will do, for as long as the controller shows life.

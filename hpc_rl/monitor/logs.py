@@ -1,11 +1,14 @@
 """The jobs' logs, by role."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hpc_rl.fs.atomic import listing
-from hpc_rl.fs.lines import whole_lines
+from hpc_rl.fs.atomic import is_listed, listing
+from hpc_rl.fs.fresh import fresh_size
+from hpc_rl.fs.lines import parse, whole_lines
+from hpc_rl.monitor.wording import told
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role
 
@@ -16,23 +19,43 @@ _LINE_BYTES = 1000
 def read_logs(
     run: RunDir, roles: Sequence[Role], last: int | None, follow: bool
 ) -> Iterator[tuple[Path, str]]:
-    """Each file's new text. Following ends with the run."""
+    """Each file's new text. Following ends with the run.
+
+    One who may not read the logs gets the run's public events in their place.
+    """
     offsets: dict[Path, int] = {}
     while True:
         ended = not follow or run.state.read().ending
-        for role in roles:
-            for name in sorted(listing(run.logs(role)), key=lambda name: (len(name), name)):
-                path = run.logs(role) / name
+        if may_read_logs(run):
+            for path in (path for role in roles for path in _files(run.logs(role))):
                 if text := _new_text(path, offsets, last):
                     yield path, text
+        elif is_listed(path := run.public_events) and (text := _new_text(path, offsets, last)):
+            yield path, "\n".join(_told(text))
         if ended:
             return
         last = None
         time.sleep(1)
 
 
+def may_read_logs(run: RunDir) -> bool:
+    """A log may echo any setting, so it is the owner's."""
+    folder = run.logs("trainer")
+    return os.access(folder, os.X_OK) or not is_listed(folder)
+
+
+def _files(folder: Path) -> list[Path]:
+    names = sorted(listing(folder), key=lambda name: (len(name), name))
+    return [folder / name for name in names if not (folder / name).is_dir()]
+
+
+def _told(events: str) -> Iterator[str]:
+    for event in filter(told, parse(events.encode())):
+        yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event['time']))} {told(event)}"
+
+
 def _new_text(path: Path, offsets: dict[Path, int], last: int | None) -> str:
-    start = offsets.get(path, max(0, path.stat().st_size - last * _LINE_BYTES) if last else 0)
+    start = offsets.get(path, max(0, fresh_size(path) - last * _LINE_BYTES) if last else 0)
     data = whole_lines(path, start)
     offsets[path] = start + len(data)
     lines = data.decode(errors="replace").splitlines()

@@ -1,6 +1,5 @@
 """What an ended run no longer needs. It can still be resumed, exported and audited without."""
 
-import os
 import time
 from pathlib import Path
 
@@ -12,13 +11,13 @@ from hpc_rl.cluster import slurm as slurm
 from hpc_rl.cluster.executor import LIVE
 from hpc_rl.cluster.reconcile import Reconciler
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import listing, remove
+from hpc_rl.fs.atomic import entries_like
 from hpc_rl.host.owner import as_owner
 from hpc_rl.monitor.fleet import PATIENCE_SECONDS
-from hpc_rl.rundir.checkpoints import damage, is_checkpoint_name
+from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, damage, written_by_run
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.segments import read_tip
-from hpc_rl.weights.disk import PREFIX
+from hpc_rl.weights import leftovers
 
 # For checking and deleting terabytes.
 _DELETING_SECONDS = 6 * 3600
@@ -52,9 +51,8 @@ def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
         with Reconciler(run).exclusive():
             spent = _litter(run, least_age)
             gone = {name: size for name, size in litter.sizes.items() if run.path / name in spent}
-            for name in gone:
-                remove(run.path / name)
-        return Litter({name: n for name, n in gone.items() if not os.path.lexists(run.path / name)})
+            leftovers.delete([run.path / name for name in gone])
+        return Litter({name: n for name, n in gone.items() if not _is_left(run.path / name)})
 
     return as_owner(RunDir(path).control, delete, Litter, _DELETING_SECONDS)
 
@@ -69,21 +67,27 @@ def _litter(run: RunDir, least_age: float) -> list[Path]:
 
 
 def _spent(run: RunDir) -> list[Path]:
-    """Only under names that hpc-rl gives: a person may have put their own files beside them."""
+    """Only what the run wrote: a person may have put their own files beside it, or into it."""
     ledger, spent = read_tip(run.journal).ledger, []
-    present = list(filter(is_checkpoint_name, listing(run.checkpoints)))
+    present = [folder.name for folder in entries_like(run.checkpoints, CHECKPOINT_NAME)]
     if ledger.checkpoints and (last := ledger.checkpoints[-1].folder) in present:
         # A later one than the journal knows of would mean that the journal is damaged.
-        spent += [run.checkpoints / name for name in present if name < last]
+        older = {name for name in present if name < last}
+        own = older & {checkpoint.folder for checkpoint in ledger.checkpoints}
+        own |= written_by_run(run.journal, older - own) if older - own else set()
+        spent += [run.checkpoints / name for name in sorted(own)]
     if not ledger.evaluations:
-        spent += [run.weights / name for name in listing(run.weights) if name.startswith(PREFIX)]
-    for folder in (run.checkpoints, run.exports, run.best):
-        spent += folder.glob(".step-*")
-    spent += run.path.glob(f".{run.final.name}.{'[0-9a-f]' * 8}")
-    return [each for each in spent if not (each.is_symlink() or each.parent.is_symlink())]
+        spent += leftovers.published(run)
+    spent += leftovers.drafts(run)
+    return [each for each in spent if _is_left(each) and not each.parent.is_symlink()]
+
+
+def _is_left(path: Path) -> bool:
+    """Not if only a person's files keep the folder."""
+    return bool(leftovers.files_in(path)) or (path.is_dir() and not any(path.iterdir()))
 
 
 def _size(path: Path) -> int:
     """A file that final/ or best/ links to as well frees nothing."""
-    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return sum(found.st_size for found in map(Path.lstat, files) if found.st_nlink == 1)
+    found = map(Path.lstat, leftovers.files_in(path))
+    return sum(each.st_size for each in found if each.st_nlink == 1)

@@ -2,8 +2,8 @@
 
 from fnmatch import fnmatch
 
-from hpc_rl.fs.lines import last_lines
 from hpc_rl.monitor.wording import duration, gist
+from hpc_rl.rundir.events import last_events
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.usage import Usage
 from hpc_rl.spec.job import Job
@@ -66,7 +66,7 @@ def _backlog(job: Job, usage: Usage) -> list[str]:
 
 
 def _failures(run: RunDir, since: float) -> list[str]:
-    errors = [e["error"] for e in last_lines(run.events) if "error" in e and e["time"] > since]
+    errors = [e["error"] for e in last_events(run) if "error" in e and e["time"] > since]
     if not errors:
         return []
     last = gist(errors[-1]).removeprefix("Traceback (most recent call last): ")

@@ -1,23 +1,33 @@
 """A run's figures, sent to Weights & Biases from its result files. Sending again adds the new."""
 
 import os
+import re
 import select
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from hpc_rl.cluster.inside import NOTICES
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import remove
+from hpc_rl.fs.atomic import entries_like, make_folder
 from hpc_rl.fs.lines import LineReader
+from hpc_rl.fs.owned import OwnFiles, named_like
+from hpc_rl.fs.private import PRIVATE_FOLDER
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.spec.free_form import without_free_form
 from hpc_rl.spec.job import Job, Wandb
 
-# These may hold a user's secrets.
-_UNSENT = {"cluster": ("env", "setup"), "rollout": ("server_args", "servers")}
+# What W&B writes into the folder of an offline run.
+_OFFLINE_FILES = (
+    r"run-[^/]+\.wandb(?:\.\w+)?|logs/debug[\w-]*\.log|"
+    r"files/(?:requirements\.txt|config\.yaml|wandb-[\w-]+\.json)"
+)
+_OFFLINE_FOLDERS = ("files", "logs", "tmp/code", "tmp", "")
 
 
 def upload(run: RunDir, settings: Wandb, goes_on: Callable[[], bool]) -> str:
@@ -26,13 +36,18 @@ def upload(run: RunDir, settings: Wandb, goes_on: Callable[[], bool]) -> str:
 
     state = run.state.read()
     offline = settings.offline or os.environ.get("WANDB_MODE") == "offline"
-    superseded = list(run.wandb.glob("offline-run-*")) if offline else []
+    run_id = state.label.replace("+", "-")
+    own_folders = rf"offline-run-[\d_]+-{re.escape(run_id)}"
+    superseded = entries_like(run.wandb, own_folders) if offline else []
+    # W&B would make it with its parents, and so bring a deleted run back.
+    with suppress(PermissionError):
+        make_folder(run.wandb, PRIVATE_FOLDER)
     try:
         remote = wandb.init(
             project=settings.project,
             entity=settings.entity,
             name=state.job.name,
-            id=state.label.replace("+", "-"),
+            id=run_id,
             # An offline run can't be resumed, so each holds all the steps.
             resume=None if offline else "allow",
             mode="offline" if offline else None,
@@ -62,15 +77,30 @@ def upload(run: RunDir, settings: Wandb, goes_on: Callable[[], bool]) -> str:
         place = os.path.dirname(remote.dir) if offline else str(remote.url)
     for folder in superseded:
         if str(folder) != place:
-            remove(folder)
+            _delete_offline_run(folder)
     return place
 
 
 def _config(job: Job) -> dict[str, Any]:
-    config: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(job))
-    for section, names in _UNSENT.items():
-        config[section] = {k: v for k, v in config[section].items() if k not in names}
-    return config
+    return _shared(*map(msgspec.to_builtins, (without_free_form(job), job)))
+
+
+def _shared(public: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
+    """A setting that was emptied is left out, so that nobody takes it for empty."""
+    return {
+        name: value if value == whole[name] else _shared(value, whole[name])
+        for name, value in public.items()
+        if value == whole[name] or (value and isinstance(value, dict))
+    }
+
+
+def _delete_offline_run(folder: Path) -> None:
+    # W&B links this one to a log in its cache.
+    for link in filter(Path.is_symlink, folder.glob("logs/debug-core.log")):
+        link.unlink()
+    named_like(folder, _OFFLINE_FILES).delete()
+    for name in _OFFLINE_FOLDERS:
+        OwnFiles(folder / name, []).delete()
 
 
 def _feed(run: RunDir) -> None:

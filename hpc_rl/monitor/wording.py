@@ -16,6 +16,8 @@ NEWS = {
     "journal_cut": "Cut {bytes} torn bytes from the journal's end, after step {step}.",
     "checkpoint_damaged": "Passed over the checkpoint {folder}: {reason}.",
     "trainer_hung": "The trainer hung while {activity}, and is replaced.",
+    "filesystem_stalled": "The filesystem stalled for {seconds} s, and the run waited for it.",
+    "trainer_suspended": "The trainer's job was suspended for {seconds} s.",
     "replica_lost": "Lost replica {index} ({reason}). Its {tasks} task(s) go to others.",
     "replica_back": "Replica {index} is back.",
     "replica_broken": "Replica {index} broke:\n{error}",

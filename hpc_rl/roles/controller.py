@@ -3,7 +3,9 @@
 import asyncio
 import logging
 import os
+import signal
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +19,9 @@ from hpc_rl.host.memory import share_one_heap
 from hpc_rl.roles.failure import end_run, record_failure
 from hpc_rl.roles.front import Front, views_of
 from hpc_rl.roles.keeper import Keeper
+from hpc_rl.roles.log_thread import logging_in_a_thread
 from hpc_rl.roles.meter import Meter
+from hpc_rl.roles.stalls import Stalls
 from hpc_rl.roles.wandb_feed import wandb_feed
 from hpc_rl.rollout import schedule
 from hpc_rl.rollout.controller import Controller
@@ -39,13 +43,20 @@ UNFINISHED = 75
 def main(run: RunDir, encoded_place: str) -> int:
     share_one_heap()
     place = msgspec.json.decode(encoded_place, type=Place)
-    state = run.state.read()
+    state, trainer = run.state.read(), os.getppid()
     try:
-        return asyncio.new_event_loop().run_until_complete(_control(run, state, place))
-    except Superseded as error:
-        log.error("%s", error)
+        with logging_in_a_thread():
+            return asyncio.new_event_loop().run_until_complete(_control(run, state, place))
     except Exception as error:
-        record_failure(run, state.term, place.job_id, error)
+        if run.is_gone(state.label):
+            log.error("%s has been deleted or moved, so the trainer ends.", run.path)
+            if not state.attached and os.getppid() == trainer:
+                # It may be in a step of any length, and has nowhere to save it.
+                os.kill(trainer, signal.SIGKILL)
+        elif isinstance(error, Superseded):
+            log.error("%s", error)
+        else:
+            record_failure(run, state.term, place.job_id, error)
     return 1
 
 
@@ -53,14 +64,15 @@ async def _control(run: RunDir, state: State, place: Place) -> int:
     noticed = asyncio.Event()
     for number in NOTICES:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
-    run.forget_farewell(place.job_id)
-    reconciler = Reconciler(run, place.job_id, patience=30)
+    await asyncio.to_thread(run.forget_farewell, place.job_id)
+    reconciler = await asyncio.to_thread(Reconciler, run, place.job_id, patience=30)
     survey = await asyncio.to_thread(_first_survey, reconciler)
-    if refusal := _refusal(run.state.read(), survey, place):
+    if refusal := _refusal(await asyncio.to_thread(run.state.read), survey, place):
         log.error("%s", refusal)
-        run.say_farewell(place.job_id, Farewell("notice", refusal))
+        await asyncio.to_thread(run.say_farewell, place.job_id, Farewell("notice", refusal))
         return UNFINISHED
-    incarnation = Incarnation(run, state, place, reconciler)
+    await asyncio.to_thread(run.keep_private)
+    incarnation = await asyncio.to_thread(Incarnation, run, state, place, reconciler)
     if survey:
         incarnation.keeper.take_in(survey)
     try:
@@ -68,7 +80,7 @@ async def _control(run: RunDir, state: State, place: Place) -> int:
             return await incarnation.live(noticed)
     except Exception:
         # One that wakes after it was replaced may trip over anything, and must blame nobody.
-        incarnation.journal.check_current()
+        await asyncio.to_thread(incarnation.journal.check_current)
         raise
 
 
@@ -100,6 +112,8 @@ def _refusal(state: State, survey: Survey | None, place: Place) -> str | None:
 
 
 class Incarnation:
+    """One start of the controller. Making it opens the run's files, so that belongs in a thread."""
+
     def __init__(self, run: RunDir, state: State, place: Place, reconciler: Reconciler) -> None:
         self._run = run
         self._state = state
@@ -112,8 +126,17 @@ class Incarnation:
         self.keeper = Keeper(run, reconciler, self._controller, self._desk, place.job_id)
         self._meter = Meter(run, state, self._controller, self._desk)
         self._front = Front(run, state.job.cluster, self.journal.incarnation, place.launch)
+        limit = state.job.cluster.silence_limit
+        self._stalls = Stalls(run, state.label, limit, self._controller.event)
 
     async def live(self, noticed: asyncio.Event) -> int:
+        try:
+            return await self._live(noticed)
+        finally:
+            with suppress(OSError):
+                await self._controller.write_events()
+
+    async def _live(self, noticed: asyncio.Event) -> int:
         controller, journal = self._controller, self.journal
         controller.event(
             "started",
@@ -125,7 +148,7 @@ class Incarnation:
         if journal.torn_bytes:
             controller.event("journal_cut", bytes=journal.torn_bytes, step=journal.ledger.trained)
         self._record_accepted_changes()
-        await asyncio.to_thread(controller.archive.delete, controller.archive.drafts())
+        await asyncio.to_thread(controller.archive.clear_drafts)
         await self._front.listen({"replica": controller.serve_replica, "rank": self._ranks.serve})
         chores = [
             self._ranks.gone.wait(),
@@ -137,10 +160,11 @@ class Incarnation:
             self._meter.keep_count(self._reconciler.executor.pace),
             self._heed_notice(noticed),
             self._watch_trainer(),
+            self._stalls.watch(min(5, self._reconciler.executor.pace)),
         ]
         tasks: list[asyncio.Future[Any]] = [*map(asyncio.ensure_future, chores), self._front.fault]
         done, _ = await asyncio.wait(tasks, return_when="FIRST_COMPLETED")
-        self._meter.publish()
+        await self._meter.publish()
         for task in done:
             task.result()
         return await self._wind_up()
@@ -156,6 +180,7 @@ class Incarnation:
     def _presence(self) -> Presence:
         dispatcher, ledger = self._controller.dispatcher, self._controller.ledger
         warnings = [*self._controller.warnings(), *filter(None, [self.keeper.complaint])]
+        warnings += self._stalls.warnings()
         if schedule.saves_nothing(ledger):
             warnings.append(
                 f"The last {ledger.unsaved_starts - 1} incarnations saved nothing. Lower "
@@ -173,25 +198,33 @@ class Incarnation:
 
     async def _heed_notice(self, noticed: asyncio.Event) -> None:
         await noticed.wait()
-        if self._run.state.read().ending:
+        if (await asyncio.to_thread(self._run.state.read)).ending:
             self._desk.ask_to_stop("the run has ended")
         else:
             executor, cancelled = self._reconciler.executor, False
             with suppress(SchedulerSilent):
                 cancelled = await asyncio.to_thread(executor.is_being_cancelled, self._place.job_id)
-            self._run.say_farewell(
-                self._place.job_id, Farewell("cancelled" if cancelled else "notice")
-            )
+            await self._say(Farewell("cancelled" if cancelled else "notice"))
             self._desk.ask_to_stop("cancelled" if cancelled else "notice")
         await asyncio.Future()
 
     async def _watch_trainer(self) -> None:
         """A user's own loop may pause between steps for as long as it likes."""
         limit = self._state.job.trainer.step_timeout
-        while self._state.attached or self._ranks.working_for() < limit:
-            await asyncio.sleep(min(5, limit / 4))
+        pause = min(5, limit / 4)
+        while True:
+            await asyncio.sleep(pause)
+            if not self._state.attached and self._ranks.working_for() >= limit:
+                # After a suspension, this may be the first to wake.
+                await asyncio.sleep(pause)
+                unexcused = time.monotonic() - self._stalls.excused_at
+                if min(self._ranks.working_for(), unexcused) >= limit:
+                    break
         self._controller.event("trainer_hung", activity=self._desk.activity)
         raise TimeoutError(f"The trainer spent over {limit:g} s {self._desk.activity}.")
+
+    async def _say(self, farewell: Farewell) -> None:
+        await asyncio.to_thread(self._run.say_farewell, self._place.job_id, farewell)
 
     async def _wind_up(self) -> int:
         controller, run, job_id = self._controller, self._run, self._place.job_id
@@ -200,15 +233,17 @@ class Incarnation:
             step = controller.ledger.trained
             controller.event("completed", step=step)
             ending = Ending("completed", f"Trained {step} steps.")
-            run.end(ending, self._state.term)
+            await controller.write_events()
+            await asyncio.to_thread(run.end, ending, self._state.term)
             await controller.dismiss_replicas()
-            await asyncio.to_thread(controller.archive.delete, controller.archive.all_weights())
+            await asyncio.to_thread(controller.archive.clear_weights)
             await asyncio.to_thread(end_run, run, self._state.term, job_id, ending)
             return 0
         if self._desk.stop == "idle":
-            run.say_farewell(job_id, Farewell("idle", missed=run.state.read().missed + 1))
+            state = await asyncio.to_thread(run.state.read)
+            await self._say(Farewell("idle", missed=state.missed + 1))
             with suppress(Busy, SchedulerSilent):
                 await asyncio.to_thread(self._reconciler.queue_behind_replicas)
         elif self._desk.stop == "time limit":
-            run.say_farewell(job_id, Farewell("notice"))
+            await self._say(Farewell("notice"))
         return UNFINISHED

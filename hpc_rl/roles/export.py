@@ -1,26 +1,25 @@
 """Weights out of a run, as `final/` would hold them."""
 
+import os
 import shutil
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.atomic import listing, staged
+from hpc_rl.fs.atomic import staged
+from hpc_rl.fs.private import PRIVATE_FOLDER
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.settings import take_on
 from hpc_rl.rundir.checkpoints import damage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.segments import read_tip
+from hpc_rl.weights.kept import KeptWeights, has_private_weights
 
 
 def export(run: RunDir, target: Path, step: int | None = None) -> int:
     """From a checkpoint, or from weights that the run has kept. Returns the step."""
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise BadInput(f"{target} is in the way, and is never overwritten. Name a new folder.")
-    kept = {
-        int(name.removeprefix("step-")): folder / name
-        for folder in (run.best, run.exports)
-        for name in listing(folder)
-    }
+    kept = KeptWeights(run).by_step()
     checkpoints = {
         c.step: run.checkpoints / c.folder for c in read_tip(run.journal).ledger.checkpoints
     }
@@ -42,6 +41,11 @@ def export(run: RunDir, target: Path, step: int | None = None) -> int:
 
 
 def _convert(run: RunDir, checkpoint: Path, target: Path) -> None:
+    if not os.access(run.inputs, os.R_OK):
+        raise BadInput(
+            f"Only the owner of {run.path} can export a checkpoint, which needs the run's code and "
+            "settings. Ask them, or name a step that is in exports/ or best/ with --step."
+        )
     if fault := damage(checkpoint):
         raise BadInput(f"That checkpoint is damaged: {fault}. Choose another with --step.")
     import torch
@@ -56,4 +60,5 @@ def _convert(run: RunDir, checkpoint: Path, target: Path) -> None:
     with torch.device("meta" if job.family == "lm" and not job.trainer.lora else "cpu"):
         objective = family_of(job).build_objective(job, state.inputs)
     values = saved_values(objective, checkpoint)
+    target.mkdir(PRIVATE_FOLDER if has_private_weights(job) else 0o777)
     write_export(objective.export(), target, job.weights.bucket_size, values)

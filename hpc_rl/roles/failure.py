@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 
 def record_failure(run: RunDir, term: int, job_id: str, error: Exception) -> None:
     """End the run if another try can't help. Otherwise leave the traceback, and be restarted."""
-    if is_disk_full(error):
+    if not run.holds_run():
+        log.error("%s has been deleted or moved.", run.path)
+    elif is_disk_full(error):
         reason = f"The disk or the quota is full ({error}). Make room, then resume the run."
         end_run(run, term, job_id, Ending("failed", reason))
     elif isinstance(error, RunError | BadInput):

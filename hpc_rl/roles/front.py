@@ -5,7 +5,7 @@ import itertools
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from aiohttp import web
@@ -31,11 +31,14 @@ class Front:
         addresses.allow_many_connections()
         self._listener = addresses.listener(loopback=local)
         self.address = Address(incarnation, launch, hosts, self._listener.getsockname()[1])
-        # Gets the first exception, other than a disconnection, of any connection.
-        self.fault: asyncio.Future[None] = asyncio.Future()
+
+    @cached_property
+    def fault(self) -> "asyncio.Future[None]":
+        """Gets the first exception, other than a disconnection, of any connection."""
+        return asyncio.Future()
 
     async def listen(self, routes: Mapping[str, Serve]) -> web.AppRunner:
-        application, secret = web.Application(), self._run.secret()
+        application, secret = web.Application(), await asyncio.to_thread(self._run.secret)
         for route, serve in routes.items():
             guarded = partial(self._serve, serve)
             accept = partial(wire.accept, secret=secret, address=self.address, serve=guarded)

@@ -50,11 +50,11 @@ class Meter:
             counted = now
             if now - published > max(1, pace):
                 published = now
-                await asyncio.to_thread(self._publish, self._reading())
+                await self.publish()
             await asyncio.sleep(_TICK_SECONDS)
 
-    def publish(self) -> None:
-        self._publish(self._reading())
+    async def publish(self) -> None:
+        await asyncio.to_thread(self._publish, self._reading())
 
     def count(self, seconds: float, now: float) -> None:
         """Put the last `seconds` down to what each part is doing now."""

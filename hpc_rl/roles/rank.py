@@ -16,6 +16,7 @@ import msgspec
 from hpc_rl.cluster.inside import NOTICES, Place, my_place
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
+from hpc_rl.roles.caches import MODULES, use_node_caches
 from hpc_rl.roles.colocated import colocated_replicas
 from hpc_rl.roles.failure import record_failure
 from hpc_rl.roles.family import family_of
@@ -37,6 +38,7 @@ _WIND_UP_SECONDS = 120
 
 
 def main(run: RunDir) -> int:
+    use_node_caches(*MODULES)
     place, state = my_place(), run.state.read()
     controller = start_controller(run, place) if place.rank == 0 else None
 

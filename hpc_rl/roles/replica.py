@@ -10,14 +10,16 @@ from hpc_rl.cluster.inside import NOTICES, PLACE_VARIABLE, Place, my_place
 from hpc_rl.cluster.resources import layout_of, replica_nodes
 from hpc_rl.cluster.watch import ABSENCE, Watch
 from hpc_rl.roles.brood import farewell_name
+from hpc_rl.roles.caches import KERNELS, MODULES, use_node_caches
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
+from hpc_rl.roles.log_thread import logging_in_a_thread
 from hpc_rl.rollout.blocking import interrupt_blockers
 from hpc_rl.rollout.crew import CREW, Crew
 from hpc_rl.rollout.runner import GaveUp, describe
 from hpc_rl.rollout.worker import Worker
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Ending, Farewell
+from hpc_rl.rundir.state import Ending, Farewell, State
 from hpc_rl.weights.meeting import interface_for
 
 log = logging.getLogger(__name__)
@@ -31,25 +33,31 @@ _UNREACHABLE = (
 
 
 def main(run: RunDir, index: str) -> int:
+    use_node_caches(*MODULES, *KERNELS)
     place = my_place()
     # The farewell of a forked replica is for its parent, and not for the whole job.
     name = farewell_name(place.job_id, int(index)) if PLACE_VARIABLE in os.environ else place.job_id
     run.forget_farewell(name)
+    state = run.state.read()
     try:
-        # Not asyncio.run, which would wait for tasks and threads that may never end.
-        farewell = asyncio.new_event_loop().run_until_complete(_serve(run, int(index), place, name))
+        with logging_in_a_thread():
+            # Not asyncio.run, which would wait for tasks and threads that may never end.
+            serving = _serve(run, state, int(index), place, name)
+            farewell = asyncio.new_event_loop().run_until_complete(serving)
     except GaveUp as error:
         farewell = Farewell("gave up", str(error))
     except Exception as error:
         farewell = Farewell("crash", describe(error))
+    if run.is_gone(state.label):
+        log.error("Leaving. %s has been deleted or moved.", run.path)
+        return 1
     log.info("Leaving. %s", farewell.reason)
     if not run.state.read().ending:
         run.say_farewell(name, farewell)
     return int(farewell.cause in ("gave up", "crash"))
 
 
-async def _serve(run: RunDir, index: int, place: Place, name: str) -> Farewell:
-    state = run.state.read()
+async def _serve(run: RunDir, state: State, index: int, place: Place, name: str) -> Farewell:
     if state.ending:
         return Farewell("notice", "The run has ended.")
     job, job_id = state.job, place.job_id
@@ -63,7 +71,7 @@ async def _serve(run: RunDir, index: int, place: Place, name: str) -> Farewell:
     endings = [
         asyncio.create_task(_until_dismissed(worker)),
         asyncio.create_task(_until_notice(run, name, worker)),
-        asyncio.create_task(_until_needless(run, job_id, worker)),
+        asyncio.create_task(_until_needless(run, state, job_id, worker)),
     ]
     supervising = asyncio.create_task(worker.runner.supervise())
     chores = [
@@ -91,21 +99,22 @@ async def _until_notice(run: RunDir, name: str, worker: Worker) -> Farewell:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
     await noticed.wait()
     farewell = Farewell("notice", "It was given notice.")
-    if not run.state.read().ending:
+    if not (await asyncio.to_thread(run.state.read)).ending:
         # Now, since the kill may come first.
-        run.say_farewell(name, farewell)
+        await asyncio.to_thread(run.say_farewell, name, farewell)
         worker.leave()
         await asyncio.sleep(_HANDING_IN_SECONDS)
     return farewell
 
 
-async def _until_needless(run: RunDir, job_id: str, worker: Worker) -> Farewell:
+async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker) -> Farewell:
     """Without a controller, a replica sees to it that one is coming, but doesn't wait for ever."""
     # In the trainer's own job it is never idle, and has that job ended if the controller hangs.
-    apart = layout_of(run.state.read().job) == "array"
-    watch, met = Watch(run, job_id if apart else None), False
+    apart, label = layout_of(state.job) == "array", state.label
+    watch, met = await asyncio.to_thread(Watch, run, job_id if apart else None), False
     alone_since = cut_off_since = time.monotonic()
     while True:
+        looked = time.monotonic()
         await asyncio.sleep(min(1, watch.reconciler.executor.pace))
         now = time.monotonic()
         if worker.connected:
@@ -113,16 +122,18 @@ async def _until_needless(run: RunDir, job_id: str, worker: Worker) -> Farewell:
             continue
         state = await asyncio.to_thread(run.state.read)
         overdue, limit = now - alone_since > state.idle_limit, state.job.cluster.silence_limit
-        if state.ending:
+        if state.ending or state.label != label:
             return Farewell("notice", "The run has ended.")
         await asyncio.to_thread(watch.tend, cut_off=True)
-        if watch.silence > limit:
-            cut_off_since = now
-        elif now - cut_off_since > 3 * limit:
+        # Only dials that fail while the controller shows life count. A stalled filesystem makes
+        # none, and what was seen before it stalled says nothing of the time since.
+        if watch.silence > limit or time.monotonic() - looked > limit:
+            cut_off_since = time.monotonic()
+        elif worker.last_unanswered - cut_off_since > 3 * limit:
             return Farewell("crash", _UNREACHABLE)
         if state.attached:
             # No job can stand in for a user's program, so without it the run is over.
-            presence = run.names.resolve() if met else None
+            presence = await asyncio.to_thread(run.names.resolve) if met else None
             if overdue or (presence and not presence.trainer.may_live()):
                 gone = Ending("interrupted", "The program that started it has gone.")
                 await asyncio.to_thread(end_run, run, state.term, job_id, gone)

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from hpc_rl.errors import RunError
+from hpc_rl.fs.lines import Line
 from hpc_rl.rollout.admission import Window
 from hpc_rl.rollout.archive import Archive
 from hpc_rl.rollout.dispatcher import Dispatcher
@@ -22,11 +24,14 @@ from hpc_rl.rundir.records import Evaluated, Extent, Trained
 from hpc_rl.rundir.results import Results
 from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures
 from hpc_rl.rundir.state import State
+from hpc_rl.weights.kept import has_private_weights
 
 log = logging.getLogger(__name__)
 
 
 class Controller(Switchboard[bytes | Extent]):
+    """Making it reads and writes the run. After that, only threads touch the filesystem."""
+
     def __init__(self, run: RunDir, state: State, size: EvaluationSize | None = None) -> None:
         """Without `size`, an evaluation is one rollout of each task."""
         job = state.job
@@ -34,7 +39,7 @@ class Controller(Switchboard[bytes | Extent]):
         self.journal = Journal(run.journal)
         self.ledger = self.journal.ledger
         self.results = Results(run, self.ledger)
-        self.archive = Archive(run, self.journal, job.checkpoint)
+        self.archive = Archive(run, self.journal, job.checkpoint, private=has_private_weights(job))
         batch_size = job.trainer.batch_size
         # Where they take turns, stale rollouts would save no time.
         staleness = 0 if takes_turns(job) else job.rollout.max_staleness
@@ -56,11 +61,24 @@ class Controller(Switchboard[bytes | Extent]):
         self.drift = Drift()
         self.skips = SkippedSteps(staleness)
         self._unreported: list[Trained | Evaluated] = []
+        self._unwritten_events: list[Line] = []
+        self._deferred: list[Callable[[], None]] = []
         self._committing = asyncio.Lock()
 
     def event(self, name: str, **details: Any) -> None:
         log.info("%s %s", name, details)
-        self.results.event(name, **details)
+        self._unwritten_events.append({"time": time.time(), "event": name, **details})
+        self.stir()
+
+    async def write_events(self) -> None:
+        """For an end at which no commit may follow."""
+        async with self._committing:
+            events, self._unwritten_events = self._unwritten_events, []
+            await asyncio.to_thread(self._write_events, events)
+
+    def with_next_commit(self, work: Callable[[], None]) -> None:
+        """Have the commit's thread do a little more, which saves a thread's turn of its own."""
+        self._deferred.append(work)
 
     def warnings(self) -> list[str]:
         return [
@@ -77,12 +95,24 @@ class Controller(Switchboard[bytes | Extent]):
         async with self._committing:
             outbox, self.dispatcher.outbox = self.dispatcher.outbox, []
             records, self._unreported = self._unreported, []
-            began = time.perf_counter()
-            await asyncio.to_thread(self.journal.prepare_commit())
-            self.journal_seconds += time.perf_counter() - began
-            for record in records:
-                self.results.add(record)
+            events, self._unwritten_events = self._unwritten_events, []
+            deferred, self._deferred = self._deferred, []
+            commit_journal = self.journal.prepare_commit()
+
+            def write() -> None:
+                self._write_events(events)
+                commit_journal()
+                for record in records:
+                    self.results.add(record)
+                for work in deferred:
+                    work()
+
+            await self._timed(write)
             self._deliver(outbox)
+
+    def _write_events(self, events: list[Line]) -> None:
+        for event in events:
+            self.results.events.append(event)
 
     async def _take_in(self, channel: ReplicaChannel, head: ReplicaHead) -> bytes | Extent:
         """A large group goes to the journal's files as it arrives, and is never held whole."""
@@ -92,9 +122,13 @@ class Controller(Switchboard[bytes | Extent]):
             await channel.pour(head, partial(self._store, room))
         return room.extent
 
-    def _store(self, room: Room, chunk: bytes) -> None:
+    async def _store(self, room: Room, chunk: bytes) -> None:
+        if chunk:
+            await self._timed(partial(room.add, chunk))
+
+    async def _timed(self, write: Callable[[], None]) -> None:
         began = time.perf_counter()
-        room.add(chunk)
+        await asyncio.to_thread(write)
         self.journal_seconds += time.perf_counter() - began
 
     async def _advance(self) -> None:

@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from hpc_rl.fs.atomic import listing, write_whole
+from hpc_rl.fs.atomic import entries_like, write_whole
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
 from hpc_rl.rollout import wire
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.messages import Message
-from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.layout import HEAD_NAME, RunDir
 from hpc_rl.rundir.presence import Address
 
 log = logging.getLogger(__name__)
@@ -135,10 +135,11 @@ async def follow(
 ) -> None:
     """Do a follower's part in each start of the engine, until the run ends."""
     complaint = ""
-    while not run.state.read().ending:
+    secret = await asyncio.to_thread(run.secret)
+    while not (await asyncio.to_thread(run.state.read)).ending:
         try:
-            if address := _head(run, index, launch):
-                async with wire.dial(address, "crew", run.secret()) as connection:
+            if address := await asyncio.to_thread(_head, run, index, launch):
+                async with wire.dial(address, "crew", secret) as connection:
                     await _take_part(wire.Channel(connection, Start, None), work, last_words)
         except wire.Disconnected as error:
             if complaint != (complaint := str(error)):
@@ -163,7 +164,8 @@ async def _take_part(
 
 
 def _records(run: RunDir, index: int) -> list[str]:
-    return [name for name in listing(run.heads) if name.startswith(f"{index}.")]
+    names = (path.name for path in entries_like(run.heads, HEAD_NAME))
+    return [name for name in names if name.startswith(f"{index}.")]
 
 
 def _head(run: RunDir, index: int, launch: str) -> Address | None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from hpc_rl.errors import RunError
@@ -263,7 +264,7 @@ class Desk:
     def _begin_checkpoint(self, step: int) -> str:
         self._saves += 1
         name = checkpoint_name(step, self._controller.journal.incarnation, self._saves)
-        self._controller.archive.begin_checkpoint(name)
+        self._controller.with_next_commit(partial(self._controller.archive.begin_checkpoint, name))
         self._saving[name], self._saved_at = step, time.monotonic()
         self.activity = f"saving a checkpoint of step {step}"
         return name
@@ -280,5 +281,6 @@ class Desk:
         controller.event("checkpoint", step=checkpoint.step, seconds=checkpoint.seconds)
         self._saved_at = time.monotonic()
         self.on_progress()
-        await asyncio.to_thread(archive.delete, archive.spent_checkpoints())
+        spent = archive.find_spent_checkpoints()
+        await asyncio.to_thread(lambda: archive.delete(spent()))
         del self._saving[name], self._shares[name]

@@ -12,6 +12,7 @@ from hpc_rl.rollout.streaks import Streaks
 from hpc_rl.rundir import records
 from hpc_rl.rundir.journal import Journal
 from hpc_rl.rundir.ledger import Evaluation
+from hpc_rl.rundir.public import public_error
 from hpc_rl.rundir.records import Extent, Finished, Task, Weights
 from hpc_rl.stats import Stats, merge
 
@@ -201,7 +202,8 @@ class Dispatcher(Roster[bytes | Extent]):
                     journal.append(records.Lost(task, failed=True))
                 else:
                     self.streaks.failed(task, error)
-                    journal.append(records.Rejected(task, error))
+                    # Anyone may audit the journal. The event above has the whole text.
+                    journal.append(records.Rejected(task, public_error(error)))
 
     def _running_versions(self) -> Iterator[int]:
         running = self._ledger.running.values()

@@ -1,8 +1,11 @@
 """The controller's part in a publication, from the trainer's offer to its last rank's delivery."""
 
 import asyncio
+import math
 from dataclasses import dataclass, field
+from functools import partial
 
+from hpc_rl.errors import RunError
 from hpc_rl.rollout import requests
 from hpc_rl.rollout.broadcasts import Broadcasts
 from hpc_rl.rollout.controller import Controller
@@ -73,7 +76,7 @@ class Publishing:
             weights = Weights(offer.version, "", folder, form)
             meeting = self._broadcasts.call(members, weights, offer.venue)
         else:
-            controller.archive.begin_version(folder)
+            controller.with_next_commit(partial(controller.archive.begin_version, folder))
         self._clearing = asyncio.create_task(self._clear_spent())
         self.under_way, self._whole_wanted = _UnderWay(offer, folder, form), False
         return requests.Commission(folder, form, meeting)
@@ -81,6 +84,13 @@ class Publishing:
     async def take(self, part: requests.Delivered) -> None:
         work = self.under_way
         assert work and self._clearing
+        if part.probe and not all(map(math.isfinite, part.probe.logprobs)):
+            cause = (
+                f"Training diverged at step {work.offer.version}. Lower trainer.lr."
+                if work.offer.version
+                else "The starting model has weights that are NaN or infinite. Use another copy."
+            )
+            raise RunError(f"The model's output is not finite. {cause}")
         work.parts.append(part)
         if len(work.parts) == (1 if work.form == "broadcast" else work.offer.ranks):
             is_first, clearing = not self._dispatcher.serving, self._clearing

@@ -1,22 +1,26 @@
 """The controller's connections to the trainer's ranks, which it keeps in step."""
 
 import asyncio
+import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing
 from typing import NamedTuple
 
 from hpc_rl.algorithms.balance import share_out
 from hpc_rl.rollout import requests, wire
 from hpc_rl.rollout.controller import Controller
 from hpc_rl.rollout.desk import Decision, Desk
-from hpc_rl.rundir.records import Finished
+from hpc_rl.rundir.journal import Journal
+from hpc_rl.rundir.records import Extent, Finished
 from hpc_rl.rundir.state import State
 
 RankChannel = wire.Channel[requests.Request]
 
-# So many groups are sent before the other connections get their turn.
-_PARTS_A_TURN = 64
+# A thread reads so much of a batch in one turn.
+_READ_BYTES = 2**22
+_READ_GROUPS = 256
 
 
 class _Dealt(NamedTuple):
@@ -124,17 +128,15 @@ class RankServer:
         await channel.send(requests.Batch())
 
     async def _send_groups(self, channel: RankChannel, groups: list[Finished]) -> None:
-        journal = self._controller.journal
-        with journal.reading() as reader:
-            for number, extent in enumerate((group.data for group in groups), 1):
-                chunks: Iterable[bytes] = reader.chunks(extent, wire.CHUNK_BYTES)
-                # What this host has just written is in its cache. For that a thread is slower,
-                # since it waits for the interpreter's lock after every read.
-                if not journal.is_own(extent):
-                    chunks = await asyncio.to_thread(list, chunks)
-                await channel.stream(requests.Part(), extent.size, chunks)
-                if number % _PARTS_A_TURN == 0:
-                    await asyncio.sleep(0)
+        extents = [group.data for group in groups]
+        async with aclosing(_read_ahead(self._controller.journal, extents)) as chunks:
+            for extent in extents:
+                if extent.size <= wire.CHUNK_BYTES:
+                    await channel.send(requests.Part(), await anext(chunks))
+                else:
+                    count = math.ceil(extent.size / wire.CHUNK_BYTES)
+                    own = (await anext(chunks) for _ in range(count))
+                    await channel.stream_from(requests.Part(), extent.size, own)
 
     async def _aside(self, request: requests.Aside) -> requests.Reply:
         controller, dispatcher = self._controller, self._controller.dispatcher
@@ -155,6 +157,36 @@ class RankServer:
         verdict = await self._desk.decide(request)
         assert isinstance(verdict, requests.Verdict)
         return verdict
+
+
+async def _read_ahead(journal: Journal, extents: list[Extent]) -> AsyncGenerator[bytes, None]:
+    """The groups' chunks, in order. Threads open, read and close the files."""
+    turns, is_last = _turns(journal, extents), False
+    try:
+        while not is_last:
+            chunks, is_last = await asyncio.to_thread(next, turns)
+            for chunk in chunks:
+                yield chunk
+    except GeneratorExit:
+        if not is_last:
+            await asyncio.to_thread(turns.close)
+        raise
+
+
+def _turns(
+    journal: Journal, extents: list[Extent]
+) -> Generator[tuple[list[bytes], bool], None, None]:
+    """What one turn has read, and whether that was all."""
+    chunks: list[bytes] = []
+    size = 0
+    with journal.reading() as reader:
+        for chunk in (c for extent in extents for c in reader.chunks(extent, wire.CHUNK_BYTES)):
+            if size >= _READ_BYTES or len(chunks) == _READ_GROUPS:
+                yield chunks, False
+                chunks, size = [], 0
+            chunks.append(chunk)
+            size += len(chunk)
+    yield chunks, True
 
 
 def _dealt(decision: Decision, ranks: int) -> Answer:

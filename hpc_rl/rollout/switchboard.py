@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, Generic
 
 from hpc_rl.rollout import messages, wire
+from hpc_rl.rollout.releases import Releases
 from hpc_rl.rollout.requests import Answers
 from hpc_rl.rollout.roster import Data, Replica, Roster
 
@@ -27,6 +28,7 @@ class Switchboard(ABC, Generic[Data]):
         self.on_group: Callable[[int], None] = lambda index: None
         self.on_leave: Callable[[int], None] = lambda index: None
         self._roster = roster
+        self._releases = Releases()
         self._silence_limit = silence_limit
         self._queues: dict[Replica, asyncio.Queue[messages.ToReplica]] = {}
         self._stirred = asyncio.Event()
@@ -57,6 +59,11 @@ class Switchboard(ABC, Generic[Data]):
         hello, _ = await channel.receive()
         if not isinstance(hello, messages.Hello):
             raise wire.Disconnected("a replica must begin with a hello")
+        if self._releases.must_restart(hello):
+            await channel.send(messages.Dismiss())
+            # It hangs up as it leaves. Hanging up first would only make it dial again.
+            await channel.receive()
+            return
         replica = self._roster.join(hello)
         queue = self._queues[replica] = asyncio.Queue()
         sending = asyncio.create_task(_send_all(channel, queue))

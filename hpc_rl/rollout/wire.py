@@ -92,10 +92,20 @@ class Channel(Generic[Incoming]):
                 if number:
                     # A peer that keeps up would never make this wait.
                     await asyncio.sleep(0)
-                try:
-                    await self._socket.send_bytes(frame)  # type: ignore[arg-type]
-                except (OSError, aiohttp.ClientError) as error:
-                    raise Disconnected(str(error)) from error
+                await self._send_frame(frame)
+
+    async def stream_from(self, message: Message, size: int, chunks: AsyncIterator[Chunk]) -> None:
+        """Like `stream`, for data of over one chunk that must be awaited."""
+        async with self._sending:
+            await self._send_frame(next(frames(message, size, ())))
+            async for chunk in chunks:
+                await self._send_frame(chunk)
+
+    async def _send_frame(self, frame: Chunk) -> None:
+        try:
+            await self._socket.send_bytes(frame)  # type: ignore[arg-type]
+        except (OSError, aiohttp.ClientError) as error:
+            raise Disconnected(str(error)) from error
 
     async def receive(self) -> tuple[Incoming, bytes]:
         head = await self.receive_head()
@@ -109,18 +119,22 @@ class Channel(Generic[Incoming]):
             return head.first_chunk
         # It hands over its buffer, where joining the chunks would hold them twice.
         data = io.BytesIO()
-        await self.pour(head, data.write)
+
+        async def take(chunk: bytes) -> None:
+            data.write(chunk)
+
+        await self.pour(head, take)
         return data.getvalue()
 
-    async def pour(self, head: Head[Incoming], take: Callable[[bytes], object]) -> None:
+    async def pour(self, head: Head[Incoming], take: Callable[[bytes], Awaitable[object]]) -> None:
         """Give `take` the data in chunks, and never more than was announced."""
-        take(head.first_chunk)
+        await take(head.first_chunk)
         missing = head.size - len(head.first_chunk)
         while missing:
             chunk = await _frame(self._socket, self._silence_limit)
             if (missing := missing - len(chunk)) < 0:
                 raise Disconnected("more data than was announced")
-            take(chunk)
+            await take(chunk)
             # A thousand connections may be waiting here.
             del chunk
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -30,6 +31,8 @@ class Worker:
         self._silence_limit = job.cluster.silence_limit
         self.runner = Runner(build_actor, run, job, index, self._report)
         self.connected = False
+        # When a dial last failed, on the monotonic clock.
+        self.last_unanswered = 0.0
         # Set when the controller has no more use for this replica.
         self.dismissed = asyncio.Event()
         self._run = run
@@ -48,13 +51,17 @@ class Worker:
     async def stay_connected(self) -> None:
         """Runs until it is cancelled."""
         pause, complaint = 0.05, ""
+        # Once, so that it never works for a new run in the folder of a deleted one.
+        secret = await asyncio.to_thread(self._run.secret)
         while True:
             presence = await asyncio.to_thread(self._run.names.resolve)
             fresh = presence and presence.address.incarnation >= self._incarnation
             if presence and fresh and not self.dismissed.is_set():
                 try:
-                    await self._converse(presence.address)
+                    await self._converse(presence.address, secret)
                 except wire.Disconnected as error:
+                    if not self.connected:
+                        self.last_unanswered = time.monotonic()
                     if complaint != (complaint := str(error)):
                         log.info("No controller: %s", complaint)
                 if self.connected:
@@ -68,8 +75,8 @@ class Worker:
         self._report(messages.Leaving(), b"")
         self._leave_if_done()
 
-    async def _converse(self, address: Address) -> None:
-        async with wire.dial(address, "replica", self._run.secret()) as connection:
+    async def _converse(self, address: Address, secret: bytes) -> None:
+        async with wire.dial(address, "replica", secret) as connection:
             channel: wire.Channel[messages.ToReplica]
             channel = wire.Channel(connection, messages.ToReplica, self._silence_limit)
             self._incarnation, self.connected = address.incarnation, True
@@ -107,6 +114,7 @@ class Worker:
             claims=dict(self._claims),
             device=self.runner.device,
             width=self._width,
+            protocol=messages.PROTOCOL,
         )
 
     def _backlog(self) -> "asyncio.Queue[Outgoing]":

@@ -1,6 +1,5 @@
 """Check a run's record against the promises. It shares no logic with the controller."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -21,9 +20,6 @@ from hpc_rl.rundir.records import (
     Trained,
 )
 from hpc_rl.rundir.segments import history
-
-# Over NFS's least time for keeping a file's attributes, which is 3 s.
-_CACHE_SECONDS = 5
 
 
 class Terms(Struct, frozen=True):
@@ -55,15 +51,11 @@ class Audit(Struct, kw_only=True):
     problems: list[str] = []
 
 
-def _steps_in(run: RunDir) -> list[int | None]:
-    return [line.get("step") for line in parse(whole_lines(run.metrics))]
-
-
 def audit_run(run: RunDir) -> Audit:
     state = run.state.read()
     job = state.job
     # Before the journal, which a live run writes first.
-    lines = _steps_in(run)
+    lines = [line.get("step") for line in parse(whole_lines(run.metrics))]
     completed = state.ending is not None and state.ending.state == "completed"
     last_step = state.steps if completed else None
     items = state.inputs.train_items
@@ -72,11 +64,6 @@ def audit_run(run: RunDir) -> Audit:
         result = audit(history(run.journal), terms)
     except RunError as error:
         return Audit(ok=False, problems=[str(error)])
-    # This host may still have the file's length from before the last steps.
-    deadline = time.monotonic() + _CACHE_SECONDS
-    while completed and len(lines) < result.steps and time.monotonic() < deadline:
-        time.sleep(0.5)
-        lines = _steps_in(run)
     steps = result.steps if completed else min(len(lines), result.steps)
     if lines != list(range(1, steps + 1)):
         result.problems.append(f"{run.metrics.name} does not have one line for each step.")

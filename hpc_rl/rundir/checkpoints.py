@@ -1,19 +1,59 @@
 """Checkpoint folders. One counts only once the journal has recorded it."""
 
-import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
-from hpc_rl.fs.atomic import listing, sync
+import msgspec
+
+from hpc_rl.errors import RunError
+from hpc_rl.fs.atomic import entries_like, sync
 from hpc_rl.fs.manifest import Damaged, verify, write_manifest
+from hpc_rl.fs.owned import OwnFiles, named_like
+from hpc_rl.rundir.records import Batched, Checkpointed
+from hpc_rl.rundir.segments import history, incarnations
+
+CHECKPOINT_NAME = r"step-\d+\.\d+\.\d+"
+_MANIFEST = r"manifest-\d+-of-\d+\.json"
+# What a trainer writes before the manifests list it, with its own drafts and safetensors'.
+_UNSEALED = rf"learner-\d+\.safetensors|learner\.json|\.tmp\w{{6}}|\.{_MANIFEST}\.[0-9a-f]{{8}}"
 
 
 def checkpoint_name(step: int, incarnation: int, serial: int) -> str:
     return f"step-{step:08d}.{incarnation}.{serial}"
 
 
-def is_checkpoint_name(name: str) -> bool:
-    return bool(re.fullmatch(r"step-\d+\.\d+\.\d+", name))
+def written_by_run(journal: Path, names: Collection[str]) -> set[str]:
+    """Of some checkpoints' names, those that this journal accounts for. It reads all of it.
+
+    A kill may have come between an incarnation's placing its next one and recording it.
+    """
+    recorded, last_serials, last_step = set(), Counter[int](), 0
+    with suppress(RunError):
+        for record in history(journal):
+            if isinstance(record, Checkpointed):
+                recorded.add(record.folder)
+                _, incarnation, serial = _numbers_in(record.folder)
+                last_serials[incarnation] = serial
+            elif isinstance(record, Batched):
+                last_step = record.step
+    started = set(map(int, incarnations(journal)))
+
+    def is_unrecorded(step: int, incarnation: int, serial: int) -> bool:
+        is_next = incarnation in started and serial == last_serials[incarnation] + 1
+        return is_next and step <= last_step
+
+    return {name for name in names if name in recorded or is_unrecorded(*_numbers_in(name))}
+
+
+def checkpoint_files(folder: Path) -> OwnFiles:
+    """Ours, in a checkpoint or a draft of one."""
+    names, manifests = named_like(folder, _UNSEALED).names, entries_like(folder, _MANIFEST)
+    for manifest in manifests:
+        with suppress(OSError, msgspec.DecodeError):
+            names += msgspec.json.decode(manifest.read_bytes(), type=dict[str, str])
+    return OwnFiles(folder, [*dict.fromkeys(names), *(manifest.name for manifest in manifests)])
 
 
 def draft_name(name: str) -> str:
@@ -30,7 +70,7 @@ def seal_share(folder: Path, files: Iterable[Path], rank: int, ranks: int) -> No
 
 def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with one rank's share of the checking, if anything."""
-    manifests = [name for name in listing(folder) if name.startswith("manifest-")]
+    manifests = [path.name for path in entries_like(folder, _MANIFEST)]
     if not manifests or not manifests[0].endswith(f"-of-{len(manifests)}.json"):
         return f"{folder} lacks a manifest"
     try:
@@ -39,3 +79,7 @@ def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     except Damaged as error:
         return str(error)
     return None
+
+
+def _numbers_in(name: str) -> list[int]:
+    return [int(part) for part in name.removeprefix("step-").split(".")]

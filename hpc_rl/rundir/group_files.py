@@ -1,6 +1,7 @@
 """The files that hold the groups' data. Groups pass in chunks, and many may arrive at once."""
 
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 from zlib_ng.zlib_ng import crc32
 
 from hpc_rl.errors import RunError
+from hpc_rl.fs.fresh import open_fresh
 from hpc_rl.rundir.records import Extent
 
 SEGMENT_BYTES = 2**25
@@ -17,31 +19,61 @@ MEND = "Restore it from a backup, or start a new run from `hpc-rl export`."
 _KEPT_OPEN = 8
 
 
+class _File:
+    """One data file, made at the first write. Any thread may write to it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._file: FileIO | None = None
+
+    def write(self, offset: int, data: bytes) -> None:
+        with self._lock:
+            self._file = self._file or FileIO(self._path, "x")
+            written = 0
+            while written < len(data):
+                written += os.pwrite(self._file.fileno(), data[written:], offset + written)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._file:
+                self._file.close()
+
+
 class Room:
     """One group's place in a file."""
 
-    def __init__(self, name: str, file: FileIO, offset: int) -> None:
+    def __init__(self, name: str, file: _File, offset: int) -> None:
         # Of what has been added so far.
         self.extent = Extent(name, offset, 0, 0)
         self._file = file
 
     def add(self, chunk: bytes) -> None:
+        """In any thread."""
         name, offset, size = self.extent.file, self.extent.offset, self.extent.size
-        written = 0
-        while written < len(chunk):
-            written += os.pwrite(self._file.fileno(), chunk[written:], offset + size + written)
-        self.extent = Extent(name, offset, size + written, crc32(chunk, self.extent.checksum))
+        self._file.write(offset + size, chunk)
+        self.extent = Extent(name, offset, size + len(chunk), crc32(chunk, self.extent.checksum))
 
 
 class GroupFiles:
+    """Gives out places in the files. Only `Room.add`, `close` and a flush touch the disk."""
+
     def __init__(self, folder: Path, next_name: Callable[[], str]) -> None:
         # The current one, and those in which a room is still being filled.
-        self.open: dict[str, FileIO] = {}
+        self.open: dict[str, _File] = {}
         self._folder = folder
         self._next_name = next_name
         self._current = ""
         self._end = 0
         self._filling: Counter[str] = Counter()
+        self._unwritten: list[tuple[Room, bytes]] = []
+        self._full: list[_File] = []
+
+    def store(self, data: bytes) -> Extent:
+        """It is written by the next flush."""
+        with self.room_for(len(data)) as room:
+            self._unwritten.append((room, data))
+        return Extent(room.extent.file, room.extent.offset, len(data), crc32(data))
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[Room]:
@@ -54,23 +86,38 @@ class GroupFiles:
             yield Room(name, self.open[name], offset)
         finally:
             self._filling[name] -= 1
-            self._close_if_done(name)
+            self._retire_if_done(name)
+
+    def prepare_flush(self) -> Callable[[], None]:
+        """Writes what has been stored so far, and closes the full files. For any thread."""
+        unwritten, self._unwritten = self._unwritten, []
+        full, self._full = self._full, []
+
+        def flush() -> None:
+            try:
+                for room, data in unwritten:
+                    room.add(data)
+            finally:
+                for file in full:
+                    file.close()
+
+        return flush
 
     def close(self) -> None:
-        for file in self.open.values():
+        for file in (*self.open.values(), *self._full):
             file.close()
 
     def _begin_file(self) -> None:
         last, name = self._current, self._next_name()
-        self.open[name] = FileIO(self._folder / name, "x")
+        self.open[name] = _File(self._folder / name)
         self._current, self._end = name, 0
         if last:
-            self._close_if_done(last)
+            self._retire_if_done(last)
 
-    def _close_if_done(self, name: str) -> None:
+    def _retire_if_done(self, name: str) -> None:
         if name != self._current and not self._filling[name]:
             del self._filling[name]
-            self.open.pop(name).close()
+            self._full.append(self.open.pop(name))
 
 
 class GroupReader:
@@ -101,7 +148,7 @@ class GroupReader:
             if len(self._open) == _KEPT_OPEN:
                 self.close()
             try:
-                self._open[name] = (self._folder / name).open("rb")
+                self._open[name] = open_fresh(self._folder / name)
             except FileNotFoundError:
                 path = self._folder / name
                 raise RunError(f"{path} is missing from the journal. {MEND}") from None

@@ -24,7 +24,7 @@ LEDGER_SEGMENT_BYTES = 2**20
 
 
 class Superseded(Exception):
-    """A later incarnation has begun, so this one may commit nothing more."""
+    """A later incarnation has begun, or the journal is gone. Nothing more may be committed."""
 
 
 class Journal:
@@ -54,22 +54,18 @@ class Journal:
             self._unsynced.add(record.data.file)
 
     def store(self, data: bytes) -> Extent:
-        with self.groups.room_for(len(data)) as room:
-            room.add(data)
-        return room.extent
+        """It is on the disk after the next commit."""
+        return self.groups.store(data)
 
     @contextmanager
     def reading(self) -> Iterator[GroupReader]:
-        """For groups that have been stored by now."""
+        """For groups that have been committed by now."""
         try:
             with closing(GroupReader(self.folder)) as reader:
                 yield reader
         except RunError:
             self.check_current()
             raise
-
-    def is_own(self, extent: Extent) -> bool:
-        return int(extent.file.partition("/")[0]) == self.incarnation
 
     def has_pending(self) -> bool:
         return bool(self._pending)
@@ -82,6 +78,7 @@ class Journal:
         assert self._position
         records, self._pending = b"".join(self._pending), []
         groups, self._unsynced = self._unsynced, set()
+        flush_groups = self.groups.prepare_flush()
         end = Position(self._position.segment, self._position.length + len(records))
         # A header grows with the batches that are kept, and must not be most of what is written.
         room = max(LEDGER_SEGMENT_BYTES, self._header_size // 2)
@@ -94,6 +91,7 @@ class Journal:
                 if self._failure:
                     raise self._failure
                 # Data first, so that no record on the disk points at bytes that are not.
+                flush_groups()
                 for name in groups:
                     sync(self.folder / name)
                 if records:
@@ -111,20 +109,30 @@ class Journal:
         return commit
 
     def check_current(self) -> None:
-        if int(incarnations(self.folder)[-1]) > self.incarnation:
+        found = list(map(int, incarnations(self.folder)))
+        if self.incarnation not in found:
+            raise Superseded(f"{self.folder} has been deleted or moved.")
+        if max(found) > self.incarnation:
             raise Superseded(f"Incarnation {self.incarnation} has been replaced.")
 
-    def spent_files(self, keep_bytes: int) -> list[Path]:
-        """The data files that no replay needs, beyond the newest `keep_bytes` of them."""
+    def find_spent_files(self, keep_bytes: int) -> Callable[[], list[Path]]:
+        """A search, for any thread, for the data files that no replay needs as of now.
+
+        It leaves out the newest `keep_bytes` of them.
+        """
         batched = (group for batch in self.ledger.batches.values() for group in batch)
         needed = {group.data.file for group in (*self.ledger.finished.values(), *batched)}
-        spent = []
-        for name, size in reversed(group_file_sizes(self.folder).items()):
-            if name not in needed and name not in self.groups.open:
-                keep_bytes -= size
-                if keep_bytes < 0:
+        needed |= self.groups.open.keys()
+        unborn = f"{self.incarnation:06d}/{self._serial + 1:06d}"
+
+        def search() -> list[Path]:
+            spent, room = [], keep_bytes
+            for name, size in reversed(group_file_sizes(self.folder).items()):
+                if name < unborn and name not in needed and (room := room - size) < 0:
                     spent.append(self.folder / name)
-        return spent
+            return spent
+
+        return search
 
     def close(self) -> None:
         self.groups.close()

@@ -12,20 +12,45 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.atomic import is_disk_full, is_listed, listing, remove, write_whole
+from hpc_rl.fs.atomic import (
+    entries_like,
+    is_disk_full,
+    is_listed,
+    listing,
+    make_folder,
+    write_whole,
+)
 from hpc_rl.fs.names import Names
+from hpc_rl.fs.owned import OwnFiles, named_like, noted_files
+from hpc_rl.fs.private import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    read_or_twin,
+    restrict,
+    twin_of,
+    write_with_twin,
+)
 from hpc_rl.fs.register import Register
 from hpc_rl.rundir.presence import Presence
+from hpc_rl.rundir.public import public_farewell, public_state
+from hpc_rl.rundir.segments import incarnations
 from hpc_rl.rundir.state import Ending, Farewell, FormerHome, Role, State, decode_state
 from hpc_rl.rundir.usage import Usage
 
+# A replica's index, then a time.
+HEAD_NAME = r"\d+\.\d{19}"
 _RESERVE_BYTES = 2**20
 # Root, and what a filesystem that squashes root makes of it.
 _ROOT_IDS = (0, 65534)
+# Others may list the logs, and so tell whether a job has begun, but can open none of them.
+_LISTABLE = 0o744
 
 
 class RunDir:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    """A run's folder. One that `is_public` shows the owner only the events that others see."""
+
+    def __init__(self, path: str | os.PathLike[str], *, is_public: bool = False) -> None:
+        self.is_public = is_public
         self.path = Path(os.path.abspath(path))
         self.job_file = self.path / "job.yaml"
         self.metrics = self.path / "metrics.jsonl"
@@ -54,10 +79,13 @@ class RunDir:
         self._secret = self.control / "secret"
         self._reserve = self.control / "reserve"
         self._usage = self.control / "usage"
+        # What the run has written into final/, best/ and exports/.
+        self.kept = self.control / "kept"
+        self.public_events = self.control / "events.jsonl"
         self.lease = self.control / "leases"
         self.names = Names(self._names, Presence)
         self.usage = Names(self._usage, Usage)
-        self.state = Register(self._values, self._decode_state)
+        self.state = Register(self._values, self._decode_state, public=public_state)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -87,6 +115,13 @@ class RunDir:
     def holds_run(self) -> bool:
         return self.control.name in listing(self.path) and self.state.serial() > 0
 
+    def is_gone(self, label: str) -> bool:
+        """Whether the run with this label has been deleted or moved. Another may be here now."""
+        try:
+            return self.state.read().label != label
+        except FileNotFoundError:
+            return True
+
     def strangers(self) -> list[str]:
         """What lies in a folder that holds no run, and would be in the way of one."""
         present = listing(self.path)
@@ -99,22 +134,49 @@ class RunDir:
 
     def make_folders(self) -> None:
         """All at submission, so that no job ever looks for one that another host has just made."""
-        shared = (self.inputs, self.journal, self.checkpoints, self.weights, self._names)
-        logs = (self.logs("trainer"), self.logs("rollout"))
-        for folder in (*shared, *logs, self._values, self._farewells, self.heads, self._usage):
-            folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
+        for folder in self._folders():
+            make_folder(folder, 0o755)
+        self.keep_private()
         present = listing(self.control)
         if self._secret.name not in present:
-            write_whole(self._secret, secrets.token_hex(32).encode(), mode=0o600)
+            write_whole(self._secret, secrets.token_hex(32).encode(), mode=PRIVATE_FILE)
         if self._reserve.name not in present:
             write_whole(self._reserve, os.urandom(_RESERVE_BYTES))
 
+    def keep_private(self) -> None:
+        """Close to other users whatever holds or may echo a free-form setting."""
+        for folder in (self.inputs, self.wandb):
+            restrict(folder, PRIVATE_FOLDER)
+        for folder in (self.logs("trainer"), self.logs("rollout")):
+            restrict(folder, _LISTABLE)
+        restrict(self.job_file, PRIVATE_FILE)
+        self.state.hide_past()
+
     def erase(self) -> None:
-        """Undo a submission that never got going."""
-        for path in self._parts():
-            remove(path)
-        with suppress(OSError):
-            self.path.rmdir()
+        """Undo a submission whose trainer never started. Files of the user's stay."""
+        if incarnations(self.journal):
+            return
+        if self.holds_run():
+            self.job_file.unlink(missing_ok=True)
+        self.state.erase()
+        Register(self.lease, bytes).erase()
+        job = r"\d+(?:_\d+)?"
+        parts = [
+            *map(noted_files, entries_like(self.inputs, "[0-9a-f]{8}")),
+            named_like(self._logs, rf"(?:trainer|rollout)/{job}_(?:replica)?\d+_log\.(?:out|err)"),
+            named_like(self._farewells, rf"\.?{job}(?:\.\d+)?(?:\.public)?"),
+            named_like(self.heads, HEAD_NAME),
+            *(OwnFiles(folder, []) for folder in (self.lease, *reversed(self._folders()))),
+        ]
+        for part in parts:
+            part.delete()
+        self._reserve.unlink(missing_ok=True)
+        # Beside folders that had to stay, the secret tells the next submission that they are ours.
+        left = [path for path in self._parts() if is_listed(path)]
+        if left == [self.control] and listing(self.control) == [self._secret.name]:
+            OwnFiles(self.control, [self._secret.name]).delete()
+        OwnFiles(self.path, []).delete()
 
     def logs(self, role: Role) -> Path:
         return self._logs / role
@@ -141,17 +203,25 @@ class RunDir:
     def say_farewell(self, job_id: str, farewell: Farewell) -> None:
         """The first word stands: when one rank ends, the others soon crash."""
         farewell = replace(farewell, node=os.environ.get("SLURMD_NODENAME", ""))
-        path, data = self._farewells / job_id, msgspec.json.encode(farewell)
-        if not is_listed(path):
-            self._even_on_a_full_disk(lambda: write_whole(path, data))
+        whole, public = map(msgspec.json.encode, (farewell, public_farewell(farewell)))
+        if not is_listed(path := self._farewells / job_id):
+            self._even_on_a_full_disk(lambda: write_with_twin(path, whole, public))
 
     def farewell(self, job_id: str) -> Farewell | None:
         path = self._farewells / job_id
-        return msgspec.json.decode(path.read_bytes(), type=Farewell) if is_listed(path) else None
+        return msgspec.json.decode(read_or_twin(path), type=Farewell) if is_listed(path) else None
 
     def forget_farewell(self, job_id: str) -> None:
         if is_listed(path := self._farewells / job_id):
             path.unlink(missing_ok=True)
+            twin_of(path).unlink(missing_ok=True)
+
+    def _folders(self) -> list[Path]:
+        """Each after its parent."""
+        shared = (self.inputs, self.journal, self.checkpoints, self.weights, self._names)
+        logs = (self._logs, self.logs("trainer"), self.logs("rollout"))
+        state = (self.control, self._values, self._farewells, self.heads, self._usage)
+        return [*shared, *logs, *state]
 
     def _parts(self) -> list[Path]:
         folders = (

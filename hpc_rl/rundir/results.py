@@ -1,11 +1,11 @@
 """metrics.jsonl, eval.jsonl, events.jsonl and tensorboard/. Only the controller writes them."""
 
-import time
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
 from hpc_rl.fs.lines import Line, LineWriter, count_lines, encode, every_line, line_blocks
+from hpc_rl.rundir.events import EventWriter
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.ledger import Ledger
 from hpc_rl.rundir.records import Evaluated, Trained
@@ -22,7 +22,7 @@ class Results:
         last = Trained(ledger.trained, ledger.figures)
         self._metrics = self._take_over(run.metrics, Trained, ledger.trained, last)
         self._evaluations = self._take_over(run.evaluations, Evaluated, ledger.evaluated)
-        self._events = LineWriter(run.events, line_blocks(run.events))
+        self.events = EventWriter(run)
 
     def add(self, record: Trained | Evaluated) -> None:
         """Only once the record is committed."""
@@ -31,11 +31,8 @@ class Results:
         writer = self._metrics if isinstance(record, Trained) else self._evaluations
         writer.append(_line(record))
 
-    def event(self, name: str, **details: object) -> None:
-        self._events.append({"time": time.time(), "event": name, **details})
-
     def close(self) -> None:
-        for writer in (self._metrics, self._evaluations, self._events, self._board):
+        for writer in (self._metrics, self._evaluations, self.events, self._board):
             writer.close()
 
     def _take_over(

@@ -8,7 +8,7 @@ the whole ledger so far, so recovery reads one segment. It also names the segmen
 that one's length. Readers follow those links, and so never see what a replaced writer added later.
 """
 
-import os
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +20,7 @@ from zlib_ng.zlib_ng import crc32
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import listing
+from hpc_rl.fs.fresh import fresh_size, read_fresh
 from hpc_rl.rundir.group_files import MEND
 from hpc_rl.rundir.ledger import Ledger
 from hpc_rl.rundir.records import Extent, Finished, Record
@@ -69,7 +70,7 @@ def entries(data: bytes) -> Iterator[tuple[memoryview, int]]:
 def read_tip(journal: Path) -> Tip:
     torn = 0
     for name in reversed(files(journal, ".ledger")):
-        data = (journal / name).read_bytes()
+        data = read_fresh(journal / name)
         found = entries(data)
         if first := next(found, None):
             ledger, length = _header(first[0], journal / name).ledger, first[1]
@@ -102,7 +103,7 @@ def history(journal: Path) -> Iterator[Record]:
 
 
 def incarnations(journal: Path) -> list[str]:
-    return [name for name in listing(journal) if name.isdecimal()]
+    return [name for name in listing(journal) if re.fullmatch(r"\d{6}", name)]
 
 
 def files(journal: Path, suffix: str) -> list[str]:
@@ -111,16 +112,15 @@ def files(journal: Path, suffix: str) -> list[str]:
         f"{incarnation}/{name}"
         for incarnation in incarnations(journal)
         for name in listing(journal / incarnation)
-        if name.endswith(suffix)
+        if re.fullmatch(rf"\d{{6,}}{re.escape(suffix)}", name)
     ]
 
 
 def group_file_sizes(journal: Path) -> dict[str, int]:
     sizes = {}
     for name in files(journal, ".groups"):
-        # Open the file: NFS then asks the server, where stat() may answer from its cache.
-        with suppress(FileNotFoundError), (journal / name).open("rb") as file:
-            sizes[name] = os.fstat(file.fileno()).st_size
+        with suppress(FileNotFoundError):
+            sizes[name] = fresh_size(journal / name)
     return sizes
 
 
@@ -133,7 +133,7 @@ def _is_cut_short(extent: Extent, sizes: dict[str, int]) -> bool:
 def _sealed(journal: Path, position: Position) -> Iterator[tuple[memoryview, int]]:
     path, end = journal / position.segment, 0
     try:
-        data = path.read_bytes()[: position.length]
+        data = read_fresh(path)[: position.length]
     except FileNotFoundError:
         raise RunError(f"{path} is missing from the journal.") from None
     for payload, end in entries(data):
@@ -155,6 +155,10 @@ def _understanding(path: Path) -> Iterator[None]:
     try:
         yield
     except (msgspec.DecodeError, KeyError) as error:
+        if kind := re.fullmatch(r"Invalid value ('\w+') - at `\$\[0\]`", str(error)):
+            raise RunError(
+                f"{path} holds a record {kind[1]}, from a newer hpc-rl. Upgrade to read it."
+            ) from error
         raise RunError(f"{path} holds an entry that makes no sense: {error}. {MEND}") from error
 
 

@@ -4,12 +4,13 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Job
 
-FORMAT = 1
+FORMAT = 2
 
 Role = Literal["trainer", "rollout"]
 
@@ -117,8 +118,8 @@ class State(Struct, frozen=True, kw_only=True):
     missed: int = 0
     # Why the scheduler would not take a job that the run needs. It is asked again and again.
     refusal: str = ""
-    # Those of `jobs` that have trained a step or handed in a group.
-    productive: list[str] = []
+    # Those of `jobs` that have trained a step or handed in a group since they started, and when.
+    productive: dict[str, float] = {}
     bad_nodes: list[BadNode] = []
     # Until the jobs that were submitted from there have been dealt with.
     former_homes: list[FormerHome] = []
@@ -145,6 +146,12 @@ class _Versioned(Struct):
 
 
 def decode_state(data: bytes) -> State:
+    """The result has the current format, in which it will be written again."""
     if (found := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
         raise BadInput(f"This run has format {found}, from a newer hpc-rl. Upgrade to open it.")
-    return msgspec.json.decode(data, type=State)
+    try:
+        return replace(msgspec.json.decode(data, type=State), format=FORMAT)
+    except msgspec.ValidationError as error:
+        if "unknown field" not in str(error):
+            raise
+        raise BadInput(f"This run is from a newer hpc-rl ({error}). Upgrade to open it.") from None

@@ -12,6 +12,7 @@ from pathlib import Path
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
+from hpc_rl.fs.atomic import make_folder
 from hpc_rl.fs.lines import Line
 
 
@@ -19,7 +20,7 @@ class EventFile:
     """A new one for each incarnation. TensorBoard reads a folder's files in the order of names."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
+        make_folder(folder)
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
         self._file = (folder / name).open("xb", buffering=0)
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))

@@ -15,8 +15,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import listing, remove, staged
+from hpc_rl.fs.atomic import entries_like, make_folder, make_room_for, remove, staged
 from hpc_rl.fs.manifest import Damaged, checksum
+from hpc_rl.fs.owned import OwnFiles, note_files, noted_files
 from hpc_rl.rundir.records import Weights
 from hpc_rl.weights import delta, disk
 
@@ -40,7 +41,7 @@ class Copies:
         self._home = scratch / own if private else scratch
         self._root = self._home / label
         # Whoever has locked this may add and remove versions.
-        self._bench = self._root / ".bench"
+        self._bench = self._root / disk.BENCH
         self._alive = ExitStack()
         self._in_use = ExitStack()
         try:
@@ -71,16 +72,18 @@ class Copies:
         self.release()
         self._alive.close()
         with suppress(OSError), exclusively(self._home):
-            _remove_unused(self._home)
+            _remove_unused_runs(self._home)
 
     def _enter(self) -> None:
-        self._home.mkdir(0o700 if self._private else 0o755, parents=True, exist_ok=True)
+        # Only a node's own scratch folder may be missing. The other is in the run's.
+        self._home.mkdir(0o700 if self._private else 0o755, parents=self._private, exist_ok=True)
         if self._home.lstat().st_uid != os.getuid():
             raise PermissionError(errno.EACCES, "another user owns it")
         with exclusively(self._home):
             # What killed replicas left, of this run or of another.
-            _remove_unused(self._home)
-            self._bench.mkdir(parents=True, exist_ok=True)
+            _remove_unused_runs(self._home)
+            make_folder(self._root)
+            make_folder(self._bench)
             self._alive.enter_context(_locked(self._root, fcntl.LOCK_SH))
 
     def _has(self, seal: str) -> bool:
@@ -97,10 +100,10 @@ class Copies:
             with staged(target, within=self._bench) as draft:
                 draft.mkdir()
                 for name, expected in chain[-1][1].files.items():
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    self._assemble(name, chain, base, draft / name)
+                    self._assemble(name, chain, base, make_room_for(draft, name))
                     _verify(draft / name, expected, chain[-1][0] / name)
                 (draft / _WHOLE).touch()
+                note_files(draft)
         finally:
             # The base has given up its files, or may be what is damaged.
             _remove_unused(self._root, but=target)
@@ -125,7 +128,7 @@ class Copies:
             if name not in manifest.deltas:
                 (shutil.copyfile if patches else disk.link_or_copy)(folder / name, file)
                 break
-            patches.append(folder / (name + delta.SUFFIX))
+            patches.append(folder / (name + disk.DELTA_SUFFIX))
         else:
             assert base
             self._take_over(base, name, file)
@@ -184,8 +187,16 @@ def _is_unused(folder: Path) -> bool:
         return False
 
 
-def _remove_unused(parent: Path, but: Path | None = None) -> None:
-    for name in listing(parent):
-        if parent / name != but and _is_unused(parent / name):
-            (parent / name / _WHOLE).unlink(missing_ok=True)
-            remove(parent / name)
+def _remove_unused(root: Path, but: Path | None = None) -> None:
+    for copy in entries_like(root, disk.COPY_NAME):
+        if copy != but and _is_unused(copy):
+            (copy / _WHOLE).unlink(missing_ok=True)
+            noted_files(copy).delete()
+
+
+def _remove_unused_runs(home: Path) -> None:
+    for root in entries_like(home, ".*"):
+        if (root / disk.BENCH).is_dir() and _is_unused(root):
+            _remove_unused(root)
+            remove(root / disk.BENCH)
+            OwnFiles(root, []).delete()

@@ -14,7 +14,6 @@ from hpc_rl.fs.manifest import Damaged
 
 Bytes = NDArray[np.uint8]
 
-SUFFIX = ".delta"
 # In words. The comparison and the copy that follows it then find their data in the cache.
 _STRIDE = 2**17
 

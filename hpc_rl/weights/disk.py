@@ -1,19 +1,29 @@
 """Versions on the shared filesystem: one folder each, with a manifest."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import xxhash
 
-from hpc_rl.fs.atomic import is_listed, remove, staged, sync, write_whole
+from hpc_rl.fs.atomic import entries_like, is_listed, make_room_for, staged, sync, write_whole
 from hpc_rl.fs.manifest import Damaged, checksum
+from hpc_rl.fs.owned import OwnFiles, files_below
 from hpc_rl.rundir.records import Weights
 
 FORMAT = 1
-PREFIX = "version-"
+# A trainer's, or a RolloutController's.
+VERSION_NAME = r"version-\d+\.(?:\d+\.\d+|[0-9a-f]{8})"
+# Of a language model's tensors, however many files they take.
+SHARD_NAME = r"model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?"
+DELTA_SUFFIX = ".delta"
+# Of a node's copies: the name of each, and of the folder in which they are made.
+COPY_NAME = "[0-9a-f]{32}"
+BENCH = ".bench"
 _MANIFEST = "manifest.json"
 
 
@@ -33,7 +43,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 def folder_name(version: int, incarnation: int, serial: int) -> str:
     """Never used twice, so no host can have cached anything about it. They sort by age."""
-    return f"{PREFIX}{version:08d}.{incarnation:04d}.{serial:08d}"
+    return f"version-{version:08d}.{incarnation:04d}.{serial:08d}"
 
 
 def seal_of(checksums: Mapping[str, str]) -> str:
@@ -58,6 +68,29 @@ def read_manifest(folder: Path, seal: str) -> Manifest:
     return manifest
 
 
+def file_names(folder: Path) -> list[str]:
+    """Of a version, as its manifest has them."""
+    return list(msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=Manifest).files)
+
+
+def holds_tensors(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def version_files(folder: Path) -> OwnFiles:
+    """Ours. Until it has a manifest, those are the files that any version has."""
+    try:
+        names = file_names(folder)
+    except (OSError, ValueError):
+        usual = rf"(?:[^/]+/|adapter_)?{SHARD_NAME}(?:{DELTA_SUFFIX})?|\.{_MANIFEST}\.[0-9a-f]{{8}}"
+        names = [name for name in files_below(folder) if re.fullmatch(usual, name)]
+        for other in entries_like(folder.parent, VERSION_NAME):
+            with suppress(OSError, ValueError):
+                names += file_names(other)
+    stored = (name + suffix for name in names for suffix in ("", DELTA_SUFFIX))
+    return OwnFiles(folder, list(dict.fromkeys(stored)), _MANIFEST)
+
+
 def seal(folder: Path, version: int) -> Weights:
     """Describe a whole folder that somebody else has written."""
     files = {str(file.relative_to(folder)): checksum(file) for file in _files(folder)}
@@ -66,14 +99,13 @@ def seal(folder: Path, version: int) -> Weights:
 
 
 def keep_copy(source: Path, target: Path) -> None:
-    """Keep a whole folder under a name of its own, by hard links where there are any."""
-    target.parent.mkdir(exist_ok=True)
+    """Keep somebody's whole folder under a new name, by hard links where there are any."""
     with staged(target) as draft:
-        ignore = shutil.ignore_patterns(_MANIFEST)
-        shutil.copytree(source, draft, ignore=ignore, copy_function=link_or_copy)
-        for file in _files(draft):
-            sync(file)
-        remove(target)
+        draft.mkdir()
+        for file in _files(source):
+            if file.name != _MANIFEST:
+                link_or_copy(file, copy := make_room_for(draft, str(file.relative_to(source))))
+                sync(copy)
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 from hpc_rl.algorithms.balance import share_out
 from hpc_rl.weights import delta
 from hpc_rl.weights.buckets import Bucket, gathered, other_files, plan, write_file
+from hpc_rl.weights.disk import DELTA_SUFFIX
 from hpc_rl.weights.export import Export
 from hpc_rl.weights.layout import header
 
@@ -78,7 +79,7 @@ class Writer:
             changes = self._changes.get(bucket)
             if changes and (patch := changes.encode(len(whole[0]))):
                 deltas.append(bucket.file)
-                size += write_file(folder, bucket.file + delta.SUFFIX, patch)
+                size += write_file(folder, bucket.file + DELTA_SUFFIX, patch)
             else:
                 size += write_file(folder, bucket.file, *whole)
                 if changes:

@@ -25,6 +25,7 @@ from hpc_rl.rundir.records import Checkpointed
 from hpc_rl.rundir.state import TRAINER
 from hpc_rl.rundir.usage import GpuTime, Usage
 from hpc_rl.spec.cluster import Cluster
+from hpc_rl.weights.disk import folder_name
 from tests.conftest import missing
 from tests.monitor.tools import ADMIN, call, cli, ended_run, live_run, program, write_steps
 from tests.rundir.making import commit, make_run
@@ -178,12 +179,13 @@ def test_gc_lists_first_and_spares_the_live_the_recent_and_the_last(tmp_path):
     saved(live_run(tmp_path / "live"), [1, 2])
     damaged = saved(ended_run(tmp_path / "damaged"), [1, 2])
     (damaged.checkpoints / checkpoint_name(2, 1, 1) / "weights").write_bytes(b"1" * 1000)
-    spent = [old.checkpoints / checkpoint_name(1, 1, 1), old.weights / "version-1"]
-    spent.append(old.checkpoints / ".step-3")
+    spent = [old.checkpoints / checkpoint_name(1, 1, 1), old.weights / folder_name(1, 1, 1)]
+    spent.append(old.checkpoints / f".{checkpoint_name(3, 1, 2)}")
     by_hand = [old.checkpoints / "my-copy", old.weights / "merged", old.path / ".final.bak"]
+    by_hand += [old.weights / "version-1", old.checkpoints / checkpoint_name(1, 7, 3)]
     for folder in (*spent[1:], old.final, *by_hand):
         folder.mkdir()
-    (old.weights / "version-2").symlink_to(old.final)
+    (old.weights / folder_name(2, 1, 2)).symlink_to(old.final)
 
     def everything():
         return {path for path in tmp_path.rglob("*") if "state" not in path.parts}

@@ -1,5 +1,6 @@
 """The real controller's books, with replicas that are told what to say and a clock of our own."""
 
+import asyncio
 import time
 from contextlib import ExitStack, closing
 
@@ -44,7 +45,8 @@ class Incarnation:
         self.desk.activity, self.desk.waiting = activity, activity.startswith("waiting")
         self.now += seconds
         self.meter.count(seconds, self.now)
-        self.meter.publish()
+        asyncio.run(self.controller.write_events())
+        asyncio.run(self.meter.publish())
 
     def close(self):
         self.controller.results.close()

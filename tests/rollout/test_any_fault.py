@@ -310,6 +310,7 @@ class Run(RuleBasedStateMachine):
     def tear_a_write(self):
         """The write that is under way gets only so far."""
         before = {path: path.stat().st_size for path in self.run.journal.glob("*/*.ledger")}
+        results = {path: path.stat().st_size for path in (self.run.metrics, self.run.evaluations)}
         for write in self.trainer.waits("disk"):
             self.trainer.finish(write)
         sizes = {path: path.stat().st_size for path in self.run.journal.glob("*/*.ledger")}
@@ -318,6 +319,9 @@ class Run(RuleBasedStateMachine):
             os.truncate(torn, self.random.randint(before.get(torn, 0), sizes[torn]))
             for later in grown[grown.index(torn) + 1 :]:
                 later.unlink()
+            # They are written after the journal.
+            for path, size in results.items():
+                os.truncate(path, size)
 
     @asynccontextmanager
     async def dial(self, address, route, secret):

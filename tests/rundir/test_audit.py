@@ -44,10 +44,10 @@ def audited(run):
 
     def audited(records, lines=(1, 2), completed=True):
         sealed = b"".join(map(entry, [Header(FORMAT, None, Ledger()), *records]))
-        last = Header(FORMAT, Position("000001/1.ledger", len(sealed)), Ledger())
+        last = Header(FORMAT, Position("000001/000001.ledger", len(sealed)), Ledger())
         (run.journal / "000001").mkdir()
-        (run.journal / "000001/1.ledger").write_bytes(sealed)
-        (run.journal / "000001/2.ledger").write_bytes(entry(last))
+        (run.journal / "000001/000001.ledger").write_bytes(sealed)
+        (run.journal / "000001/000002.ledger").write_bytes(entry(last))
         run.metrics.write_text("".join(f'{{"step": {number}}}\n' for number in lines))
         if completed:
             run.end(Ending("completed", ""))
@@ -118,6 +118,6 @@ def test_a_completed_run_that_lacks_its_last_steps_fails(audited):
 
 def test_a_journal_with_a_hole_fails(run, audited):
     audited([*FIRST, *SECOND])
-    (run.journal / "000001/1.ledger").write_bytes(b"")
+    (run.journal / "000001/000001.ledger").write_bytes(b"")
     result = audit_run(run)
     assert not result.ok and "damaged" in result.problems[0]

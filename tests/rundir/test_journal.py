@@ -73,7 +73,8 @@ def test_a_replaced_writer_that_wakes_commits_nothing(
 def test_a_replaced_writer_does_not_take_its_successors_tidying_for_damage(open_journal):
     frozen = open_journal()
     extent = frozen.store(b"group")
-    (spent,) = open_journal().spent_files(0)
+    commit(frozen)
+    (spent,) = open_journal().find_spent_files(0)()
     spent.unlink()
     for late in (lambda: commit(frozen), lambda: read(frozen, extent)):
         with pytest.raises(Superseded):
@@ -155,7 +156,7 @@ def test_groups_that_arrive_in_turns_are_whole_and_one_that_never_does_harms_non
         for start in range(0, 6, 2):
             for number in (2, 0):
                 rooms[number].add(data[number][start : start + 2])
-        assert journal.spent_files(0) == [], "a file that is being filled"
+        assert journal.find_spent_files(0)() == [], "a file that is being filled"
     for number in (0, 2, 3):
         journal.append(records.Issued(task := Task(number, 0), 0, 0))
         journal.append(records.Finished(task, 0, 1, rooms[number].extent))
@@ -169,6 +170,7 @@ def test_groups_that_arrive_in_turns_are_whole_and_one_that_never_does_harms_non
 def test_a_damaged_group_never_gives_its_last_chunk(run, open_journal):
     journal, given = open_journal(), []
     extent = journal.store(b"abcdef")
+    commit(journal)
     (run.journal / extent.file).write_bytes(b"Abcdef")
     with pytest.raises(RunError, match="damaged"), journal.reading() as reader:
         given.extend(reader.chunks(extent, 2))
@@ -182,11 +184,11 @@ def test_only_data_that_no_replay_needs_is_spent_oldest_first(open_journal, monk
     journal.append(records.Finished(Task(9, 9), 0, 1, journal.store(b"waiting")))
     for step in range(1, 6):
         write_step(journal, step)
-    assert journal.spent_files(0) == []
+    assert journal.find_spent_files(0)() == []
     journal.append(records.Released(3))
 
     def spent(keep_bytes):
-        return sorted(path.read_text() for path in journal.spent_files(keep_bytes))
+        return sorted(path.read_text() for path in journal.find_spent_files(keep_bytes)())
 
     assert spent(0) == ["group 1", "group 2", "group 3"]
     assert spent(len("group 3")) == ["group 1", "group 2"]

@@ -53,7 +53,7 @@ def test_evaluations_are_rebuilt_and_events_go_on_after_a_torn_one(run, open_jou
     commit(journal)
     run.events.write_text('{"event":"started"}\n{"eve')
     results = Results(run, open_journal().ledger)
-    results.event("resumed")
+    results.events.append({"event": "resumed"})
     results.close()
     assert json.loads(run.evaluations.read_text()) == {"step": 0, "count": 5}
     events = [json.loads(line)["event"] for line in run.events.read_text().splitlines()]

@@ -24,16 +24,15 @@ def test_weights_are_known_by_their_content_and_not_by_their_folder(tmp_path):
 
 
 @pytest.mark.parametrize("links", [True, False])
-def test_a_kept_copy_replaces_the_last_and_outlives_its_source(tmp_path, monkeypatch, links):
+def test_a_kept_copy_outlives_its_source(tmp_path, monkeypatch, links):
     def no_link(*_):
         raise OSError(errno.EPERM, "Operation not permitted")
 
     if not links:
         monkeypatch.setattr(os, "link", no_link)
-    for version, content in enumerate(["old", "new"]):
-        source = tmp_path / publish(tmp_path, version, content).folder
-        disk.keep_copy(source, tmp_path / "final")
-        shutil.rmtree(source)
+    source = tmp_path / publish(tmp_path, 1, "new").folder
+    disk.keep_copy(source, tmp_path / "final")
+    shutil.rmtree(source)
     assert os.listdir(tmp_path) == ["final"]
     assert sorted(os.listdir(tmp_path / "final")) == ["config.json", "policy"]
     assert (tmp_path / "final/policy/model").read_text() == "new"

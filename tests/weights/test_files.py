@@ -136,6 +136,7 @@ def test_weights_that_are_lent_make_the_same_files_as_weights_that_are_copied(so
     for lent in (False, True):
         writer, folder = Writer(source.export, BUCKET, 0, 1, lent=lent), tmp_path / str(lent)
         writer.take(as_delta=False)
+        folder.mkdir()
         sent = writer.write(folder)
         written.append((sent, {file.name: file.read_bytes() for file in folder.iterdir()}))
     assert written[0] == written[1] and len(written[0][1]) == 6

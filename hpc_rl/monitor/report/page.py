@@ -9,15 +9,19 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from hpc_rl.cluster.executor import SchedulerSilent
+from hpc_rl.cluster.reconcile import Reconciler, Survey
 from hpc_rl.errors import RunError
 from hpc_rl.fs.lines import every_line
 from hpc_rl.monitor.report.charts import Chart, Curve, chart, curves_of
 from hpc_rl.monitor.report.timeline import Timeline
 from hpc_rl.monitor.rollouts import Rollout, Rollouts
-from hpc_rl.monitor.status import status_of
+from hpc_rl.monitor.status import Status, status_of
 from hpc_rl.monitor.tables import shares
 from hpc_rl.monitor.wording import NEWS, duration, failures, gist, number, plain, told, turns_of
+from hpc_rl.rundir.events import every_event
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.public import public_state
 from hpc_rl.rundir.usage import Usage
 
 # After the reward, these are in view. All other figures are folded away.
@@ -37,7 +41,9 @@ _EVENTS = 200
 
 
 def render(run: RunDir) -> str:
-    status, usage = status_of(run), run.usage.resolve() or Usage()
+    """A report is made to be passed on, so it has only what other users can see of the run."""
+    run = RunDir(run.path, is_public=True)
+    status, usage = _public_status(run), run.usage.resolve() or Usage()
     evaluations = list(every_line(run.evaluations))
     curves, scores = curves_of(every_line(run.metrics)), curves_of(evaluations)
     restarts = [
@@ -79,8 +85,16 @@ def render(run: RunDir) -> str:
     )
 
 
+def _public_status(run: RunDir) -> Status:
+    try:
+        survey = Reconciler(run).look()
+    except SchedulerSilent:
+        survey = Survey(run.state.read(), {})
+    return status_of(run, Survey(public_state(survey.state), survey.seen))
+
+
 def _events(run: RunDir) -> Iterator[dict[str, Any]]:
-    return (line for line in every_line(run.events) if {"time", "event"} <= line.keys())
+    return (line for line in every_event(run) if {"time", "event"} <= line.keys())
 
 
 def _charts(

@@ -1,0 +1,44 @@
+"""events.jsonl, which is the owner's, and its public twin, which has no error's text."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpc_rl.fs.atomic import is_listed
+from hpc_rl.fs.lines import Line, LineWriter, encode, every_line, last_lines, line_blocks
+from hpc_rl.fs.private import PRIVATE_FILE
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.public import public_event
+
+
+class EventWriter:
+    """Takes both files over from the last incarnation."""
+
+    def __init__(self, run: RunDir) -> None:
+        public = (encode([public_event(event)]) for event in every_line(run.events))
+        self._public = LineWriter(run.public_events, public)
+        self._whole = LineWriter(run.events, line_blocks(run.events), mode=PRIVATE_FILE)
+
+    def append(self, event: Line) -> None:
+        self._public.append(public_event(event))
+        self._whole.append(event)
+
+    def close(self) -> None:
+        self._public.close()
+        self._whole.close()
+
+
+def readable_events(run: RunDir) -> Path:
+    """The file that this user may read."""
+    is_anothers = is_listed(run.events) and not os.access(run.events, os.R_OK)
+    return run.public_events if is_anothers else run.events
+
+
+def last_events(run: RunDir) -> list[Line]:
+    events = last_lines(readable_events(run))
+    return list(map(public_event, events)) if run.is_public else events
+
+
+def every_event(run: RunDir) -> Iterator[Line]:
+    events = every_line(readable_events(run))
+    return map(public_event, events) if run.is_public else events
