@@ -153,11 +153,14 @@ class ClusterChaos(Killer):
         print(f"    moved after {moved:.0f} s, whole after {whole:.0f} s", flush=True)
 
     def _is_whole(self):
-        """The trainer runs with a successor behind it, and every replica serves it."""
+        """The trainer runs with a successor behind it, and every replica has done work for it."""
         time.sleep(0.4)
-        replicas, presence = replica_count(self.run.state.read().job), self.run.names.resolve()
+        state, presence = self.run.state.read(), self.run.names.resolve()
+        replicas = replica_count(state.job)
         jobs = dict(self.cluster.queue(self.trial))
-        states = sorted(("_" in job, state) for job, state in jobs.items())
+        states = sorted(("_" in job, name) for job, name in jobs.items())
+        if not all(job in state.productive for job in jobs if "_" in job):
+            return False
         wanted = [(False, "PENDING"), (False, "RUNNING"), *[(True, "RUNNING")] * replicas]
         serving = sum(replica.version is not None for replica in presence.replicas)
         return (states, serving, jobs.get(presence.job_id)) == (wanted, replicas, "RUNNING")

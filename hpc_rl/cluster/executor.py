@@ -21,6 +21,8 @@ class Sighting(NamedTuple):
     time_left: float | None = None
     # Where it runs or ran, as Slurm writes a list of hosts.
     nodes: str = ""
+    # Seconds for which it has run since it last started.
+    time_used: float | None = None
 
 
 class Request(NamedTuple):

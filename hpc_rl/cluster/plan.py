@@ -41,7 +41,12 @@ def review(state: State, seen: Seen, farewells: Mapping[str, Farewell], now: flo
     jobs |= {stray: seen[stray].slot for stray in strays if seen[stray].phase in LIVE[:-1]}
     state = replace(state, ending=state.ending or _ending(state))
     jobs = _wanted(state, jobs)
-    return replace(state, jobs=jobs, productive=[job for job in state.productive if job in jobs])
+    productive = {
+        job_id: when
+        for job_id, when in state.productive.items()
+        if job_id in jobs and not _is_requeued(seen.get(job_id), now - when)
+    }
+    return replace(state, jobs=jobs, productive=productive)
 
 
 def needs(state: State, seen: Seen, queues: bool) -> Needs:
@@ -113,11 +118,14 @@ def forgiven(state: State, slot: Slot) -> State:
         return other.role == slot.role and other.index <= slot.index < other.index + other.room
 
     troubles = [trouble for trouble in state.troubles if trouble.final or not is_its(trouble.slot)]
-    job = [job_id for job_id, other in state.jobs.items() if is_its(other)][:1]
-    productive = list(dict.fromkeys([*state.productive, *job]))
-    if (troubles, productive, 0) == (state.troubles, state.productive, state.missed):
+    if troubles == state.troubles and not state.missed:
         return state
-    return replace(state, missed=0, troubles=troubles, productive=productive)
+    return replace(state, missed=0, troubles=troubles)
+
+
+def after_work(state: State, job_id: str, now: float) -> State:
+    """The job has trained a step or handed in a group. It may be a stray, not yet adopted."""
+    return replace(state, productive=state.productive | {job_id: now})
 
 
 def may_move(state: State, job_id: str) -> bool:
@@ -176,6 +184,14 @@ def _after_failure(
     return replace(
         after, bad_nodes=[*others, BadNode(nodes, reason, now + _AVOIDING_SECONDS, excused)]
     )
+
+
+def _is_requeued(sighting: Sighting | None, seconds: float) -> bool:
+    """Within so many seconds. A job keeps its id then, and runs its set-up lines again."""
+    if not sighting or sighting.time_used is None:
+        return False
+    # Slurm counts whole seconds, and its answer took a moment.
+    return sighting.time_used + 2 < seconds
 
 
 def _with(state: State, trouble: Trouble) -> State:

@@ -29,7 +29,7 @@ from hpc_rl.cluster.scripts import last_words, log_file
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.lease import Held, Lease
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Farewell, FormerHome, Role, Slot, State
+from hpc_rl.rundir.state import TRAINER, BadNode, Farewell, FormerHome, Role, Slot, State
 
 _LEASE_SECONDS = 20
 # For a trainer that has completed the run to tidy up, so that its job doesn't end as cancelled.
@@ -59,12 +59,14 @@ class Reconciler:
         self._own_job = own_job
         self._lease, self._patience = Lease(run.lease, _LEASE_SECONDS), patience
         self._keep_spares_until = -math.inf
+        # What the queued jobs were last told to exclude, from here.
+        self._avoided: list[BadNode] = []
 
     def look(self) -> Survey:
         """What reconciling would make of the run. It changes nothing."""
-        state = self._run.state.read()
+        state, now = self._run.state.read(), time.time()
         seen = self.executor.survey(state)
-        return Survey(plan.review(state, seen, self._farewells(state, seen), time.time()), seen)
+        return Survey(plan.review(state, seen, self._farewells(state, seen), now), seen)
 
     def reconcile(self, *, by_hand: bool = False, hung: Mapping[str, str] = {}) -> Survey:
         """`hung` gives jobs that run without doing their work, with what was seen of each."""
@@ -136,7 +138,7 @@ class Reconciler:
 
     def _review(self, hung: Mapping[str, str] = {}) -> Survey:
         self._cancel_orphans()
-        before = self._run.state.read()
+        before, now = self._run.state.read(), time.time()
         seen = self.executor.survey(before)
         farewells = self._farewells(before, seen) | {
             job_id: (job_id == self._own_job and self._run.farewell(job_id))
@@ -145,15 +147,15 @@ class Reconciler:
             if job_id in seen and seen[job_id].phase == "running"
         }
         # Always written, so that others can tell that somebody has just looked.
-        now = time.time()
         state = self._run.state.update(lambda state: plan.review(state, seen, farewells, now))
         unwanted = [job_id for job_id in seen if job_id not in state.jobs]
         self._cancel([job_id for job_id in unwanted if seen[job_id].phase in LIVE[:-1]])
         for job_id in before.jobs.keys() - state.jobs.keys():
             self._run.forget_farewell(job_id)
-        if state.bad_nodes != before.bad_nodes:
+        if self.may_submit and not state.bad_nodes == before.bad_nodes == self._avoided:
             waiting = [job for job in state.jobs if job in seen and seen[job].state == "PENDING"]
             self.executor.avoid_bad_nodes(state, waiting)
+            self._avoided = state.bad_nodes
         return Survey(state, seen)
 
     def _cancel_orphans(self) -> None:

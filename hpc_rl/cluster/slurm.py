@@ -16,7 +16,7 @@ from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Role, Slot, State
 
-_COLUMNS = "%i|%T|%L|%N|%r"
+_COLUMNS = "%i|%T|%L|%M|%N|%r"
 _PHASES: dict[str, Phase] = {
     "PENDING": "queued",
     "RUNNING": "running",
@@ -162,7 +162,7 @@ def _sightings(state: State, lines: list[str]) -> dict[str, Sighting]:
     seen = {}
     hosts: dict[str, list[str]] = {}
     for line in lines:
-        job_id, name, left, nodes, reason = line.split("|", 4)
+        job_id, name, left, used, nodes, reason = line.split("|", 5)
         job_id, _, component = job_id.partition("+")
         index = job_id.partition("_")[2]
         if index and not index.isdecimal():
@@ -177,7 +177,9 @@ def _sightings(state: State, lines: list[str]) -> dict[str, Sighting]:
         reason = "" if reason == "None" else reason
         hosts.setdefault(job_id, []).extend(filter(None, [nodes]))
         if component in ("", "0"):
-            seen[job_id] = Sighting(slot, phase, name, reason, slurm_seconds(left))
+            seen[job_id] = Sighting(
+                slot, phase, name, reason, slurm_seconds(left), time_used=slurm_seconds(used)
+            )
     return {job_id: each._replace(nodes=",".join(hosts[job_id])) for job_id, each in seen.items()}
 
 

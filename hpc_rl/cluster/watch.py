@@ -4,6 +4,7 @@ import logging
 import math
 import random
 import time
+from contextlib import suppress
 
 from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
@@ -70,23 +71,26 @@ class Watch:
 
     def _hung(self, presence: Presence) -> dict[str, str]:
         """The trainer's job, if it has been seen running all through a long silence."""
-        job_id = presence.job_id
-        sighting = self.survey.seen.get(job_id) if self.survey else None
-        if not sighting or sighting.phase != "running":
-            self._hung_since = None
-        elif not self._hung_since or self._hung_since[0] != self._beat:
-            self._hung_since = self._beat, time.monotonic()
-        elif (silence := time.monotonic() - self._hung_since[1]) > 3 * self._silence_limit:
-            # A requeued job may spend long on its set-up lines.
-            requeued = self.reconciler.executor.has_restarted(job_id, presence.address.launch)
-            why = f"It still ran after {silence:.0f} s without a sign of life."
-            return {} if requeued else {job_id: why}
+        if not self._hung_since or self._hung_since[0] != self._beat:
+            return {}
+        if (silence := time.monotonic() - self._hung_since[1]) <= 3 * self._silence_limit:
+            return {}
+        job_id, why = presence.job_id, f"It still ran after {silence:.0f} s without a sign of life."
+        # The scheduler may have forgotten the job. A requeued one may spend long on its set-up.
+        with suppress(SchedulerSilent):
+            if not self.reconciler.executor.has_restarted(job_id, presence.address.launch):
+                return {job_id: why}
         return {}
 
     def _reconcile(self, presence: Presence | None) -> None:
         try:
             hung = self._hung(presence) if presence else {}
             self.survey = self.reconciler.reconcile(hung=hung)
+            sighting = self.survey.seen.get(presence.job_id) if presence else None
+            if not sighting or sighting.phase != "running":
+                self._hung_since = None
+            elif not self._hung_since or self._hung_since[0] != self._beat:
+                self._hung_since = self._beat, time.monotonic()
         except (Busy, SchedulerSilent, OSError) as error:
             if self.reconciler.may_submit:
                 log.info("The run's jobs could not be seen to: %s", error)

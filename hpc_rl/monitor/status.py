@@ -70,9 +70,6 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
         reason += f" It runs on {stored.origin.host}."
     lines, usage = last_lines(run.metrics), run.usage.resolve() or Usage()
     line, pace = lines[-1] if lines else {}, step_seconds(lines)
-    if state == "completed" and usage.step > line.get("step", 0):
-        # This host may not see the file's last lines yet.
-        line = {"step": usage.step, "reward": usage.reward}
     if presence and usage.time and presence.address.incarnation == usage.incarnation:
         overdue = holdup(run, stored.job, usage, pace, presence.activity)
         reason = " ".join(filter(None, [reason, overdue]))

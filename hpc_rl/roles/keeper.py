@@ -14,12 +14,17 @@ from hpc_rl.rollout.controller import Controller
 from hpc_rl.rollout.desk import Desk
 from hpc_rl.rollout.schedule import must_retire
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Slot
+from hpc_rl.rundir.state import TRAINER, Slot, State
 
 log = logging.getLogger(__name__)
 
+# The clock is read twice a second, so a longer gap means that this process did not run.
+_PAUSE_SECONDS = 3
+
 
 class Keeper:
+    """Resubmits the run's jobs that have died or hung, and watches their time limits."""
+
     def __init__(
         self, run: RunDir, reconciler: Reconciler, controller: Controller, desk: Desk, job_id: str
     ) -> None:
@@ -31,14 +36,14 @@ class Keeper:
         self._desk = desk
         self._job_id = job_id
         self._job = run.state.read().job
-        self._began = self._company_at = time.monotonic()
+        self._began = self._company_at = self._awake_at = time.monotonic()
         # By job: when a running replica is taken for hung, and the time it had when first seen.
         self._hung_at: dict[str, float] = {}
         self._spans: dict[str, float] = {}
         self._deadlines: dict[str, float] = {}
         # The slots that have made progress, and those of them that the run's state doesn't know of.
         self._productive: set[Slot] = set()
-        self._unforgiven: asyncio.Queue[Slot] = asyncio.Queue()
+        self._unforgiven: asyncio.Queue[tuple[Slot, str]] = asyncio.Queue()
         self._avoided: set[str] = set()
         if (left := time_left()) is not None:
             desk.deadline = self._began + left
@@ -67,7 +72,7 @@ class Keeper:
         """Runs until it is cancelled."""
         dispatcher = self._controller.dispatcher
         while True:
-            now, longest = time.monotonic(), max(self._controller.task_seconds)
+            now, longest = self._now(), max(self._controller.task_seconds)
             self._desk.check_deadline()
             for replica in dispatcher.replicas.values():
                 job_id = replica.hello.job_id
@@ -94,9 +99,15 @@ class Keeper:
 
     async def forgive(self) -> None:
         """Runs until it is cancelled."""
-        while slot := await self._unforgiven.get():
+
+        def change(state: State) -> State:
+            state = plan.forgiven(state, slot)
+            return plan.after_work(state, job_id, time.time()) if job_id else state
+
+        while True:
+            slot, job_id = await self._unforgiven.get()
             with suppress(OSError):
-                await asyncio.to_thread(self._run.state.update, lambda s: plan.forgiven(s, slot))
+                await asyncio.to_thread(self._run.state.update, change)
 
     def take_in(self, survey: Survey) -> None:
         now, self.survey, self.complaint = time.monotonic(), survey, ""
@@ -108,8 +119,12 @@ class Keeper:
         replicas = {
             job: seen.slot.replicas for job, seen in running.items() if seen.slot != TRAINER
         }
-        set_up = now + SET_UP * self._job.cluster.silence_limit
-        self._hung_at = {job: self._hung_at.get(job, set_up) for job in replicas}
+        # One that has served an earlier trainer is past its set-up, and may have died with it.
+        limits = {job: ABSENCE if job in survey.state.productive else SET_UP for job in replicas}
+        self._hung_at = {
+            job: self._hung_at.get(job, now + limit * self._job.cluster.silence_limit)
+            for job, limit in limits.items()
+        }
         self._spans = {j: self._spans.get(j, end - now) for j, end in self._deadlines.items()}
         self._controller.dispatcher.release_absent(expected=set[int]().union(*replicas.values()))
         wanted = plan.wanted_replicas(survey.state)
@@ -122,10 +137,26 @@ class Keeper:
         if survey.state.ending:
             self._desk.ask_to_stop("the run has ended")
 
+    def _now(self) -> float:
+        """Time in which this process was suspended is not held against the replicas."""
+        now = time.monotonic()
+        if (pause := now - self._awake_at) > _PAUSE_SECONDS:
+            self._hung_at = {job: when + pause for job, when in self._hung_at.items()}
+            self._company_at += pause
+        self._awake_at = now
+        return now
+
     def _progress(self, slot: Slot) -> None:
         if slot not in self._productive:
             self._productive.add(slot)
-            self._unforgiven.put_nowait(slot)
+            self._unforgiven.put_nowait((slot, self._job_of(slot)))
+
+    def _job_of(self, slot: Slot) -> str:
+        """Empty for a replica that has no job of its own, or has just left."""
+        if slot == TRAINER:
+            return self._job_id
+        replica = self._controller.dispatcher.replicas.get(slot.index)
+        return replica.hello.job_id if replica and replica.hello.job_id != self._job_id else ""
 
     def _has_company(self) -> bool:
         """Whether a replica is here that could end the trainer's wait."""
@@ -146,4 +177,5 @@ class Keeper:
 
     def _hung(self) -> dict[str, str]:
         why = "It went on running without a word to the controller."
-        return {job: why for job, when in self._hung_at.items() if time.monotonic() > when}
+        now = self._now()
+        return {job: why for job, when in self._hung_at.items() if now > when}

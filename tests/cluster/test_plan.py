@@ -155,7 +155,8 @@ def bad_nodes(queue):
 
 
 def test_only_a_node_where_a_job_did_no_work_is_avoided_and_only_for_a_while(queue):
-    queue.state = plan.forgiven(queue.state, FIRST)
+    first = next(job for job, slot in queue.state.jobs.items() if slot == FIRST)
+    queue.state = plan.after_work(queue.state, first, now=0)
     queue.becomes(FIRST, "failed", nodes="n1")
     queue.becomes(SECOND, "stopped", nodes="n2")
     queue.becomes(TRAINER, "failed", Farewell("crash", node="n4"), nodes="n[3-4]")
@@ -164,6 +165,24 @@ def test_only_a_node_where_a_job_did_no_work_is_avoided_and_only_for_a_while(que
     queue.now = 3601
     queue.reconcile()
     assert bad_nodes(queue) == []
+
+
+@pytest.mark.parametrize(("time_used", "has_worked"), [(110, True), (20, False)])
+def test_work_from_before_a_requeue_says_nothing_of_a_jobs_new_start(queue, time_used, has_worked):
+    job = plan.head_trainer(queue.state)
+    queue.state, queue.now = plan.after_work(queue.state, job, now=0), 100
+    queue.seen[job] = queue.seen[job]._replace(time_used=time_used)
+    queue.reconcile()
+    assert (job in queue.state.productive) == has_worked
+
+
+def test_the_work_of_a_job_whose_submitter_died_counts_once_it_is_adopted():
+    queue = Queue()
+    stray = queue.add(FIRST)
+    queue.state = plan.after_work(queue.state, stray, now=0)
+    queue.reconcile()
+    queue.becomes(FIRST, "failed", nodes="n1")
+    assert queue.reconcile() == Needs(replicas=(0,)) and bad_nodes(queue) == []
 
 
 def test_a_job_that_was_queued_before_its_node_was_known_to_be_bad_costs_no_crash(queue):

@@ -19,7 +19,7 @@ from tests.rundir.making import make_run, write_step
 
 COMMANDS = {
     "sbatch": 'cp "$1" $$; echo Submitted batch job $$',
-    "squeue": "ls | sed 's/$/|RUNNING|1:00|n1|None/'",
+    "squeue": "ls | sed 's/$/|RUNNING|1:00|0:09|n1|None/'",
     "scancel": 'shift; rm -f "$@"',
 }
 COMPLETED = Ending("completed", "")

@@ -8,8 +8,8 @@ from tests.rundir.making import make_run
 
 SQUEUE = """#!/bin/sh
 echo >> "$0.asked"
-echo '1|PENDING|1:00||Priority'
-echo '2_0|RUNNING|1:00|n1|None'
+echo '1|PENDING|1:00|0:00||Priority'
+echo '2_0|RUNNING|1:00|0:09|n1|None'
 """
 
 

@@ -1,5 +1,6 @@
 """Runs that go on by themselves on real Slurm. After `submit`, these tests only look at them."""
 
+import signal
 import sys
 
 import pytest
@@ -49,8 +50,8 @@ def until_back(trial, role, starts):
     indirect=["cluster"],
 )
 def test_a_preempted_trainer_comes_back_to_the_same_replica(cluster, partition, request):
-    signal = {"signal": "USR2@30"} if "signal" in request.node.name else {}
-    trainer = {"partition": partition, "exclude": "n3,n4", **signal}
+    notice = {"signal": "USR2@30"} if "signal" in request.node.name else {}
+    trainer = {"partition": partition, "exclude": "n3,n4", **notice}
     trial = under_way(cluster, trainer, {"nodelist": "n3"})
     cluster.take(trial.status()["trainer"]["host"])
     until_back(trial, "trainer", 2)
@@ -82,6 +83,15 @@ def test_a_run_outlives_a_node_that_crashes_and_boots(cluster, role):
     cluster.control("crash", node)
     cluster.control("boot", node)
     until_back(trial, role, 2)
+    cluster.until_completed(trial, STEPS)
+
+
+def test_a_replica_that_went_silent_with_the_trainer_is_not_given_its_set_up_time_again(cluster):
+    """As after a node's crash that Slurm has missed. Set-up may take 60 times the silence limit."""
+    trial = under_way(cluster, {}, {}, max_crashes=3, cluster={"silence_limit": 5})
+    trial.kill("rollout", signal.SIGSTOP)
+    trial.kill("trainer")
+    until_back(trial, "rollout", 2)
     cluster.until_completed(trial, STEPS)
 
 

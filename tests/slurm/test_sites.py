@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from hpc_rl.rundir.layout import RunDir
 from tests.runs.trial import CARTPOLE
 from tests.slurm.cluster import TESTBED, job_ids
 
@@ -213,10 +214,21 @@ def test_a_submission_that_times_out_says_so_and_is_taken_up_by_the_next(cluster
     assert sorted("_" in job for job, _ in cluster.queue(trial)) == [False, True]
 
 
-def test_a_suspended_trainer_is_shown_as_suspended(cluster):
-    trial = cluster.trial(CARTPOLE, cluster={"setup": ["sleep 999"], "layout": "colocated"})
-    (job,) = trial.cli("submit", "job.yaml", "--parsable").stdout.split()
-    trial.until(lambda: cluster.queue(trial) == [[job, "RUNNING"]])
+def test_a_suspended_trainer_is_shown_as_suspended_and_keeps_its_replica(cluster):
+    trial = cluster.trial(
+        CARTPOLE, trainer={"steps": 60}, rollout={"restarts": 0}, cluster={"silence_limit": 5}
+    )
+    trial.pace("slow")
+    job, _ = trial.cli("submit", "job.yaml", "--parsable").stdout.split()
+    trial.until_step(1)
     cluster.run("scontrol", "suspend", job)
     assert f"job {job} is suspended" in trial.status()["reason"]
+
+    # The replica asks Slurm every 15 s, which is as long as a replica may stay away.
+    state = RunDir(trial.run).state
+    asked_twice = state.serial() + 2
+    trial.until(lambda: state.serial() >= asked_twice)
     cluster.run("scontrol", "resume", job)
+    trial.until_step(trial.step + 6)
+    cluster.until_completed(trial, 60)
+    assert len(set(job_ids(trial, "rollout"))) == 1
