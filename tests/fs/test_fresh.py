@@ -29,7 +29,9 @@ def hosts(tmp_path):
 def test_added_lines_are_seen_at_once(hosts, read):
     written, seen = (folder / "lines" for folder in hosts)
     written.write_text('{"n": 1}\n')
-    assert read(seen) == read(seen) == [{"n": 1}]
+    assert read(seen) == [{"n": 1}]
+    # This puts the length into the cache.
+    seen.stat()
     with written.open("a") as file:
         file.write('{"n": 2}\n')
     assert read(seen) == [{"n": 1}, {"n": 2}]

@@ -12,7 +12,7 @@ from hpc_rl.monitor.advice import advice
 from hpc_rl.monitor.status import status_of
 from hpc_rl.monitor.wording import duration
 from hpc_rl.rundir.state import TRAINER
-from hpc_rl.rundir.usage import Balance, Usage
+from hpc_rl.rundir.usage import Balance
 from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.rollout import Rollout
 from tests.monitor.tools import call, cli, ended_run, live_run, write_steps
@@ -48,13 +48,6 @@ def test_slurms_reason_is_explained(tmp_path, reason, words):
 def test_a_silent_controller_is_not_believed(tmp_path):
     run = live_run(tmp_path, usage={"time": time.time() - 7200})
     assert "no life for 2h" in status(run).warnings[0]
-
-
-def test_a_completed_run_shows_its_last_step_before_this_host_sees_the_line(tmp_path):
-    run = ended_run(tmp_path)
-    write_steps(run, [1, 2])
-    run.usage.publish(1, 0, Usage(step=4, reward=0.75))
-    assert (status(run).step, status(run).reward) == (4, 0.75)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_a_stalled_filesystem_costs_no_heartbeat_and_is_named(cartpole, tmp_path
     (spy := tmp_path / "spy").mkdir()
     (spy / "sitecustomize.py").write_text(SPY)
     trial = cartpole(
-        trainer={"step_timeout": 30},
+        rollout={"backend": "torch:d2t1"},
         checkpoint={"every": 2, "keep": 1, "keep_best": 1, "export_every": 4},
         cluster={"silence_limit": SILENCE_LIMIT},
     )
@@ -38,16 +38,20 @@ def test_a_stalled_filesystem_costs_no_heartbeat_and_is_named(cartpole, tmp_path
         trial.run.symlink_to(view.path / "run")
         trial.pace("hold-2")
         trial.cli("submit", "job.yaml", "cluster.executor=local")
-        trial.until_step(2)
+        trial.until(lambda: trial.step == 2 and len(trial.events("replica_joined")) == 2)
+        victim = trial.processes("rollout")[0]
+        index = int(victim.cmdline()[-1])
         with view.stalled():
+            # Both give the controller something to write.
+            victim.kill()
             trial.pace("hold-8")
             time.sleep(4 * SILENCE_LIMIT)
         trial.until(lambda: "stalled for" in "".join(trial.status()["warnings"]), limit=30)
         trial.pace(None)
         trial.cli("wait", "run")
         trial.assert_completed(12)
-        counts = [len(trial.events(name)) for name in ("started", "replica_joined", "replica_lost")]
-        assert counts == [1, 1, 0] and trial.events("filesystem_stalled")
+        assert [event["index"] for event in trial.events("replica_lost")] == [index]
+        assert len(trial.events("started")) == 1 and trial.events("filesystem_stalled")
         assert "cluster.interface" not in trial.cli("logs", "run").stdout
     assert (trial.folder / "on-the-loop").read_text() == ""
 
