@@ -135,22 +135,31 @@ class ClusterChaos(Killer):
     def stop_slurmctld(self):
         """A process dies meanwhile, so that the run needs Slurm while it is away."""
         daemon, victim = self.cluster.daemon("login", "slurmctld"), self.chance.choice(self.victims)
+        incarnation = self._incarnation()
         daemon.terminate()
         daemon.wait()
         self.chance.choice(self.candidates(victim)).kill()
         time.sleep(seconds := self.chance.choice(OUTAGE_SECONDS))
         self.cluster.run("slurmctld")
         self.record("slurmctld stop", f"{seconds} s, with a killed {victim}")
-        self.until_it_trains()
+        # A trainer whose srun was killed trains on until Slurm has heard of it.
+        self.until_it_trains(after=incarnation if victim in OF_THE_TRAINER else 0)
 
-    def until_it_trains(self):
-        began, target = time.monotonic(), self.trial.step + 5
-        self.trial.until(lambda: self.trial.step >= target, MOVING_SECONDS)
+    def until_it_trains(self, after=0):
+        """In a later incarnation than `after`."""
+        began = time.monotonic()
+        self.trial.until(lambda: self._incarnation() > after, MOVING_SECONDS)
+        target, left = self.trial.step + 5, began + MOVING_SECONDS - time.monotonic()
+        self.trial.until(lambda: self.trial.step >= target, left)
         moved = time.monotonic() - began
         self.trial.until(self._is_whole, WHOLE_SECONDS - moved)
         whole = time.monotonic() - began
         self.recoveries[self.kills[-1][0]].append((moved, whole))
         print(f"    moved after {moved:.0f} s, whole after {whole:.0f} s", flush=True)
+
+    def _incarnation(self):
+        presence = self.run.names.resolve()
+        return presence.address.incarnation if presence else 0
 
     def _is_whole(self):
         """The trainer runs with a successor behind it, and every replica has done work for it."""
