@@ -12,6 +12,7 @@ from hpc_rl.cluster.fit import check_fit
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import remove
 from hpc_rl.fs.manifest import checksum
+from hpc_rl.fs.owned import note_files
 from hpc_rl.host.apart import call_apart
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.forecast import forecast
@@ -62,6 +63,7 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
         for number, file in enumerate(_code_files(job)):
             copy = shutil.copyfile(file, folder / f"{number}-{file.name}")
             copies[str(file)], checksums[str(file)] = str(copy), checksum(copy)
+        note_files(folder)
     except BaseException:
         remove(folder)
         raise

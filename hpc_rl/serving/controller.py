@@ -18,7 +18,6 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.fs.atomic import remove
 from hpc_rl.lm.generation import top_k_fault
 from hpc_rl.lm.group_maker import Recipe
 from hpc_rl.lm.rows import Row
@@ -40,7 +39,7 @@ from hpc_rl.spec import paths
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.stats import Figures, Stats, figures_of, merge
-from hpc_rl.weights import disk
+from hpc_rl.weights import disk, leftovers
 
 if TYPE_CHECKING:
     from hpc_rl.serving.broadcaster import Broadcaster
@@ -307,7 +306,7 @@ class RolloutController:
     async def _replace(self, old: Weights) -> None:
         pool = self._require_pool()
         await asyncio.wrap_future(pool.spawn(pool.until_current(1, None)))
-        await asyncio.to_thread(remove, pool.run.weights / old.folder)
+        await asyncio.to_thread(leftovers.delete, [pool.run.weights / old.folder])
 
     def _new_backlog(self) -> Backlog:
         rollout = self.job.rollout

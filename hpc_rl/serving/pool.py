@@ -15,13 +15,13 @@ from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import LIVE, SchedulerSilent
 from hpc_rl.cluster.reconcile import Busy, Reconciler
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import remove
 from hpc_rl.roles.front import Front, views_of
 from hpc_rl.rollout.backlog import Backlog, Ticket
 from hpc_rl.rollout.switchboard import ReplicaChannel, ReplicaHead, Switchboard
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process
 from hpc_rl.rundir.state import Ending, Slot
+from hpc_rl.weights import leftovers
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ class Pool(Switchboard[bytes]):
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
-            remove(self.run.weights)
+            leftovers.delete(leftovers.published(self.run))
         self._release()
 
     async def _take_in(self, channel: ReplicaChannel, head: ReplicaHead) -> bytes:

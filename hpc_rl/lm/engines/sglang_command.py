@@ -10,6 +10,7 @@ from typing import Any
 from hpc_rl.errors import RunError
 from hpc_rl.host.addresses import interface_of
 from hpc_rl.lm.engines.model import ServedModel
+from hpc_rl.lm.engines.sglang_launcher import OPTIONS_VARIABLE
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.rollout import Rollout
 
@@ -48,7 +49,10 @@ def server_options(rollout: Rollout) -> dict[str, Any]:
 
 
 def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, Any]) -> list[str]:
-    """`launch` holds the options that differ from one start to the next."""
+    """`launch` holds the options that differ from one start to the next.
+
+    Any user can read a command line, so the job's own options go through the environment.
+    """
     options = {
         **_DEFAULTS,
         **(_CPU_DEFAULTS if model.device == "cpu" else {}),
@@ -57,14 +61,14 @@ def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, An
         "skip-tokenizer-init": True,
         "trust-remote-code": model.trust_remote_code,
         "enable-return-routed-experts": rollout.routing_replay,
-        **server_options(rollout),
         "model-path": model.folder,
         "tp-size": parse_backend(rollout.backend).tp,
         "host": HOST,
         **launch,
     }
     launcher = files(__package__).joinpath("sglang_launcher.py").read_text()
-    words = [word for name, value in options.items() for word in _words_for(name, value)]
+    own = server_options(rollout)
+    words = _words({name: value for name, value in options.items() if name not in own})
     # -P: a user's file in the working directory must not replace one of SGLang's imports.
     return [rollout.python or sys.executable, "-P", "-c", launcher, *words]
 
@@ -82,8 +86,13 @@ def server_environment(model: ServedModel, rollout: Rollout, address: str) -> di
         # With TP it would spend minutes compiling a few trivial functions.
         if not server_options(rollout).get("enable-torch-compile"):
             defaults["TORCH_COMPILE_DISABLE"] = "1"
+    own = {OPTIONS_VARIABLE: json.dumps(_words(server_options(rollout)))}
     # The server warms up by calling itself, which a proxy would see, key and all.
-    return {**defaults, **os.environ, "no_proxy": "*", "NO_PROXY": "*"}
+    return {**defaults, **os.environ, **own, "no_proxy": "*", "NO_PROXY": "*"}
+
+
+def _words(options: Mapping[str, Any]) -> list[str]:
+    return [word for name, value in options.items() for word in _words_for(name, value)]
 
 
 def _words_for(name: str, value: Any) -> list[str]:

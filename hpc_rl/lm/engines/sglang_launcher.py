@@ -4,11 +4,16 @@ The worker decides when its server ends. This file's text runs in SGLang's inter
 not have hpc-rl.
 """
 
+import json
+import os
 import runpy
 import signal
+import sys
 from typing import Any
 
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# Further words of the command line, as JSON.
+OPTIONS_VARIABLE = "HPC_RL_SERVER_ARGS"
 
 
 def main() -> None:
@@ -21,6 +26,7 @@ def main() -> None:
         return signal.SIG_IGN if number in JOB_SIGNALS else install(number, handler)
 
     signal.signal = install_for_others  # type: ignore[assignment]
+    sys.argv += json.loads(os.environ.pop(OPTIONS_VARIABLE))
     runpy.run_module("sglang.launch_server", run_name="__main__", alter_sys=True)
 
 

@@ -551,6 +551,9 @@ class TestSGLangServer:
         info = json.loads(run(sglang_engine.server.call("server_info")))
         assert (info["tp_size"], info["random_seed"], info["host"]) == (2, 7, "127.0.0.1")
 
+    def test_the_jobs_options_are_on_no_command_line(self, processes):
+        assert processes and not any("--random-seed" in each.cmdline() for each in processes)
+
     def test_it_needs_a_key_that_is_shown_nowhere(self, sglang_engine, sglang_host, processes):
         with socket.create_connection(("127.0.0.1", sglang_engine.server._port)) as connection:
             connection.sendall(b"GET /server_info HTTP/1.0\r\n\r\n")
