@@ -46,7 +46,7 @@ def note_rank_nodes(job: Job) -> list[str]:
     """
     lines = [
         "rank_nodes=$(srun --export=ALL printenv SLURMD_NODENAME | sort | paste -sd,)",
-        "unset SLURM_{GPUS,TRES}_PER_TASK SLURM_{GPU,TRES}_BIND",
+        "unset SLURM_{{GPUS,TRES}_PER_TASK,{GPU,TRES}_BIND}{,_{HET,PACK}_GROUP_0}",
     ]
     return lines if _is_spread_by_slurm(job) else []
 

@@ -116,6 +116,12 @@ def test_a_replica_gets_its_gpus_and_what_sbatch_would_give_beside_them(
     assert re.findall(r"task on \w+ sees (\S+)", printed) == ["0,1"]
 
 
+def test_a_total_of_gpus_is_laid_out_the_same_in_a_heterogeneous_job(cluster, scripts, tmp_path):
+    (script,) = scripts("cluster.layout=het", "rollout.sbatch.nodelist=n4", trainer="gpus=6")
+    tasks = re.findall(r"task on n[1-3] sees (\S+)", printed_by(cluster, tmp_path, script))
+    assert sorted(tasks) == ["0,1"] * 2 + ["0,1,2,3"] * 4
+
+
 def test_the_trainers_options_do_not_reach_the_replicas_of_a_heterogeneous_job(
     cluster, scripts, tmp_path
 ):
