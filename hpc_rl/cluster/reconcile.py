@@ -59,8 +59,7 @@ class Reconciler:
         self._own_job = own_job
         self._lease, self._patience = Lease(run.lease, _LEASE_SECONDS), patience
         self._keep_spares_until = -math.inf
-        # What the queued jobs were last told to exclude, from here.
-        self._avoided: list[BadNode] = []
+        self._last_avoided: tuple[list[BadNode], dict[str, str]] | None = None
 
     def look(self) -> Survey:
         """What reconciling would make of the run. It changes nothing."""
@@ -152,11 +151,17 @@ class Reconciler:
         self._cancel([job_id for job_id in unwanted if seen[job_id].phase in LIVE[:-1]])
         for job_id in before.jobs.keys() - state.jobs.keys():
             self._run.forget_farewell(job_id)
-        if self.may_submit and not state.bad_nodes == before.bad_nodes == self._avoided:
-            waiting = [job for job in state.jobs if job in seen and seen[job].state == "PENDING"]
-            self.executor.avoid_bad_nodes(state, waiting)
-            self._avoided = state.bad_nodes
+        if self.may_submit and (state.bad_nodes or before.bad_nodes):
+            self._avoid_bad_nodes(state, seen)
         return Survey(state, seen)
+
+    def _avoid_bad_nodes(self, state: State, seen: dict[str, Sighting]) -> None:
+        """What a queued job can do without also changes as the run's others take nodes."""
+        states = {job_id: seen[job_id].state for job_id in state.jobs if job_id in seen}
+        if (state.bad_nodes, states) != self._last_avoided:
+            waiting = [job_id for job_id, name in states.items() if name == "PENDING"]
+            self.executor.avoid_bad_nodes(state, waiting)
+            self._last_avoided = state.bad_nodes, states
 
     def _cancel_orphans(self) -> None:
         """The jobs of a run that has since been moved would look for it in its old folder."""

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from datetime import datetime, timedelta
 
 from hpc_rl.cluster import scripts
 from hpc_rl.cluster.asking import ask
@@ -107,10 +108,10 @@ class Slurm:
 
         def can_run(avoid: tuple[str, ...]) -> bool:
             try:
-                try_only(batch_for(self._run, state, Request(role, avoid=avoid)))
+                forecast = try_only(batch_for(self._run, state, Request(role, avoid=avoid)))
             except Refused:
                 return False
-            return True
+            return role == "trainer" or not self._waits_for_own_job(state, forecast)
 
         every = tuple(bad.names for bad in reversed(state.bad_nodes))
         if len(every) > 1 and can_run(every):
@@ -120,6 +121,14 @@ class Slurm:
             if can_run((*chosen, names)):
                 chosen += (names,)
         return chosen
+
+    def _waits_for_own_job(self, state: State, forecast: str) -> bool:
+        """Whether, by what `sbatch --test-only` said, a job needs a node that the run holds."""
+        found = re.search(r"to start at (\d{4}-[\dT:-]+) .*on nodes (\S+)", forecast)
+        if not found or datetime.fromisoformat(found[1]) < datetime.now() + timedelta(minutes=1):
+            return False
+        jobs = self._queue(state).values()
+        return any(job.phase == "running" and job.nodes == found[2] for job in jobs)
 
     def _spare_the_mail(self, state: State, ids: Collection[str]) -> None:
         """That a successor was never needed is no news."""

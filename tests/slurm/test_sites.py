@@ -87,6 +87,21 @@ def test_a_replica_that_cannot_start_on_a_node_moves_and_a_trainer_tied_to_it_st
     cluster.until_completed(trial, 12)
 
 
+def test_a_replica_goes_back_to_a_suspect_node_when_the_run_holds_all_the_others(cluster):
+    fails_once = '[ "$SLURMD_NODENAME" != n1 ] || ! mkdir failed || exit 1'
+    trial = cluster.trial(
+        CARTPOLE,
+        trainer={"sbatch": {"nodelist": "n4"}},
+        rollout={"backend": "torch:d2", "sbatch": {"exclude": "n3,n4", "gpus-per-node": 4}},
+        cluster={"setup": [fails_once]},
+    )
+    trial.pace("hold-1")
+    trial.cli("submit", "job.yaml")
+    trial.until(lambda: len(job_ids(trial, "rollout")) == 2)
+    assert any("New jobs avoid n1" in line for line in trial.status()["warnings"])
+    cluster.until_completed(trial, 12)
+
+
 def test_a_run_whose_set_up_fails_on_its_only_node_fails_with_the_log(cluster):
     site = {"setup": [BROKEN_ON_N1], "sbatch": {"exclude": "n[2-4]"}, "layout": "colocated"}
     trial = cluster.trial(CARTPOLE, cluster=site, trainer={"max_crashes": 2})
