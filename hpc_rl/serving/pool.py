@@ -132,8 +132,11 @@ class Pool(Switchboard[bytes]):
                 await asyncio.gather(front.fault, showing, self._keep_jobs())
             finally:
                 await server.cleanup()
+        except RunError as error:
+            self._fail(error)
         except Exception as error:
-            self._fail(error if isinstance(error, RunError) else RunError(repr(error)))
+            log.exception("The RolloutController can no longer look after its replicas.")
+            self._fail(RunError(repr(error)))
 
     def _presence(self, front: Front) -> Presence:
         return Presence(
