@@ -68,7 +68,8 @@ def test_weighted_sets_and_a_dedicated_evaluator_survive_kills(trial):
 
 
 def test_the_other_replicas_evaluate_for_one_that_never_comes(cartpole):
-    setup = ['case "$BASH_EXECUTION_STRING" in *"/run 0"?) sleep 999;; esac']
+    # A local job's leader has the job's name and index as its arguments.
+    setup = ['case "$(xargs -0 </proc/$PPID/cmdline)" in *"-rollout 0 "*) sleep 999;; esac']
     trial = cartpole(eval={"every": 1, "replicas": 1}, cluster={"setup": setup})
     trial.cli("run", "job.yaml")
     assert {event["index"] for event in trial.events("replica_joined")} == {1}

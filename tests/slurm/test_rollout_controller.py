@@ -8,7 +8,7 @@ from tests.runs.trial import language
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
-# Only the first array task finds GPUs, and at first scancel refuses to touch the second.
+# Only the first array task finds a node, and at first scancel refuses to touch the second.
 SCRIPT = """
 import os
 from hpc_rl import RolloutController
@@ -39,7 +39,7 @@ exec /usr/bin/scancel "$@"
 
 @pytest.mark.new_cluster
 def test_destroy_releases_what_it_can_and_names_what_is_left(cluster, tiny_llama):
-    rollout = {"backend": "torch:d3", "sbatch": {"nodelist": "n2", "gpus-per-node": 4}}
+    rollout = {"backend": "torch:d3", "sbatch": {"nodelist": "n2", "exclusive": True}}
     trial = cluster.trial(language(tiny_llama), rollout=rollout)
     (trial.folder / "scancel").write_text(SCANCEL)
     (trial.folder / "scancel").chmod(0o755)
