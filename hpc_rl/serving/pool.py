@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -20,7 +21,7 @@ from hpc_rl.rollout.backlog import Backlog, Ticket
 from hpc_rl.rollout.switchboard import ReplicaChannel, ReplicaHead, Switchboard
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process
-from hpc_rl.rundir.state import Ending, Slot
+from hpc_rl.rundir.state import Ending, Slot, State
 from hpc_rl.weights import leftovers
 
 log = logging.getLogger(__name__)
@@ -45,8 +46,9 @@ class Pool(Switchboard[bytes]):
         self._expected = plan.expected_replicas(state)
         self._refusal = ""
         self._reconciler = Reconciler(run)
-        self._productive: set[int] = set()
-        self.on_group = self._productive.add
+        # The replicas that have handed in a group since the run's state was told, with their jobs.
+        self._productive: dict[int, str] = {}
+        self.on_group = self._note_work
         self._buffered = 0
         self._buffer_freed = asyncio.Condition()
         self._loop = asyncio.new_event_loop()
@@ -152,9 +154,12 @@ class Pool(Switchboard[bytes]):
         """Replaces replicas that have gone. While all are here, it asks the scheduler nothing."""
         while True:
             await asyncio.sleep(self._reconciler.executor.pace)
+            productive, self._productive = self._productive, {}
+            with suppress(OSError):
+                await asyncio.to_thread(self.run.state.update, partial(_after_work, productive))
             if len(self.backlog.replicas) < self._expected:
                 with suppress(Busy, SchedulerSilent):
-                    await asyncio.to_thread(self._reconcile, [*self._productive])
+                    await asyncio.to_thread(self._reconciler.reconcile)
             state = await asyncio.to_thread(self.run.state.read)
             if state.ending:
                 raise RunError(state.ending.reason)
@@ -164,11 +169,9 @@ class Pool(Switchboard[bytes]):
             self._expected = plan.expected_replicas(state)
             self.stir()
 
-    def _reconcile(self, productive: list[int]) -> None:
-        for index in productive:
-            self._productive.discard(index)
-            self.run.state.update(partial(plan.forgiven, slot=Slot("rollout", index)))
-        self._reconciler.reconcile()
+    def _note_work(self, index: int) -> None:
+        if replica := self.backlog.replicas.get(index):
+            self._productive[index] = replica.hello.job_id
 
     def _fail(self, error: RunError) -> None:
         self.failure = self.failure or error
@@ -196,3 +199,12 @@ class Pool(Switchboard[bytes]):
                     left[job_id] = f"{seen.slot}, job {job_id} ({error})"
         if left:
             raise RunError(f"These could not be released: {'; '.join(left.values())}.")
+
+
+def _after_work(productive: dict[int, str], state: State) -> State:
+    """A later crash of these jobs counts as their first, and is not put down to their nodes."""
+    for index, job_id in productive.items():
+        state = plan.forgiven(state, Slot("rollout", index))
+        if job_id not in state.productive:
+            state = plan.after_work(state, job_id, time.time())
+    return state

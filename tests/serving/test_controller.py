@@ -14,6 +14,7 @@ import torch
 
 from hpc_rl import RolloutController, WorkflowContractError
 from hpc_rl.errors import BadInput, RunError
+from hpc_rl.rundir.layout import RunDir
 
 THEIRS = Path(__file__).with_name("theirs.py")
 TAGGED = f"{THEIRS}:tagged"
@@ -78,6 +79,14 @@ def test_an_idle_pool_takes_turns_and_a_busy_replica_is_passed_over(controller, 
     assert [issued[sample.group_index] for sample in samples] == [1, 2, 1, 2]
     (tmp_path / "open").touch()
     assert controller.wait(1)[0][0].metadata["replica"] == 0
+
+
+def test_a_job_that_has_worked_is_recorded_so_that_its_crash_blames_no_node(controller):
+    controller.rollout_batch(["hi"] * 3)
+    state = RunDir(controller.path).state
+    deadline = time.monotonic() + 60
+    until(lambda: len(state.read().productive) == 3 or time.monotonic() > deadline)
+    assert state.read().productive.keys() == state.read().jobs.keys() != set()
 
 
 def test_a_timeout_says_how_many_arrived_and_loses_none(controller, tmp_path):
