@@ -6,8 +6,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-# A reward of this size is a fault. The step that has it is skipped, and no sum goes on from it.
-WILD_REWARD = 1e15
+# A number is wild at this many times the usual size.
+# A sparse reward can be a million times its mean, and still be meant.
+WILD_TIMES = 1e8
 
 
 class Trails(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from hpc_rl.algorithms.losses import Actions, policy_loss
 from hpc_rl.control.description import DESCRIPTION_FILE, WEIGHTS_FILE
 from hpc_rl.control.fragment import (
-    WILD_REWARD,
     Episode,
     Fragment,
     decode_fragment,
@@ -19,7 +18,7 @@ from hpc_rl.control.fragment import (
 )
 from hpc_rl.control.modules import ActorCritic, ModuleSet, stored
 from hpc_rl.control.moments import Summary, summary_of
-from hpc_rl.control.outliers import outliers
+from hpc_rl.control.outliers import largest_return, outliers
 from hpc_rl.control.returns import RecentReturns
 from hpc_rl.control.steps import Steps, concatenated, no_steps, steps_of
 from hpc_rl.spec.trainer import Trainer
@@ -147,7 +146,9 @@ class PpoObjective(Objective[Minibatch]):
                 self._trained[name].seen.add(seen)
                 self._trained[name].earned.add(earned)
         episodes = [each for digest in digests for each in digest.episodes]
-        episodes = [each for each in episodes if abs(each.reward) < WILD_REWARD]
+        for name, module in self._trained.items():
+            most = largest_return(module.earned)
+            episodes = [each for each in episodes if abs(each.by_module.get(name, 0)) <= most]
         self.recent.add([each.reward for each in episodes])
         for name, recent in self._apart.items():
             recent.add([each.by_module[name] for each in episodes if name in each.by_module])

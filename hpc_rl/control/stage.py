@@ -9,7 +9,7 @@ import numpy as np
 
 from hpc_rl.control.cast import Cast
 from hpc_rl.control.environment import Agent, Environment, Turn
-from hpc_rl.control.fragment import WILD_REWARD, Episode, Trails
+from hpc_rl.control.fragment import WILD_TIMES, Episode, Trails
 from hpc_rl.control.spaces import Array, Observation, Spaces, stacked
 from hpc_rl.rollout.actor import ContractError
 
@@ -42,6 +42,8 @@ class Seat:
     carried: int | None = None
     trail: Trail | None = None
     discounted: float = 0.0
+    # The size of its rewards of late. It at most doubles in a step, so a burst stays wild.
+    usual: float = 1.0
 
 
 class Stage:
@@ -111,8 +113,10 @@ class Stage:
                 seat.trail.steps.append((*seat.move, reward, seat.discounted))
                 seat.trail.terminated = bool(terminated)
             seat.move = seat.carried = None
-            if abs(reward) >= WILD_REWARD:
+            if abs(reward) > WILD_TIMES * seat.usual:
+                # The trainer skips this fragment, so the next ones must hold no trace of it.
                 seat.discounted = 0.0
+            seat.usual = max(1.0, min(abs(reward), 2 * seat.usual))
             if terminated or truncated:
                 seat.trail, seat.discounted = None, 0.0
             else:

@@ -1,5 +1,7 @@
 """A batch that can't be trained on is stepped round, recorded and shown."""
 
+import pytest
+
 REWARD = """
 def score(sample):
     return 1e30 if sample.index in {} else sample.index % 2
@@ -12,7 +14,7 @@ class Spiked(gymnasium.RewardWrapper):
 
     def reward(self, reward):
         Spiked.steps += 1
-        return 1e30 if Spiked.steps == 70 else reward
+        return {} if Spiked.steps == 70 else reward
 
 def make():
     return Spiked(gymnasium.make("CartPole-v1"))
@@ -41,11 +43,12 @@ def test_skips_in_a_row_fail_the_run_and_it_goes_on_after_the_fix(llama):
     assert trial.lines("metrics")[-1]["grad_norm"] > 0
 
 
-def test_a_wild_reward_leaves_a_control_jobs_statistics_alone(cartpole):
+@pytest.mark.parametrize("size", [1e12, 1e30])
+def test_a_wild_reward_leaves_a_control_jobs_statistics_alone(cartpole, size):
     from safetensors.numpy import load_file
 
     trial = cartpole(env={"id": "own.py:make"}, eval={"every": 0})
-    (trial.folder / "own.py").write_text(ENVIRONMENT)
+    (trial.folder / "own.py").write_text(ENVIRONMENT.format(size))
     trial.cli("run", "job.yaml")
     assert trial.assert_completed(12)["skipped_updates"] == 1
     assert "Task 4 has rewards of about" in trial.events("update_skipped")[0]["reason"]
