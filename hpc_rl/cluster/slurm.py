@@ -127,8 +127,8 @@ class Slurm:
         found = re.search(r"to start at (\d{4}-[\dT:-]+) .*on nodes (\S+)", forecast)
         if not found or datetime.fromisoformat(found[1]) < datetime.now() + timedelta(minutes=1):
             return False
-        jobs = self._queue(state).values()
-        return any(job.phase == "running" and job.nodes == found[2] for job in jobs)
+        held = [job.nodes for job in self._queue(state).values() if job.phase == "running"]
+        return bool(held) and not _hosts(found[2]).isdisjoint(_hosts(",".join(held)))
 
     def _spare_the_mail(self, state: State, ids: Collection[str]) -> None:
         """That a successor was never needed is no news."""
@@ -202,3 +202,7 @@ def _accounts(state: State, ids: Collection[str]) -> dict[str, tuple[str, str]]:
     # A state may have more words, as in "CANCELLED by 1000". A heterogeneous job is 12+0, 12+1.
     rows = re.findall(r"^([\d_]+)(?:\+0)?\|(\w+).*\|(.*)", table, re.MULTILINE)
     return {job: (name, nodes.removeprefix("None assigned")) for job, name, nodes in rows}
+
+
+def _hosts(hostlist: str) -> set[str]:
+    return set(ask("scontrol", "show", "hostnames", hostlist).split())

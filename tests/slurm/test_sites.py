@@ -87,17 +87,22 @@ def test_a_replica_that_cannot_start_on_a_node_moves_and_a_trainer_tied_to_it_st
     cluster.until_completed(trial, 12)
 
 
-def test_a_replica_goes_back_to_a_suspect_node_when_the_run_holds_all_the_others(cluster):
+@pytest.mark.parametrize("holder", ["replica", "trainer"])
+def test_a_replica_goes_back_to_a_suspect_node_when_the_run_holds_all_the_others(cluster, holder):
+    replicas, trainer, rollout = {
+        "replica": (2, {"nodelist": "n4"}, {"exclude": "n3,n4", "gpus-per-node": 4}),
+        "trainer": (1, {"nodelist": "n[3-4]", "nodes": 2, "exclusive": True}, {"exclude": "n2"}),
+    }[holder]
     fails_once = '[ "$SLURMD_NODENAME" != n1 ] || ! mkdir failed || exit 1'
     trial = cluster.trial(
         CARTPOLE,
-        trainer={"sbatch": {"nodelist": "n4"}},
-        rollout={"backend": "torch:d2", "sbatch": {"exclude": "n3,n4", "gpus-per-node": 4}},
+        trainer={"sbatch": trainer},
+        rollout={"backend": f"torch:d{replicas}", "sbatch": rollout},
         cluster={"setup": [fails_once]},
     )
     trial.pace("hold-1")
     trial.cli("submit", "job.yaml")
-    trial.until(lambda: len(job_ids(trial, "rollout")) == 2)
+    trial.until(lambda: len(job_ids(trial, "rollout")) == replicas)
     assert any("New jobs avoid n1" in line for line in trial.status()["warnings"])
     cluster.until_completed(trial, 12)
 
