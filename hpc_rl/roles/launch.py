@@ -22,6 +22,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_whole
 from hpc_rl.roles.intake import Show, check_resources, take_in, total_steps
 from hpc_rl.roles.revision import outdated_roles, revise
+from hpc_rl.rundir.events import split_events
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Ending, Origin, State
 from hpc_rl.spec.backend import parse_backend
@@ -127,6 +128,8 @@ def resume(
         if slurm_cluster(job, origin) != slurm_cluster(before.job, before.origin):
             outdated |= {"trainer", "rollout"}
         if before.ending and before.ending.state == "completed" and not _extends(before, revised):
+            run.keep_private()
+            split_events(run)
             return
         if before.ending:
             with saying_if_slow(_WINDING_DOWN):

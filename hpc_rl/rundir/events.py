@@ -28,6 +28,12 @@ class EventWriter:
         self._whole.close()
 
 
+def split_events(run: RunDir) -> None:
+    """Give an ended run the public twin, if the release that stored it wrote none."""
+    if is_listed(run.events) and not is_listed(run.public_events):
+        EventWriter(run).close()
+
+
 def readable_events(run: RunDir) -> Path:
     """The file that this user may read."""
     is_anothers = is_listed(run.events) and not os.access(run.events, os.R_OK)
