@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpc_rl.fs.atomic import write_whole
+from hpc_rl.fs.atomic import entries_like, write_whole
 
 _LIST = ".written"
 
@@ -64,6 +64,10 @@ def named_like(folder: Path, pattern: str) -> OwnFiles:
 def note_files(folder: Path) -> None:
     """Record that all that a new folder holds now is ours."""
     write_whole(folder / _LIST, msgspec.json.encode(files_below(folder)), durable=False)
+
+
+def is_noted(folder: Path) -> bool:
+    return bool(entries_like(folder, re.escape(_LIST)))
 
 
 def noted_files(folder: Path) -> OwnFiles:

@@ -21,7 +21,7 @@ from hpc_rl.fs.atomic import (
     write_whole,
 )
 from hpc_rl.fs.names import Names
-from hpc_rl.fs.owned import OwnFiles, named_like, noted_files
+from hpc_rl.fs.owned import OwnFiles, is_noted, named_like, noted_files
 from hpc_rl.fs.private import (
     PRIVATE_FILE,
     PRIVATE_FOLDER,
@@ -163,7 +163,7 @@ class RunDir:
         Register(self.lease, bytes).erase()
         job = r"\d+(?:_\d+)?"
         parts = [
-            *map(noted_files, entries_like(self.inputs, "[0-9a-f]{8}")),
+            *map(noted_files, filter(is_noted, entries_like(self.inputs, "[0-9a-f]{8}"))),
             named_like(self._logs, rf"(?:trainer|rollout)/{job}_(?:replica)?\d+_log\.(?:out|err)"),
             named_like(self._farewells, rf"\.?{job}(?:\.\d+)?(?:\.public)?"),
             named_like(self.heads, HEAD_NAME),

@@ -212,10 +212,20 @@ def _unchanged(folder: Path, stamps: Mapping[str, Stamp]) -> Iterator[str]:
 
 
 def _move_in(draft: Path, target: Path) -> None:
+    _move_link_aside(target)
     try:
         draft.rename(target)
     except OSError as error:
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
             raise
         for name in files_below(draft):
+            for part in (*reversed(Path(name).parents), Path(name)):
+                _move_link_aside(target / part)
             shutil.move(draft / name, make_room_for(target, name))
+
+
+def _move_link_aside(path: Path) -> None:
+    """Nothing is written through a user's link. It stays in its folder, as it may be relative."""
+    if path.is_symlink():
+        names = (path.with_name(f"{path.name}.link-{number}") for number in itertools.count(1))
+        path.rename(next(name for name in names if not os.path.lexists(name)))

@@ -44,6 +44,14 @@ def test_erasing_keeps_the_users_files_and_a_new_run_can_start_among_them(tmp_pa
     assert make_run(tmp_path).state.read().steps == 4
 
 
+def test_erasing_keeps_a_users_folder_whose_name_looks_like_one_of_ours(tmp_path):
+    run = submitted(tmp_path)
+    (dated := run.inputs / "20260131").mkdir()
+    (dated / "data.csv").write_text("mine")
+    run.erase()
+    assert (dated / "data.csv").read_text() == "mine"
+
+
 def rewrite_state(run, change):
     (file,) = run.path.glob("state/values/*/value.json")
     change(stored := json.loads(file.read_text()))

@@ -62,3 +62,17 @@ def test_the_users_files_outlive_training_resuming_extending_exporting_and_gc(ca
     # The trial prints every entry of these folders when it closes.
     for folder in run.glob("logs/*/0-keep-this-one"):
         folder.rmdir()
+
+
+def test_extending_a_run_writes_nothing_through_a_link(cartpole):
+    trial = cartpole(trainer={"steps": 2}, eval={"every": 0})
+    trial.cli("run", "job.yaml")
+    for steps, name in [(3, "final"), (4, "final/default")]:
+        moved = (trial.run / name).rename(trial.folder / f"paper-{steps}")
+        (trial.run / name).symlink_to(moved)
+        (file,) = moved.rglob("model.safetensors")
+        before = file.read_bytes()
+        trial.cli("run", "job.yaml", f"trainer.steps={steps}")
+        assert file.read_bytes() == before
+        assert (trial.run / "final/default/model.safetensors").read_bytes() != before
+        assert (trial.run / f"{name}.link-1").readlink() == moved
