@@ -20,7 +20,7 @@ SLURM_PROGRAMS = [
     *("ip", "nsenter", "unshare", "bindfs"),
 ]
 # Their tests start whole runs or replicas. The slowest folder is first.
-SLOW_FOLDERS = ["slurm", "runs", "serving"]
+SLOW_FOLDERS = ["slurm", "runs", "scripting"]
 SLOW_FIXTURES = {"slurm_available", "sglang_python", "smollm", "trial_of", "wheel"}
 SLOW_MARKS = {"slurm", "sglang", "gpu"}
 

@@ -9,7 +9,7 @@ from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.meeting import Seat
 
-__all__ = ["Actor", "ActorBroken", "ContractError", "EngineActor", "Group", "Rejected", "Task"]
+__all__ = ["Actor", "ActorBroken", "ContractError", "EngineActor", "Group", "Task"]
 
 
 class Group(Struct, frozen=True):
