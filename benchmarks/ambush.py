@@ -24,7 +24,7 @@ def pause_in(phase):
 
 class Ambush:
     def on_algorithm_init(self, trainer):
-        from hpc_rl.weights.writer import Writer
+        from hpc_rl.weights.disk.writer import Writer
 
         learner = trainer.learner
         trained = trainer.run.metrics.read_text().count("\n")

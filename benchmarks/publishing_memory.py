@@ -26,9 +26,9 @@ def resident(field):
 def publish(way, export, ranks, folder):
     from hpc_rl.spec.cluster import Cluster
     from hpc_rl.spec.job import Job
-    from hpc_rl.weights.buckets import gathered, plan
-    from hpc_rl.weights.sender import Sender
-    from hpc_rl.weights.writer import Writer
+    from hpc_rl.weights.broadcast.sender import Sender
+    from hpc_rl.weights.buckets import gathered, plan_buckets
+    from hpc_rl.weights.disk.writer import Writer
 
     if way != "broadcast":
         writer = Writer(export, BUCKET, ranks.rank, ranks.size)
@@ -39,10 +39,10 @@ def publish(way, export, ranks, folder):
     elif ranks.rank == 0:
         job = Job(name="memory", run_dir="", cluster=Cluster(executor="local"))
         sender = Sender(job, folder, ranks.device, ThreadPoolExecutor(1))
-        sender.lay_out(plan(export, BUCKET), keep_copies=False)
+        sender.lay_out(plan_buckets(export, BUCKET), keep_copies=False)
         sender.send(None)()
     else:
-        for bucket in plan(export, BUCKET):
+        for bucket in plan_buckets(export, BUCKET):
             bucket.visit(gathered, None)
 
 
@@ -54,13 +54,13 @@ def measure(rank, way, model, folder):
     from hpc_rl.spec.trainer import Trainer
     from hpc_rl.train.learner import Learner
     from hpc_rl.train.ranks import join_ranks
-    from hpc_rl.weights.buckets import hollow
+    from hpc_rl.weights.buckets import meta_like
 
     ranks = join_ranks(rank, RANKS, rank, dist.FileStore(str(folder / "store"), RANKS), 600)
     settings = Trainer(zero=3, precision="bfloat16")
     learner = Learner(LanguageObjective(model, settings, Sampling()), settings, ranks, seed=0)
     export = learner.objective.export()
-    sizes = [hollow(each).nbytes for each in learner.objective.parameters()]
+    sizes = [meta_like(each).nbytes for each in learner.objective.parameters()]
     allowed = 2 * BUCKET + max(sizes) + sum(sizes) / RANKS
     # Memory that is free but still resident would hide what is added.
     ctypes.CDLL(None).malloc_trim(0)

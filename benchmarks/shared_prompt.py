@@ -18,7 +18,7 @@ from hpc_rl.lm.objective import LanguageObjective
 from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Trainer
-from hpc_rl.train.objective import Share
+from hpc_rl.train.objective import RankBatch
 from hpc_rl.train.ranks import Ranks
 
 PROMPTS, SAMPLES, PROMPT_TOKENS, MAX_RESPONSE_TOKENS = 4, 4, 23, 12
@@ -40,7 +40,7 @@ def demo_batch() -> list[bytes]:
     return groups
 
 
-def forward_and_backward(objective: LanguageObjective, share: Share) -> float:
+def forward_and_backward(objective: LanguageObjective, share: RankBatch) -> float:
     objective.zero_grad()
     start = time.perf_counter()
     (micro_batches,) = objective.plan(share).updates
@@ -68,7 +68,7 @@ def main() -> None:
         model = Path(snapshot_download(options.model, allow_patterns=files))
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    share = Share(demo_batch(), version=0, seed=0, ranks=Ranks(device=device))
+    share = RankBatch(demo_batch(), version=0, seed=0, ranks=Ranks(device=device))
     ways = {
         name: LanguageObjective(model, Trainer(share_prompts=shared), Sampling()).to(device)
         for name, shared in (("padded rows", False), ("shared prompts", True))

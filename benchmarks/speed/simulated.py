@@ -21,9 +21,9 @@ from hpc_rl import load_job
 from hpc_rl.cluster.inside import Place
 from hpc_rl.host.addresses import allow_many_connections
 from hpc_rl.roles import launch
-from hpc_rl.roles.rank import start_controller
-from hpc_rl.rollout import messages, requests, wire
-from hpc_rl.rollout.link import Link
+from hpc_rl.roles.trainer import start_controller
+from hpc_rl.rollout.protocol import messages, requests, wire
+from hpc_rl.rollout.protocol.client import ControllerClient
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Address
 from hpc_rl.rundir.records import Checkpointed, Task
@@ -56,9 +56,9 @@ class Trainer:
             assert controller.status() != psutil.STATUS_ZOMBIE, "The controller did not start."
             time.sleep(0.005)
         self.address = presence.address
-        self._link = Link(self.address, run.secret(), 600)
+        self._link = ControllerClient(self.address, run.secret(), 600)
         self._courier = self._link.sibling()
-        checkpoints = self._link.ask(requests.Join(0, 1, None), requests.Briefing).checkpoints
+        checkpoints = self._link.ask(requests.Join(0, 1, None), requests.JoinReply).checkpoints
         newest = checkpoints[-1] if checkpoints else None
         self.step = newest.step if newest else 0
         self._link.tell(requests.Restored(newest, {}))
@@ -82,10 +82,10 @@ class Trainer:
         self._courier.close()
 
     def _report(self, figures: dict | None) -> None:
-        self._link.ask(requests.Offer(self.step, "whole"), requests.Commission)
-        self._courier.tell(requests.Delivered({"weights": str(self.step)}))
-        if name := self._link.tell(requests.Report(self.step, figures)).checkpoint:
-            self._courier.tell(requests.Saved(Checkpointed(self.step, name, 0)))
+        self._link.ask(requests.BeginPublish(self.step, "whole"), requests.PublishTarget)
+        self._courier.tell(requests.SharePublished({"weights": str(self.step)}))
+        if name := self._link.tell(requests.ReportStep(self.step, figures)).checkpoint:
+            self._courier.tell(requests.ShareSaved(Checkpointed(self.step, name, 0)))
 
 
 @contextmanager
@@ -176,9 +176,9 @@ async def _serve(dialling, index: int, engine: Engine, welcomed: asyncio.Barrier
         group.create_task(channel.keep_alive(60))
         while True:
             match (await channel.receive())[0]:
-                case messages.Run(task, version):
-                    engine.make(task, say(messages.Done(task, version)))
-                case messages.Load(weights):
-                    engine.load(say(messages.Holding(weights)))
-                case messages.Forget():
+                case messages.RunTask(task, version):
+                    engine.make(task, say(messages.TaskDone(task, version)))
+                case messages.LoadWeights(weights):
+                    engine.load(say(messages.WeightsLoaded(weights)))
+                case messages.Ack():
                     acknowledged.value += 1

@@ -54,7 +54,7 @@ def wandb(
     """Send a run's figures to Weights & Biases, from a host that has the internet."""
     from hpc_rl.monitor.finding import open_run
     from hpc_rl.monitor.wandb_upload import upload
-    from hpc_rl.roles.wandb_feed import check_wandb
+    from hpc_rl.roles.wandb_process import check_wandb
     from hpc_rl.spec.job import Wandb
 
     run = open_run(path)

@@ -23,9 +23,9 @@ from hpc_rl.control.returns import RecentReturns
 from hpc_rl.control.steps import Steps, concatenated, no_steps, steps_of
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Count, Figures, Mean, Stats, merge
-from hpc_rl.train.objective import Objective, Plan, Share, Suspect, standardised
+from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
 from hpc_rl.train.ranks import Ranks
-from hpc_rl.weights.export import Export, Piece
+from hpc_rl.weights.export import Export, ExportPart
 
 
 class Portion(NamedTuple):
@@ -74,13 +74,13 @@ class PpoObjective(Objective[Minibatch]):
         self._apart = {name: RecentReturns() for name in modules if len(modules) > 1}
         self.recent_apart = nn.ModuleList(self._apart.values())
 
-    def plan(self, share: Share) -> Plan[Minibatch]:
+    def plan(self, share: RankBatch) -> UpdatePlan[Minibatch]:
         oldest = share.version - self._max_staleness
         fragments = [without_moves_before(oldest, decode_fragment(data)) for data in share.groups]
         digests = _gathered(fragments, share.ranks)
         self.env_steps += sum(digest.env_steps for digest in digests)
         if fault := self._wild_numbers(digests):
-            return Plan([], {}, fault)
+            return UpdatePlan([], {}, fault)
         # First, so that what is published was trained with its statistics. To the loss, the shift
         # is one more difference between the behaviour policy and the proximal one.
         self._take_note(digests)
@@ -90,7 +90,7 @@ class PpoObjective(Objective[Minibatch]):
             for name, each in steps.items()
             if name in self._apart
         }
-        return Plan(self._updates(steps, fragments, share), counts)
+        return UpdatePlan(self._updates(steps, fragments, share), counts)
 
     def forward(self, micro_batch: Minibatch) -> tuple[Tensor, Stats]:
         losses, parts = [], []
@@ -110,7 +110,7 @@ class PpoObjective(Objective[Minibatch]):
         for name, module in self.module_set.items():
             state = module.state_dict(keep_vars=True)
             convert = partial(_named, list(state))
-            pieces.append(Piece(list(state.values()), convert, f"{name}/{WEIGHTS_FILE}"))
+            pieces.append(ExportPart(list(state.values()), convert, f"{name}/{WEIGHTS_FILE}"))
             files[f"{name}/{DESCRIPTION_FILE}"] = module.description.encode()
         return Export(pieces, files)
 
@@ -119,14 +119,16 @@ class PpoObjective(Objective[Minibatch]):
         counters = {"env_steps": int(self.env_steps), "episodes": int(self.recent.episodes)}
         return {**super().figures({"reward": self.recent.mean(), **rewards, **stats}), **counters}
 
-    def suspect(self, groups: list[bytes]) -> Suspect:
+    def suspect(self, groups: list[bytes]) -> SuspectSample:
         rewards = (
             (float(trails.rewards[np.abs(trails.rewards).argmax()]), fragment.task)
             for fragment in map(decode_fragment, groups)
             for trails in fragment.trails.values()
         )
-        suspects = (Suspect(abs(reward), f"{reward:g}, in task {task}") for reward, task in rewards)
-        return max(suspects, default=Suspect())
+        suspects = (
+            SuspectSample(abs(reward), f"{reward:g}, in task {task}") for reward, task in rewards
+        )
+        return max(suspects, default=SuspectSample())
 
     def _wild_numbers(self, digests: list[_Digest]) -> str:
         """Normalising would hide them from the gradient, and spoil the statistics for good."""
@@ -163,7 +165,7 @@ class PpoObjective(Objective[Minibatch]):
         return steps
 
     def _updates(
-        self, steps: dict[str, Steps], fragments: list[Fragment], share: Share
+        self, steps: dict[str, Steps], fragments: list[Fragment], share: RankBatch
     ) -> Iterator[list[Minibatch]]:
         """Each fragment is dealt out by its own seed, so that its rank makes no difference."""
         count = self._settings.minibatches

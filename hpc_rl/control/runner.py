@@ -131,14 +131,14 @@ def _step(
         raise CancelledError
     waiting = defaultdict(list)
     for stage in stages:
-        for seat in stage.waiting:
-            waiting[seat.module].append(seat)
+        for member in stage.waiting:
+            waiting[member.module].append(member)
     for name, seats in waiting.items():
         policy = policies[name]
-        actions, logprobs = policy.choose(stacked([seat.observation for seat in seats]), random)
+        actions, logprobs = policy.choose(stacked([member.observation for member in seats]), random)
         moves = zip(actions, logprobs.tolist(), strict=True)
         commands = policy.spaces.actions.decode(actions)
-        for seat, move, command in zip(seats, moves, commands, strict=True):
-            seat.move, seat.command = move, command
+        for member, move, command in zip(seats, moves, commands, strict=True):
+            member.move, member.command = move, command
     for stage in stages:
         stage.step()

@@ -64,15 +64,15 @@ class Stage:
 
     def reset(self, seed: int | None = None) -> None:
         self._returns.clear()
-        for seat in self._seats.values():
-            seat.move, seat.carried, seat.trail, seat.discounted = None, None, None, 0.0
+        for member in self._seats.values():
+            member.move, member.carried, member.trail, member.discounted = None, None, None, 0.0
         self._hear(self.environment.reset(seed))
         if not self.waiting:
             raise ContractError("The environment has no agent after a reset. Give it at least one.")
 
     def step(self) -> None:
         """Once each waiting seat has its command. If none waits afterwards, the episode is over."""
-        self._hear(self.environment.step({seat.agent: seat.command for seat in self.waiting}))
+        self._hear(self.environment.step({member.agent: member.command for member in self.waiting}))
 
     def episode(self) -> Episode:
         """The one that is being played, so far."""
@@ -85,42 +85,44 @@ class Stage:
 
     def in_suspense(self) -> bool:
         """Whether a move that is to be trained on awaits its outcome, as it does between turns."""
-        return any(seat.move and seat.module in self._trained for seat in self._seats.values())
+        return any(
+            member.move and member.module in self._trained for member in self._seats.values()
+        )
 
     def cut(self, version: int) -> list[Trail]:
         """Hand over the trails. The episode goes on, in new ones, which open moves will begin."""
         trails, self._trails = self._trails, []
-        for seat in self._seats.values():
-            seat.trail = None
-            if seat.move and seat.carried is None:
-                seat.carried = version
+        for member in self._seats.values():
+            member.trail = None
+            if member.move and member.carried is None:
+                member.carried = version
         return trails
 
     def _hear(self, turns: list[Turn]) -> None:
         self.waiting = []
         for agent, observation, reward, terminated, truncated in turns:
-            seat, reward = self._seats[agent], float(reward)
+            member, reward = self._seats[agent], float(reward)
             self._returns[agent] += reward
-            seat.discounted = self._gamma * seat.discounted + reward
-            before = seat.observation
+            member.discounted = self._gamma * member.discounted + reward
+            before = member.observation
             if not terminated:
-                seat.observation = seat.spaces.encode(observation)
-            if seat.move and seat.module in self._trained:
-                if not seat.trail:
-                    seat.trail = Trail(seat.module, [before], seat.carried)
-                    self._trails.append(seat.trail)
-                seat.trail.observations.append(seat.observation)
-                seat.trail.steps.append((*seat.move, reward, seat.discounted))
-                seat.trail.terminated = bool(terminated)
-            seat.move = seat.carried = None
-            if abs(reward) > WILD_TIMES * seat.usual:
+                member.observation = member.spaces.encode(observation)
+            if member.move and member.module in self._trained:
+                if not member.trail:
+                    member.trail = Trail(member.module, [before], member.carried)
+                    self._trails.append(member.trail)
+                member.trail.observations.append(member.observation)
+                member.trail.steps.append((*member.move, reward, member.discounted))
+                member.trail.terminated = bool(terminated)
+            member.move = member.carried = None
+            if abs(reward) > WILD_TIMES * member.usual:
                 # The trainer skips this fragment, so the next ones must hold no trace of it.
-                seat.discounted = 0.0
-            seat.usual = max(1.0, min(abs(reward), 2 * seat.usual))
+                member.discounted = 0.0
+            member.usual = max(1.0, min(abs(reward), 2 * member.usual))
             if terminated or truncated:
-                seat.trail, seat.discounted = None, 0.0
+                member.trail, member.discounted = None, 0.0
             else:
-                self.waiting.append(seat)
+                self.waiting.append(member)
 
 
 def joined(trails: Sequence[Trail]) -> Trails:

@@ -34,7 +34,7 @@ from hpc_rl.fs.atomic import is_listed, listing, write_whole
 from hpc_rl.host import addresses
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.backend import parse_backend
-from hpc_rl.weights.meeting import agree_on_nccl
+from hpc_rl.weights.broadcast.group_spec import configure_nccl
 
 _PATIENCE_SECONDS = 120
 _CONTESTED_NAMES = 50
@@ -244,7 +244,7 @@ class Probe:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", addresses.interface_of(own))
         # Otherwise a collective that hangs ends the whole process.
         os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
-        agree_on_nccl(self._job)
+        configure_nccl(self._job)
         listener, limit = addresses.listener(loopback=False), timedelta(seconds=_PATIENCE_SECONDS)
         port = listener.getsockname()[1]
         theirs = self._exchange("store", port)

@@ -23,7 +23,7 @@ from hpc_rl.lm.user_code import import_functions
 from hpc_rl.lm.workflow_engine import WorkflowEngine
 from hpc_rl.lm.workflow_rules import BrokenRule, siblings_in
 from hpc_rl.lm.workflows import resolve_workflow
-from hpc_rl.rollout.actor import ContractError, Rejected, Task
+from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
 from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Sampling
@@ -125,7 +125,7 @@ class GroupMaker:
             rollouts = await _all_or_none(self._roll_out(task, row, recipe, n) for n in indices)
             samples = [sample for siblings in rollouts for sample in siblings]
             if not samples:
-                raise Rejected(f"workflow {recipe.workflow} rejected every rollout")
+                raise RolloutRejected(f"workflow {recipe.workflow} rejected every rollout")
             await self.shop.score(samples, recipe.needs_reward)
         except (BrokenRule, SampleError) as rule:
             raise ContractError(
@@ -169,7 +169,7 @@ async def _apply_filter(name: str, samples: list[Sample], place: str) -> None:
             f"{reprlib.repr(verdict)}."
         )
     if not verdict:
-        raise Rejected(f"filter {name} rejected the group")
+        raise RolloutRejected(f"filter {name} rejected the group")
 
 
 async def _all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

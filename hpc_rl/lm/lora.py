@@ -17,7 +17,7 @@ from hpc_rl.lm.model_files import empty_network
 from hpc_rl.lm.pieces import Recipe, recipes_of
 from hpc_rl.spec.suggest import did_you_mean
 from hpc_rl.spec.trainer import Lora
-from hpc_rl.weights.export import Export, Piece
+from hpc_rl.weights.export import Export, ExportPart
 
 
 class Adapter:
@@ -58,7 +58,7 @@ class Adapter:
     def export(self) -> Export:
         """As peft saves it."""
         pieces = [
-            Piece(_halves(layer), partial(_named, name), ADAPTER_FILE)
+            ExportPart(_halves(layer), partial(_named, name), ADAPTER_FILE)
             for name, layer in self.layers.items()
         ]
         config = self._wrapped.peft_config["default"].to_dict() | {"inference_mode": True}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from hpc_rl.fs.atomic import staged
-from hpc_rl.weights.copies import exclusively
+from hpc_rl.weights.disk.node_cache import exclusively
 
 # Beside the weights, `transformers` would apply it a second time.
 ADAPTER = "adapter"

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from hpc_rl.rollout.order import shuffled
+from hpc_rl.rollout.data_order import shuffled
 from hpc_rl.rundir.records import Task
 
 

@@ -16,7 +16,7 @@ from transformers.utils import logging
 from hpc_rl.errors import RunError
 from hpc_rl.lm.model_files import empty_network
 from hpc_rl.spec.trainer import Trainer
-from hpc_rl.train.deepspeed_config import blaming_own_settings, deepspeed_config
+from hpc_rl.train.backends.deepspeed.config import blaming_own_settings, deepspeed_config
 from hpc_rl.train.objective import dtype_for
 
 if TYPE_CHECKING:

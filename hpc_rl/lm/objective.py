@@ -31,7 +31,7 @@ from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Count, Mean, Stats, merge
-from hpc_rl.train.objective import Objective, Plan, Share, Suspect, standardised
+from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.export import Export
 
@@ -105,7 +105,7 @@ class LanguageObjective(Objective[MicroBatch]):
     def network(self) -> Any:
         return self.policy["policy"]
 
-    def plan(self, share: Share) -> Plan[MicroBatch]:
+    def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:
         # Dropout would make the trainer's policy differ from the one that sampled.
         self.eval()
         credits, stats = self._credited(share.groups)
@@ -126,18 +126,18 @@ class LanguageObjective(Objective[MicroBatch]):
             [MicroBatch(layout, each.weights, known) for layout in each.layouts]
             for each in minibatches
         ]
-        return Plan(updates, stats)
+        return UpdatePlan(updates, stats)
 
-    def suspect(self, groups: list[bytes]) -> Suspect:
+    def suspect(self, groups: list[bytes]) -> SuspectSample:
         samples = (sample for group in map(decode_group, groups) for sample in group)
         suspects = (
-            Suspect(
+            SuspectSample(
                 abs(reward), f"{reward:g}, of rollout {each.rollout_id} in task {each.group_index}"
             )
             for each in samples
             if (reward := each.reward) is not None
         )
-        return max(suspects, default=Suspect())
+        return max(suspects, default=SuspectSample())
 
     def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, Stats]:
         (layout, weights, known), settings = micro_batch, self._settings
@@ -230,7 +230,7 @@ class LanguageObjective(Objective[MicroBatch]):
         return credits, merge([*parts, {"tokens": tokens}])
 
     def _minibatches(
-        self, examples: list[Example], flat: set[Example], share: Share
+        self, examples: list[Example], flat: set[Example], share: RankBatch
     ) -> Iterator[Minibatch]:
         """Those that are `flat` count in the average, but are not computed."""
         settings, ranks, chance = self._settings, share.ranks, random.Random(share.seed)

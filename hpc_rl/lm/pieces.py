@@ -15,8 +15,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from hpc_rl.lm.model_files import CODE
-from hpc_rl.weights.buckets import hollow
-from hpc_rl.weights.export import Piece
+from hpc_rl.weights.buckets import meta_like
+from hpc_rl.weights.export import ExportPart
 
 # The files of a model's folder that training does not change.
 _UNCHANGED_FILES = (
@@ -41,9 +41,9 @@ def recipes_of(network: Any) -> dict[str, Recipe]:
     return {name: Recipe([tensor]) for tensor, name in first_names.items()}
 
 
-def pieces_of(network: Any, recipes: Mapping[str, Recipe]) -> list[Piece]:
+def pieces_of(network: Any, recipes: Mapping[str, Recipe]) -> list[ExportPart]:
     rename = _renamer(network)
-    shapes = {name: each.make(*map(hollow, each.sources)) for name, each in recipes.items()}
+    shapes = {name: each.make(*map(meta_like, each.sources)) for name, each in recipes.items()}
     published = {name: tensor.shape for name, tensor in rename(shapes).items()}
 
     def stands_alone(name: str) -> bool:
@@ -60,7 +60,9 @@ def pieces_of(network: Any, recipes: Mapping[str, Recipe]) -> list[Piece]:
         key = name if is_alone else name.rsplit(".", 2)[0]
         together.setdefault(key, {})[name] = recipe
     return [
-        Piece([s for each in some.values() for s in each.sources], partial(_convert, rename, some))
+        ExportPart(
+            [s for each in some.values() for s in each.sources], partial(_convert, rename, some)
+        )
         for some in together.values()
     ]
 

@@ -14,7 +14,7 @@ from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.records import Weights
 from hpc_rl.spec.job import Job
-from hpc_rl.weights.meeting import Seat, agree_on_nccl
+from hpc_rl.weights.broadcast.group_spec import GroupMember, configure_nccl
 
 if TYPE_CHECKING:
     from hpc_rl.lm.engines import Engine
@@ -29,7 +29,7 @@ class ServedWeights:
             _with_server_options(job, inputs), self._model, index, own_template(Path(inputs.folder))
         )
         self._version = 0
-        agree_on_nccl(job)
+        configure_nccl(job)
 
     @property
     def engine(self) -> "Engine":
@@ -51,11 +51,11 @@ class ServedWeights:
         await self.engine.load(folder, version, partial=is_adapter)
         self._version = version
 
-    async def meet(self, seat: Seat) -> None:
-        await self.engine.meet(seat)
+    async def join_group(self, member: GroupMember) -> None:
+        await self.engine.join_group(member)
 
-    async def receive(self, seat: Seat, version: int) -> None:
-        await self.engine.receive(seat, version)
+    async def receive(self, member: GroupMember, version: int) -> None:
+        await self.engine.receive(member, version)
 
     async def commit(self, weights: Weights) -> None:
         await self.engine.commit(weights.version, weights.seal)
@@ -83,7 +83,7 @@ class ServedWeights:
     async def sleep(self) -> None:
         await self.engine.sleep()
 
-    def take_pause(self) -> float:
+    def take_pause_seconds(self) -> float:
         seconds, self.engine.pause_seconds = self.engine.pause_seconds, 0.0
         return seconds
 

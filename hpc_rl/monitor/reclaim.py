@@ -17,7 +17,7 @@ from hpc_rl.monitor.fleet import PATIENCE_SECONDS
 from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, damage, written_by_run
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.segments import read_tip
-from hpc_rl.weights import leftovers
+from hpc_rl.weights.disk import cleanup
 
 # For checking and deleting terabytes.
 _DELETING_SECONDS = 6 * 3600
@@ -51,7 +51,7 @@ def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
         with Reconciler(run).exclusive():
             spent = _litter(run, least_age)
             gone = {name: size for name, size in litter.sizes.items() if run.path / name in spent}
-            leftovers.delete([run.path / name for name in gone])
+            cleanup.delete([run.path / name for name in gone])
         return Litter({name: n for name, n in gone.items() if not _is_left(run.path / name)})
 
     return as_owner(RunDir(path).control, delete, Litter, _DELETING_SECONDS)
@@ -77,17 +77,17 @@ def _spent(run: RunDir) -> list[Path]:
         own |= written_by_run(run.journal, older - own) if older - own else set()
         spent += [run.checkpoints / name for name in sorted(own)]
     if not ledger.evaluations:
-        spent += leftovers.published(run)
-    spent += leftovers.drafts(run)
+        spent += cleanup.published(run)
+    spent += cleanup.drafts(run)
     return [each for each in spent if _is_left(each) and not each.parent.is_symlink()]
 
 
 def _is_left(path: Path) -> bool:
     """Not if only a person's files keep the folder."""
-    return bool(leftovers.files_in(path)) or (path.is_dir() and not any(path.iterdir()))
+    return bool(cleanup.files_in(path)) or (path.is_dir() and not any(path.iterdir()))
 
 
 def _size(path: Path) -> int:
     """A file that final/ or best/ links to as well frees nothing."""
-    found = map(Path.lstat, leftovers.files_in(path))
+    found = map(Path.lstat, cleanup.files_in(path))
     return sum(each.st_size for each in found if each.st_nlink == 1)

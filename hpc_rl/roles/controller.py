@@ -17,16 +17,16 @@ from hpc_rl.cluster.inside import NOTICES, Place
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
 from hpc_rl.host.memory import share_one_heap
 from hpc_rl.roles.failure import end_run, record_failure
-from hpc_rl.roles.front import Front, views_of
-from hpc_rl.roles.keeper import Keeper
-from hpc_rl.roles.log_thread import logging_in_a_thread
-from hpc_rl.roles.meter import Meter
-from hpc_rl.roles.stalls import Stalls
-from hpc_rl.roles.wandb_feed import wandb_feed
+from hpc_rl.roles.process_setup import logging_in_a_thread
+from hpc_rl.roles.wandb_process import wandb_process
 from hpc_rl.rollout import schedule
-from hpc_rl.rollout.controller import Controller
-from hpc_rl.rollout.desk import Desk
-from hpc_rl.rollout.ranks import RankServer
+from hpc_rl.rollout.controller.job_monitor import JobMonitor
+from hpc_rl.rollout.controller.server import ControllerServer, views_of
+from hpc_rl.rollout.controller.training.rank_connections import RankConnections
+from hpc_rl.rollout.controller.training.recorder import Controller
+from hpc_rl.rollout.controller.training.stall_detector import StallDetector
+from hpc_rl.rollout.controller.training.trainer_service import TrainerService
+from hpc_rl.rollout.controller.training.usage_tracker import UsageTracker
 from hpc_rl.rundir.journal import Superseded
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.presence import Presence, Process
@@ -76,7 +76,7 @@ async def _control(run: RunDir, state: State, place: Place) -> int:
     if survey:
         incarnation.keeper.take_in(survey)
     try:
-        with wandb_feed(run, state.job):
+        with wandb_process(run, state.job):
             return await incarnation.live(noticed)
     except Exception:
         # One that wakes after it was replaced may trip over anything, and must blame nobody.
@@ -121,13 +121,15 @@ class Incarnation:
         self._reconciler = reconciler
         self._controller = Controller(run, state, _evaluation_size(state))
         self.journal = self._controller.journal
-        self._desk = Desk(self._controller, state)
-        self._ranks = RankServer(self._controller, self._desk, state)
-        self.keeper = Keeper(run, reconciler, self._controller, self._desk, place.job_id)
-        self._meter = Meter(run, state, self._controller, self._desk)
-        self._front = Front(run, state.job.cluster, self.journal.incarnation, place.launch)
+        self._desk = TrainerService(self._controller, state)
+        self._ranks = RankConnections(self._controller, self._desk, state)
+        self.keeper = JobMonitor(run, reconciler, self._controller, self._desk, place.job_id)
+        self._meter = UsageTracker(run, state, self._controller, self._desk)
+        self._front = ControllerServer(
+            run, state.job.cluster, self.journal.incarnation, place.launch
+        )
         limit = state.job.cluster.silence_limit
-        self._stalls = Stalls(run, state.label, limit, self._controller.event)
+        self._stalls = StallDetector(run, state.label, limit, self._controller.event)
 
     async def live(self, noticed: asyncio.Event) -> int:
         try:

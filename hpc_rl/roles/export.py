@@ -8,11 +8,11 @@ from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import staged
 from hpc_rl.fs.private import PRIVATE_FOLDER
 from hpc_rl.roles.family import family_of
-from hpc_rl.roles.settings import take_on
+from hpc_rl.roles.process_setup import apply_run_settings
 from hpc_rl.rundir.checkpoints import damage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.segments import read_tip
-from hpc_rl.weights.kept import KeptWeights, has_private_weights
+from hpc_rl.weights.disk.kept import KeptWeights, has_private_weights
 
 
 def export(run: RunDir, target: Path, step: int | None = None) -> int:
@@ -50,11 +50,11 @@ def _convert(run: RunDir, checkpoint: Path, target: Path) -> None:
         raise BadInput(f"That checkpoint is damaged: {fault}. Choose another with --step.")
     import torch
 
-    from hpc_rl.train.snapshot import saved_values
+    from hpc_rl.train.checkpoint_files import saved_values
     from hpc_rl.weights.buckets import write_export
 
     state = run.state.read()
-    take_on(state)
+    apply_run_settings(state)
     job = state.job
     # Where the checkpoint has every weight, the model needs no memory.
     with torch.device("meta" if job.family == "lm" and not job.trainer.lora else "cpu"):

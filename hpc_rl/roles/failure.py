@@ -7,7 +7,7 @@ from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.reconcile import Busy, Reconciler
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import is_disk_full
-from hpc_rl.rollout.runner import describe
+from hpc_rl.rollout.replica.actor_supervisor import describe_error
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending, Farewell
 
@@ -24,8 +24,8 @@ def record_failure(run: RunDir, term: int, job_id: str, error: Exception) -> Non
     elif isinstance(error, RunError | BadInput):
         end_run(run, term, job_id, Ending("failed", str(error)))
     else:
-        run.say_farewell(job_id, Farewell("crash", describe(error)))
-    log.error("%s", describe(error))
+        run.say_farewell(job_id, Farewell("crash", describe_error(error)))
+    log.error("%s", describe_error(error))
 
 
 def end_run(run: RunDir, term: int, job_id: str, ending: Ending) -> None:

@@ -16,7 +16,7 @@ from hpc_rl.fs.owned import note_files
 from hpc_rl.host.apart import call_apart
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.forecast import forecast
-from hpc_rl.roles.wandb_feed import check_wandb
+from hpc_rl.roles.wandb_process import check_wandb
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.state import Origin
 from hpc_rl.spec.imports import python_files

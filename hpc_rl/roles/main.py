@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 
 from hpc_rl.host.memory import collect_rarely, keep_freed_memory
-from hpc_rl.roles.settings import take_on
+from hpc_rl.roles.process_setup import apply_run_settings
 from hpc_rl.rundir.layout import RunDir
 
 _MODULES = {
@@ -27,7 +27,7 @@ def main() -> None:
     logging.getLogger("hpc_rl").setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     run = RunDir(path)
-    take_on(run.state.read())
+    apply_run_settings(run.state.read())
     code = import_module(f"hpc_rl.roles.{_MODULES[role]}").main(run, *arguments)
     sys.stdout.flush()
     # A thread of the user's, or one stuck in a collective, must not keep the allocation.

@@ -11,13 +11,13 @@ from functools import partial
 from hpc_rl.cluster import resources, scripts
 from hpc_rl.cluster.inside import NOTICES, Place, my_place
 from hpc_rl.cluster.local import here
-from hpc_rl.roles.brood import POLL_SECONDS, Berth, Brood
-from hpc_rl.rollout import crew
+from hpc_rl.roles.replica_supervisor import POLL_SECONDS, NodeShare, ReplicaSupervisor
+from hpc_rl.rollout.replica import node_group
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Farewell
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
-from hpc_rl.weights.meeting import agree_on_nccl
+from hpc_rl.weights.broadcast.group_spec import configure_nccl
 
 # After a notice, for the first node to hand in what the replica has.
 _STAYING_SECONDS = 6
@@ -29,7 +29,7 @@ def main(run: RunDir, first_of_job: str) -> int:
     position, node = divmod(place.rank, resources.replica_nodes(job))
     first = int(first_of_job) + position * count
     if resources.replica_nodes(job) > 1:
-        agree_on_nccl(job)
+        configure_nccl(job)
     if node:
         asyncio.new_event_loop().run_until_complete(_follow(run, place, first, node))
         return 0
@@ -39,15 +39,17 @@ def main(run: RunDir, first_of_job: str) -> int:
     return 0
 
 
-def share_out(job: Job, count: int, gpus: list[str], cores: list[int], threads: int) -> list[Berth]:
+def share_out(
+    job: Job, count: int, gpus: list[str], cores: list[int], threads: int
+) -> list[NodeShare]:
     """GPUs and cores in order, since neighbours share a socket. Too few cores are shared."""
     if count == 1:
-        return [Berth()]
+        return [NodeShare()]
     tp, size = parse_backend(job.rollout.backend).tp, max(1, len(cores) // count)
     if "OMP_NUM_THREADS" not in job.cluster.env:
         threads = max(1, threads // count)
     return [
-        Berth(
+        NodeShare(
             {
                 "CUDA_VISIBLE_DEVICES": ",".join(gpus[n * tp :][:tp]),
                 "OMP_NUM_THREADS": str(threads),
@@ -58,7 +60,7 @@ def share_out(job: Job, count: int, gpus: list[str], cores: list[int], threads: 
     ]
 
 
-def _hold(run: RunDir, place: Place, berths: dict[int, Berth]) -> None:
+def _hold(run: RunDir, place: Place, berths: dict[int, NodeShare]) -> None:
     noticed = threading.Event()
     for number in NOTICES:
         signal.signal(number, lambda *_: noticed.set())
@@ -66,7 +68,7 @@ def _hold(run: RunDir, place: Place, berths: dict[int, Berth]) -> None:
     is_ours = resources.layout_of(run.state.read().job) == "array"
     if is_ours:
         run.forget_farewell(place.job_id)
-    with closing(Brood(run, place, berths)) as brood:
+    with closing(ReplicaSupervisor(run, place, berths)) as brood:
         while not (noticed.is_set() or brood.farewell) and (brood.has_work or not is_ours):
             brood.tend()
             time.sleep(POLL_SECONDS)
@@ -84,7 +86,7 @@ async def _follow(run: RunDir, place: Place, index: int, node: int) -> None:
     log = scripts.log_file(run, "rollout", place.job_id, place.rank)
     work = await asyncio.to_thread(follower, state.job, state.inputs, node)
     following = asyncio.create_task(
-        crew.follow(run, index, place.launch, work, partial(scripts.log_tail, log))
+        node_group.follow(run, index, place.launch, work, partial(scripts.log_tail, log))
     )
     await asyncio.wait(
         [following, asyncio.create_task(noticed.wait())], return_when="FIRST_COMPLETED"

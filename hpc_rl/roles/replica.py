@@ -9,18 +9,17 @@ from functools import partial
 from hpc_rl.cluster.inside import NOTICES, PLACE_VARIABLE, Place, my_place
 from hpc_rl.cluster.resources import layout_of, replica_nodes
 from hpc_rl.cluster.watch import ABSENCE, Watch
-from hpc_rl.roles.brood import farewell_name
-from hpc_rl.roles.caches import KERNELS, MODULES, use_node_caches
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
-from hpc_rl.roles.log_thread import logging_in_a_thread
-from hpc_rl.rollout.blocking import interrupt_blockers
-from hpc_rl.rollout.crew import CREW, Crew
-from hpc_rl.rollout.runner import GaveUp, describe
-from hpc_rl.rollout.worker import Worker
+from hpc_rl.roles.process_setup import KERNELS, MODULES, logging_in_a_thread, use_node_caches
+from hpc_rl.roles.replica_supervisor import farewell_name
+from hpc_rl.rollout.replica.actor_supervisor import GaveUp, describe_error
+from hpc_rl.rollout.replica.blocking import interrupt_blockers
+from hpc_rl.rollout.replica.node_group import CREW, NodeGroup
+from hpc_rl.rollout.replica.worker import Worker
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending, Farewell, State
-from hpc_rl.weights.meeting import interface_for
+from hpc_rl.weights.broadcast.group_spec import interface_for
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ def main(run: RunDir, index: str) -> int:
     except GaveUp as error:
         farewell = Farewell("gave up", str(error))
     except Exception as error:
-        farewell = Farewell("crash", describe(error))
+        farewell = Farewell("crash", describe_error(error))
     if run.is_gone(state.label):
         log.error("Leaving. %s has been deleted or moved.", run.path)
         return 1
@@ -62,7 +61,7 @@ async def _serve(run: RunDir, state: State, index: int, place: Place, name: str)
         return Farewell("notice", "The run has ended.")
     job, job_id = state.job, place.job_id
     if (nodes := replica_nodes(job)) > 1:
-        CREW.set(crew := Crew(nodes, ABSENCE * job.cluster.silence_limit))
+        CREW.set(crew := NodeGroup(nodes, ABSENCE * job.cluster.silence_limit))
         await crew.listen(run, index, place.launch, job.cluster.interface)
     elif job.weights.via == "broadcast":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_for(job.cluster))

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.stats import Stats
-from hpc_rl.weights.meeting import Seat
+from hpc_rl.weights.broadcast.group_spec import GroupMember
 
 __all__ = ["Actor", "ActorBroken", "ContractError", "EngineActor", "Group", "Task"]
 
@@ -24,7 +24,7 @@ class Group(Struct, frozen=True):
     stats: Stats = {}
 
 
-class Rejected(Exception):
+class RolloutRejected(Exception):
     """The task gives nothing to train on, by the user's choice. It is not tried again."""
 
 
@@ -67,10 +67,10 @@ class EngineActor(Actor, Protocol):
     @property
     def device(self) -> str: ...
 
-    async def meet(self, seat: Seat) -> None:
+    async def join_group(self, member: GroupMember) -> None:
         """Be in that group. Raises Interrupted."""
 
-    async def receive(self, seat: Seat, version: int) -> None:
+    async def receive(self, member: GroupMember, version: int) -> None:
         """Take a broadcast. Raises Interrupted. Either way, tasks may wait for the next weights."""
 
     async def commit(self, weights: Weights) -> None:
@@ -84,5 +84,5 @@ class EngineActor(Actor, Protocol):
     async def sleep(self) -> None:
         """Give its GPU memory back until the next `load`. No task is running."""
 
-    def take_pause(self) -> float:
+    def take_pause_seconds(self) -> float:
         """For how long updates have held up generation since the last call."""

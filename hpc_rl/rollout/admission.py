@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 Key = TypeVar("Key")
 
 
-class Window(NamedTuple):
+class AdmissionWindow(NamedTuple):
     batch_size: int
     max_staleness: int
     max_concurrent: int

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.rollout.wire import Disconnected
+from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.requests import (
+    CallReplicas,
+    CallResults,
+    ReplicaHealth,
+    WaitForReplicas,
+)
+from hpc_rl.rollout.protocol.wire import Disconnected
 from hpc_rl.spec import imports
 
 
@@ -138,3 +145,39 @@ def _check_hook(given: object, hook: str, function: Callable[..., object]) -> No
             raise BadInput(
                 f"callbacks: {hook} of {given} takes {name}. It gets {', '.join(offered)}."
             )
+
+
+# MERGED: The replicas, as a callback or a user's own loop sees them.
+
+
+class Replicas:
+    def __init__(
+        self, link: ControllerClient, count: int, on_recreated: Callable[[list[int]], None]
+    ) -> None:
+        self._link = link
+        self._count = count
+        self._on_recreated = on_recreated
+
+    def call(self, function: str, *, timeout: float = 60, **kwargs: Any) -> CallResults:
+        """Run `function(actor, **kwargs)`, an import string, on every connected replica at once.
+
+        The result has `values` and `errors`, by index. One replica's failure raises nothing.
+        """
+        return self._link.ask(CallReplicas(function, kwargs, timeout), CallResults)
+
+    def ping(self, timeout: float = 60) -> list[int]:
+        """The indices of those that answer."""
+        return sorted(self.call("hpc_rl.rollout.replica.worker:ping", timeout=timeout).values)
+
+    def restore(self, timeout: float = 60) -> list[int]:
+        """Wait until all but evaluators hold the newest weights. Returns those that do."""
+        return self._muster(self._count, timeout).healthy
+
+    def restarts(self) -> dict[int, int]:
+        """How often each has come back since this trainer started."""
+        return self._muster(0, 0).restarts
+
+    def _muster(self, count: int, timeout: float) -> ReplicaHealth:
+        roll = self._link.ask(WaitForReplicas(count, timeout), ReplicaHealth)
+        self._on_recreated(roll.recreated)
+        return roll

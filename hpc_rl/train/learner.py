@@ -12,12 +12,12 @@ import torch
 from hpc_rl.algorithms.schedules import lr_share
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import Figures, merge
-from hpc_rl.train import snapshot
-from hpc_rl.train.deepspeed_config import needs_deepspeed
-from hpc_rl.train.deepspeed_optimizer import DeepSpeedOptimizer
-from hpc_rl.train.lone_optimizer import LoneOptimizer
-from hpc_rl.train.objective import Objective, Share, Suspect
-from hpc_rl.train.optimizer import Optimizer
+from hpc_rl.train import checkpoint_files
+from hpc_rl.train.backends.base import TrainBackend
+from hpc_rl.train.backends.deepspeed.backend import DeepSpeedBackend
+from hpc_rl.train.backends.deepspeed.config import needs_deepspeed
+from hpc_rl.train.backends.single_device import SingleDeviceBackend
+from hpc_rl.train.objective import Objective, RankBatch, SuspectSample
 from hpc_rl.train.ranks import Ranks
 
 
@@ -37,17 +37,17 @@ class Learner:
         self._settings = settings
         self._ranks = ranks
         self._seed = seed
-        self._optimizer: Optimizer = (
-            DeepSpeedOptimizer(self.objective, settings, ranks)
+        self._optimizer: TrainBackend = (
+            DeepSpeedBackend(self.objective, settings, ranks)
             if needs_deepspeed(settings, ranks.size)
-            else LoneOptimizer(self.objective, settings)
+            else SingleDeviceBackend(self.objective, settings)
         )
 
     def update(self, groups: list[bytes]) -> Figures:
         """Train one step on this rank's share of the batch. All ranks return the same figures."""
         seed = int(np.random.SeedSequence([self._seed, self.step]).generate_state(1)[0])
         torch.manual_seed(seed + self._ranks.rank)
-        plan = self.objective.plan(Share(groups, self.step, seed, self._ranks))
+        plan = self.objective.plan(RankBatch(groups, self.step, seed, self._ranks))
         share = lr_share(self.step + 1, self._settings)
         norms, parts = [], [plan.stats]
         for micro_batches in plan.updates:
@@ -81,11 +81,13 @@ class Learner:
 
     def save(self, folder: Path) -> list[Path]:
         """Write all that `load` needs. Returns the files that this rank wrote."""
-        return snapshot.save(folder, self.objective, self._optimizer, self.step, self._ranks)
+        return checkpoint_files.save(
+            folder, self.objective, self._optimizer, self.step, self._ranks
+        )
 
     def load(self, folder: Path) -> None:
         self.await_readers()
-        self.step = snapshot.load(folder, self.objective, self._optimizer)
+        self.step = checkpoint_files.load(folder, self.objective, self._optimizer)
 
     def _filled(self, micro_batches: list[Any]) -> list[Any]:
         """As many as the busiest rank has: ZeRO 2 reduces after each, and would hang."""
@@ -94,5 +96,5 @@ class Learner:
         return micro_batches + fillers
 
     def _blame(self, groups: list[bytes]) -> str:
-        suspect = max(self._ranks.gather(self.objective.suspect(groups), Suspect))
+        suspect = max(self._ranks.gather(self.objective.suspect(groups), SuspectSample))
         return f"Its gradient was not finite. The largest reward was {suspect.description}."

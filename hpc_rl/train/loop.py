@@ -9,21 +9,29 @@ from pathlib import Path
 from hpc_rl.cluster.resources import replica_count
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing
-from hpc_rl.rollout.link import Link
-from hpc_rl.rollout.requests import Briefing, Conclude, Outcome, Replace, Report, Stop, Sum, Verdict
+from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.requests import (
+    Conclude,
+    JoinReply,
+    Outcome,
+    RecordSums,
+    ReplaceWeights,
+    ReportStep,
+    StepPlan,
+    Stop,
+)
 from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import Figures
-from hpc_rl.train.callbacks import Callbacks, Metrics
+from hpc_rl.train.callbacks import Callbacks, Metrics, Replicas
+from hpc_rl.train.checkpointer import Checkpointer
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.publisher import Publisher
 from hpc_rl.train.ranks import Ranks
-from hpc_rl.train.replicas import Replicas
-from hpc_rl.train.saver import Saver
 
 
-class Loop:
+class TrainingLoop:
     """Callbacks get this as `trainer`."""
 
     def __init__(
@@ -31,8 +39,8 @@ class Loop:
         run: RunDir,
         learner: Learner,
         ranks: Ranks,
-        link: Link,
-        briefing: Briefing,
+        link: ControllerClient,
+        briefing: JoinReply,
         callbacks: Callbacks,
         job: Job,
     ) -> None:
@@ -49,7 +57,7 @@ class Loop:
         self._last_journalled = briefing.batched
         self._callbacks = callbacks
         self._weights = Publisher(run.weights, job, learner, ranks, link, briefing.batched)
-        self._saver = Saver(run.checkpoints, link, ranks)
+        self._saver = Checkpointer(run.checkpoints, link, ranks)
         self._start(briefing)
 
     def train(self) -> None:
@@ -74,7 +82,9 @@ class Loop:
             "train_s": trained - received,
             "publish_s": published - trained,
         }
-        self._obey(self._link.tell(Report(self.learner.step, figures, self.learner.skip_reason)))
+        self._obey(
+            self._link.tell(ReportStep(self.learner.step, figures, self.learner.skip_reason))
+        )
         return figures
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -92,7 +102,7 @@ class Loop:
         step = self.learner.step
         self._saver.read(self.learner, folder)
         self.learner.step = step
-        self._obey(self._link.tell(Replace(step)))
+        self._obey(self._link.tell(ReplaceWeights(step)))
         self._saver.wait()
         self._weights.publish()
         self._fire("on_checkpoint_loaded", path=folder)
@@ -105,26 +115,26 @@ class Loop:
         self._weights.close()
         self._saver.close()
 
-    def _start(self, briefing: Briefing) -> None:
+    def _start(self, briefing: JoinReply) -> None:
         checkpoint = self._saver.restore(self.learner, briefing.checkpoints)
         self._weights.publish()
         self._fire("on_algorithm_init")
         if checkpoint:
             self._fire("on_checkpoint_loaded", path=checkpoint)
-        self._obey(self._link.tell(Report(self.learner.step, None)))
+        self._obey(self._link.tell(ReportStep(self.learner.step, None)))
 
     def _next_batch(self, timeout: float | None) -> list[bytes] | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self.outcome == "go on":
             reply = self._link.batch_for(self.learner.step + 1, deadline)
-            if not isinstance(reply, Verdict):
+            if not isinstance(reply, StepPlan):
                 return reply
             self._obey(reply)
             if deadline is not None and time.monotonic() >= deadline:
                 break
         return None
 
-    def _obey(self, verdict: Verdict) -> None:
+    def _obey(self, verdict: StepPlan) -> None:
         self.outcome = verdict.outcome
         if verdict.figures:
             self._fire("on_step_end", figures=verdict.figures)
@@ -143,7 +153,7 @@ class Loop:
         match verdict.outcome:
             case "go on" if verdict.republish:
                 self._weights.publish(again=True)
-                self._obey(self._link.tell(Report(self.learner.step, None)))
+                self._obey(self._link.tell(ReportStep(self.learner.step, None)))
             case "conclude":
                 self._obey(self._link.tell(Conclude(self.learner.step)))
             case "completed":
@@ -168,4 +178,4 @@ class Loop:
         offered = {"trainer": self, "metrics": self.metrics, "step": self.learner.step}
         self._callbacks.fire(hook, **offered | details)
         if self.metrics.sums != before:
-            self._link.tell(Sum(self.metrics.sums))
+            self._link.tell(RecordSums(self.metrics.sums))

@@ -18,7 +18,7 @@ MicroBatch = TypeVar("MicroBatch")
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatch:
     """One rank's part of a step."""
 
     # Each is a `Group.data`. There are none where ranks outnumber groups.
@@ -31,7 +31,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Plan(Generic[MicroBatch]):
+class UpdatePlan(Generic[MicroBatch]):
     # The micro-batches of each optimizer update. Every rank has the same number of updates.
     updates: Iterable[list[MicroBatch]]
     # What is known of this rank's share before training on it.
@@ -40,7 +40,7 @@ class Plan(Generic[MicroBatch]):
     fault: str = ""
 
 
-class Suspect(NamedTuple):
+class SuspectSample(NamedTuple):
     """The sample that is likeliest to have spoilt a gradient."""
 
     size: float = 0.0
@@ -55,7 +55,7 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
         self.policy = nn.ModuleDict(policy)
 
     @abstractmethod
-    def plan(self, share: Share) -> Plan[MicroBatch]:
+    def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:
         """Called on every rank at once, so it may use collectives."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
         """A cheap micro-batch with no loss, for a rank that has fewer than another."""
 
     @abstractmethod
-    def suspect(self, groups: list[bytes]) -> Suspect:
+    def suspect(self, groups: list[bytes]) -> SuspectSample:
         """The one with the largest reward, whatever its sign."""
 
     @abstractmethod

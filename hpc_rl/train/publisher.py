@@ -5,24 +5,30 @@ from pathlib import Path
 
 from torch import nn
 
-from hpc_rl.rollout.link import Link
-from hpc_rl.rollout.requests import Commission, Delivered, Offer
+from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.requests import BeginPublish, PublishTarget, SharePublished
 from hpc_rl.rundir.records import Form
 from hpc_rl.spec.job import Job
-from hpc_rl.train.courier import Courier
+from hpc_rl.train.background_sender import BackgroundSender
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import Ranks
-from hpc_rl.weights.buckets import gathered, plan
+from hpc_rl.weights.broadcast.sender import Sender
+from hpc_rl.weights.buckets import gathered, plan_buckets
+from hpc_rl.weights.disk.writer import PublishedFiles, Writer
 from hpc_rl.weights.export import Export
-from hpc_rl.weights.sender import Sender
-from hpc_rl.weights.writer import Sent, Writer
 
 
 class Publisher:
     """`first_step` is the journal's last: a replay publishes nothing before it."""
 
     def __init__(
-        self, root: Path, job: Job, learner: Learner, ranks: Ranks, link: Link, first_step: int
+        self,
+        root: Path,
+        job: Job,
+        learner: Learner,
+        ranks: Ranks,
+        link: ControllerClient,
+        first_step: int,
     ) -> None:
         self._root = root
         self._job = job
@@ -30,7 +36,7 @@ class Publisher:
         self._ranks = ranks
         self._link = link
         self._first_step = first_step
-        self._courier = Courier(link, "The weights could not be published")
+        self._courier = BackgroundSender(link, "The weights could not be published")
         self._prober = ThreadPoolExecutor(1, thread_name_prefix="probe")
         self._is_in_host_memory = ranks.device.type == "cpu" and job.trainer.zero < 3
         self._whole = learner.objective.export()
@@ -41,7 +47,7 @@ class Publisher:
         elif self._form != "broadcast":
             self._writer = self._writer_of(self._whole)
         else:
-            self._buckets = plan(self._whole, job.weights.bucket_size)
+            self._buckets = plan_buckets(self._whole, job.weights.bucket_size)
             if ranks.rank == 0:
                 self._sender = Sender(job, root, ranks.device, self._courier.thread)
                 # Where the weights are whole in host memory, a copy is the quickest way out.
@@ -52,9 +58,9 @@ class Publisher:
         if self._learner.step < self._first_step:
             return
         self._courier.wait()
-        venue = self._sender.venue() if self._sender else None
-        offer = Offer(self._learner.step, self._form, again, self._ranks.size, venue)
-        commission = self._link.ask(offer, Commission)
+        store_address = self._sender.store_address() if self._sender else None
+        offer = BeginPublish(self._learner.step, self._form, again, self._ranks.size, store_address)
+        commission = self._link.ask(offer, PublishTarget)
         self._learner.readers = []
         sent = self._send(commission) if commission.form == "broadcast" else self._write(commission)
         prober = (lambda: None) if again else self._learner.objective.prober()
@@ -62,7 +68,9 @@ class Publisher:
             # The controller takes rank 0's.
             probe = self._prober.submit(prober) if self._ranks.rank == 0 else None
             self._learner.readers += [probe] if probe else []
-            self._courier.send(lambda: Delivered(*sent.result(), probe.result() if probe else None))
+            self._courier.send(
+                lambda: SharePublished(*sent.result(), probe.result() if probe else None)
+            )
 
     def close(self) -> None:
         if self._sender:
@@ -79,7 +87,7 @@ class Publisher:
         lent = self._is_in_host_memory and steady and self._form != "delta"
         return Writer(export, size, ranks.rank, ranks.size, pinned=pinned, lent=lent)
 
-    def _write(self, commission: Commission) -> Future[Sent]:
+    def _write(self, commission: PublishTarget) -> Future[PublishedFiles]:
         is_usual = commission.form == self._form or self._form == "delta"
         writer = (self._writer if is_usual else None) or self._writer_of(self._whole, lasting=False)
         writer.take(as_delta=commission.form == "delta")
@@ -87,9 +95,9 @@ class Publisher:
         self._learner.readers += [sent] if writer.lent else []
         return sent
 
-    def _send(self, commission: Commission) -> Future[Sent] | None:
+    def _send(self, commission: PublishTarget) -> Future[PublishedFiles] | None:
         if self._sender:
-            return self._courier.thread.submit(self._sender.send(commission.meeting))
+            return self._courier.thread.submit(self._sender.send(commission.group_spec))
         for bucket in self._buckets:
             bucket.visit(gathered, None)
         return None

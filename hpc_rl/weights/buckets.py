@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpc_rl.fs.atomic import make_folder, make_room_for
-from hpc_rl.weights.export import Export, Piece
-from hpc_rl.weights.layout import Entry, header, spans
+from hpc_rl.weights.export import Export, ExportPart
+from hpc_rl.weights.tensor_layout import TensorSpec, header, spans
 
 # Gives the whole value of one of a piece's sources.
 Gather = Callable[[Tensor], Tensor]
@@ -20,8 +20,8 @@ Gather = Callable[[Tensor], Tensor]
 @dataclass(frozen=True, eq=False)
 class Bucket:
     file: str
-    pieces: list[Piece]
-    entries: list[Entry]
+    pieces: list[ExportPart]
+    entries: list[TensorSpec]
 
     @property
     def size(self) -> int:
@@ -47,7 +47,7 @@ def whole_shape(tensor: Tensor) -> torch.Size:
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
-def hollow(tensor: Tensor) -> Tensor:
+def meta_like(tensor: Tensor) -> Tensor:
     return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
 
 
@@ -71,10 +71,10 @@ def gathered(source: Tensor) -> Tensor:
     return parts.view(-1)[: shape.numel()].view(shape)
 
 
-def plan(export: Export, size: int) -> list[Bucket]:
+def plan_buckets(export: Export, size: int) -> list[Bucket]:
     """In order. A piece that names its file is in that file, whatever the size."""
-    named: dict[str, list[tuple[Piece, list[Entry]]]] = {}
-    shards: list[list[tuple[Piece, list[Entry]]]] = []
+    named: dict[str, list[tuple[ExportPart, list[TensorSpec]]]] = {}
+    shards: list[list[tuple[ExportPart, list[TensorSpec]]]] = []
     room = -1
     for piece in export.pieces:
         entries = _entries_of(piece)
@@ -112,7 +112,7 @@ def other_files(export: Export, buckets: Sequence[Bucket]) -> dict[str, bytes]:
     return {**export.files, "model.safetensors.index.json": msgspec.json.encode(index)}
 
 
-def unpacked(entries: Sequence[Entry], payload: Tensor) -> dict[str, Tensor]:
+def unpacked(entries: Sequence[TensorSpec], payload: Tensor) -> dict[str, Tensor]:
     places = spans(entries)
     return {
         entry.name: payload[places[entry.name]].view(getattr(torch, entry.dtype)).view(entry.shape)
@@ -129,7 +129,7 @@ def write_file(folder: Path, name: str, *parts: bytes | memoryview) -> int:
 
 def write_export(export: Export, folder: Path, size: int, gather: Gather = gathered) -> None:
     """In one process, which holds one bucket at a time."""
-    buckets = plan(export, size)
+    buckets = plan_buckets(export, size)
     make_folder(folder)
     for bucket in buckets:
         payload = bucket.fill(gather, torch.empty(bucket.size, dtype=torch.uint8, device="cpu"))
@@ -138,10 +138,10 @@ def write_export(export: Export, folder: Path, size: int, gather: Gather = gathe
         write_file(folder, name, content)
 
 
-def _entries_of(piece: Piece) -> list[Entry]:
-    tensors = piece.convert(*map(hollow, piece.sources))
+def _entries_of(piece: ExportPart) -> list[TensorSpec]:
+    tensors = piece.convert(*map(meta_like, piece.sources))
     return [
-        Entry(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+        TensorSpec(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         for name, tensor in tensors.items()
     ]
 

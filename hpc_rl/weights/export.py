@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Piece(NamedTuple):
+class ExportPart(NamedTuple):
     """Some tensors of a file, and the few parameters or buffers that they are made of."""
 
     # The live ones, which training changes in place. ZeRO may have scattered them over the ranks.
@@ -18,6 +18,6 @@ class Piece(NamedTuple):
 
 
 class Export(NamedTuple):
-    pieces: Sequence[Piece]
+    pieces: Sequence[ExportPart]
     # Those that hold no tensors, and never change.
     files: Mapping[str, bytes]

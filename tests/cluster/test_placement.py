@@ -8,8 +8,8 @@ from hpc_rl.cluster.executor import Request
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.inside import Place
 from hpc_rl.errors import BadInput
-from hpc_rl.roles.colocated import gpus_of
 from hpc_rl.roles.node import share_out
+from hpc_rl.roles.replica_supervisor import gpus_of
 from hpc_rl.rundir.state import TRAINER, Farewell, Origin, Slot
 from hpc_rl.spec.load import job_layers
 from tests.rundir.making import make_state

@@ -10,7 +10,7 @@ from hpc_rl import load_job
 from hpc_rl.control import family
 from hpc_rl.control.fragment import decode_fragment
 from hpc_rl.rollout.actor import Task
-from hpc_rl.train.objective import Share
+from hpc_rl.train.objective import RankBatch
 from hpc_rl.train.ranks import Ranks
 from tests.runs.trial import merged
 
@@ -68,7 +68,7 @@ class Rig:
         return [decode_fragment(each.data) for each in self.run(*(Task(id, 0) for id in ids))]
 
     def updates(self, *groups):
-        plan = self.objective.plan(Share([group.data for group in groups], 3, 0, Ranks()))
+        plan = self.objective.plan(RankBatch([group.data for group in groups], 3, 0, Ranks()))
         return [minibatch for (minibatch,) in plan.updates]
 
     def steps(self, group, name="default"):

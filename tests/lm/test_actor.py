@@ -8,7 +8,7 @@ from hpc_rl.lm import family
 from hpc_rl.lm.rows import EVAL_FILE, TRAIN_FILE, Row, packed, write_rows
 from hpc_rl.lm.sample import decode_group
 from hpc_rl.lm.served import _with_server_options
-from hpc_rl.rollout.actor import ContractError, Rejected, Task
+from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Data, Eval, Job
 from hpc_rl.spec.rollout import Rollout, Sampling
@@ -130,7 +130,7 @@ def test_an_evaluation_has_its_own_rows_and_sampling_and_returns_only_figures(ru
 
 def test_rejected_rollouts_are_dropped_and_an_empty_group_is_rejected(samples_of):
     assert [sample.index for sample in samples_of("odd only")] == [15, 17]
-    with pytest.raises(Rejected, match="by_name rejected every rollout"):
+    with pytest.raises(RolloutRejected, match="by_name rejected every rollout"):
         samples_of("nothing")
 
 

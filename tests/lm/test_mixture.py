@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpc_rl.lm.mixture import Mixture, shares_of
-from hpc_rl.rollout.order import DataOrder
+from hpc_rl.rollout.data_order import DataOrder
 
 sets = st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 100)), min_size=1, max_size=5)
 

@@ -14,7 +14,7 @@ from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.stats import figures_of, merge
-from hpc_rl.train.objective import Share
+from hpc_rl.train.objective import RankBatch
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.buckets import write_export
 from tests.lm.plain_grpo import (
@@ -46,7 +46,7 @@ def objective_for(model, temperature=TEMPERATURE, **settings):
 
 
 def plan_for(objective, groups, version=0):
-    return objective.plan(Share([encode_group(group) for group in groups], version, 0, Ranks()))
+    return objective.plan(RankBatch([encode_group(group) for group in groups], version, 0, Ranks()))
 
 
 def backward(objective, groups, version=0):

@@ -4,7 +4,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hpc_rl.lm.engines.torch_weights import read_weights
 from hpc_rl.lm.pieces import files_of, pieces_of, recipes_of
-from hpc_rl.weights.buckets import plan, write_export
+from hpc_rl.weights.buckets import plan_buckets, write_export
 from hpc_rl.weights.export import Export
 from tests.lm.test_lora import SMALL
 
@@ -13,7 +13,7 @@ def test_projections_that_sglang_fuses_are_never_in_different_buckets():
     small = SMALL | {"num_key_value_heads": SMALL["num_attention_heads"], "q_lora_rank": 8}
     with torch.device("meta"):
         network = AutoModelForCausalLM.from_config(AutoConfig.for_model("deepseek_v3", **small))
-    buckets = plan(Export(pieces_of(network, recipes_of(network)), {}), size=1)
+    buckets = plan_buckets(Export(pieces_of(network, recipes_of(network)), {}), size=1)
     pairs = [{e.name.split(".")[-2] for e in b.entries} for b in buckets if len(b.entries) > 1]
     assert pairs == [{"q_a_proj", "kv_a_proj_with_mqa"}] * SMALL["num_hidden_layers"]
 

@@ -25,7 +25,7 @@ from hpc_rl.rundir.records import Checkpointed
 from hpc_rl.rundir.state import TRAINER
 from hpc_rl.rundir.usage import GpuTime, Usage
 from hpc_rl.spec.cluster import Cluster
-from hpc_rl.weights.disk import folder_name
+from hpc_rl.weights.disk.version_folders import folder_name
 from tests.conftest import missing
 from tests.monitor.tools import ADMIN, call, cli, ended_run, live_run, program, write_steps
 from tests.rundir.making import commit, make_run

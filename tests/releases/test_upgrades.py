@@ -10,7 +10,7 @@ import pytest
 from hpc_rl.control.fragment import Fragment, Trails
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.sample import Sample
-from hpc_rl.rollout import messages
+from hpc_rl.rollout.protocol import messages
 from hpc_rl.rundir.state import decode_state
 from tests.runs.conftest import cartpole, trial_of  # noqa: F401
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpc_rl.algorithms.balance import share_out
-from hpc_rl.rollout.admission import Window
+from hpc_rl.rollout.admission import AdmissionWindow
 
 quick = settings(derandomize=True, database=None, deadline=None)
 
@@ -15,18 +15,18 @@ quick = settings(derandomize=True, database=None, deadline=None)
     [(16, 32, 0, 32), (32, 64, 0, 64), (8, 100, 0, 24), (8, 20, 0, 20), (8, 1000, 5, 64)],
 )
 def test_capacity_is_the_window_or_the_limit(batch_size, concurrent, version, capacity):
-    assert Window(batch_size, 2, concurrent, 100).capacity(version, 0, 0) == capacity
+    assert AdmissionWindow(batch_size, 2, concurrent, 100).capacity(version, 0, 0) == capacity
 
 
 def test_a_lagging_replica_gets_nothing_and_no_task_is_for_a_step_after_the_last():
-    window = Window(batch_size=4, max_staleness=1, max_concurrent=99, steps=5)
+    window = AdmissionWindow(batch_size=4, max_staleness=1, max_concurrent=99, steps=5)
     assert window.capacity(1, accepted=12, running=2) == 0
     assert window.capacity(2, accepted=12, running=2) == 2
     assert window.capacity(4, accepted=16, running=1) == 3
 
 
 def test_later_groups_overtake_a_slow_one_until_it_is_due():
-    window = Window(batch_size=1, max_staleness=2, max_concurrent=9, steps=9)
+    window = AdmissionWindow(batch_size=1, max_staleness=2, max_concurrent=9, steps=9)
     batches = [window.choose_batch(step, {"quick": step - 1}, running=[0]) for step in (1, 2, 3)]
     assert batches == [["quick"], ["quick"], None]
     assert window.choose_batch(3, {"quick": 2, "slow": 0}, running=[]) == ["slow"]
@@ -46,7 +46,7 @@ def test_a_step_waits_only_if_no_batch_leaves_the_rest_a_step_in_time(size, stal
             for order in itertools.permutations(rest)
         )
 
-    batch = Window(size, staleness, 99, 99).choose_batch(step, finished, running)
+    batch = AdmissionWindow(size, staleness, 99, 99).choose_batch(step, finished, running)
     if batch is None:
         assert not any(map(rest_fits, itertools.combinations(finished, size)))
     else:

@@ -153,16 +153,16 @@ class SlowDisk:
     """In the first incarnation, the checkpoint of step 4 never reaches the disk."""
 
     def on_algorithm_init(self, step):
-        from hpc_rl.train import saver
+        from hpc_rl.train import checkpointer
 
-        seal_share = saver.seal_share
+        seal_share = checkpointer.seal_share
 
         def stuck(folder, *rest):
             while not step and "00000004" in folder.name:
                 time.sleep(1)
             seal_share(folder, *rest)
 
-        saver.seal_share = stuck
+        checkpointer.seal_share = stuck
 
 
 class Withhold:
@@ -188,7 +188,7 @@ class Flip:
     """A byte of version 2 changes on the disk, before any replica is told of it."""
 
     def on_algorithm_init(self, trainer):
-        from hpc_rl.weights.writer import Writer
+        from hpc_rl.weights.disk.writer import Writer
 
         write = Writer.write
 
@@ -208,18 +208,18 @@ class HoldBroadcast:
     """The first broadcast to two replicas stops after one bucket, while `halfway` is there."""
 
     def on_algorithm_init(self, trainer):
-        from hpc_rl.weights.collective import Group
+        from hpc_rl.weights.broadcast.process_group import BroadcastGroup
 
-        broadcast, held = Group.broadcast, []
+        broadcast, held = BroadcastGroup.broadcast, []
 
         def broadcast_and_wait(group, payload):
             broadcast(group, payload)
-            if group.meeting.size == 3 and not held:
+            if group.group_spec.size == 3 and not held:
                 held.append(Path("halfway").touch())
                 while Path("halfway").exists():
                     time.sleep(0.02)
 
-        Group.broadcast = broadcast_and_wait
+        BroadcastGroup.broadcast = broadcast_and_wait
 
 
 def varied(sample):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.revision import outdated_roles
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.serving.requests import job_of
+from hpc_rl.scripting.arguments import job_of
 from hpc_rl.spec.changes import dump_job, override
 from hpc_rl.spec.checks import FOREIGN_KEYS
 from hpc_rl.spec.layers import Layer

@@ -21,10 +21,10 @@ from hpc_rl.lm.sample import encode_group
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Lora, Trainer
 from hpc_rl.stats import Count
-from hpc_rl.train import snapshot
+from hpc_rl.train import checkpoint_files
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import join_ranks
-from hpc_rl.weights.writer import Writer
+from hpc_rl.weights.disk.writer import Writer
 from tests.control.fragments import random_fragment, small_objective
 from tests.lm.plain_grpo import TEMPERATURE, random_groups
 
@@ -217,7 +217,7 @@ def join(rank, size, folder, model):
 
 def main(role, root, model):
     """Two ranks and one alone, side by side. Each then goes on from the other's checkpoints."""
-    snapshot.SHARD_BYTES = 100_000
+    checkpoint_files.SHARD_BYTES = 100_000
     # So that ranks differ in how many chunks of logits they make.
     logprobs.LOGITS_AT_ONCE["cpu"] = 2000
     rank, size = (0, 1) if role == "alone" else (int(role), 2)

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from hpc_rl.errors import RunError
 from hpc_rl.lm.probe import score_probe
 from hpc_rl.spec.trainer import Trainer
-from hpc_rl.train.snapshot import saved_values
+from hpc_rl.train.checkpoint_files import saved_values
 from hpc_rl.weights.buckets import write_export
 from tests.lm.plain_grpo import distance, plain_gradients, random_groups
 from tests.train.cases import (
@@ -339,7 +339,7 @@ def test_a_checkpoint_of_another_model_is_refused(root):
 
 
 def test_objectives_and_snapshots_are_imported_without_deepspeed():
-    code = "import sys, hpc_rl.train.snapshot, hpc_rl.train.objective; print(*sys.modules)"
+    code = "import sys, hpc_rl.train.checkpoint_files, hpc_rl.train.objective; print(*sys.modules)"
     assert (
         "deepspeed" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
     )

@@ -9,13 +9,13 @@ import torch
 from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.weights import Weights
-from hpc_rl.weights.buckets import plan
-from hpc_rl.weights.collective import digest
-from hpc_rl.weights.disk import seal_of
-from hpc_rl.weights.export import Export, Piece
-from hpc_rl.weights.meeting import Interrupted, Meeting, Seat
-from hpc_rl.weights.receiver import Receiver
-from hpc_rl.weights.sender import Sender
+from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, GroupMember, GroupSpec
+from hpc_rl.weights.broadcast.process_group import digest
+from hpc_rl.weights.broadcast.receiver import Receiver
+from hpc_rl.weights.broadcast.sender import Sender
+from hpc_rl.weights.buckets import plan_buckets
+from hpc_rl.weights.disk.version_folders import seal_of
+from hpc_rl.weights.export import Export, ExportPart
 
 
 class Station:
@@ -23,15 +23,15 @@ class Station:
 
     def __init__(self, sender, export, timeout, bucket_size, keep_copies):
         self.sender, self.timeout = sender, timeout
-        self.buckets = plan(export, bucket_size)
+        self.buckets = plan_buckets(export, bucket_size)
         sender.lay_out(self.buckets, keep_copies=keep_copies)
 
-    def seat(self, meeting, rank=1):
-        port, layout = self.sender.venue().port, [bucket.entries for bucket in self.buckets]
-        return Seat(meeting, "127.0.0.1", port, rank, self.timeout, layout)
+    def member(self, group_spec, rank=1):
+        port, layout = self.sender.store_address().port, [bucket.entries for bucket in self.buckets]
+        return GroupMember(group_spec, "127.0.0.1", port, rank, self.timeout, layout)
 
-    def send(self, meeting):
-        return seal_of(self.sender.send(meeting)().checksums)
+    def send(self, group_spec):
+        return seal_of(self.sender.send(group_spec)().checksums)
 
 
 @contextmanager
@@ -45,12 +45,12 @@ def station_for(export, folder, timeout=60, bucket_size=50_000, keep_copies=Fals
 
 
 def export_of(tensors):
-    return Export([Piece([v], lambda v, k=k: {k: v}) for k, v in tensors.items()], {})
+    return Export([ExportPart([v], lambda v, k=k: {k: v}) for k, v in tensors.items()], {})
 
 
-def listen(receiver, seat):
-    receiver.meet(seat)
-    return receiver.receive(seat)
+def listen(receiver, member):
+    receiver.join_group(member)
+    return receiver.receive(member)
 
 
 @pytest.fixture
@@ -67,10 +67,10 @@ def threads():
         yield threads
 
 
-def assert_all_receive(station, threads, receivers, meeting, tensors):
-    seats = [station.seat(meeting, rank) for rank in range(1, meeting.size)]
+def assert_all_receive(station, threads, receivers, group_spec, tensors):
+    seats = [station.member(group_spec, rank) for rank in range(1, group_spec.size)]
     listening = threads.map(listen, receivers, seats)
-    seal = station.send(meeting)
+    seal = station.send(group_spec)
     for received, checksum in listening:
         torch.testing.assert_close(received, tensors, rtol=0, atol=0)
         assert checksum == seal
@@ -84,9 +84,13 @@ def test_a_group_serves_many_updates_and_is_formed_again_for_a_newcomer(
     receivers, seals = [Receiver(), Receiver()], set()
     with station_for(export_of(tensors), tmp_path, keep_copies=keep_copies) as station:
         assert len(station.buckets) > 3
-        for meeting in [Meeting("a", "gloo", 2), Meeting("a", "gloo", 2), Meeting("b", "gloo", 3)]:
+        for group_spec in [
+            GroupSpec("a", "gloo", 2),
+            GroupSpec("a", "gloo", 2),
+            GroupSpec("b", "gloo", 3),
+        ]:
             tensors["w3"][5, 5] += 1
-            seals.add(assert_all_receive(station, threads, receivers, meeting, tensors))
+            seals.add(assert_all_receive(station, threads, receivers, group_spec, tensors))
     assert len(seals) == 3
 
 
@@ -94,26 +98,26 @@ def test_a_group_serves_many_updates_and_is_formed_again_for_a_newcomer(
 def test_a_member_that_fails_blocks_nobody_and_the_rest_meet_again(
     tmp_path, tensors, threads, fault
 ):
-    survivor, victim, meeting = Receiver(), Receiver(), Meeting("a", "gloo", 3)
+    survivor, victim, group_spec = Receiver(), Receiver(), GroupSpec("a", "gloo", 3)
     # One that dies is noticed at once, long before this limit and the test's own.
     timeout = 3600 if fault == "dies" else 2
 
-    def fail(seat):
+    def fail(member):
         if fault != "never comes":
-            listen(victim, seat._replace(buckets=seat.buckets[:1]))
+            listen(victim, member._replace(buckets=member.buckets[:1]))
         if fault == "dies":
             victim.close()
 
     with station_for(export_of(tensors), tmp_path, timeout) as station:
-        failing = threads.submit(fail, station.seat(meeting, 2))
-        listening = threads.submit(listen, survivor, station.seat(meeting, 1))
-        seal = station.send(meeting)
+        failing = threads.submit(fail, station.member(group_spec, 2))
+        listening = threads.submit(listen, survivor, station.member(group_spec, 1))
+        seal = station.send(group_spec)
         failing.result()
-        with pytest.raises(Interrupted):
+        with pytest.raises(BroadcastFailed):
             listening.result()
         station.timeout = 60
         assert seal == assert_all_receive(
-            station, threads, [survivor], Meeting("b", "gloo", 2), tensors
+            station, threads, [survivor], GroupSpec("b", "gloo", 2), tensors
         )
 
 

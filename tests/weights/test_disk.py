@@ -5,22 +5,22 @@ import shutil
 import pytest
 
 from hpc_rl.fs.manifest import Damaged
-from hpc_rl.weights import disk
+from hpc_rl.weights.disk import version_folders
 
 
 def publish(root, version, content, incarnation=1):
-    folder = root / disk.folder_name(version, incarnation, 1)
+    folder = root / version_folders.folder_name(version, incarnation, 1)
     (folder / "policy").mkdir(parents=True)
     (folder / "config.json").write_text("{}")
     (folder / "policy/model").write_text(content)
-    return disk.seal(folder, version)
+    return version_folders.seal(folder, version)
 
 
 def test_weights_are_known_by_their_content_and_not_by_their_folder(tmp_path):
     first, same, other = (publish(tmp_path, 3, text, n) for n, text in enumerate("aab"))
     assert first.checksum == same.checksum != other.checksum
     with pytest.raises(Damaged, match="other files than were announced"):
-        disk.read_manifest(tmp_path / other.folder, first.seal)
+        version_folders.read_manifest(tmp_path / other.folder, first.seal)
 
 
 @pytest.mark.parametrize("links", [True, False])
@@ -31,7 +31,7 @@ def test_a_kept_copy_outlives_its_source(tmp_path, monkeypatch, links):
     if not links:
         monkeypatch.setattr(os, "link", no_link)
     source = tmp_path / publish(tmp_path, 1, "new").folder
-    disk.keep_copy(source, tmp_path / "final")
+    version_folders.keep_copy(source, tmp_path / "final")
     shutil.rmtree(source)
     assert os.listdir(tmp_path) == ["final"]
     assert sorted(os.listdir(tmp_path / "final")) == ["config.json", "policy"]

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from hpc_rl.errors import RunError
 from hpc_rl.fs.manifest import Damaged
 from hpc_rl.rundir.records import Weights
-from hpc_rl.weights import delta, disk
-from hpc_rl.weights.copies import Copies
-from hpc_rl.weights.export import Export, Piece
-from hpc_rl.weights.writer import Writer
+from hpc_rl.weights.disk import delta, version_folders
+from hpc_rl.weights.disk.node_cache import NodeCache
+from hpc_rl.weights.disk.writer import Writer
+from hpc_rl.weights.export import Export, ExportPart
 
 BUCKET = 100_000
 
@@ -28,7 +28,7 @@ class Source:
         self.root = root
         self.tensors = {f"w{n}": torch.randn(200, 200).bfloat16() for n in range(4)}
         self.tensors |= {"count": torch.tensor(3), "norm": torch.randn(7), "none": torch.empty(0)}
-        pieces = [Piece([v], lambda v, k=k: {k: v}) for k, v in self.tensors.items()]
+        pieces = [ExportPart([v], lambda v, k=k: {k: v}) for k, v in self.tensors.items()]
         self.export = export = Export(pieces, {"tokenizer.json": b"x" * 50_000})
         self.writers = [Writer(export, BUCKET, rank, 2) for rank in (0, 1)]
         self.versions = []
@@ -39,7 +39,7 @@ class Source:
         self.tensors["count"] += 1
 
     def publish(self, as_delta=False):
-        folder = self.root / disk.folder_name(len(self.versions), 1, 1)
+        folder = self.root / version_folders.folder_name(len(self.versions), 1, 1)
         folder.mkdir(parents=True)
         for writer in self.writers:
             writer.take(as_delta=as_delta)
@@ -49,11 +49,11 @@ class Source:
         parts = [writer.write(folder) for writer in self.writers]
         files = parts[0].checksums | parts[1].checksums
         base = self.versions[-1].weights if as_delta else Weights(0, "", "")
-        deltas, seal = parts[0].deltas + parts[1].deltas, disk.seal_of(files)
-        manifest = disk.Manifest(
+        deltas, seal = parts[0].deltas + parts[1].deltas, version_folders.seal_of(files)
+        manifest = version_folders.Manifest(
             files=files, deltas=deltas, base_folder=base.folder, base_seal=base.seal
         )
-        disk.write_manifest(folder, manifest)
+        version_folders.write_manifest(folder, manifest)
         weights = Weights(
             len(self.versions), seal, folder.name, "delta" if deltas else "whole", seal
         )
@@ -82,7 +82,7 @@ def replica_on(request, tmp_path, monkeypatch):
     made = []
 
     def make(node, run="run"):
-        made.append(Copies(tmp_path / "shared", tmp_path / node, run, private=True))
+        made.append(NodeCache(tmp_path / "shared", tmp_path / node, run, private=True))
         return made[-1]
 
     yield make
@@ -187,15 +187,15 @@ def test_a_flipped_byte_is_caught_and_the_next_whole_version_mends_it(
 
 
 def test_a_version_deleted_under_a_reader_is_never_taken_for_whole(source, replica_on, monkeypatch):
-    version, copy = source.publish(), disk.link_or_copy
+    version, copy = source.publish(), version_folders.link_or_copy
 
     def copy_then_lose(*paths):
         copy(*paths)
         shutil.rmtree(version.folder)
 
-    monkeypatch.setattr(disk, "link_or_copy", copy_then_lose)
+    monkeypatch.setattr(version_folders, "link_or_copy", copy_then_lose)
     for complaint in ("can't be read", "is not there"):
-        with pytest.raises(disk.Unseen, match=complaint):
+        with pytest.raises(version_folders.NotVisible, match=complaint):
             replica_on("a").fetch(version.weights)
 
 
@@ -234,7 +234,7 @@ def test_a_node_without_room_reads_whole_weights_in_place(source, replica_on, mo
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(disk, "link_or_copy", full)
+    monkeypatch.setattr(version_folders, "link_or_copy", full)
     node, version = replica_on("a"), source.publish()
     assert fetch(node, version) == version.folder
     with pytest.raises(RunError, match=r"no room.*weights\.scratch"):

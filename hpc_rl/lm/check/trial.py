@@ -18,7 +18,7 @@ from hpc_rl.lm.rewards.answers import final_part
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.rows import FILES, Row, Rows
 from hpc_rl.lm.sample import Sample
-from hpc_rl.rollout.actor import ContractError, Rejected
+from hpc_rl.rollout.actor import ContractError, RolloutRejected
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.data import Data, Part
 from hpc_rl.spec.job import Job
@@ -149,7 +149,7 @@ class _Trial:
             return self._rehearsal.roll_out(row, self._data, [*self._tool_calls(), reply])[-1]
         except (ScriptEnded, bdb.BdbQuit):
             raise
-        except (ContractError, Rejected, BadInput) as error:
+        except (ContractError, RolloutRejected, BadInput) as error:
             raise _Failed(f"On the reply {reply!r}: {error}") from None
         except Exception as error:
             raise _Failed(f"On the reply {reply!r}:\n{_users_traceback(error)}") from None

@@ -16,7 +16,7 @@ from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
 from hpc_rl.lm.generation import NO_REPLAY, Chunk, Generation, Replay
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.rollout import Sampling
-from hpc_rl.weights.meeting import Seat
+from hpc_rl.weights.broadcast.group_spec import GroupMember
 
 # SGLang refuses a prompt that reaches into the last six positions, so no engine uses them.
 CONTEXT_MARGIN = 6
@@ -52,11 +52,11 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    async def meet(self, seat: Seat) -> None:
+    async def join_group(self, member: GroupMember) -> None:
         """Be in a broadcast's group. Raises Interrupted."""
 
     @abstractmethod
-    async def receive(self, seat: Seat, version: int) -> None:
+    async def receive(self, member: GroupMember, version: int) -> None:
         """Raises Interrupted. Either way, generations may wait for a `commit` or a `load`."""
 
     @abstractmethod

@@ -38,7 +38,9 @@ class ScriptedEngine(Engine):
     def _has_no_weights(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("A scripted engine has no weights.")
 
-    load = meet = receive = commit = probe = sleep = set_version = pause = resume = _has_no_weights
+    load = join_group = receive = commit = probe = sleep = set_version = pause = resume = (
+        _has_no_weights
+    )
 
     async def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         reply = next(self._replies, None)

@@ -28,7 +28,7 @@ from hpc_rl.lm.probe import probe_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.spec.rollout import Rollout, Sampling
-from hpc_rl.weights.meeting import Seat
+from hpc_rl.weights.broadcast.group_spec import GroupMember
 
 KEY_VARIABLE = "SGLANG_API_KEY"
 
@@ -87,16 +87,16 @@ class SGLangEngine(Engine):
                 # It stays paused, since it may now hold parts of two versions.
                 raise await self.server.broken(f"did not load {folder}. {error}") from None
 
-    async def meet(self, seat: Seat) -> None:
+    async def join_group(self, member: GroupMember) -> None:
         async with self._steering:
             with self._pausing():
-                await self._seat.meet(seat)
+                await self._seat.join_group(member)
 
-    async def receive(self, seat: Seat, version: int) -> None:
+    async def receive(self, member: GroupMember, version: int) -> None:
         async with self._steering:
             self._unfinished = time.perf_counter()
             await self._retract()
-            await self._seat.receive(seat, version)
+            await self._seat.receive(member, version)
 
     async def commit(self, version: int, seal: str) -> None:
         """SGLang tells nothing of the bytes that it received, so only the probe checks them."""

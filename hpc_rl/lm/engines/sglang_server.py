@@ -24,7 +24,7 @@ from hpc_rl.lm.engines.model import ServedModel
 from hpc_rl.lm.engines.sglang_command import HOST, server_command, server_environment
 from hpc_rl.lm.engines.sglang_connection import Connection, Refused
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.rollout.crew import CREW, Shift, Start, Work
+from hpc_rl.rollout.replica.node_group import CREW, FollowerLauncher, Followers, StartEngine
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Rollout
@@ -90,7 +90,7 @@ class Server(Connection):
         await asyncio.to_thread(self._held.close)
         await super().close()
 
-    def _launch(self, private_file: str, shift: Shift | None) -> None:
+    def _launch(self, private_file: str, shift: Followers | None) -> None:
         launch = {"port": self._port, "nccl-port": self._rendezvous, "config": private_file}
         if shift:
             launch |= _spanning(shift.start, node=0)
@@ -105,7 +105,7 @@ class Server(Connection):
         )
         self._log_reader.start()
 
-    async def _end_with(self, shift: Shift) -> None:
+    async def _end_with(self, shift: Followers) -> None:
         """Left to itself, the server would wait for the lost node until a collective timed out."""
         self._keep(await shift.run())
         self._process.stop()
@@ -140,13 +140,13 @@ class Server(Connection):
         self._port_in_use |= bool(_PORT_IN_USE.search(text))
 
 
-def follower(job: Job, inputs: Inputs, node: int) -> Work:
+def follower(job: Job, inputs: Inputs, node: int) -> FollowerLauncher:
     """The server's part on one of its other nodes. It has no routes but for health, so no key."""
     assert inputs.model
     model = ServedModel.read(Path(inputs.model), job.trainer.precision, job.trust_remote_code)
 
     @contextmanager
-    def work(start: Start, address: str) -> Iterator[Child]:
+    def work(start: StartEngine, address: str) -> Iterator[Child]:
         rollout = replace(job.rollout, server_args=start.options)
         with reserved_port() as port:
             launch = {"port": port, **_spanning(start, node)}
@@ -156,7 +156,7 @@ def follower(job: Job, inputs: Inputs, node: int) -> Work:
     return work
 
 
-def _spanning(start: Start, node: int) -> dict[str, Any]:
+def _spanning(start: StartEngine, node: int) -> dict[str, Any]:
     host = f"[{start.host}]" if ":" in start.host else start.host
     return {"nnodes": start.nodes, "node-rank": node, "dist-init-addr": f"{host}:{start.port}"}
 

@@ -19,8 +19,8 @@ from hpc_rl.lm.engines.torch_weights import fitted, load_model, read_weights
 from hpc_rl.lm.generation import Chunk, Generation
 from hpc_rl.lm.probe import score_probe
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.weights.meeting import Seat
-from hpc_rl.weights.receiver import Receiver
+from hpc_rl.weights.broadcast.group_spec import GroupMember
+from hpc_rl.weights.broadcast.receiver import Receiver
 
 T = TypeVar("T")
 
@@ -58,13 +58,13 @@ class TorchEngine(Engine):
         weights = await asyncio.to_thread(read_weights, folder)
         await self._in_thread(self._replace, weights, version, partial, f"in {folder}")
 
-    async def meet(self, seat: Seat) -> None:
-        await asyncio.to_thread(self._receiver.meet, seat)
+    async def join_group(self, member: GroupMember) -> None:
+        await asyncio.to_thread(self._receiver.join_group, member)
 
-    async def receive(self, seat: Seat, version: int) -> None:
+    async def receive(self, member: GroupMember, version: int) -> None:
         """Into memory of its own, so generation goes on."""
         self._received = None
-        self._received = await asyncio.to_thread(self._receiver.receive, seat)
+        self._received = await asyncio.to_thread(self._receiver.receive, member)
 
     async def commit(self, version: int, seal: str) -> None:
         self._raise_if_failed()

@@ -8,7 +8,7 @@ import pytest
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.user_code import check_functions
-from hpc_rl.rollout.actor import ContractError, Rejected
+from hpc_rl.rollout.actor import ContractError, RolloutRejected
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.load import load_job
 from hpc_rl.spec.rollout import Rollout
@@ -44,12 +44,12 @@ def test_a_workflow_knows_its_task_and_reports_figures(bench):
 def test_mixed_rewards_rejects_a_group_whose_rewards_are_all_equal(bench):
     replica = bench(group_size=2, filter="mixed_rewards")
     assert len(replica.within(changing(reward=lambda sample: sample.index))) == 2
-    with pytest.raises(Rejected, match="filter mixed_rewards"):
+    with pytest.raises(RolloutRejected, match="filter mixed_rewards"):
         replica.within(changing(reward=lambda _: 1))
 
 
 def test_a_users_filter_decides_and_must_say_yes_or_no(bench):
-    with pytest.raises(Rejected, match="has_an_even_rollout"):
+    with pytest.raises(RolloutRejected, match="has_an_even_rollout"):
         bench(filter=f"{MINE}:has_an_even_rollout").within(changing())
     with pytest.raises(ContractError, match=r"forgets_to_return .* task 5 .*False, not None"):
         bench(filter=f"{MINE}:forgets_to_return").within(changing())

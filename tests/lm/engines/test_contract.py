@@ -30,7 +30,7 @@ from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rundir.records import Probe, Weights
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.rollout import Rollout, Sampling
-from hpc_rl.weights.meeting import Interrupted, Meeting
+from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, GroupSpec
 from tests.lm.engines.models import (
     CONFIG_EOS,
     TOKENIZER_EOS,
@@ -219,19 +219,19 @@ def test_a_running_generation_goes_on_with_the_new_weights(run, engine, weights)
 async def broadcast(engine, folder, scratch, name, buckets=None):
     """Returns the checksum of what was sent. The sender goes away after so many buckets."""
     with station_for(export_of(read_weights(folder)), scratch) as station:
-        meeting = Meeting(name, "gloo", 3 if hasattr(engine, "server") else 2)
-        seat = station.seat(meeting)
+        group_spec = GroupSpec(name, "gloo", 3 if hasattr(engine, "server") else 2)
+        member = station.member(group_spec)
         station.sender.lay_out(station.buckets[:buckets], keep_copies=False)
 
         def send():
-            seal = station.send(meeting)
+            seal = station.send(group_spec)
             if buckets:
                 station.sender.close()
             return seal
 
         sending = asyncio.create_task(asyncio.to_thread(send))
-        await engine.meet(seat)
-        await engine.receive(seat, 1)
+        await engine.join_group(member)
+        await engine.receive(member, 1)
         return await sending
 
 
@@ -241,7 +241,7 @@ def test_a_running_generation_outlives_a_broken_broadcast_and_goes_on_with_the_n
     async def interrupted():
         generating = await start_long_generation(engine, 200)
         await engine.pause()
-        with pytest.raises(Interrupted):
+        with pytest.raises(BroadcastFailed):
             await broadcast(engine, weights[CONFIG_EOS], tmp_path, "broken", buckets=2)
         await engine.commit(1, await broadcast(engine, weights[1], tmp_path, "whole"))
         await engine.resume()

@@ -1,0 +1,148 @@
+"""The process of one trainer rank."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from datetime import timedelta
+from subprocess import TimeoutExpired
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from hpc_rl.cluster.inside import NOTICES, Place, my_place
+from hpc_rl.host import addresses
+from hpc_rl.host.children import Child
+from hpc_rl.roles.failure import record_failure
+from hpc_rl.roles.family import family_of
+from hpc_rl.roles.process_setup import MODULES, use_node_caches
+from hpc_rl.roles.replica_supervisor import colocated_replicas
+from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.requests import Join, JoinReply, Quit
+from hpc_rl.rollout.protocol.wire import Disconnected
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.state import State
+from hpc_rl.weights.broadcast.group_spec import configure_nccl
+
+if TYPE_CHECKING:
+    from hpc_rl.train.loop import TrainingLoop
+    from hpc_rl.train.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+# For the controller to dismiss the replicas and cancel the other jobs.
+_WIND_UP_SECONDS = 120
+
+
+def main(run: RunDir) -> int:
+    use_node_caches(*MODULES)
+    place, state = my_place(), run.state.read()
+    controller = start_controller(run, place) if place.rank == 0 else None
+
+    def pass_on(*_: object) -> None:
+        # The controller tells every rank when to stop. Not all launchers signal it themselves.
+        if controller:
+            controller.terminate()
+
+    for number in NOTICES:
+        signal.signal(number, pass_on)
+    try:
+        with joined(run, state, place, controller, state.job.callbacks) as loop:
+            loop.train()
+    except Disconnected as error:
+        log.error("The controller has gone: %s", error)
+        return 1
+    except Exception as error:
+        record_failure(run, state.term, place.job_id, error)
+        return 1
+    return wait_for(controller) if controller else 0
+
+
+def start_controller(run: RunDir, place: Place) -> Child:
+    arguments = ["controller", str(run.path), msgspec.json.encode(place).decode()]
+    return Child([sys.executable, "-uPm", "hpc_rl.roles.main", *arguments])
+
+
+def wait_for(controller: Child) -> int:
+    with suppress(TimeoutExpired):
+        controller.wait(_WIND_UP_SECONDS)
+    controller.stop()
+    return abs(controller.returncode)
+
+
+@contextmanager
+def joined(
+    run: RunDir, state: State, place: Place, controller: Child | None, callbacks: Iterable[object]
+) -> Iterator["TrainingLoop"]:
+    """Meet the controller and the other ranks, and restore the run's newest checkpoint.
+
+    After an exception nothing is closed: the cause is to be recorded before others see an effect.
+    """
+    # Only now, so that the controller and the replicas start while torch is imported.
+    import torch
+
+    from hpc_rl.train.callbacks import Callbacks
+    from hpc_rl.train.learner import Learner
+    from hpc_rl.train.loop import TrainingLoop
+
+    job, resources = state.job, ExitStack()
+    link = resources.enter_context(closing(_connect(run, state, place, controller)))
+    configure_nccl(job)
+    ranks, briefing = _meet(link, state, place)
+    resources.callback(ranks.close)
+    torch.manual_seed(job.seed)
+    learner = Learner(
+        family_of(job).build_objective(job, state.inputs), job.trainer, ranks, job.seed
+    )
+    resources.enter_context(colocated_replicas(run, job, place))
+    hooks = Callbacks(callbacks if place.rank == 0 else ())
+    loop = TrainingLoop(run, learner, ranks, link, briefing, hooks, job)
+    yield loop
+    with resources:
+        loop.close()
+        link.tell(Quit())
+
+
+def _connect(run: RunDir, state: State, place: Place, controller: Child | None) -> ControllerClient:
+    """Waits for the record of this very start of the job, so a dead run's is never believed."""
+    limit = state.job.cluster.silence_limit
+    deadline = time.monotonic() + state.job.trainer.step_timeout
+    while time.monotonic() < deadline and not (controller and controller.poll() is not None):
+        presence = run.names.resolve()
+        if presence and presence.address.launch == place.launch:
+            return ControllerClient(presence.address, run.secret(), limit)
+        time.sleep(0.1)
+    raise Disconnected("it did not start")
+
+
+def _meet(link: ControllerClient, state: State, place: Place) -> tuple["Ranks", JoinReply]:
+    import torch.distributed as dist
+
+    from hpc_rl.train.backends.deepspeed.config import needs_deepspeed
+    from hpc_rl.train.ranks import join_ranks
+
+    # The controller's watchdog goes first, since it can say what the trainer was doing.
+    limit = state.job.trainer.step_timeout + 30
+    listener = addresses.listener(loopback=place.nodes == 1) if place.rank == 0 else None
+    remote = not addresses.is_own(link.peer_address)
+    dialled = link.peer_address if remote else None
+    port = listener.getsockname()[1] if listener else 0
+    briefing = link.ask(Join(place.rank, place.ranks, dialled, port), JoinReply)
+    host = dialled or briefing.store_host or addresses.LOOPBACK
+    # Left alone, gloo goes by the host's name, which may resolve to loopback.
+    interface = addresses.interface_of(link.own_address if remote else host)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        host,
+        briefing.store_port,
+        place.ranks,
+        is_master=bool(listener),
+        timeout=timedelta(seconds=limit),
+        master_listen_fd=listener.detach() if listener else None,
+    )
+    deepspeed = needs_deepspeed(state.job.trainer, place.ranks)
+    ranks = join_ranks(place.rank, place.ranks, place.local_rank, store, limit, deepspeed=deepspeed)
+    return ranks, briefing

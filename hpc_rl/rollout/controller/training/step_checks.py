@@ -1,0 +1,65 @@
+"""Whether the engines' log-probabilities are further from the trainer's than they have been."""
+
+from collections import deque
+from statistics import median
+
+_HISTORY = 20
+_LEAST_HISTORY = 3
+_FACTOR = 5
+# Rounding alone stays below the first in float32, and well below the second in any precision.
+_NEGLIGIBLE = 1e-3
+_NEVER_NORMAL = 0.3
+
+
+class LogprobGapMonitor:
+    def __init__(self) -> None:
+        # Until the gap is normal again.
+        self.warning = ""
+        self._normal: deque[float] = deque(maxlen=_HISTORY)
+
+    def is_alarming(self, step: int, gap: float) -> bool:
+        limit = _NEVER_NORMAL
+        if len(self._normal) >= _LEAST_HISTORY:
+            limit = min(limit, max(_FACTOR * median(self._normal), _NEGLIGIBLE))
+        if gap <= limit:
+            self._normal.append(gap)
+            self.warning = ""
+        else:
+            self.warning = (
+                f"logprob_gap was {gap:.2g} at step {step}, where at most {limit:.2g} is normal. "
+                "The engines don't compute what the trainer does: look at their precision, "
+                "rollout.server_args, and whether a workflow changes sampled tokens."
+            )
+        return bool(self.warning)
+
+
+# MERGED: The steps whose updates the trainer has skipped, and when they are too many.
+
+# In a row, besides those that were already under way when the first showed.
+_TOLERATED = 3
+# For so many steps, `status` still tells of one.
+_SHOWN_STEPS = 100
+
+
+class SkippedSteps:
+    """Counted in one incarnation."""
+
+    def __init__(self, max_staleness: int) -> None:
+        self.warning = ""
+        self._limit = _TOLERATED + max_staleness + 1
+        self._in_a_row = 0
+        self._last = 0
+
+    def add(self, step: int, reason: str) -> str | None:
+        """An empty reason is a step that was applied. Returns why the run must fail, if it must."""
+        self._in_a_row = self._in_a_row + 1 if reason else 0
+        if reason:
+            self.warning, self._last = f"Step {step} skipped an update. {reason}", step
+        elif step > self._last + _SHOWN_STEPS:
+            self.warning = ""
+        if self._in_a_row < self._limit:
+            return None
+        return (
+            f"{self._limit} steps in a row skipped an update, the last being step {step}. {reason} "
+            "Fix the reward or the environment, then `hpc-rl resume --accept-changes`."
+        )

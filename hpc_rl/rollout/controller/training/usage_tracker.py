@@ -1,0 +1,143 @@
+"""The controller's account of where the run's time goes. It looks ten times a second."""
+
+import asyncio
+import copy
+import itertools
+import math
+import time
+from contextlib import suppress
+
+from hpc_rl.cluster.gpus import gpus_of
+from hpc_rl.rollout.controller.replica_pool import Replica
+from hpc_rl.rollout.controller.training.recorder import Controller
+from hpc_rl.rollout.controller.training.trainer_service import TrainerService
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.records import Task
+from hpc_rl.rundir.state import State
+from hpc_rl.rundir.usage import IDLE, LOST, Backlog, Balance, Phase, Usage
+
+_TICK_SECONDS = 0.1
+# "Recent" is the longer of these.
+_RECENT_SECONDS = 600
+_RECENT_STEPS = 10
+# By the first word of the desk's activity.
+_PHASES: dict[str, Phase] = {"starting": "starting", "replaying": "replaying", "saving": "saving"}
+
+
+class UsageTracker:
+    def __init__(
+        self, run: RunDir, state: State, controller: Controller, desk: TrainerService
+    ) -> None:
+        self.usage = run.usage.resolve() or Usage()
+        self._run = run
+        self._controller = controller
+        self._desk = desk
+        self._gpus = gpus_of(state)
+        self._serials = itertools.count()
+        self._progress: object = None
+        self._issued_at: dict[Task, float] = {}
+        # The replicas of the last incarnation that have not been seen in this one, and since when.
+        self._away, self._away_since = dict(self.usage.boots), self.usage.time
+        self.usage.incarnation = controller.journal.incarnation
+        self.usage.time = self.usage.progress_at = time.time()
+
+    async def keep_count(self, pace: float) -> None:
+        """Runs until it is cancelled."""
+        if self._away_since:
+            self._controller.event("trainer_back", since=self._away_since)
+        counted, published = time.monotonic(), -math.inf
+        while True:
+            now = time.monotonic()
+            self.count(now - counted, time.time())
+            counted = now
+            if now - published > max(1, pace):
+                published = now
+                await self.publish()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def publish(self) -> None:
+        await asyncio.to_thread(self._publish, self._reading())
+
+    def count(self, seconds: float, now: float) -> None:
+        """Put the last `seconds` down to what each part is doing now."""
+        usage, gpus, ledger = self.usage, self._gpus, self._controller.ledger
+        replicas = self._controller.dispatcher.replicas.values()
+        usage.time = now
+        for replica in replicas:
+            if self._away.pop(replica.index, None) == replica.boot:
+                self._add_replica("stranded", max(0, now - seconds - self._away_since))
+            if replica.held:
+                usage.boots[replica.index] = replica.boot
+        trainer, phases = self._trainer_phase(), [self._phase_of(each) for each in replicas]
+        lent = gpus.shared and trainer in IDLE and any(phase not in IDLE for phase in phases)
+        usage.trainer[trainer] = usage.trainer.get(trainer, 0) + seconds
+        self._charge("generating" if lent else trainer, seconds * gpus.trainer)
+        for phase in phases:
+            self._add_replica(phase, seconds)
+        usage.gpus = gpus.trainer + gpus.replica * len(phases)
+        usage.idle_gpus = gpus.replica * sum(phase in IDLE for phase in phases)
+        usage.idle_gpus += gpus.trainer * (trainer in IDLE and not lent)
+        if trainer in ("training", "waiting") and not ledger.evaluations:
+            self._weigh(seconds, trainer)
+        progress = ledger.trained, ledger.evaluated, trainer == "replaying" and self._desk.activity
+        if progress != self._progress:
+            self._progress, usage.progress_at = progress, now
+
+    def _add_replica(self, phase: Phase, seconds: float) -> None:
+        self.usage.replicas[phase] = self.usage.replicas.get(phase, 0) + seconds
+        self._charge(phase, seconds * self._gpus.replica)
+
+    def _charge(self, phase: Phase, gpu_seconds: float) -> None:
+        gpu_time = self.usage.gpu_time
+        gpu_time.used += gpu_seconds
+        gpu_time.idle += gpu_seconds * (phase in IDLE)
+        gpu_time.lost += gpu_seconds * (phase in LOST)
+
+    def _trainer_phase(self) -> Phase:
+        if self._desk.waiting:
+            return "waiting"
+        phase = _PHASES.get(self._desk.activity.partition(" ")[0], "training")
+        return "restarting" if phase == "starting" and self.usage.incarnation > 1 else phase
+
+    def _phase_of(self, replica: Replica) -> Phase:
+        served = self.usage.boots.get(replica.index)
+        if served != replica.boot and not replica.device:
+            return "restarting" if served else "starting"
+        return "generating" if replica.load else "loading" if replica.loading else "waiting"
+
+    def _weigh(self, seconds: float, trainer: Phase) -> None:
+        dispatcher, old = self._controller.dispatcher, self.usage.recent
+        makers = [
+            replica
+            for replica in dispatcher.replicas.values()
+            if replica.held and replica.index not in dispatcher.evaluators
+        ]
+        if not makers:
+            return
+        step_seconds = self._controller.ledger.figures.get("step_s") or 0
+        kept = math.exp(-seconds / max(_RECENT_SECONDS, _RECENT_STEPS * step_seconds))
+        busy = sum(bool(replica.load or replica.loading) for replica in makers)
+        self.usage.recent = Balance(
+            seconds=kept * old.seconds + seconds,
+            training=kept * old.training + seconds * (trainer == "training"),
+            present=kept * old.present + seconds * len(makers),
+            generating=kept * old.generating + seconds * busy,
+        )
+
+    def _reading(self) -> Usage:
+        ledger, now = self._controller.ledger, self.usage.time
+        self._issued_at = {task: self._issued_at.get(task, now) for task in ledger.running}
+        self.usage.step, self.usage.reward = ledger.trained, ledger.figures.get("reward")
+        self.usage.backlog = Backlog(
+            finished=len(ledger.finished),
+            running=len(ledger.running),
+            longest_s=now - min(self._issued_at.values(), default=now),
+            loading=sum(bool(r.loading) for r in self._controller.dispatcher.replicas.values()),
+            evaluations=len(ledger.evaluations),
+        )
+        return copy.deepcopy(self.usage)
+
+    def _publish(self, reading: Usage) -> None:
+        # Training does not depend on it.
+        with suppress(OSError):
+            self._run.usage.publish(reading.incarnation, next(self._serials), reading)

@@ -1,0 +1,193 @@
+"""A replica's actor under supervision: started, fed weights, timed, and rebuilt when it breaks."""
+
+import asyncio
+import logging
+import secrets
+import time
+import traceback
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+from hpc_rl.errors import BadInput, RunError
+from hpc_rl.rollout.actor import Actor, ActorBroken, ContractError, EngineActor, RolloutRejected
+from hpc_rl.rollout.protocol import messages
+from hpc_rl.rollout.replica.blocking import interruptible
+from hpc_rl.rollout.replica.weight_loader import WeightLoader
+from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.spec import imports
+from hpc_rl.spec.job import Job
+
+log = logging.getLogger(__name__)
+
+# In multiples of cluster.silence_limit.
+_START_LIMIT = 60
+_LOAD_LIMIT = 10
+
+
+class GaveUp(Exception):
+    """The actor has broken more often in a row than `rollout.restarts` allows."""
+
+
+class ActorSupervisor:
+    def __init__(
+        self,
+        build_actor: Callable[[], Actor],
+        run: RunDir,
+        job: Job,
+        index: int,
+        report: Callable[[messages.FromReplica, bytes], None],
+    ) -> None:
+        self.boot = secrets.token_hex(8)
+        self.loading: Weights | None = None
+        # Of an engine that has started.
+        self.device: str | None = None
+        self.attempts: dict[Task, asyncio.Task[None]] = {}
+        self._build_actor = build_actor
+        self._new_loader = partial(WeightLoader, run, job, index)
+        self._job = job
+        self._settings = job.rollout
+        self._silence_limit = job.cluster.silence_limit
+        self._report = report
+        self._actor: Actor | None = None
+        self._loader = self._new_loader()
+        self._orders: asyncio.Queue[tuple[messages.WeightsCommand, str] | Exception] = (
+            asyncio.Queue()
+        )
+        self._breaks = 0
+
+    @property
+    def held(self) -> Weights | None:
+        return self._loader.held
+
+    async def supervise(self) -> None:
+        """Runs until it is cancelled, or raises GaveUp."""
+        while True:
+            try:
+                await self._serve()
+            except (BadInput, RunError) as error:
+                raise GaveUp(str(error)) from error
+            except Exception as error:
+                failure = describe_error(error)
+                log.error("The actor broke:\n%s", failure)
+                self._forget_actor()
+                self._report(messages.ActorCrashed(failure, self.boot), b"")
+            finally:
+                await self._close_actor()
+            self._breaks += 1
+            if 0 <= self._settings.restarts < self._breaks:
+                raise GaveUp(failure)
+            await asyncio.sleep(self._settings.restart_delay)
+
+    def obey(self, order: messages.WeightsCommand, sender: str) -> None:
+        if order.boot == self.boot:
+            self.loading = order.weights
+            self._orders.put_nowait((order, sender))
+
+    def run(self, task: Task) -> None:
+        # With no weights the order was meant for an actor that has broken since.
+        if self._actor and self.held:
+            self.attempts[task] = asyncio.create_task(self._attempt(self._actor, task))
+
+    def keep_only(self, tasks: Collection[Task]) -> None:
+        for task in self.attempts.keys() - set(tasks):
+            self.attempts.pop(task).cancel()
+
+    async def call(self, function: str, kwargs: dict[str, Any]) -> Any:
+        found: Any = await asyncio.to_thread(imports.load, function)
+        result = found(self._actor, **kwargs)
+        return await result if asyncio.iscoroutine(result) else result
+
+    async def _serve(self) -> None:
+        if takes_turns(self._job):
+            # Until its first order comes, the GPUs may be the trainer's.
+            self._orders.put_nowait(await self._orders.get())
+        actor = self._actor = await asyncio.to_thread(self._build_actor)
+        await _within(_START_LIMIT * self._silence_limit, "Starting", actor.start())
+        if isinstance(actor, EngineActor):
+            self.device = actor.device
+            self._report(messages.EngineReady(actor.device), b"")
+        while not isinstance(order := await self._orders.get(), Exception):
+            # Without priorities in its server, the probe queues behind the rollouts.
+            queueing = self._settings.timeout if self.attempts and order[0].weights.probe else 0
+            limit = _LOAD_LIMIT * self._silence_limit + queueing
+            holding = await _within(limit, "Loading weights", self._loader.obey(actor, *order))
+            self.loading = None
+            self._report(holding, b"")
+        raise order
+
+    async def _attempt(self, actor: Actor, task: Task) -> None:
+        data, began = b"", time.monotonic()
+        outcome: messages.FromReplica
+        try:
+            work, excused = interruptible(actor.run(task)), self._loader.unserved_seconds
+            group = await _within(self._settings.timeout, "The rollout", work, excused)
+            data, seconds = group.data, time.monotonic() - began
+            outcome = messages.TaskDone(task, group.version, group.cost, group.stats, seconds)
+            self._breaks = 0
+        except ActorBroken as error:
+            self._orders.put_nowait(error)
+            return
+        except RolloutRejected as error:
+            outcome = messages.TaskRejected(
+                task, _sendable(str(error)) or "rejected by the workflow"
+            )
+        except ContractError as error:
+            outcome = messages.ContractBroken(task, _sendable(str(error)))
+        except Exception as error:
+            outcome = messages.TaskFailed(task, describe_error(error))
+            log.error("An attempt at %s failed:\n%s", task, outcome.error)
+        await self._loader.trusted.wait()
+        del self.attempts[task]
+        self._report(outcome, data)
+
+    def _forget_actor(self) -> None:
+        self.keep_only(())
+        self.boot, self.loading, self.device = secrets.token_hex(8), None, None
+        self._loader.held = None
+        self._orders = asyncio.Queue()
+
+    async def _close_actor(self) -> None:
+        actor, self._actor = self._actor, None
+        loader, self._loader = self._loader, self._new_loader()
+        self.keep_only(())
+        if actor:
+            await asyncio.wait([asyncio.create_task(actor.close())], timeout=self._silence_limit)
+        await asyncio.to_thread(loader.close)
+
+
+class TimedOut(Exception):
+    pass
+
+
+async def _within(limit: float, what: str, work: Any, excused: Callable[[], float] = float) -> Any:
+    """Unlike `asyncio.timeout`, this doesn't wait for code that swallows its cancellation.
+
+    By as much as `excused` rises meanwhile, the limit is put off.
+    """
+    running, left = asyncio.create_task(work), limit
+    try:
+        while left and not running.done():
+            before = excused()
+            await asyncio.wait([running], timeout=left)
+            left = excused() - before
+    finally:
+        running.cancel()
+    if not running.done():
+        raise TimedOut(f"{what} took longer than {limit:g} s, and was stopped.")
+    if running.cancelled():
+        raise RuntimeError(f"{what} was cancelled from within.")
+    return running.result()
+
+
+def describe_error(error: BaseException) -> str:
+    if isinstance(error, TimedOut):
+        return str(error)
+    return _sendable("".join(traceback.format_exception(error)).rstrip())
+
+
+def _sendable(text: str) -> str:
+    """It has to be UTF-8 and to fit a frame. The end says most."""
+    return text[-20_000:].encode(errors="backslashreplace").decode()

@@ -1,0 +1,142 @@
+"""A replica's weights: fetched or received, checked, and only then trusted."""
+
+import asyncio
+import logging
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from hpc_rl.cluster.resources import replica_nodes
+from hpc_rl.fs.manifest import Damaged
+from hpc_rl.rollout.actor import Actor, ActorBroken, EngineActor
+from hpc_rl.rollout.protocol import messages
+from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.records import Weights
+from hpc_rl.spec.job import Job
+from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, GroupMember
+from hpc_rl.weights.disk.node_cache import NodeCache
+from hpc_rl.weights.disk.version_folders import NotVisible
+from hpc_rl.weights.tensor_layout import TensorSpec
+
+log = logging.getLogger(__name__)
+
+# The publication that stands for the model with which an engine starts.
+STARTING_MODEL = "start"
+_MISSES_IN_A_ROW = 5
+
+
+class WeightLoader:
+    """For one actor's life."""
+
+    def __init__(self, run: RunDir, job: Job, index: int) -> None:
+        self.held: Weights | None = None
+        # Not from when new weights begin to serve until they have passed their check.
+        self.trusted = asyncio.Event()
+        self._run = run
+        self._job = job
+        self._index = index
+        self._copies: NodeCache | None = None
+        self._misses = 0
+        self._outages = 0.0
+        self._outage_began: float | None = None
+        # The publication that the engine is known to have.
+        self._inside: str | None = STARTING_MODEL
+
+    async def obey(
+        self, actor: Actor, order: messages.WeightsCommand, sender: str
+    ) -> messages.WeightsLoaded:
+        """`sender` is the address of the controller's host."""
+        try:
+            if isinstance(order, messages.LoadWeights):
+                return await self._load(actor, order.weights)
+            assert isinstance(actor, EngineActor)
+            if isinstance(order, messages.ReceiveBroadcast):
+                return await self._receive(actor, order, sender)
+            await actor.sleep()
+            self.held = self._inside = None
+            return messages.WeightsLoaded(None)
+        except (Damaged, BroadcastFailed) as error:
+            fault = f"Version {order.weights.version} did not arrive whole: {error}"
+        log.warning("%s", fault)
+        self._misses += 1
+        if self._misses == _MISSES_IN_A_ROW:
+            raise ActorBroken(f"{self._misses} updates in a row have failed. {fault}")
+        if takes_turns(self._job) and not self.held and isinstance(actor, EngineActor):
+            await actor.sleep()
+        return messages.WeightsLoaded(self.held, fault=fault)
+
+    def unserved_seconds(self) -> float:
+        """For how long in all it has been between a broadcast and serving it."""
+        began = self._outage_began
+        return self._outages + (time.monotonic() - began if began else 0)
+
+    def close(self) -> None:
+        if self._copies:
+            self._copies.close()
+
+    async def _load(self, actor: Actor, weights: Weights) -> messages.WeightsLoaded:
+        engine = actor if isinstance(actor, EngineActor) else None
+        if engine and weights.folder == self._inside:
+            await engine.renumber(weights.version)
+        elif engine and weights.form == "broadcast":
+            self.trusted.clear()
+            await engine.commit(weights)
+        else:
+            copies = self._copies = self._copies or await asyncio.to_thread(self._open_copies)
+            folder = await self._fetch(copies, weights)
+            self.trusted.clear()
+            await actor.load(folder, weights.version)
+            copies.release()
+        if engine and weights.probe:
+            await engine.verify(weights)
+        self.held, self._inside, self._misses = weights, weights.folder, 0
+        self._outages, self._outage_began = self.unserved_seconds(), None
+        self.trusted.set()
+        return messages.WeightsLoaded(
+            weights, pause_s=engine.take_pause_seconds() if engine else None
+        )
+
+    async def _receive(
+        self, actor: EngineActor, order: messages.ReceiveBroadcast, sender: str
+    ) -> messages.WeightsLoaded:
+        buckets = await asyncio.to_thread(self._read_layout, order.store_address.layout)
+        timeout = self._job.weights.timeout
+        member = GroupMember(
+            order.group_spec, sender, order.store_address.port, order.rank, timeout, buckets
+        )
+        await actor.join_group(member)
+        if not buckets:
+            return messages.WeightsLoaded(self.held)
+        self.held = self._inside = None
+        self._outage_began = self._outage_began or time.monotonic()
+        await actor.receive(member, order.weights.version)
+        return messages.WeightsLoaded(None, received=order.weights.folder)
+
+    async def _fetch(self, copies: NodeCache, weights: Weights) -> Path:
+        """With patience, for filesystems where even a listing may be old."""
+        deadline = time.monotonic() + self._job.cluster.silence_limit
+        while True:
+            try:
+                return await asyncio.to_thread(copies.fetch, weights)
+            except NotVisible:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.5)
+
+    def _open_copies(self) -> NodeCache:
+        job, published, label = self._job, self._run.weights, self._run.state.read().label
+        if job.rollout.servers or replica_nodes(job) > 1:
+            # Other hosts open the files too.
+            return NodeCache(published, published / f"copies-{self._index}", label, private=False)
+        scratch = os.path.expanduser(os.path.expandvars(job.weights.scratch or ""))
+        return NodeCache(
+            published, Path(scratch or tempfile.gettempdir()).absolute(), label, private=True
+        )
+
+    def _read_layout(self, name: str) -> list[list[TensorSpec]]:
+        text = (self._run.weights / name).read_bytes()
+        return msgspec.json.decode(text, type=list[list[TensorSpec]])

@@ -1,0 +1,107 @@
+"""A trainer in the user's own process, for loops of their own."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from types import TracebackType
+from typing import Self
+
+from hpc_rl.cluster.inside import Place
+from hpc_rl.cluster.resources import trainer_ranks
+from hpc_rl.errors import BadInput, RunError
+from hpc_rl.roles import launch, trainer
+from hpc_rl.roles.process_setup import apply_run_settings
+from hpc_rl.rollout.protocol.wire import Disconnected
+from hpc_rl.rundir.state import Ending
+from hpc_rl.spec.job import Job
+from hpc_rl.stats import Figures
+
+
+class Trainer:
+    """One rank, here, with the job's replicas on its executor. It continues an unfinished run.
+
+    `callbacks` are added to the job's, and may be classes, instances or functions.
+    """
+
+    def __init__(self, job: Job, callbacks: Iterable[object] = ()) -> None:
+        if trainer_ranks(launch.as_started(job, "local")) > 1:
+            raise BadInput("A Trainer is one rank, but trainer.sbatch asks for more. Use submit.")
+        self.run = launch.start(job, "local", attached=True)
+        state = self.run.state.read()
+        if state.ending:
+            raise BadInput(f"{self.run.path} is complete. Raise trainer.steps to go on.")
+        apply_run_settings(state)
+        self._term = state.term
+        place = Place(f"attached-{os.getpid()}", secrets.token_hex(4))
+        self._controller = trainer.start_controller(self.run, place)
+        self._joined = ExitStack()
+        try:
+            hooks = [*job.callbacks, *callbacks]
+            joining = trainer.joined(self.run, state, place, self._controller, hooks)
+            self._loop = self._joined.enter_context(joining)
+        except BaseException:
+            self._release()
+            raise
+        self.learner = self._loop.learner
+        self.learner.await_readers()
+        self.metrics = self._loop.metrics
+        self.replicas = self._loop.replicas
+
+    @property
+    def done(self) -> bool:
+        return self._loop.outcome != "go on"
+
+    def step(self, timeout: float | None = None) -> Figures | None:
+        """Train one step. Returns None, with no update, if no batch comes or the run is done."""
+        try:
+            return self._loop.step(timeout)
+        except Disconnected as error:
+            ending = self.run.state.read().ending
+            raise RunError(
+                ending.reason if ending else f"The controller has gone: {error}"
+            ) from None
+        finally:
+            # The caller may change the weights.
+            self.learner.await_readers()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the weights and the optimizer's state to a new folder."""
+        self._loop.save(folder)
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Take the weights and the optimizer's state from `save` or a checkpoint."""
+        self._loop.load(folder)
+        self.learner.await_readers()
+
+    def stop(self) -> None:
+        """Checkpoint, and release the replicas. Safe to call twice."""
+        if self._controller.returncode is not None:
+            return
+        try:
+            self._loop.stop()
+            self._joined.close()
+            trainer.wait_for(self._controller)
+        except Disconnected:
+            pass
+        finally:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.stop()
+        else:
+            # The learner may be in mid-step, so nothing is saved. The journal has the steps.
+            self._release()
+
+    def _release(self) -> None:
+        self._controller.stop()
+        with suppress(Disconnected):
+            self._joined.close()
+        ending = Ending("interrupted", "The program that trained it has stopped.")
+        launch.stop(self.run, ending, self._term)

@@ -1,1 +1,0 @@
-"""Rollouts with no trainer: for a user's own script, and for `hpc-rl eval`."""

@@ -1,0 +1,79 @@
+"""AdamW for one rank with nothing to shard or reduce.
+
+DeepSpeed would do nothing for it, and `torch.optim` imports the compiler. Together they take longer
+to import than CartPole takes to learn, at every start and after every preemption.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hpc_rl.spec.trainer import Trainer
+from hpc_rl.stats import Stats
+from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
+from hpc_rl.train.objective import Objective
+
+
+class SingleDeviceBackend(TrainBackend):
+    def __init__(self, objective: Objective[Any], settings: Trainer) -> None:
+        super().__init__(objective, settings)
+        self._objective = objective
+        for module in objective.modules():
+            if isinstance(module, nn.Embedding) and not module.scale_grad_by_freq:
+                # Or each backward pass fills a table of the vocabulary's size with zeros.
+                module.sparse = True
+        self._updates = 0
+        self._moments = {
+            moment: {each: torch.zeros_like(each) for each in self._parameters}
+            for moment in MOMENTS
+        }
+
+    @property
+    def updates(self) -> int:
+        return self._updates
+
+    def read(self, parameter: nn.Parameter, part: Part) -> Tensor:
+        return parameter.detach() if part == "value" else self._moments[part][parameter]
+
+    def write(self, parameter: nn.Parameter, part: Part, whole: Tensor) -> None:
+        self.read(parameter, part).copy_(whole)
+
+    def resume(self, updates: int) -> None:
+        self._updates = updates
+
+    def _accumulate(self, micro_batch: Any, is_last: bool) -> tuple[Tensor, Stats]:
+        loss, stats = self._objective(micro_batch)
+        loss.backward()
+        return loss, stats
+
+    @torch.no_grad()
+    def _step(self, rates: list[float]) -> float:
+        norm = nn.utils.get_total_norm(self._gradients(), foreach=True)
+        if math.isfinite(found := norm.item()):
+            self._updates += 1
+            scalar = partial(torch.tensor, dtype=torch.float32, device=norm.device)
+            count = scalar(self._updates)
+            # The kernel divides the gradient by this as it reads it, which saves a pass.
+            excess = scalar(max(1, (found + 1e-6) / self._settings.max_grad_norm))
+            for group, rate in zip(self._groups, rates, strict=True):
+                torch.ops.aten._fused_adamw_(
+                    group,
+                    [each.grad for each in group],
+                    *([self._moments[moment][each] for each in group] for moment in MOMENTS),
+                    [],
+                    [count] * len(group),
+                    lr=rate,
+                    beta1=self._settings.adam_beta1,
+                    beta2=self._settings.adam_beta2,
+                    eps=self._settings.adam_epsilon,
+                    weight_decay=self._settings.weight_decay,
+                    amsgrad=False,
+                    maximize=False,
+                    grad_scale=excess,
+                )
+        for parameter in self._parameters:
+            parameter.grad = None
+        return found

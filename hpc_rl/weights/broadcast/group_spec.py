@@ -1,0 +1,64 @@
+"""What those in a broadcast agree on beforehand. It needs no torch."""
+
+import math
+import os
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from hpc_rl.host import addresses
+from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.job import Job
+from hpc_rl.weights.tensor_layout import TensorSpec
+
+
+class BroadcastFailed(Exception):
+    """A member failed or was too slow. The group is gone, and another can be formed."""
+
+
+class StoreAddress(Struct, frozen=True):
+    """What the sender offers."""
+
+    # Of its store, on the controller's host.
+    port: int
+    device: str
+    # The file, beside the versions, that lists each bucket's tensors.
+    layout: str
+
+
+class GroupSpec(Struct, frozen=True):
+    # A group lasts for as long as this stays the same.
+    name: str
+    backend: Literal["nccl", "gloo"]
+    # The sender, which is rank 0, and all the engines' ranks.
+    size: int
+
+
+class GroupMember(NamedTuple):
+    """One engine's place in a broadcast."""
+
+    group_spec: GroupSpec
+    host: str
+    port: int
+    # The first of its ranks.
+    rank: int
+    timeout: float
+    buckets: list[list[TensorSpec]]
+
+
+def interface_for(cluster: Cluster) -> str:
+    """Left alone, gloo goes by the host's name, which may resolve to loopback."""
+    local = cluster.executor == "local"
+    address = addresses.LOOPBACK if local else addresses.candidates(cluster.interface)[0]
+    return addresses.interface_of(address)
+
+
+def configure_nccl(job: Job) -> None:
+    """Call it before this process first uses NCCL."""
+    if job.cluster.interface:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", job.cluster.interface)
+    if job.weights.via == "broadcast":
+        # SGLang turns this off for itself, and peers that differ in it can't connect.
+        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+        # The only limit on a group that is still connecting.
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(job.weights.timeout)))

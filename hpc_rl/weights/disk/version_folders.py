@@ -1,0 +1,119 @@
+"""Versions on the shared filesystem: one folder each, with a manifest."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import xxhash
+
+from hpc_rl.fs.atomic import entries_like, is_listed, make_room_for, staged, sync, write_whole
+from hpc_rl.fs.manifest import Damaged, checksum
+from hpc_rl.fs.owned import OwnFiles, files_below
+from hpc_rl.rundir.records import Weights
+
+FORMAT = 1
+# A trainer's, or a RolloutController's.
+VERSION_NAME = r"version-\d+\.(?:\d+\.\d+|[0-9a-f]{8})"
+# Of a language model's tensors, however many files they take.
+SHARD_NAME = r"model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?"
+DELTA_SUFFIX = ".delta"
+# Of a node's copies: the name of each, and of the folder in which they are made.
+COPY_NAME = "[0-9a-f]{32}"
+STAGING = ".bench"
+_MANIFEST = "manifest.json"
+
+
+class NotVisible(Damaged):
+    """A folder or a file is not there, or this host doesn't see it yet."""
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    # The checksum of each of the version's files, however it is stored.
+    files: dict[str, str]
+    # The files of which the folder has only a delta, and the version to which those apply.
+    deltas: list[str] = []
+    base_folder: str = ""
+    base_seal: str = ""
+
+
+def folder_name(version: int, incarnation: int, serial: int) -> str:
+    """Never used twice, so no host can have cached anything about it. They sort by age."""
+    return f"version-{version:08d}.{incarnation:04d}.{serial:08d}"
+
+
+def seal_of(checksums: Mapping[str, str]) -> str:
+    """One checksum for them all."""
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(checksums, order="sorted"))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_whole(folder / _MANIFEST, msgspec.json.encode(manifest), durable=False)
+
+
+def read_manifest(folder: Path, seal: str) -> Manifest:
+    file = folder / _MANIFEST
+    if not (is_listed(folder) and is_listed(file)):
+        raise NotVisible(f"{folder} is not there")
+    try:
+        manifest = msgspec.json.decode(file.read_bytes(), type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Damaged(f"{file} is not a manifest") from error
+    if manifest.format != FORMAT or seal_of(manifest.files) != seal:
+        raise Damaged(f"{file} describes other files than were announced")
+    return manifest
+
+
+def file_names(folder: Path) -> list[str]:
+    """Of a version, as its manifest has them."""
+    return list(msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=Manifest).files)
+
+
+def holds_tensors(name: str) -> bool:
+    return name.endswith(".safetensors")
+
+
+def version_files(folder: Path) -> OwnFiles:
+    """Ours. Until it has a manifest, those are the files that any version has."""
+    try:
+        names = file_names(folder)
+    except (OSError, ValueError):
+        usual = rf"(?:[^/]+/|adapter_)?{SHARD_NAME}(?:{DELTA_SUFFIX})?|\.{_MANIFEST}\.[0-9a-f]{{8}}"
+        names = [name for name in files_below(folder) if re.fullmatch(usual, name)]
+        for other in entries_like(folder.parent, VERSION_NAME):
+            with suppress(OSError, ValueError):
+                names += file_names(other)
+    stored = (name + suffix for name in names for suffix in ("", DELTA_SUFFIX))
+    return OwnFiles(folder, list(dict.fromkeys(stored)), _MANIFEST)
+
+
+def seal(folder: Path, version: int) -> Weights:
+    """Describe a whole folder that somebody else has written."""
+    files = {str(file.relative_to(folder)): checksum(file) for file in _files(folder)}
+    write_manifest(folder, Manifest(files=files))
+    return Weights(version, seal_of(files), folder.name, seal=seal_of(files))
+
+
+def keep_copy(source: Path, target: Path) -> None:
+    """Keep somebody's whole folder under a new name, by hard links where there are any."""
+    with staged(target) as draft:
+        draft.mkdir()
+        for file in _files(source):
+            if file.name != _MANIFEST:
+                link_or_copy(file, copy := make_room_for(draft, str(file.relative_to(source))))
+                sync(copy)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]

@@ -1,0 +1,119 @@
+"""The real controller's books, with replicas that are told what to say and a clock of our own."""
+
+import asyncio
+import time
+from contextlib import ExitStack, closing
+
+import pytest
+from msgspec.structs import replace
+
+from hpc_rl.cluster.gpus import Gpus, gpus_of
+from hpc_rl.cluster.reconcile import Survey
+from hpc_rl.monitor.status import status_of
+from hpc_rl.rollout.controller.training.recorder import Controller
+from hpc_rl.rollout.controller.training.trainer_service import TrainerService
+from hpc_rl.rollout.controller.training.usage_tracker import UsageTracker
+from hpc_rl.rollout.protocol import messages
+from hpc_rl.rundir.records import Weights
+from hpc_rl.rundir.state import Origin
+from hpc_rl.rundir.usage import Balance, GpuTime
+from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.rollout import Rollout
+from hpc_rl.spec.trainer import Trainer
+from tests.monitor.tools import live_run
+from tests.rundir.making import make_state
+
+WEIGHTS = Weights(0, "sum", "v0")
+SHAPE = {
+    "trainer": Trainer(batch_size=1, sbatch={"nodes": "2", "gpus-per-node": "4"}),
+    "rollout": Rollout(backend="sglang:d2t2"),
+    "cluster": Cluster(executor="slurm"),
+}
+
+
+class Incarnation:
+    def __init__(self, run, now):
+        self.now = now
+        self.controller = Controller(run, state := run.state.read())
+        self.dispatcher, self.desk = (
+            self.controller.dispatcher,
+            TrainerService(self.controller, state),
+        )
+        self.meter = UsageTracker(run, state, self.controller, self.desk)
+
+    def join(self, boot, held=WEIGHTS):
+        return self.dispatcher.join(messages.Hello(0, "8_0", "n2", 1, boot, held))
+
+    def spend(self, seconds, activity):
+        self.desk.activity, self.desk.waiting = activity, activity.startswith("waiting")
+        self.now += seconds
+        self.meter.count(seconds, self.now)
+        asyncio.run(self.controller.write_events())
+        asyncio.run(self.meter.publish())
+
+    def close(self):
+        self.controller.results.close()
+        self.controller.journal.close()
+
+
+@pytest.fixture
+def run(tmp_path):
+    return live_run(tmp_path, "waiting for the rollouts of step 1", items=9, **SHAPE)
+
+
+@pytest.fixture
+def begin(run):
+    with ExitStack() as stack:
+        yield lambda now: stack.enter_context(closing(Incarnation(run, now)))
+
+
+def test_gpu_time_is_used_idle_or_lost_and_outlives_a_trainer(run, begin):
+    first = begin(1000)
+    first.spend(10, "starting")
+    first.spend(20, "waiting")
+    first.join("a")
+    first.spend(40, "training step 1")
+    assert run.usage.resolve().gpu_time == GpuTime(8 * 70 + 2 * 40, 8 * 20 + 2 * 40, 0)
+
+    second = begin(first.now + 100)
+    second.join("a")
+    second.spend(5, "starting")
+    second.join("b", held=None)
+    second.spend(7, "replaying step 1")
+    usage = run.usage.resolve()
+    assert usage.replicas == {"waiting": 45, "stranded": 100, "restarting": 7}
+    assert usage.gpu_time.lost == 8 * (5 + 7) + 2 * (100 + 7)
+    assert (usage.gpus, usage.idle_gpus) == (10, 0)
+
+
+def test_status_names_what_holds_a_step_up(run, begin):
+    life = begin(time.time() - 1)
+    replica = life.join("a")
+    life.dispatcher.publish(WEIGHTS)
+    life.dispatcher.advance()
+    life.spend(0, "waiting")
+    assert "No progress" not in status_of(run, Survey(run.state.read(), {})).reason
+
+    error = "Traceback (most recent call last):\n  File mine.py\nKeyError: 'down'"
+    life.dispatcher.receive(
+        replica, messages.TaskFailed(min(replica.training, key=str), error), b""
+    )
+    life.spend(300, "waiting")
+    reason = status_of(run, Survey(run.state.read(), {})).reason
+    assert "No progress for 5m. 0 group(s) are finished, of 1 a step, and 1 task(s) run" in reason
+    assert "the oldest for 5m" in reason and reason.endswith("The last: KeyError: 'down'")
+    assert run.usage.resolve().recent == Balance(300, 0, 300, 300)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "gpus"),
+    [
+        ({"layout": "het"}, Gpus(8, 2)),
+        ({"replicas_per_node": 2, "gpu_option": "gres"}, Gpus(8, 2)),
+        ({"layout": "colocated"}, Gpus(8, 0, shared=True)),
+        ({"executor": "local"}, Gpus(8, 0, shared=True)),
+    ],
+)
+def test_no_layout_counts_a_gpu_twice(cluster, gpus):
+    state = make_state(**SHAPE | {"cluster": replace(SHAPE["cluster"], **cluster)})
+    assert gpus_of(replace(state, origin=Origin("", "", 1, list("01234567")))) == gpus

@@ -1,0 +1,251 @@
+"""The real controller and the real worker, with a pretend trainer and a pretend engine."""
+
+import asyncio
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+import xxhash
+
+from hpc_rl.fs.manifest import Damaged
+from hpc_rl.rollout.actor import Group
+from hpc_rl.rollout.controller.training.recorder import Controller
+from hpc_rl.rollout.controller.training.trainer_service import TrainerService
+from hpc_rl.rollout.protocol import requests, wire
+from hpc_rl.rollout.replica.worker import Worker
+from hpc_rl.rundir import presence
+from hpc_rl.rundir.records import Checkpointed, Probe
+from hpc_rl.stats import Count, Mean
+from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, StoreAddress
+from hpc_rl.weights.disk import delta, version_folders
+from tests.rollout.simulation.event_loop import Process
+from tests.rundir.making import read
+
+checksum_of = xxhash.xxh3_128_hexdigest
+
+
+class Made(msgspec.Struct, frozen=True):
+    """A group's data: what the engine knows of it, whatever the controller believes."""
+
+    task: int
+    item: int
+    version: int
+    serial: int
+
+
+class Engine:
+    """Weights are a text that begins with their version. `air` has what was broadcast, by group."""
+
+    device = "cpu"
+
+    def __init__(self, process, serials, air):
+        self._process = process
+        self._serials = serials
+        self._air = air
+        self._held = self._received = None
+        self._whole = asyncio.Event()
+        # The versions that each running rollout has seen.
+        self._seen = []
+
+    async def start(self):
+        self._process.awake = True
+
+    async def load(self, folder, version):
+        self._process.awake = True
+        await self._process.turn("loading")
+        self._serve((folder / "weights").read_bytes(), version)
+
+    async def join_group(self, member):
+        await self._process.turn("broadcast")
+
+    async def receive(self, member, version):
+        self._whole.clear()
+        self._received = None
+        await self._process.turn("broadcast")
+        if (member.group_spec.name, version) not in self._air:
+            raise BroadcastFailed("nothing came")
+        self._received = self._air[member.group_spec.name, version]
+
+    async def commit(self, weights):
+        if version_folders.seal_of({"weights": checksum_of(self._received)}) != weights.seal:
+            raise Damaged("other weights came")
+        self._serve(self._received, weights.version)
+
+    async def renumber(self, version):
+        assert version == self._held
+
+    async def verify(self, weights):
+        self._process.unverified = []
+        await self._process.turn("probe")
+        self._process.unverified = None
+
+    async def sleep(self):
+        self._process.awake, self._held = False, None
+
+    def take_pause_seconds(self):
+        return 0.0
+
+    def _serve(self, weights, version):
+        self._held = int(weights.split()[0])
+        assert self._held == version
+        self._whole.set()
+        for seen in self._seen:
+            seen.add(version)
+
+    async def run(self, task):
+        self._seen.append(seen := {self._held})
+        await self._process.turn("rollout")
+        await self._whole.wait()
+        if task.eval_step is None:
+            made = Made(task.id, task.item, min(seen), next(self._serials))
+            if self._process.unverified is not None:
+                self._process.unverified.append(made)
+            return Group(msgspec.json.encode(made), min(seen))
+        stats = {"reward": Mean(float(seen == {task.eval_step})), "count": Count(1)}
+        return Group(b"", min(seen), stats=stats)
+
+    async def close(self):
+        self._process.awake = False
+
+
+class ReplicaProcess(Process):
+    def __init__(self, run, index, serials, air):
+        super().__init__()
+        self.index = index
+        self.awake = False
+        # The groups that were made while new weights awaited their check.
+        self.unverified = None
+        self.worker = Worker(
+            run, run.state.read().job, index, "", lambda: Engine(self, serials, air)
+        )
+        self.spawn(self.worker.runner.supervise())
+        self.spawn(self.worker.stay_connected())
+
+    @property
+    def exited(self):
+        return self.worker.dismissed.is_set()
+
+    def events(self):
+        runner = self.worker.runner
+        at_work = self.worker.connected and not runner.loading and (runner.held or runner.device)
+        return super().events() + ([] if at_work or self.stalled else [self._tick])
+
+    def _tick(self):
+        self.now += 7
+
+
+class TrainerProcess(Process):
+    """Asks what the training loop asks, in its order. `on_batch` sees what it trains on."""
+
+    def __init__(self, run, on_batch, bit_equal, air):
+        super().__init__()
+        state = run.state.read()
+        self.controller = Controller(run, state)
+        self.desk = TrainerService(self.controller, state)
+        self.incarnation = self.controller.journal.incarnation
+        self.exited = False
+        self._run = run
+        self._on_batch = on_batch
+        self._noise = 0 if bit_equal else self.incarnation
+        self._replay_until = self.controller.ledger.batched
+        self._step = 0
+        self._air = air
+        self._form = state.job.weights.via.replace("disk", "whole")
+        self._copy = np.zeros(64, np.uint8)
+        self._courier = self._sealer = None
+        address = presence.Address(self.incarnation, "", [], 0)
+        record = presence.Presence(
+            address=address, beat=0, job_id="", trainer=presence.Process("", 0), activity=""
+        )
+        run.names.publish(self.incarnation, 0, record)
+        self.spawn(self.controller.pump())
+        self.spawn(self._train())
+
+    async def accept(self, end):
+        with suppress(wire.Disconnected):
+            await self.controller.serve_replica(end)
+        end.close()
+
+    def kill(self):
+        super().kill()
+        self.controller.journal.close()
+        self.controller.results.close()
+
+    async def _train(self):
+        await self._restore()
+        await self._publish()
+        await self._obey(await self._ask(requests.ReportStep(self._step, None)))
+        while self.outcome == "go on":
+            reply = await self._ask(requests.GetBatch(self._step + 1, None))
+            if isinstance(reply, list):
+                self._step += 1
+                data = [read(self.controller.journal, group.data) for group in reply]
+                self._on_batch(self._step, [msgspec.json.decode(d, type=Made) for d in data])
+                await self._publish()
+                reply = await self._ask(requests.ReportStep(self._step, {"reward": 0}))
+            await self._obey(reply)
+        self.exited = True
+
+    async def _restore(self):
+        checkpoint = next(reversed(self.controller.ledger.checkpoints), None)
+        if checkpoint:
+            self._step = int((self._run.checkpoints / checkpoint.folder / "step").read_text())
+        await self._ask(requests.Restored(checkpoint, {}))
+
+    async def _publish(self, again=False):
+        if self._step < self._replay_until:
+            return
+        if self._courier:
+            await self._courier
+        layout = f"layout-{self.incarnation}"
+        (self._run.weights / layout).write_text('[[["weights", "uint8", [64]]]]')
+        store_address = StoreAddress(self.incarnation, "cpu", layout)
+        commission = await self._ask(
+            requests.BeginPublish(self._step, self._form, again, store_address=store_address)
+        )
+        weights = f"{self._step} {self._noise}".ljust(64).encode()
+        if commission.group_spec:
+            self._air[commission.group_spec.name, self._step] = weights
+        self.spawn(self._deliver(commission, weights))
+        self._courier = self._mains[-1]
+
+    async def _deliver(self, commission, weights):
+        await self.turn("disk")
+        folder, changes = self._run.weights / commission.folder, delta.Changes(self._copy)
+        changes.update(slice(0, 64), np.frombuffer(weights, np.uint8))
+        # A successor has cleared it away, if this trainer was replaced.
+        self.controller.journal.check_current()
+        if commission.form == "delta":
+            (folder / "weights.delta").write_bytes(changes.encode(0))
+        elif commission.form == "whole":
+            (folder / "weights").write_bytes(weights)
+        deltas = ["weights"] if commission.form == "delta" else []
+        size = 1 if deltas else 3
+        probe = Probe((), "")
+        await self._ask(
+            requests.SharePublished({"weights": checksum_of(weights)}, deltas, size, probe)
+        )
+
+    async def _seal(self, checkpoint):
+        await self.turn("disk")
+        await self._ask(requests.ShareSaved(checkpoint))
+
+    async def _obey(self, verdict):
+        self.outcome = verdict.outcome
+        if name := verdict.checkpoint:
+            if self._sealer:
+                await self._sealer
+            (self._run.checkpoints / f".{name}" / "step").write_text(str(self._step))
+            self.spawn(self._seal(Checkpointed(self._step, name, 0)))
+            self._sealer = self._mains[-1]
+        if self._sealer and verdict.outcome in ("stop", "completed"):
+            await self._sealer
+        if verdict.republish:
+            await self._publish(again=True)
+            await self._obey(await self._ask(requests.ReportStep(self._step, None)))
+        if verdict.outcome == "conclude":
+            await self._obey(await self._ask(requests.Conclude(self._step)))
+
+    async def _ask(self, request):
+        await self.turn("training")
+        return await self.desk.decide(request)

@@ -1,0 +1,107 @@
+"""Particular faults of replicas and trainers, in the simulated run."""
+
+import pytest
+
+from hpc_rl.fs.atomic import listing
+from hpc_rl.rundir.audit import audit_run
+from tests.rollout.simulation.test_any_fault import Run
+
+
+@pytest.fixture
+def begin():
+    """Whatever the test did, the run must then finish with its promises kept."""
+    run = Run()
+
+    def begin(**settings):
+        usual = {"seed": 0, "size": 2, "staleness": 1, "concurrent": None, "replicas": 0}
+        run.begin(**usual | {"evaluate": 0, "save": 2, "keep": 2, "way": "disk"} | settings)
+        return run
+
+    yield begin
+    run.teardown()
+
+
+def add_replica(run, *stalled):
+    run.replica_starts(len(run.replicas), 0)
+    run.replicas[-1].stalled = set(stalled)
+    return run.replicas[-1]
+
+
+def until(run, condition):
+    for _ in range(3000):
+        if condition():
+            return
+        run.go_on(1)
+    pytest.fail(f"It never happened: {run.trainer.desk.activity}")
+
+
+def test_a_replica_that_outlives_the_trainer_makes_none_of_its_groups_again(begin):
+    run = begin()
+    replica = add_replica(run, "rollout")
+    until(run, lambda: len(replica.waits("rollout")) == 4)
+    for rollout in replica.waits("rollout")[:2]:
+        replica.finish(rollout)
+    run.trainer_is_killed(torn=False, events=0)
+    replica.stalled.clear()
+    until(run, lambda: run.trainer.exited)
+    assert next(run.serials) == 7 * 2 and audit_run(run.run).reissued == 0
+
+
+@pytest.mark.parametrize("staleness", [0, 1, 3])
+def test_later_groups_overtake_a_slow_rollout_up_to_the_bound(begin, staleness):
+    run = begin(staleness=staleness, size=1)
+    slow = add_replica(run, "rollout")
+    until(run, lambda: len(slow.waits("rollout")) == staleness + 1)
+    slow.worker.leave()
+    for rollout in slow.waits("rollout")[1:]:
+        slow.finish(rollout)
+    add_replica(run)
+    until(run, lambda: not run.one_event())
+    assert len(run.witness.batches) == staleness
+    slow.stalled.clear()
+    until(run, lambda: run.trainer.exited)
+    assert run.witness.batches[staleness + 1][0].task == 0
+    assert audit_run(run.run).staleness_max == staleness
+
+
+def test_a_replica_that_hangs_in_an_update_serves_nothing_and_holds_up_nobody(begin):
+    run = begin()
+    hung = add_replica(run, "loading")
+    until(run, lambda: hung.waits("loading"))
+    add_replica(run)
+    until(run, lambda: hung.waits("rollout") or run.trainer.exited)
+    assert run.trainer.exited and hung.worker.runner.held is None
+
+
+def test_a_replica_whose_weights_were_deleted_under_it_ends_on_the_current_ones(begin):
+    run = begin()
+    slow = add_replica(run, "loading")
+    until(run, lambda: slow.waits("loading"))
+    deleted = slow.worker.runner.loading.folder
+    run.connection_breaks(events=0)
+    add_replica(run)
+    until(run, lambda: deleted not in listing(run.run.weights))
+    run.trainer.stalled = {"training"}
+    slow.stalled.clear()
+    until(run, lambda: slow.worker.runner.held == run.trainer.controller.dispatcher.serving)
+
+
+def test_an_evaluations_weights_are_kept_until_its_result_is_on_the_disk(begin):
+    run = begin(evaluate=7)
+    trainer, ledger = run.trainer, run.trainer.controller.ledger
+    slow = add_replica(run, "rollout")
+    # The evaluation's two tasks come first.
+    until(run, lambda: len(slow.waits("rollout")) == 2 + 4)
+    for rollout in slow.waits("rollout")[2:]:
+        slow.finish(rollout)
+    until(run, lambda: trainer.desk.activity == "training step 1")
+    trainer.stalled = {"training"}
+    until(run, lambda: trainer.waits("training"))
+    slow.stalled.clear()
+    until(run, lambda: not ledger.evaluations)
+    trainer.finish(trainer.waits("training")[0])
+    trainer.settle()
+    # The latest thread is the quickest.
+    trainer.finish(trainer.waits("disk")[-1])
+    run.trainer_is_killed(torn=False, events=0)
+    until(run, lambda: run.trainer.exited)
