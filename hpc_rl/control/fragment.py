@@ -43,7 +43,7 @@ class Fragment(msgspec.Struct, frozen=True, kw_only=True):
     version: int
     env_steps: int
     # By module. One that is frozen or took no step is left out.
-    trails: dict[str, Trails]
+    trails: dict[str, Trails] = msgspec.field(name="trails")
     # Those that ended here, whole, in the order in which they ended.
     episodes: list[Episode]
 

@@ -1,6 +1,6 @@
 """The state that the journal's records add up to."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from hpc_rl.rundir import records
 from hpc_rl.rundir.records import Checkpointed, Finished, Issued, Record, Task, Weights
@@ -28,7 +28,7 @@ class Ledger(Struct):
     failures: dict[Task, int] = {}
     finished: dict[Task, Finished] = {}
     # Running on weights that have been replaced, so to be issued again when they finish.
-    void: set[Task] = set()
+    void: set[Task] = field(default_factory=set, name="void")
 
     # The last step that has a batch, and the last one that was trained and reported.
     batched: int = 0

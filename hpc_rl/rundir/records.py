@@ -59,105 +59,105 @@ class Extent(Struct, frozen=True, array_like=True):
     checksum: int
 
 
-class _Record(Struct, frozen=True, tag=True, array_like=True):
+class _Record(Struct, frozen=True, array_like=True):
     pass
 
 
-class Issued(_Record, frozen=True):
+class Issued(_Record, frozen=True, tag="Issued"):
     task: Task
     replica: int
     version: int
 
 
-class Finished(_Record, frozen=True):
+class Finished(_Record, frozen=True, tag="Finished"):
     task: Task
     version: int
     cost: int
     data: Extent
 
 
-class Scored(_Record, frozen=True):
+class Scored(_Record, frozen=True, tag="Scored"):
     """An evaluation's task has finished."""
 
     task: Task
     stats: Stats
 
 
-class Lost(_Record, frozen=True):
+class Lost(_Record, frozen=True, tag="Lost"):
     """The task is to be issued again. `failed` blames the task, and not its replica."""
 
     task: Task
     failed: bool = False
 
 
-class Rejected(_Record, frozen=True):
+class Rejected(_Record, frozen=True, tag="Rejected"):
     task: Task
     reason: str
 
 
-class Batched(_Record, frozen=True):
+class Batched(_Record, frozen=True, tag="Batched"):
     step: int
     tasks: list[Task]
 
 
-class Published(_Record, frozen=True):
+class Published(_Record, frozen=True, tag="Published"):
     weights: Weights
     # No task is issued with a version below this one any more.
     oldest: int
 
 
-class Trained(_Record, frozen=True):
+class Trained(_Record, frozen=True, tag="Trained"):
     step: int
     figures: Figures
 
 
-class Skipped(_Record, frozen=True):
+class Skipped(_Record, frozen=True, tag="Skipped"):
     """Updates of the step were not applied. Its batch counts as trained all the same."""
 
     step: int
     reason: str
 
 
-class Replaced(_Record, frozen=True):
+class Replaced(_Record, frozen=True, tag="Replaced"):
     """Other weights were loaded as this step's. What older ones made or are making is void."""
 
     step: int
 
 
-class InputsTaken(_Record, frozen=True):
+class InputsTaken(_Record, frozen=True, tag="InputsTaken"):
     """From the step after this one, the run has the code and data that this folder holds."""
 
     step: int
     folder: str
 
 
-class EvaluationOpened(_Record, frozen=True):
+class EvaluationOpened(_Record, frozen=True, tag="EvaluationOpened"):
     weights: Weights
     count: int
 
 
-class Evaluated(_Record, frozen=True):
+class Evaluated(_Record, frozen=True, tag="Evaluated"):
     step: int
     figures: Figures
 
 
-class Checkpointed(_Record, frozen=True):
+class Checkpointed(_Record, frozen=True, tag="Checkpointed"):
     step: int
     folder: str
     seconds: float
 
 
-class CheckpointDropped(_Record, frozen=True):
+class CheckpointDropped(_Record, frozen=True, tag="CheckpointDropped"):
     folder: str
 
 
-class Released(_Record, frozen=True):
+class Released(_Record, frozen=True, tag="Released"):
     """No kept checkpoint needs the batches up to this step for a replay."""
 
     step: int
 
 
-class Summed(_Record, frozen=True):
+class Summed(_Record, frozen=True, tag="Summed"):
     """The callbacks' lifetime sums."""
 
     sums: dict[str, float]

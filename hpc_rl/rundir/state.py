@@ -3,7 +3,7 @@
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
@@ -113,7 +113,7 @@ class State(Struct, frozen=True, kw_only=True):
     attached: bool = False
     # The live jobs by id, oldest first.
     jobs: dict[str, Slot] = {}
-    troubles: list[Trouble] = []
+    troubles: list[Trouble] = field(default_factory=list, name="troubles")
     # How often a half has given its allocation back since the two last met.
     missed: int = 0
     # Why the scheduler would not take a job that the run needs. It is asked again and again.
@@ -122,7 +122,7 @@ class State(Struct, frozen=True, kw_only=True):
     productive: dict[str, float] = {}
     bad_nodes: list[BadNode] = []
     # Until the jobs that were submitted from there have been dealt with.
-    former_homes: list[FormerHome] = []
+    former_homes: list[FormerHome] = field(default_factory=list, name="former_homes")
 
     @property
     def idle_limit(self) -> float:
