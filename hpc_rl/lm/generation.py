@@ -10,7 +10,7 @@ from hpc_rl.spec.rollout import Rollout, Sampling
 # Below this SGLang takes the likeliest token, and reports log-probabilities at temperature 1.
 GREEDY_BELOW = 1e-6
 # SGLang reports kept sets only under a top-k, and gives up on one that ties take past 4096.
-MOST_KEPT = 2048
+MAX_KEPT_TOKENS = 2048
 
 
 class Replay(NamedTuple):
@@ -31,9 +31,9 @@ def replay_for(rollout: Rollout, sampling: Sampling) -> Replay:
 
 def top_k_fault(rollout: Rollout, sampling: Sampling) -> str | None:
     """Why tokens that are sampled in this way could not be replayed, if they could not."""
-    if rollout.top_p_replay and (sampling.top_k or 0) > MOST_KEPT:
+    if rollout.top_p_replay and (sampling.top_k or 0) > MAX_KEPT_TOKENS:
         return (
-            f"top_k is {sampling.top_k}, but at most {MOST_KEPT} kept tokens can be recorded for "
+            f"top_k is {sampling.top_k}, but at most {MAX_KEPT_TOKENS} kept tokens can be recorded for "
             "the trainer. Lower it, or set rollout.top_p_replay: false."
         )
     return None
@@ -63,7 +63,7 @@ class Generation(NamedTuple):
         """The most tokens that it chooses among."""
         if self.is_greedy:
             return 1
-        return self.sampling.top_k or (MOST_KEPT if self.replay.kept_sets else None)
+        return self.sampling.top_k or (MAX_KEPT_TOKENS if self.replay.kept_sets else None)
 
 
 class Token(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.merging import ADAPTER_CONFIG, ADAPTER_FILE, PREFIX, merged
+from hpc_rl.lm.merging import ADAPTER_CONFIG, ADAPTER_FILE, PEFT_PREFIX, merged
 from hpc_rl.lm.model_files import empty_network
 from hpc_rl.lm.pieces import Recipe, recipes_of
 from hpc_rl.spec.suggest import did_you_mean
@@ -20,7 +20,7 @@ from hpc_rl.spec.trainer import Lora
 from hpc_rl.weights.export import Export, ExportPart
 
 
-class Adapter:
+class LoraAdapter:
     """Freezes a network and puts the adapter into it. The network is still called as before."""
 
     def __init__(self, network: Any, settings: Lora) -> None:
@@ -71,7 +71,7 @@ def _halves(layer: Any) -> list[Tensor]:
 
 
 def _named(layer: str, down: Tensor, up: Tensor) -> dict[str, Tensor]:
-    return {f"{PREFIX}{layer}.lora_A.weight": down, f"{PREFIX}{layer}.lora_B.weight": up}
+    return {f"{PEFT_PREFIX}{layer}.lora_A.weight": down, f"{PEFT_PREFIX}{layer}.lora_B.weight": up}
 
 
 def check_targets(settings: Lora, model: Path, trust_remote_code: bool = False) -> None:

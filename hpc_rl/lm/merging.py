@@ -18,7 +18,7 @@ ADAPTER = "adapter"
 ADAPTER_FILE = f"{ADAPTER}/adapter_model.safetensors"
 ADAPTER_CONFIG = f"{ADAPTER}/adapter_config.json"
 # peft's name for the model that it wraps.
-PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
@@ -56,12 +56,12 @@ def _merge(folder: Path, model: Path, target: Path) -> None:
     adapter = load_file(folder / ADAPTER_FILE)
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     scale, transposed = config["lora_alpha"] / config["r"], config["fan_in_fan_out"]
-    places = locate(model, {name.removeprefix(PREFIX).split(".lora_")[0] for name in adapter})
+    places = locate(model, {name.removeprefix(PEFT_PREFIX).split(".lora_")[0] for name in adapter})
     for file in {file for file, _ in places.values()}:
         tensors = {}
         with safe_open(file, "pt") as base:
             for layer in (layer for layer, (home, _) in places.items() if home == file):
-                down, up = (adapter[f"{PREFIX}{layer}.lora_{part}.weight"] for part in "AB")
+                down, up = (adapter[f"{PEFT_PREFIX}{layer}.lora_{part}.weight"] for part in "AB")
                 weight = base.get_tensor(places[layer][1]).to(down.dtype)
                 tensors[f"{layer}.weight"] = merged(
                     weight, down, up, scale, transposed

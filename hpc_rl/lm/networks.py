@@ -20,7 +20,7 @@ from hpc_rl.train.backends.deepspeed.config import blaming_own_settings, deepspe
 from hpc_rl.train.objective import dtype_for
 
 if TYPE_CHECKING:
-    from hpc_rl.lm.lora import Adapter
+    from hpc_rl.lm.lora import LoraAdapter
 
 
 def load_frozen(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
@@ -29,16 +29,16 @@ def load_frozen(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
 
 def load_trainable(
     model: Path, settings: Trainer, trust_remote_code: bool
-) -> tuple[Any, "Adapter | None"]:
+) -> tuple[Any, "LoraAdapter | None"]:
     network = _load(model, settings, trust_remote_code)
     if settings.activation_checkpointing:
         _checkpoint_layers(network)
     if settings.lora is None:
         return network, None
     # peft takes seconds to import.
-    from hpc_rl.lm.lora import Adapter
+    from hpc_rl.lm.lora import LoraAdapter
 
-    return network, Adapter(network, settings.lora)
+    return network, LoraAdapter(network, settings.lora)
 
 
 def _load(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:

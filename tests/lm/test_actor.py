@@ -16,7 +16,7 @@ from hpc_rl.stats import figures_of
 from tests.lm.engines.models import save_llama
 from tests.lm.waiting import is_gone, until
 
-USER_CODE = Path(__file__).with_name("user_code.py")
+USER_CODE = Path(__file__).parent.with_name("user_code.py")
 TASK = Task(id=5, item=1)
 
 

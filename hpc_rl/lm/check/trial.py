@@ -12,7 +12,7 @@ from typing import Any
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.check.rehearsal import Rehearsal
-from hpc_rl.lm.engines.scripted_engine import MOST_REPLIES, ScriptEnded
+from hpc_rl.lm.engines.scripted_engine import MAX_REPLIES, ScriptEnded
 from hpc_rl.lm.model_files import own_template
 from hpc_rl.lm.rewards.answers import final_part
 from hpc_rl.lm.rewards.scores import as_score
@@ -36,7 +36,7 @@ _FORMS = [
 _WITHOUT_LABEL = ["Let me work it out. The answer is \\boxed{42}.", "No."]
 # A reward may have no verdict on a few rows. A data set fails if so many in a row do.
 _ROWS_TRIED = 3
-_MOST_SHOWN = 4000
+_MAX_SHOWN = 4000
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
@@ -110,7 +110,7 @@ class _Trial:
             except ScriptEnded:
                 self._show_prompt(key, row, row.tokens)
                 self._report.warn(
-                    f"The workflow had not ended after {MOST_REPLIES} scripted replies, "
+                    f"The workflow had not ended after {MAX_REPLIES} scripted replies, "
                     "so no reward was tried."
                 )
             if failures:
@@ -258,7 +258,7 @@ def _users_traceback(error: Exception) -> str:
 
 
 def _shortened(text: str) -> str:
-    if len(text) <= _MOST_SHOWN:
+    if len(text) <= _MAX_SHOWN:
         return text
-    half = _MOST_SHOWN // 2
-    return f"{text[:half]}\n[{len(text) - _MOST_SHOWN:,} characters are not shown]\n{text[-half:]}"
+    half = _MAX_SHOWN // 2
+    return f"{text[:half]}\n[{len(text) - _MAX_SHOWN:,} characters are not shown]\n{text[-half:]}"

@@ -11,11 +11,11 @@ from hpc_rl.lm.engines.model import ServedModel
 from hpc_rl.lm.generation import Chunk, Generation, Token
 
 # A workflow may go on until it hears what a script never says.
-MOST_REPLIES = 100
+MAX_REPLIES = 100
 
 
 class ScriptEnded(Exception):
-    """The workflow asked for more than MOST_REPLIES."""
+    """The workflow asked for more than MAX_REPLIES."""
 
 
 class ScriptedEngine(Engine):
@@ -27,7 +27,7 @@ class ScriptedEngine(Engine):
 
     def script(self, replies: Sequence[str]) -> None:
         repeated = itertools.chain(replies, itertools.repeat(replies[-1]))
-        self._replies = itertools.islice(repeated, MOST_REPLIES)
+        self._replies = itertools.islice(repeated, MAX_REPLIES)
 
     async def start(self) -> None:
         """There is nothing to load."""

@@ -29,7 +29,7 @@ _CPU_DEFAULTS = {
     "sleep-on-idle": True,
 }
 # Options that a job may not set, each with what decides it.
-_OURS = {
+_RESERVED_OPTIONS = {
     **dict.fromkeys(["model", "model-path"], "the job's model decides it"),
     **dict.fromkeys(["tp", "tp-size", "tensor-parallel-size"], "rollout.backend decides it"),
     **dict.fromkeys(
@@ -43,8 +43,8 @@ _OURS = {
 
 def server_options(rollout: Rollout) -> dict[str, Any]:
     options = rollout.server_options
-    for name in options.keys() & _OURS.keys():
-        raise RunError(f"Take {name} out of rollout.server_args: {_OURS[name]}.")
+    for name in options.keys() & _RESERVED_OPTIONS.keys():
+        raise RunError(f"Take {name} out of rollout.server_args: {_RESERVED_OPTIONS[name]}.")
     return options
 
 
@@ -66,7 +66,7 @@ def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, An
         "host": HOST,
         **launch,
     }
-    launcher = files(__package__).joinpath("sglang_launcher.py").read_text()
+    launcher = files(__package__).joinpath("launcher.py").read_text()
     own = server_options(rollout)
     words = _words({name: value for name, value in options.items() if name not in own})
     # -P: a user's file in the working directory must not replace one of SGLang's imports.
