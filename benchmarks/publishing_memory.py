@@ -49,7 +49,7 @@ def publish(way, export, ranks, folder):
 def measure(rank, way, model, folder):
     import torch.distributed as dist
 
-    from hpc_rl.lm.objective import LanguageObjective
+    from hpc_rl.lm.training.objective import LanguageObjective
     from hpc_rl.spec.rollout import Sampling
     from hpc_rl.spec.trainer import Trainer
     from hpc_rl.train.learner import Learner
@@ -76,7 +76,7 @@ def measure(rank, way, model, folder):
 
 
 def main():
-    from hpc_rl.lm.model_files import fetch_model
+    from hpc_rl.lm.model.files import fetch_model
 
     model = fetch_model(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")
     os.environ.update(CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 
-from hpc_rl.lm.objective import LanguageObjective
 from hpc_rl.lm.sample import Sample, encode_group
+from hpc_rl.lm.training.objective import LanguageObjective
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.train.objective import RankBatch

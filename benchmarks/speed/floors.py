@@ -9,8 +9,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.speed.bench import Bench
-from hpc_rl.lm.model_files import count_parameters
-from hpc_rl.lm.rows import TRAIN_FILE, Rows
+from hpc_rl.lm.data.rows import TRAIN_FILE, RowFile
+from hpc_rl.lm.model.files import count_parameters
 from hpc_rl.rundir.layout import RunDir
 
 # AdamW reads a weight, its gradient and two moments, and writes all but the gradient.
@@ -55,7 +55,7 @@ def language_floor(bench: Bench, folder: Path, metrics: list[dict]) -> float:
     pass the output layer. Attention and everything that is not a matrix product are left out.
     """
     state, machine = RunDir(folder).state.read(), rates(bench)
-    model, rows = Path(state.inputs.model), Rows(Path(state.inputs.folder, TRAIN_FILE))
+    model, rows = Path(state.inputs.model), RowFile(Path(state.inputs.folder, TRAIN_FILE))
     config, weights = json.loads((model / "config.json").read_text()), count_parameters(model)
     inner = weights - config["vocab_size"] * config["hidden_size"]
     prompt = fmean(len(rows[number].tokens) for number in range(state.inputs.train_items))

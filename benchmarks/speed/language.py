@@ -13,7 +13,7 @@ from benchmarks.speed.environments import peer_command
 from benchmarks.speed.floors import language_floor
 from benchmarks.speed.rows import Row, Series, faster, share
 from hpc_rl import load_job
-from hpc_rl.lm.model_files import fetch_model
+from hpc_rl.lm.model.files import fetch_model
 from hpc_rl.rollout.data_order import DataOrder
 from hpc_rl.spec.load import SHIPPED_JOBS
 

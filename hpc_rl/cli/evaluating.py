@@ -41,12 +41,12 @@ def evaluate(
 
 
 def _score_model(job_file: Path, overrides: list[str], limit: int | None) -> Scores:
-    from hpc_rl.lm.family import described
+    from hpc_rl.lm.family import describe_sample
     from hpc_rl.scripting.arguments import job_of
     from hpc_rl.scripting.evaluate import score
 
     samples, figures = score(job_of(job_file, overrides), limit, note)
-    return [described(sample) for sample in samples], figures
+    return [describe_sample(sample) for sample in samples], figures
 
 
 def _score_modules(

@@ -28,15 +28,14 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
 
 
 def build_actor(job: Job, inputs: Inputs, index: int = 0) -> Actor:
-    from hpc_rl.lm.actor import LanguageActor
-    from hpc_rl.lm.serving import ServingActor
+    from hpc_rl.lm.rollout.actor import LanguageActor, ServingActor
 
     inputs.check_model()
     return (LanguageActor if inputs.train_items else ServingActor)(job, inputs, index)
 
 
 def build_objective(job: Job, inputs: Inputs) -> "Objective[Any]":
-    from hpc_rl.lm.objective import build
+    from hpc_rl.lm.training.objective import build
 
     inputs.check_model()
     return build(job, inputs)
@@ -45,10 +44,10 @@ def build_objective(job: Job, inputs: Inputs) -> "Objective[Any]":
 def describe(data: bytes) -> Iterator[dict[str, Any]]:
     from hpc_rl.lm.sample import decode_group
 
-    return map(described, decode_group(data))
+    return map(describe_sample, decode_group(data))
 
 
-def described(sample: "Sample") -> dict[str, Any]:
+def describe_sample(sample: "Sample") -> dict[str, Any]:
     extras = {
         name: value for name in ("messages", "reward_notes") if (value := getattr(sample, name))
     }

@@ -9,23 +9,22 @@ from pathlib import Path
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.manifest import checksum
 from hpc_rl.host.apart import call_apart
-from hpc_rl.lm.chat_template import Tools
-from hpc_rl.lm.data.ingest import Ingester, Tally
-from hpc_rl.lm.data.prompts import Prompter
-from hpc_rl.lm.engine_checks import check_chat, check_engine, context_length
-from hpc_rl.lm.model_files import (
+from hpc_rl.lm.check.job_checks import check_chat, check_functions, check_model, context_length
+from hpc_rl.lm.check.traffic import estimate_traffic
+from hpc_rl.lm.data.columns import RowRequirements
+from hpc_rl.lm.data.ingest import Ingester, RowCounts
+from hpc_rl.lm.data.prompts import PromptRenderer
+from hpc_rl.lm.data.rows import ROW_FILES, write_rows
+from hpc_rl.lm.model.chat_template import Tools
+from hpc_rl.lm.model.files import (
     TEMPLATE_FILE,
     count_parameters,
+    custom_template,
     empty_network,
     fetch_model,
-    own_template,
+    model_file_stamps,
     read_without_weights,
-    stamps_of,
 )
-from hpc_rl.lm.rewards.needs import Needs
-from hpc_rl.lm.rows import FILES, write_rows
-from hpc_rl.lm.traffic import traffic
-from hpc_rl.lm.user_code import check_functions
 from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.data import Part
@@ -55,17 +54,17 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
     )
     for note in notes:
         show(note)
-    estimate, advice = traffic(job, parameters)
+    estimate, advice = estimate_traffic(job, parameters)
     if advice and sizes["train"]:
         show(f"{estimate} {advice}")
-    checksums = {f"data.{part}": checksum(folder / file) for part, file in FILES.items()}
+    checksums = {f"data.{part}": checksum(folder / file) for part, file in ROW_FILES.items()}
     return Inputs(
         folder=str(folder),
         train_items=sum(sizes["train"]),
         eval_items=sum(sizes["eval"]),
         train_sizes=sizes["train"],
         model=str(model.folder),
-        model_files=stamps_of(model.folder, job.trust_remote_code),
+        model_files=model_file_stamps(model.folder, job.trust_remote_code),
         fingerprints={"model": model.fingerprint, **checksums},
     )
 
@@ -73,7 +72,7 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
 def try_out(job: Job, inputs: Inputs, show: Show) -> int:
     """Show each data set's first prompt, and its rewards. Returns the number of warnings."""
     assert inputs.model
-    estimate, advice = traffic(job, count_parameters(Path(inputs.model)))
+    estimate, advice = estimate_traffic(job, count_parameters(Path(inputs.model)))
     if not advice:
         show(estimate)
     doing = "trying the workflow and the reward"
@@ -112,7 +111,7 @@ def _check_sglang(job: Job) -> None:
 
 
 def _check_network(job: Job, model: Path) -> None:
-    from hpc_rl.lm.lora import check_targets
+    from hpc_rl.lm.training.lora import check_targets
 
     if job.trust_remote_code:
         # This also fills transformers' cache of modules, which ranks would race to write.
@@ -125,21 +124,21 @@ def _check_network(job: Job, model: Path) -> None:
 
 
 def _write_rows(
-    job: Job, model: Path, folder: Path, needs: Needs, tools: Tools
+    job: Job, model: Path, folder: Path, needs: RowRequirements, tools: Tools
 ) -> tuple[dict[Part, list[int]], list[str]]:
     """How many rows each data set came to, and what a person should be told."""
     assert job.data
     config, vocabulary = read_without_weights(model, job.trust_remote_code)
-    vocabulary.use_template(own_template(folder))
-    check_engine(job, config)
+    vocabulary.use_template(custom_template(folder))
+    check_model(job, config)
     check_chat(job, vocabulary, tools)
     context = context_length(job, config)
     sizes: dict[Part, list[int]] = {}
-    tallies: dict[str, Tally] = {}
-    for part, file in FILES.items():
+    tallies: dict[str, RowCounts] = {}
+    for part, file in ROW_FILES.items():
         ingesters = {
             f"data.{part}.{name}".rstrip("."): Ingester(
-                name, dataset, Prompter(dataset.settings, vocabulary), needs, context
+                name, dataset, PromptRenderer(dataset.settings, vocabulary), needs, context
             )
             for name, dataset in job.data.sets(part).items()
         }
@@ -158,6 +157,6 @@ def _write_rows(
     return sizes, notes
 
 
-def _summary(key: str, tally: Tally) -> str:
+def _summary(key: str, tally: RowCounts) -> str:
     skipped = f", and {tally.skipped:,} skipped as too long" if tally.skipped else ""
     return f"{key}: {tally.kept:,} prompts of up to {tally.longest:,} tokens{skipped}."

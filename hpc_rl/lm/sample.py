@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpc_rl.lm.reasoning import split_reasoning
+from hpc_rl.lm.model.reasoning import split_reasoning
 
 # The version of a token that no weights made, such as a tool's output.
 NO_VERSION = -1
@@ -22,7 +22,7 @@ _ARRAYS = {
     "versions": "<i4",
     "temperatures": "<f4",
 }
-_REPLAY_ARRAYS = ("kept_ids", "kept_offsets", "routed_experts")
+_RECORDED_ARRAYS = ("kept_ids", "kept_offsets", "routed_experts")
 _MAX_DEPTH = 32
 
 
@@ -101,7 +101,7 @@ class Sample:
         if not isinstance(other, Sample):
             return NotImplemented
         return all(
-            (np.array_equal if item.name in _REPLAY_ARRAYS else operator.eq)(
+            (np.array_equal if item.name in _RECORDED_ARRAYS else operator.eq)(
                 getattr(self, item.name), getattr(other, item.name)
             )
             for item in fields(self)
@@ -252,7 +252,7 @@ def _record_of(sample: Sample) -> dict[str, Any]:
     record = {item.name: getattr(sample, item.name) for item in fields(Sample)}
     for name, dtype in _ARRAYS.items():
         record[name] = np.asarray(record[name], dtype).tobytes()
-    for name in _REPLAY_ARRAYS:
+    for name in _RECORDED_ARRAYS:
         if record[name] is not None:
             array = np.asarray(record[name], "<i4")
             record[name] = [array.shape, array.tobytes()]
@@ -262,7 +262,7 @@ def _record_of(sample: Sample) -> dict[str, Any]:
 def _sample_of(record: dict[str, Any]) -> Sample:
     for name, dtype in _ARRAYS.items():
         record[name] = np.frombuffer(record.get(name, b""), dtype).tolist()
-    for name in _REPLAY_ARRAYS:
+    for name in _RECORDED_ARRAYS:
         if record.get(name) is not None:
             shape, data = record[name]
             record[name] = np.frombuffer(data, "<i4").reshape(shape).copy()

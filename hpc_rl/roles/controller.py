@@ -87,9 +87,9 @@ async def _control(run: RunDir, state: State, place: Place) -> int:
 def _evaluation_size(state: State) -> EvaluationSize | None:
     if state.job.family == "control" or not state.inputs.eval_items:
         return None
-    from hpc_rl.lm.evaluation import size_of
+    from hpc_rl.lm.rollout.evaluation import evaluation_size
 
-    return size_of(state.inputs, state.job.eval)
+    return evaluation_size(state.inputs, state.job.eval)
 
 
 def _first_survey(reconciler: Reconciler) -> Survey | None:

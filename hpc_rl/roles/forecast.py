@@ -41,7 +41,7 @@ def forecast(job: Job) -> Forecast | None:
 
 
 def _size_of(model: str) -> _Size | None:
-    from hpc_rl.lm.model_files import count_parameters
+    from hpc_rl.lm.model.files import count_parameters
 
     if os.path.isabs(model):
         return _Size(count_parameters(Path(model)))

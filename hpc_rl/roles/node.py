@@ -80,7 +80,7 @@ async def _follow(run: RunDir, place: Place, index: int, node: int) -> None:
     noticed = asyncio.Event()
     for number in NOTICES:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
-    from hpc_rl.lm.engines.sglang_server import follower
+    from hpc_rl.lm.engines.sglang.server import follower
 
     state = run.state.read()
     log = scripts.log_file(run, "rollout", place.job_id, place.rank)

@@ -10,14 +10,12 @@ from typing import Any
 import msgspec
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.actor import recipe_of
 from hpc_rl.lm.data.columns import storable
 from hpc_rl.lm.data.ingest import row_of
-from hpc_rl.lm.filters import resolve_filter
-from hpc_rl.lm.group_maker import Recipe
-from hpc_rl.lm.rows import Row
-from hpc_rl.lm.serving import Request
-from hpc_rl.lm.workflows import resolve_workflow
+from hpc_rl.lm.data.rows import Row
+from hpc_rl.lm.rollout.actor import ScriptRequest, group_settings_for
+from hpc_rl.lm.rollout.group_runner import GroupSettings
+from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.spec import paths
 from hpc_rl.spec.checks import checked_untrained_job
 from hpc_rl.spec.job import Job
@@ -47,9 +45,9 @@ def recipe_for(
     should_accept_fn: str | None = None,
     is_eval: bool = False,
     group_size: int | None = None,
-) -> Recipe:
+) -> GroupSettings:
     """What is left out is as in the job, but None is no filter."""
-    recipe = recipe_of(job, is_eval)._replace(filter=None, needs_reward=False)
+    recipe = group_settings_for(job, is_eval)._replace(filter=None, needs_reward=False)
     if workflow is not None:
         recipe = recipe._replace(workflow=_importable("workflow", workflow), workflow_kwargs={})
     if workflow_kwargs is not None:
@@ -63,14 +61,14 @@ def recipe_for(
     return recipe
 
 
-def request_for(job: Job, item: object, recipe: Recipe) -> bytes:
+def request_for(job: Job, item: object, recipe: GroupSettings) -> bytes:
     """An item is a row's columns, or only its prompt: text or chat messages."""
     assert job.data
     if not isinstance(item, Row):
         columns = item if isinstance(item, Mapping) else {job.data.prompt_key: item}
         item = row_of(storable(dict(columns)), job.data)
     try:
-        request = msgspec.msgpack.encode(Request(item, recipe.for_row(item, job.data)))
+        request = msgspec.msgpack.encode(ScriptRequest(item, recipe.for_row(item, job.data)))
     except TypeError as error:
         raise BadInput(f"workflow_kwargs must be plain values: {error}.") from None
     if len(request) > MAX_REQUEST_BYTES:

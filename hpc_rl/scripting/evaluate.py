@@ -10,9 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.evaluation import evaluation_of
+from hpc_rl.lm.data.rows import EVAL_FILE, Row, RowFile
 from hpc_rl.lm.prepare import prepare
-from hpc_rl.lm.rows import EVAL_FILE, Row, Rows
+from hpc_rl.lm.rollout.evaluation import evaluation_stats
 from hpc_rl.lm.sample import Sample
 from hpc_rl.roles.intake import Show
 from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures
@@ -45,7 +45,7 @@ def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Figure
     for row, result in zip(rows, results, strict=True):
         if result:
             rollouts = [list(each) for _, each in groupby(result, lambda sample: sample.rollout_id)]
-            parts.append(evaluation_of(rollouts, row.dataset, job.eval))
+            parts.append(evaluation_stats(rollouts, row.dataset, job.eval))
     samples = [sample for result in results for sample in result or ()]
     size = EvaluationSize(Counter(row.dataset for row in rows), job.eval.samples, job.eval.pass_at)
     figures = evaluation_figures(merge(parts), size, {})
@@ -60,7 +60,7 @@ def _rows(job: Job, limit: int | None, show: Show) -> Iterator[Row]:
         data = replace(data, eval=data.train, eval_split=data.train_split)
     with tempfile.TemporaryDirectory(prefix="hpc-rl-eval-") as folder:
         prepare(replace(job, data=replace(data, train=None)), Path(folder), show)
-        rows, taken = Rows(Path(folder, EVAL_FILE)), Counter[str]()
+        rows, taken = RowFile(Path(folder, EVAL_FILE)), Counter[str]()
         for row in map(rows.__getitem__, range(len(rows))):
             taken[row.dataset] += 1
             if limit is None or taken[row.dataset] <= limit:

@@ -18,9 +18,9 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.lm.generation import top_k_fault
-from hpc_rl.lm.group_maker import Recipe
-from hpc_rl.lm.rows import Row
+from hpc_rl.lm.data.rows import Row
+from hpc_rl.lm.engines.generation import top_k_error
+from hpc_rl.lm.rollout.group_runner import GroupSettings
 from hpc_rl.lm.sample import Sample
 from hpc_rl.roles import launch
 from hpc_rl.rollout.admission import AdmissionWindow
@@ -181,12 +181,12 @@ class RolloutController:
     async def agenerate(self, prompt: Any, **sampling: Any) -> Sample:
         """One response to text, chat messages or token ids. No limit holds it back."""
         self._require_pool()
-        recipe = recipe_for(self.job, "hpc_rl.lm.serving:generate", group_size=1)
+        recipe = recipe_for(self.job, "hpc_rl.lm.rollout.actor:generate_unscored", group_size=1)
         try:
             settings = msgspec.convert(msgspec.structs.asdict(recipe.sampling) | sampling, Sampling)
         except msgspec.ValidationError as error:
             raise BadInput(f"agenerate takes the keys of rollout.sampling. {error}") from None
-        if fault := top_k_fault(self.job.rollout, settings):
+        if fault := top_k_error(self.job.rollout, settings):
             raise BadInput(fault)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
             prompt = Row("", None, {}, prompt)
@@ -262,7 +262,7 @@ class RolloutController:
         """
         pool = self._require_pool()
         if function.isidentifier():
-            target = "hpc_rl.lm.serving:call_method"
+            target = "hpc_rl.lm.rollout.actor:call_method"
             kwargs = {"method": function, "arguments": kwargs}
         else:
             target = paths.import_string(function, Path.cwd())
@@ -324,7 +324,7 @@ class RolloutController:
         )
 
     def _enqueue(
-        self, item: Any, recipe: Recipe, lane: Lane, inbox: ResultQueue | None
+        self, item: Any, recipe: GroupSettings, lane: Lane, inbox: ResultQueue | None
     ) -> QueuedTask:
         pool, number = self._require_pool(), next(self._ids)
         eval_step = self.get_version() if recipe.is_eval else None

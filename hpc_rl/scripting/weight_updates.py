@@ -11,8 +11,8 @@ import torch
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.model_files import empty_network
-from hpc_rl.lm.pieces import Recipe, pieces_of, recipes_of
+from hpc_rl.lm.model.files import empty_network
+from hpc_rl.lm.training.hf_export import TensorRecipe, export_pieces, tensor_recipes
 from hpc_rl.rollout.controller.broadcasts import Broadcasts
 from hpc_rl.rollout.controller.replica_pool import Replica
 from hpc_rl.rundir.records import Weights
@@ -54,12 +54,12 @@ class Broadcaster:
         if not isinstance(given, Mapping):
             raise BadInput("Give a transformers model, or its state_dict().")
         recipes = {}
-        for name, ([like], _) in recipes_of(self._network).items():
+        for name, ([like], _) in tensor_recipes(self._network).items():
             if not torch.is_tensor(given.get(name)) or whole_shape(given[name]) != like.shape:
                 raise BadInput(f"The job's model needs {name}, of shape {list(like.shape)}.")
-            recipes[name] = Recipe([gathered(given[name]).to("cpu", copy=True)])
+            recipes[name] = TensorRecipe([gathered(given[name]).to("cpu", copy=True)])
         return plan_buckets(
-            Export(pieces_of(self._network, recipes), {}), self._job.weights.bucket_size
+            Export(export_pieces(self._network, recipes), {}), self._job.weights.bucket_size
         )
 
     async def join_group(self) -> bool:

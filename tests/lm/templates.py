@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from hpc_rl.lm.agents.chat_format import ChatFormat
-from hpc_rl.lm.chat_template import ChatTemplate
-from hpc_rl.lm.vocabulary import Vocabulary
+from hpc_rl.lm.model.chat_template import ChatTemplate
+from hpc_rl.lm.model.vocabulary import Vocabulary
 from tests.tiny_llama import byte_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")

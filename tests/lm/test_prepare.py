@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.data.rows import RowFile
 from hpc_rl.lm.prepare import prepare, try_out
-from hpc_rl.lm.rows import Rows
 from hpc_rl.spec.load import SHIPPED_JOBS, load_job
 
 ARITHMETIC = SHIPPED_JOBS / "arithmetic.yaml"
@@ -24,7 +24,7 @@ def test_demo_prompt_is_23_tokens_and_its_answer_scores_1(smollm, tmp_path):
     inputs = prepare(job, tmp_path, shown.append)
     assert (inputs.train_items, inputs.eval_items, inputs.model) == (80, 20, str(smollm))
     assert inputs.fingerprints["model"] == smollm.name
-    assert {len(row.tokens) for row in Rows(tmp_path / "train.rows")} == {23}
+    assert {len(row.tokens) for row in RowFile(tmp_path / "train.rows")} == {23}
     assert try_out(job, inputs, shown.append) == 0
     assert "<|im_start|>user\nWhat is 0+" in shown[-4]
     assert shown[-2].startswith("A right answer earns 1")

@@ -4,7 +4,7 @@ import copy
 import json
 
 from hpc_rl.lm.agents.parsers import Hermes, ToolCall
-from hpc_rl.lm.agents.workflows import tools
+from hpc_rl.lm.rollout.workflows import tools
 
 
 def note(name, value):

@@ -135,8 +135,8 @@ def test_a_models_code_is_never_run_or_asked_about_unless_it_is_trusted(
     own_model, tmp_path, monkeypatch
 ):
     from hpc_rl.lm.engines import build_engine
-    from hpc_rl.lm.lora import check_targets
-    from hpc_rl.lm.objective import LanguageObjective
+    from hpc_rl.lm.training.lora import check_targets
+    from hpc_rl.lm.training.objective import LanguageObjective
     from hpc_rl.spec.rollout import Rollout, Sampling
     from hpc_rl.spec.trainer import Lora, Trainer
 

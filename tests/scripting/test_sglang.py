@@ -54,7 +54,7 @@ def test_updates_pauses_and_versions_reach_both_servers(controller, tiny_llama):
     asyncio.run(controller.update_weights_from_disk(tiny_llama, version=4))
     assert [asyncio.run(controller.agenerate("hi")).version for _ in "12"] == [4, 4]
     assert not controller.call("pause").errors
-    controller.submit("hi", "hpc_rl.lm.serving:generate", group_size=1)
+    controller.submit("hi", "hpc_rl.lm.rollout.actor:generate_unscored", group_size=1)
     with pytest.raises(TimeoutError):
         controller.wait(1, timeout=2)
     controller.resume()
@@ -86,5 +86,5 @@ def test_servers_are_listed_once_and_a_provided_one_is_left_running(
     assert (provided["labels"]["role"], provided["labels"]["source"]) == ("eval", "provided")
     guest.destroy()
 
-    assert all(controller.rollout_batch(["hi"] * 2, "hpc_rl.lm.serving:generate"))
+    assert all(controller.rollout_batch(["hi"] * 2, "hpc_rl.lm.rollout.actor:generate_unscored"))
     assert controller.call(f"{THEIRS}:server_key").values == keys

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from hpc_rl.lm import logprobs
-from hpc_rl.lm.objective import LanguageObjective
 from hpc_rl.lm.sample import encode_group
+from hpc_rl.lm.training import logprobs
+from hpc_rl.lm.training.objective import LanguageObjective
 from hpc_rl.spec.rollout import Sampling
 from hpc_rl.spec.trainer import Lora, Trainer
 from hpc_rl.stats import Count
@@ -26,7 +26,7 @@ from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import join_ranks
 from hpc_rl.weights.disk.writer import Writer
 from tests.control.fragments import random_fragment, small_objective
-from tests.lm.plain_grpo import TEMPERATURE, random_groups
+from tests.lm.training.plain_grpo import TEMPERATURE, random_groups
 
 STAGES = (0, 1, 2, 3)
 PRECISIONS = ("float32", "bfloat16")

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.probe import score_probe
+from hpc_rl.lm.model.probe import score_probe
 from hpc_rl.spec.trainer import Trainer
 from hpc_rl.train.checkpoint_files import saved_values
 from hpc_rl.weights.buckets import write_export
-from tests.lm.plain_grpo import distance, plain_gradients, random_groups
+from tests.lm.training.plain_grpo import distance, plain_gradients, random_groups
 from tests.train.cases import (
     CLIPPED_NORM,
     HOLDINGS,

@@ -9,8 +9,8 @@ from typing import Any
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.parsers import ToolCall
-from hpc_rl.lm.agents.tool_support import EXAMPLE, ToolSupport, call_id, described
-from hpc_rl.lm.chat_template import MARK, ChatTemplate, Message, Tools, require_texts
+from hpc_rl.lm.agents.tool_support import EXAMPLE, ToolSupport, call_as_dict, call_id
+from hpc_rl.lm.model.chat_template import MARK, ChatTemplate, Message, Tools, require_texts
 
 
 class ChatFormat:
@@ -53,7 +53,7 @@ class ChatFormat:
         """Raises BadInput unless a call of the first tool can be read, and its result shown."""
         self.support.check_parser()
         name = tools[0]["function"]["name"]
-        call = described(ToolCall(name, {}), call_id(0))
+        call = call_as_dict(ToolCall(name, {}), call_id(0))
         chat: list[Message] = [
             {"role": "user", "content": "a"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -77,7 +77,7 @@ class ChatFormat:
         if not (reply.get("tool_calls") and self.support.writes_calls):
             return {"role": "assistant", "content": MARK}
         *others, last = self._plain(reply)["tool_calls"]
-        marked = described(ToolCall(last["function"]["name"], {"a": MARK}), last["id"])
+        marked = call_as_dict(ToolCall(last["function"]["name"], {"a": MARK}), last["id"])
         return {"role": "assistant", "content": "", "tool_calls": [*others, marked]}
 
     def _after_mark(self, chat: Sequence[Message], tools: Tools, **options: Any) -> str:
@@ -123,7 +123,7 @@ class ChatFormat:
                 raise BadInput("The chat template shows only one tool call in a message.")
             as_text = self.support.takes_arguments_as_text
             pairs = zip(calls, message["tool_calls"], strict=True)
-            listed = [described(call, each.get("id", ""), as_text) for call, each in pairs]
+            listed = [call_as_dict(call, each.get("id", ""), as_text) for call, each in pairs]
             return message | {"tool_calls": listed}
         parts = [message["content"], *map(self.support.parser.write, calls)]
         return {"role": message["role"], "content": "\n".join(filter(None, parts))}

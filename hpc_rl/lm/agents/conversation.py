@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from hpc_rl.lm.agents.chat_format import calls_in
 from hpc_rl.lm.agents.parsers import ToolCall
-from hpc_rl.lm.agents.tool_support import call_id, described
-from hpc_rl.lm.chat_template import Message, Tools
-from hpc_rl.lm.data.messages import checked_messages
-from hpc_rl.lm.reasoning import Style, answer_start, split_reasoning
+from hpc_rl.lm.agents.tool_support import call_as_dict, call_id
+from hpc_rl.lm.data.prompts import checked_messages
+from hpc_rl.lm.model.chat_template import Message, Tools
+from hpc_rl.lm.model.reasoning import ReasoningMarks, answer_start, split_reasoning
 from hpc_rl.lm.sample import Sample, SampleError, Status
 
 if TYPE_CHECKING:
-    from hpc_rl.lm.workflow_engine import WorkflowEngine
+    from hpc_rl.lm.rollout.workflow_engine import WorkflowEngine
 
 Listener = Callable[[str], Awaitable[None]]
 
@@ -121,7 +121,9 @@ class Conversation:
         apart = {"reasoning_content": reasoning} if reasoning else {}
         return {"role": "assistant", "content": answer, **apart}
 
-    def _with_calls(self, text: str, opened: Style | None, most: int | None) -> Reply | None:
+    def _with_calls(
+        self, text: str, opened: ReasoningMarks | None, most: int | None
+    ) -> Reply | None:
         # A call that the model only drafts while it reasons is not made.
         start = answer_start(text, opened)
         try:
@@ -131,7 +133,7 @@ class Conversation:
             return Reply(self._message(self.sample.response), mistake)
         if not calls:
             return None
-        listed = [described(ToolCall(*call), self._new_id()) for call in calls[:most]]
+        listed = [call_as_dict(ToolCall(*call), self._new_id()) for call in calls[:most]]
         return Reply(self._message((text[:start] + prose).strip()) | {"tool_calls": listed})
 
     def _new_id(self) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from hpc_rl.lm.chat_template import Message, Tools
+from hpc_rl.lm.model.chat_template import Message, Tools
 
 _Count = Annotated[int, Meta(ge=1)]
 # Each would change what is sampled in a way that the trainer can't follow, or promise an answer
@@ -55,15 +55,15 @@ class _Function(Struct):
     arguments: str
 
 
-class _Call(Struct):
+class _RequestToolCall(Struct):
     id: str
     function: _Function
 
 
-class _Message(Struct):
+class _RequestMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_TextPart] | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_RequestToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
@@ -74,7 +74,7 @@ class _Signature(Struct, omit_defaults=True):
     parameters: dict[str, Any] | None = None
 
 
-class _Tool(Struct):
+class _ToolDefinition(Struct):
     type: Literal["function"]
     function: _Signature
 
@@ -84,9 +84,9 @@ class _StreamOptions(Struct):
 
 
 class _Body(Struct):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[_RequestMessage], Meta(min_length=1)]
     model: str = ""
-    tools: list[_Tool] | None = None
+    tools: list[_ToolDefinition] | None = None
     tool_choice: str | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -188,7 +188,7 @@ class Completion:
         return {**self._head, "object": "chat.completion.chunk", "choices": [choice]}
 
 
-def _message_of(given: _Message) -> Message:
+def _message_of(given: _RequestMessage) -> Message:
     content = given.content or ""
     message: Message = {
         "role": "system" if given.role == "developer" else given.role,

@@ -2,16 +2,17 @@
 
 # ruff: noqa: RUF001  # DeepSeek's tokens are spelt with full-width bars.
 
+import ast
 import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.agents.arguments import as_text, parameters_of, typed
-from hpc_rl.lm.chat_template import Tools
-from hpc_rl.lm.named import resolve
+from hpc_rl.lm.model.chat_template import Tools
+from hpc_rl.lm.user_code import resolve_function
 
 
 class ToolCall(NamedTuple):
@@ -83,7 +84,7 @@ class QwenXml(_Blocks):
         )
         pairs = _each(r"<parameter=([^>]+)>\n?(.*?)\n?", "<parameter=", "</parameter>", inside)
         parameters = parameters_of(name, tools)
-        return [ToolCall(name, {key: typed(text, key, parameters) for key, text in pairs})]
+        return [ToolCall(name, {key: typed_argument(text, key, parameters) for key, text in pairs})]
 
     def write(self, call: ToolCall) -> str:
         lines = ["<tool_call>", f"<function={call.name}>"]
@@ -102,7 +103,7 @@ class Glm(_Blocks):
         pattern = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)"
         pairs = _each(pattern, "<arg_key>", "</arg_value>", inside)
         parameters = parameters_of(name, tools)
-        return [ToolCall(name, {key: typed(text, key, parameters) for key, text in pairs})]
+        return [ToolCall(name, {key: typed_argument(text, key, parameters) for key, text in pairs})]
 
     def write(self, call: ToolCall) -> str:
         pairs = (
@@ -264,7 +265,7 @@ PARSERS: dict[str, type[ToolParser]] = {
 
 
 def resolve_parser(name: str) -> ToolParser:
-    kind = resolve("rollout.tool_parser", name, PARSERS)
+    kind = resolve_function("rollout.tool_parser", name, PARSERS)
     if not (isinstance(kind, type) and hasattr(kind, "parse") and hasattr(kind, "write")):
         raise BadInput(
             f"rollout.tool_parser {name} must be a class with the methods parse(reply, tools) "
@@ -321,3 +322,56 @@ def _parsed(text: str, dialect: str, **options: Any) -> Any:
 def _in_python(call: ToolCall) -> str:
     keywords = (f"{key}={json.dumps(v, ensure_ascii=False)}" for key, v in call.arguments.items())
     return f"{call.name}({', '.join(keywords)})"
+
+
+# MERGED: The value of a tool's argument that a model wrote as bare text.
+
+Schema = dict[str, Any]
+
+
+def parameters_of(name: str, tools: list[Schema]) -> Schema:
+    """Empty for a tool that there is not."""
+    functions = (tool["function"] for tool in tools)
+    return next((each.get("parameters") or {} for each in functions if each["name"] == name), {})
+
+
+def typed_argument(text: str, name: str, parameters: Schema) -> Any:
+    """Only the schema tells the text 12 from the number. What fits no type stays text."""
+    schemas = list(_choices(parameters.get("properties", {}).get(name), parameters))
+    types = {kind for each in schemas for kind in _listed(each.get("type"))}
+    if any(text in each.get("enum", [each.get("const")]) for each in schemas):
+        return text
+    if text.strip() in ("null", "None") and "null" in types:
+        return None
+    if "string" in types:
+        return text
+    if text.strip().lower() in ("true", "false"):
+        return text.strip().lower() == "true"
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    # Several templates show earlier calls in Python's spelling, and their models copy it.
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    return text
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _choices(schema: Any, parameters: Schema, depth: int = 0) -> Iterator[Schema]:
+    """The schema, and those that it refers to or allows. A reference may lead back to itself."""
+    if not isinstance(schema, dict) or depth > 8:
+        return
+    yield schema
+    if schema.get("nullable"):
+        yield {"type": "null"}
+    definitions = parameters.get("$defs") or parameters.get("definitions") or {}
+    referred = definitions.get(str(schema.get("$ref")).rpartition("/")[2])
+    allowed = (each for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key, []))
+    for each in (referred, *allowed):
+        yield from _choices(each, parameters, depth + 1)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

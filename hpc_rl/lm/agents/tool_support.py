@@ -6,10 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.agents.arguments import as_text
-from hpc_rl.lm.agents.parsers import PARSERS, ToolCall, ToolParser, resolve_parser
-from hpc_rl.lm.chat_template import MARK, ChatTemplate, Message
-from hpc_rl.lm.reasoning import STYLES, answer_start
+from hpc_rl.lm.agents.parsers import PARSERS, ToolCall, ToolParser, as_text, resolve_parser
+from hpc_rl.lm.model.chat_template import MARK, ChatTemplate, Message
+from hpc_rl.lm.model.reasoning import REASONING_MARKS, answer_start
 
 EXAMPLE = ToolCall("tool_name", {"argument": "value"})
 
@@ -127,7 +126,7 @@ class ToolSupport:
         text = self._after_question([reply], add_generation_prompt=False)
         # What leads to any reply, less the reasoning that a prompt may open or close.
         header = self._after_question([])
-        for style in STYLES:
+        for style in REASONING_MARKS:
             header = header.partition(style.opener)[0].partition(style.closer)[0]
         text = text.removeprefix(header)
         for end in self._template.vocabulary.stop_texts:
@@ -148,7 +147,9 @@ def call_id(number: int) -> str:
     return f"call{number:05}"
 
 
-def described(call: ToolCall, identifier: str, arguments_as_text: bool = False) -> dict[str, Any]:
+def call_as_dict(
+    call: ToolCall, identifier: str, arguments_as_text: bool = False
+) -> dict[str, Any]:
     """As it stands in a message."""
     arguments = as_text(call.arguments) if arguments_as_text else call.arguments
     function = {"name": call.name, "arguments": arguments}
@@ -156,5 +157,5 @@ def described(call: ToolCall, identifier: str, arguments_as_text: bool = False) 
 
 
 def reply_with(calls: list[ToolCall], arguments_as_text: bool) -> Message:
-    listed = [described(call, call_id(n), arguments_as_text) for n, call in enumerate(calls)]
+    listed = [call_as_dict(call, call_id(n), arguments_as_text) for n, call in enumerate(calls)]
     return {"role": "assistant", "content": "", "tool_calls": listed}

@@ -10,7 +10,7 @@ import msgspec
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.parsers import ToolCall
-from hpc_rl.lm.off_loop import call_off_loop
+from hpc_rl.lm.user_code import call_off_loop
 from hpc_rl.spec.imports import load
 
 

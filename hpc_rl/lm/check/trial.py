@@ -11,12 +11,11 @@ from typing import Any
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.parsers import ToolCall
-from hpc_rl.lm.check.rehearsal import Rehearsal
-from hpc_rl.lm.engines.scripted_engine import MAX_REPLIES, ScriptEnded
-from hpc_rl.lm.model_files import own_template
+from hpc_rl.lm.check.scripted import MAX_REPLIES, ScriptedRunner, ScriptEnded
+from hpc_rl.lm.data.rows import ROW_FILES, Row, RowFile
+from hpc_rl.lm.model.files import custom_template
 from hpc_rl.lm.rewards.answers import final_part
 from hpc_rl.lm.rewards.scores import as_score
-from hpc_rl.lm.rows import FILES, Row, Rows
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
 from hpc_rl.rundir.inputs import Inputs
@@ -40,11 +39,11 @@ _MAX_SHOWN = 4000
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
-class _Failed(Exception):
+class _NoReward(Exception):
     """No scripted reply to a row came to a reward. The message says why."""
 
 
-class Report:
+class TrialReport:
     """Lines for a person, and a verdict."""
 
     def __init__(self) -> None:
@@ -57,19 +56,19 @@ class Report:
         self.warnings += 1
 
 
-def try_job(job: Job, inputs: Inputs) -> Report:
+def try_job(job: Job, inputs: Inputs) -> TrialReport:
     """It runs the user's code, so call it apart."""
     assert inputs.model and job.data
-    report = Report()
+    report = TrialReport()
     with closing(
-        Rehearsal(job, Path(inputs.model), own_template(Path(inputs.folder)))
+        ScriptedRunner(job, Path(inputs.model), custom_template(Path(inputs.folder)))
     ) as rehearsal:
         for part, rows in _first_rows(Path(inputs.folder)):
             name = rows[0].dataset
             key, data = f"data.{part}.{name}".rstrip("."), job.data.sets(part)[name].settings
             try:
                 _Trial(job, data, rehearsal, report).try_data_set(key, rows)
-            except _Failed as failure:
+            except _NoReward as failure:
                 report.failure = f"The first {len(rows)} row(s) of {key} got no reward. {failure}"
                 break
             except bdb.BdbQuit:
@@ -79,8 +78,8 @@ def try_job(job: Job, inputs: Inputs) -> Report:
 
 def _first_rows(folder: Path) -> Iterator[tuple[Part, list[Row]]]:
     """Of each data set. A file has its sets one after another."""
-    for part, file in FILES.items():
-        rows, start = Rows(folder / file), 0
+    for part, file in ROW_FILES.items():
+        rows, start = RowFile(folder / file), 0
         while start < len(rows):
             name = rows[start].dataset
             end = bisect_left(rows, True, start, key=lambda row: row.dataset != name)
@@ -92,7 +91,9 @@ def _first_rows(folder: Path) -> Iterator[tuple[Part, list[Row]]]:
 class _Trial:
     """One data set's first rows, through the workflow and the rewards."""
 
-    def __init__(self, job: Job, data: Data, rehearsal: Rehearsal, report: Report) -> None:
+    def __init__(
+        self, job: Job, data: Data, rehearsal: ScriptedRunner, report: TrialReport
+    ) -> None:
         self._data = data
         self._job = job
         self._rehearsal = rehearsal
@@ -100,11 +101,11 @@ class _Trial:
         self._vocabulary = rehearsal.engine.model.vocabulary
 
     def try_data_set(self, key: str, rows: list[Row]) -> None:
-        failures: list[_Failed] = []
+        failures: list[_NoReward] = []
         for row in rows:
             try:
                 self._try_row(key, row, rows)
-            except _Failed as failure:
+            except _NoReward as failure:
                 failures.append(failure)
                 continue
             except ScriptEnded:
@@ -125,7 +126,7 @@ class _Trial:
         for right, wrong in _replies_to(label, [other.label for other in rows]):
             try:
                 tried.append((self._roll_out(row, right), self._roll_out(row, wrong)))
-            except _Failed as failure:
+            except _NoReward as failure:
                 failures.append(failure)
                 continue
             if _margin(tried[-1]) > 0:
@@ -136,7 +137,7 @@ class _Trial:
         self._show_prompt(key, row, right_sample.prompt_tokens)
         self._show_tool_turn(right_sample)
         names = ("One reply", "Another") if label is None else ("A right answer", "A wrong answer")
-        self._report.lines += map(_earning, names, best)
+        self._report.lines += map(_reward_line, names, best)
         if failures:
             self._report.warn(
                 f"Not every reply that a model might write gets a reward. {failures[0]}"
@@ -150,9 +151,9 @@ class _Trial:
         except (ScriptEnded, bdb.BdbQuit):
             raise
         except (ContractError, RolloutRejected, BadInput) as error:
-            raise _Failed(f"On the reply {reply!r}: {error}") from None
+            raise _NoReward(f"On the reply {reply!r}: {error}") from None
         except Exception as error:
-            raise _Failed(f"On the reply {reply!r}:\n{_users_traceback(error)}") from None
+            raise _NoReward(f"On the reply {reply!r}:\n{_users_traceback(error)}") from None
 
     def _tool_calls(self) -> list[str]:
         """For the built-in workflow, a first reply that calls the first tool."""
@@ -237,7 +238,7 @@ def _margin(pair: tuple[Sample, Sample]) -> float:
     return as_score(pair[0].reward) - as_score(pair[1].reward)
 
 
-def _earning(name: str, sample: Sample) -> str:
+def _reward_line(name: str, sample: Sample) -> str:
     parts = [f"{part} {value:g}" for part, value in sample.reward_parts.items()]
     parts += [f"{note} {text!r}" for note, text in sample.reward_notes.items()]
     details = f" ({_shortened(', '.join(parts))})" if parts else ""

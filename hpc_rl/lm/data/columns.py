@@ -1,6 +1,7 @@
 """A row's values by key: in any letter case, and with dots for nested fields."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hpc_rl.errors import BadInput
@@ -9,14 +10,14 @@ MAX_DEPTH = 32
 ABSENT: Any = object()
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     """A row as its file has it, and the place that an error should name."""
 
     place: str
     columns: dict[str, Any]
 
 
-def folded(column: str) -> str:
+def normalized_name(column: str) -> str:
     """Column names that fold alike are the same column."""
     return column.strip().casefold()
 
@@ -24,7 +25,7 @@ def folded(column: str) -> str:
 def column_named(columns: Mapping[str, Any], key: str) -> str | None:
     if key in columns:
         return key
-    return next((name for name in columns if folded(name) == folded(key)), None)
+    return next((name for name in columns if normalized_name(name) == normalized_name(key)), None)
 
 
 def value_at(value: Any, key: str) -> Any:
@@ -39,11 +40,11 @@ def value_at(value: Any, key: str) -> Any:
     return ABSENT
 
 
-def single_values(value: Any, key: str = "") -> Iterator[str]:
+def scalar_keys(value: Any, key: str = "") -> Iterator[str]:
     """The dotted keys of the texts and numbers in a value."""
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from single_values(inner, f"{key}.{name}" if key else name)
+            yield from scalar_keys(inner, f"{key}.{name}" if key else name)
     elif isinstance(value, list):
         if len(value) == 1 and isinstance(value[0], str | int | float):
             yield key
@@ -68,3 +69,24 @@ def storable(value: Any, depth: int = 0) -> Any:
         return str(value).encode().decode()
     except UnicodeError:
         raise BadInput("This row has half a character, such as \\ud83d. Remove it.") from None
+
+
+# MERGED: What a job's rewards need of each row, so that a row which lacks it is refused at submission.
+
+VERL_LABEL = "reward_model.ground_truth"
+
+
+@dataclass
+class RowRequirements:
+    """Plain data, since the user's code is imported in one process and the rows read in another."""
+
+    # Those of the built-in rewards. Each raises ValueError for a label that it can't grade by.
+    label_checks: list[Callable[[object], object]] = field(default_factory=list)
+    # For a reward in verl's form: VERL_LABEL is the default label, and rows must have a label.
+    verl_label: bool = False
+    answer_column: bool = False
+    # The columns that rewards in TRL's form take, each with a reward that does.
+    columns: dict[str, str] = field(default_factory=dict)
+    # The prompt and the label are passed under each of these names.
+    prompt_keys: tuple[str, ...] = ()
+    answer_keys: tuple[str, ...] = ()

@@ -12,17 +12,23 @@ from msgspec.structs import replace
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.columns import (
     ABSENT,
-    Record,
+    VERL_LABEL,
+    RawRow,
+    RowRequirements,
     column_named,
-    folded,
-    single_values,
+    normalized_name,
+    scalar_keys,
     storable,
     value_at,
 )
-from hpc_rl.lm.data.prompts import Prompter, fill, template_fields, without_last_reply
-from hpc_rl.lm.data.sources import read_records
-from hpc_rl.lm.rewards.needs import VERL_LABEL, Needs
-from hpc_rl.lm.rows import Row, packed
+from hpc_rl.lm.data.prompts import (
+    PromptRenderer,
+    fill_template,
+    template_fields,
+    without_last_reply,
+)
+from hpc_rl.lm.data.rows import Row, encode_row
+from hpc_rl.lm.data.sources import read_raw_rows
 from hpc_rl.spec.data import Data, DataSet
 from hpc_rl.spec.suggest import did_you_mean
 
@@ -37,7 +43,7 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """What became of a data set's rows."""
 
     kept: int = 0
@@ -55,9 +61,14 @@ class Ingester:
     """Reads one data set. Raises BadInput, with the file and the row."""
 
     def __init__(
-        self, name: str, dataset: DataSet, prompter: Prompter, needs: Needs, context: int | None
+        self,
+        name: str,
+        dataset: DataSet,
+        prompter: PromptRenderer,
+        needs: RowRequirements,
+        context: int | None,
     ) -> None:
-        self.tally = Tally()
+        self.tally = RowCounts()
         self._name = name
         self._dataset = dataset
         self._data = dataset.settings
@@ -98,10 +109,10 @@ class Ingester:
         if batch:
             yield batch
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[RawRow]:
         data = self._data
         for source in self._dataset.paths:
-            yield from read_records(
+            yield from read_raw_rows(
                 source,
                 prompt_keys=[data.prompt_key, *template_fields(data.template)],
                 answer_key=data.answer_key,
@@ -109,7 +120,7 @@ class Ingester:
                 split=self._dataset.split,
             )
 
-    def _rendered(self, record: Record) -> _Rendered:
+    def _rendered(self, record: RawRow) -> _Rendered:
         try:
             columns = storable(record.columns)
             data = self._settings_for(columns)
@@ -133,7 +144,7 @@ class Ingester:
                 continue
             self.tally.longest = max(self.tally.longest, len(tokens))
             self.tally.kept += 1
-            yield packed(Row(row.prompt, row.label, row.metadata, tokens, row.dataset), place)
+            yield encode_row(Row(row.prompt, row.label, row.metadata, tokens, row.dataset), place)
 
     def _too_long(self, place: str, length: str, limit: str) -> None:
         if self._data.overlong == "error":
@@ -147,15 +158,15 @@ class Ingester:
 def row_of(columns: Mapping[str, Any], data: Data, dataset: str = "") -> Row:
     """With no tokens yet."""
     prompt, label = value_at(columns, data.prompt_key), value_at(columns, data.answer_key)
-    fields = list(map(folded, template_fields(data.template)))
+    fields = list(map(normalized_name, template_fields(data.template)))
     if prompt is ABSENT:
         if not data.template or data.prompt_key != "prompt" or "prompt" in fields:
             raise BadInput(
                 f'There is no column "{data.prompt_key}".{did_you_mean(data.prompt_key, columns)} '
                 f"Set data.prompt_key to one of this row's: {', '.join(columns) or 'it has none'}."
             )
-        prompt = fill(data.template, columns)
-    elif fields and {"prompt", folded(data.prompt_key)}.isdisjoint(fields):
+        prompt = fill_template(data.template, columns)
+    elif fields and {"prompt", normalized_name(data.prompt_key)}.isdisjoint(fields):
         raise BadInput(
             f'data.template leaves out the prompt, "{data.prompt_key}". Add {{prompt}} to it, or '
             "set data.prompt_key to a column that it uses."
@@ -184,7 +195,7 @@ def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: Data) -> None:
         raise BadInput("The prompt has an image, and hpc-rl trains on text only. Remove the row.")
 
 
-def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: Needs) -> None:
+def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: RowRequirements) -> None:
     if needs.answer_column and not _has_answer(columns, data):
         raise _no_answer(columns, data)
     if needs.label_checks and _is_empty(row.label):
@@ -195,7 +206,7 @@ def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: Needs)
         try:
             check(row.label)
         except ValueError as error:
-            inner = list(single_values(row.label, data.answer_key))
+            inner = list(scalar_keys(row.label, data.answer_key))
             fields = f" These are: {', '.join(inner)}." if isinstance(row.label, dict) else ""
             raise BadInput(f"{error}{fields}") from None
     for name, reward in needs.columns.items():
@@ -214,8 +225,14 @@ def _has_answer(columns: Mapping[str, Any], data: Data) -> bool:
 
 
 def _no_answer(columns: Mapping[str, Any], data: Data) -> BadInput:
-    keys = [key for key in single_values(columns) if folded(key) != folded(data.prompt_key)]
-    likely = [key for name in _ANSWER_NAMES for key in keys if name in folded(key.split(".")[-1])]
+    keys = [
+        key
+        for key in scalar_keys(columns)
+        if normalized_name(key) != normalized_name(data.prompt_key)
+    ]
+    likely = [
+        key for name in _ANSWER_NAMES for key in keys if name in normalized_name(key.split(".")[-1])
+    ]
     hint = did_you_mean(data.answer_key, keys) if data.answer_key != "answer" else ""
     hint = hint or (f" Did you mean {likely[0]}?" if likely else "")
     return BadInput(

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.data.columns import Record
-from hpc_rl.lm.data.json_files import read_json
-from hpc_rl.lm.data.tables import read_table
-from hpc_rl.lm.data.text_files import COMPRESSIONS, format_of
+from hpc_rl.lm.data.columns import RawRow
+from hpc_rl.lm.data.text_files import COMPRESSIONS, format_of, read_json, read_table
 from hpc_rl.spec.paths import matches_of
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -20,20 +18,20 @@ _TABLES = (".csv", ".tsv")
 _BATCH = 256
 
 
-def read_records(
+def read_raw_rows(
     source: str,
     *,
     prompt_keys: Sequence[str],
     answer_key: str = "answer",
     config: str | None = None,
     split: str = "train",
-) -> Iterator[Record]:
+) -> Iterator[RawRow]:
     """`source` is a hub name, or an absolute file, folder or glob. The keys help to find rows."""
     if not Path(source).is_absolute():
         yield from _read_dataset(source, config, split)
         return
 
-    def read(name: str) -> Iterator[Record]:
+    def read(name: str) -> Iterator[RawRow]:
         for path in matches_of(source):
             files = _files_of_split(path, config, name) if path.is_dir() else [path]
             if not files:
@@ -53,7 +51,7 @@ def read_records(
         yield from islice(read(each.splitname), each.from_, each.to)
 
 
-def _read_file(path: Path, prompt_keys: Sequence[str], answer_key: str) -> Iterator[Record]:
+def _read_file(path: Path, prompt_keys: Sequence[str], answer_key: str) -> Iterator[RawRow]:
     if format_of(path) in _JSON:
         return read_json(path, prompt_keys)
     if format_of(path) in (*_TABLES, ".txt"):
@@ -68,7 +66,7 @@ def _read_file(path: Path, prompt_keys: Sequence[str], answer_key: str) -> Itera
     )
 
 
-def _read_parquet(path: Path) -> Iterator[Record]:
+def _read_parquet(path: Path) -> Iterator[RawRow]:
     import pyarrow
     import pyarrow.parquet
 
@@ -80,7 +78,7 @@ def _read_parquet(path: Path) -> Iterator[Record]:
                 raise BadInput(f'{path}: two columns are named "{twice[0]}". Rename one.')
             rows = (row for batch in file.iter_batches(_BATCH) for row in _as_written(batch))
             for number, row in enumerate(rows, 1):
-                yield Record(f"{path}, row {number}", row)
+                yield RawRow(f"{path}, row {number}", row)
     except (pyarrow.ArrowException, OSError) as error:
         raise BadInput(f"{path} is not a whole Parquet file: {error}") from None
 
@@ -101,10 +99,10 @@ def _as_written(batch: Any) -> list[dict[str, Any]]:
     )
 
 
-def _read_arrow(path: Path) -> Iterator[Record]:
+def _read_arrow(path: Path) -> Iterator[RawRow]:
     with _using_datasets(str(path)) as datasets:
         for number, row in enumerate(_rows_of(datasets.Dataset.from_file(str(path))), 1):
-            yield Record(f"{path}, row {number}", row)
+            yield RawRow(f"{path}, row {number}", row)
 
 
 def _files_of_split(folder: Path, config: str | None, split: str) -> list[Path]:
@@ -121,7 +119,7 @@ def _files_of_split(folder: Path, config: str | None, split: str) -> list[Path]:
     return files if readable else []
 
 
-def _read_dataset(source: str, config: str | None, split: str) -> Iterator[Record]:
+def _read_dataset(source: str, config: str | None, split: str) -> Iterator[RawRow]:
     with _using_datasets(source) as datasets:
         if _is_saved_dataset(Path(source)):
             dataset = datasets.load_from_disk(source)
@@ -132,7 +130,7 @@ def _read_dataset(source: str, config: str | None, split: str) -> Iterator[Recor
                 raise ValueError(f'It has no split "{split}", only {", ".join(dataset)}.')
             dataset = dataset[split]
         for number, row in enumerate(_rows_of(dataset), 1):
-            yield Record(f"{source}, row {number} of {split}", row)
+            yield RawRow(f"{source}, row {number} of {split}", row)
 
 
 def _is_saved_dataset(folder: Path) -> bool:

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.engines.engine import Engine
-from hpc_rl.lm.engines.model import ServedModel
+from hpc_rl.lm.engines.engine import Engine, ServedModel
 from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.rollout import Rollout
 from hpc_rl.spec.trainer import Precision
@@ -24,10 +23,10 @@ def build_engine(
         raise RunError(f"Replica {replica} has no URL in rollout.servers. Add one for each.")
     model = ServedModel.read(folder, precision, trust_remote_code)
     if parse_backend(rollout.backend).engine == "sglang":
-        from hpc_rl.lm.engines.sglang_engine import SGLangEngine
+        from hpc_rl.lm.engines.sglang.engine import SGLangEngine
 
         return SGLangEngine(model, rollout, rollout.servers[replica] if rollout.servers else None)
 
-    from hpc_rl.lm.engines.torch_engine import TorchEngine
+    from hpc_rl.lm.engines.torch.engine import TorchEngine
 
     return TorchEngine(model, rollout.max_sequences, rollout.routing_replay)

@@ -1,22 +1,78 @@
-"""The interface of an engine, and the rules that hold whichever one runs."""
+"""The facts about a model on which all engines must agree."""
 
 import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
+import torch
 from msgspec.structs import replace
+from transformers import AutoConfig, AutoTokenizer
 
-from hpc_rl.lm.engines.model import ServedModel
-from hpc_rl.lm.engines.response import GrowingResponse
+from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, GrowingResponse, Recording
 from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
-from hpc_rl.lm.generation import NO_REPLAY, Chunk, Generation, Replay
+from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.rollout import Sampling
+from hpc_rl.spec.trainer import Precision
 from hpc_rl.weights.broadcast.group_spec import GroupMember
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    """The starting model's folder, what it says about the model, and how the model is to run."""
+
+    folder: Path
+    trust_remote_code: bool
+    # Its model_type.
+    kind: str
+    vocabulary: Vocabulary
+    vocabulary_size: int
+    # None for a model without positions, such as Mamba.
+    context_length: int | None
+    # Layers, and experts a token, which are 0 in a dense model.
+    routing_shape: tuple[int, int]
+    device: str
+    dtype: str
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.vocabulary.tokenizer
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self.vocabulary.stop_ids
+
+    @classmethod
+    def read(cls, folder: Path, precision: Precision, trust_remote_code: bool = False) -> Self:
+        whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = whole.get_text_config()
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Counting devices, unlike asking whether one is available, leaves CUDA uninitialised.
+        device = "cuda" if torch.cuda.device_count() else "cpu"
+        automatic = "bfloat16" if device == "cuda" else "float32"
+        return cls(
+            folder=folder,
+            trust_remote_code=trust_remote_code,
+            kind=whole.model_type,
+            vocabulary=Vocabulary.read(folder, config, tokenizer),
+            vocabulary_size=config.vocab_size,
+            context_length=getattr(config, "max_position_embeddings", None),
+            routing_shape=(
+                getattr(config, "num_hidden_layers", 0),
+                getattr(config, "num_experts_per_tok", None) or 0,
+            ),
+            device=device,
+            dtype=automatic if precision == "auto" else precision,
+        )
+
+
+# MERGED: The interface of an engine, and the rules that hold whichever one runs.
 
 # SGLang refuses a prompt that reaches into the last six positions, so no engine uses them.
 CONTEXT_MARGIN = 6
@@ -93,7 +149,7 @@ class Engine(ABC):
         """
 
     async def generate(
-        self, sample: Sample, sampling: Sampling, seed: int = 0, replay: Replay = NO_REPLAY
+        self, sample: Sample, sampling: Sampling, seed: int = 0, replay: Recording = NO_RECORDING
     ) -> Sample:
         """Extend the sample's response in place, until it ends or fills its budget or context."""
         generation = self._plan(sample, sampling, seed, replay, streaming=False)
@@ -107,7 +163,7 @@ class Engine(ABC):
         return sample
 
     async def stream(
-        self, sample: Sample, sampling: Sampling, seed: int = 0, replay: Replay = NO_REPLAY
+        self, sample: Sample, sampling: Sampling, seed: int = 0, replay: Recording = NO_RECORDING
     ) -> AsyncGenerator[str, None]:
         """As `generate`, yielding the text. The sample holds only the tokens that were yielded."""
         generation = self._plan(sample, sampling, seed, replay, streaming=True)
@@ -129,7 +185,7 @@ class Engine(ABC):
     async def record_routing(self, sample: Sample) -> None:
         """Give the sample its routed experts, by one more pass over its tokens."""
         generation = Generation(
-            sample.tokens[:-1], Sampling(max_new_tokens=1), replay=Replay(routing=True)
+            sample.tokens[:-1], Sampling(max_new_tokens=1), replay=Recording(routing=True)
         )
         [chunk] = [chunk async for chunk in self._continue(generation)]
         sample.append_response_tokens([], routed_experts=chunk.routed_experts)
@@ -158,7 +214,7 @@ class Engine(ABC):
         self.pause_seconds += time.perf_counter() - began
 
     def _plan(
-        self, sample: Sample, sampling: Sampling, seed: int, replay: Replay, streaming: bool
+        self, sample: Sample, sampling: Sampling, seed: int, replay: Recording, streaming: bool
     ) -> Generation | None:
         """None if there is no room for a token."""
         self._check(sample)

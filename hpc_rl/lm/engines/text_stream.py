@@ -6,7 +6,7 @@ Decode = Callable[[Sequence[int]], str]
 
 # Tokens that are held back are decoded again with each new one. So many in a row are no text, but
 # what a broken model repeats.
-_MOST_HELD = 32
+_MAX_HELD_TOKENS = 32
 
 
 class TextStream:
@@ -27,7 +27,7 @@ class TextStream:
         self._held.append(token)
         piece = self._decode(self._before + self._held)[len(self._decode(self._before)) :]
         is_unsure = not piece or piece.endswith("\N{REPLACEMENT CHARACTER}")
-        if is_unsure and len(self._held) < _MOST_HELD:
+        if is_unsure and len(self._held) < _MAX_HELD_TOKENS:
             self.rest = piece
             return ""
         self._before, self._held, self.rest = self._held if piece else self._before, [], ""

@@ -9,12 +9,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from hpc_rl.lm.data.columns import ABSENT, value_at
-from hpc_rl.lm.named import resolve
+from hpc_rl.lm.data.columns import ABSENT, VERL_LABEL, value_at
 from hpc_rl.lm.rewards import gsm8k, math
-from hpc_rl.lm.rewards.needs import VERL_LABEL
 from hpc_rl.lm.rewards.scores import Score, score_of
 from hpc_rl.lm.sample import Sample
+from hpc_rl.lm.user_code import resolve_function
 from hpc_rl.spec.job import Job
 
 Form = Literal["sample", "verl", "trl"]
@@ -34,7 +33,7 @@ class RewardSetup(Struct, frozen=True):
     answer_keys: tuple[str, ...] = ("answer",)
 
 
-def setups_of(job: Job) -> dict[str, RewardSetup]:
+def reward_setups(job: Job) -> dict[str, RewardSetup]:
     """By name. A job's only reward has an empty one."""
     assert job.data
     sets = [*job.data.sets("train").values(), *job.data.sets("eval").values()]
@@ -52,7 +51,7 @@ class RewardFunction:
     def __init__(self, setup: RewardSetup) -> None:
         self.setup = setup
         built_in = {"gsm8k": gsm8k, "math": math}
-        self.function = resolve("rollout.reward", setup.function, built_in)
+        self.function = resolve_function("rollout.reward", setup.function, built_in)
         self.is_async = any(
             map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))
         )

@@ -6,8 +6,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 import msgspec
 
@@ -15,21 +16,21 @@ from hpc_rl.host.children import Child
 from hpc_rl.host.offspring import descendants, kill_all
 from hpc_rl.lm.rewards import process
 from hpc_rl.lm.rewards.functions import RewardSetup
-from hpc_rl.lm.rewards.process import HEADER_BYTES, Call, Reply, frame
-from hpc_rl.lm.rewards.scores import Score
+from hpc_rl.lm.rewards.process import HEADER_BYTES, ScoreReply, ScoreRequest, frame
+from hpc_rl.lm.rewards.scores import Score, weighted_sum
 from hpc_rl.lm.sample import Sample, encode_group
 
 # How many calls of an async reward one process has open.
 _ASYNC_CALLS = 64
 # How long a call waits for a busy process before another is started. A quick reward needs one.
-_PATIENCE_S = 0.5
+_GROW_AFTER_S = 0.5
 
 
 class RewardError(Exception):
     """The reward gave no score. The message holds its traceback."""
 
 
-class _Interrupted(Exception):
+class _ProcessKilled(Exception):
     """The process was killed to stop another call."""
 
 
@@ -72,7 +73,7 @@ class RewardPool:
 
     async def _call(self, samples: Sequence[Sample]) -> list[Score | None]:
         while True:
-            with suppress(_Interrupted):
+            with suppress(_ProcessKilled):
                 return await (await self._free_process()).call(samples)
 
     async def _free_process(self) -> "_RewardProcess":
@@ -83,12 +84,12 @@ class RewardPool:
                 for each in self._processes:
                     if each.open_calls < self._calls_each:
                         return each
-                overdue = time.monotonic() >= max(asked_at, self._grown_at) + _PATIENCE_S
+                overdue = time.monotonic() >= max(asked_at, self._grown_at) + _GROW_AFTER_S
                 if not self._processes or (overdue and len(self._processes) < self._size):
                     return self._grow()
                 self._freed.clear()
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_PATIENCE_S):
+                    async with asyncio.timeout(_GROW_AFTER_S):
                         await self._freed.wait()
 
     def _grow(self) -> "_RewardProcess":
@@ -106,8 +107,8 @@ class _RewardProcess:
         self._on_free = on_free
         self._ids = itertools.count()
         # By call id. None stands for loading the reward.
-        self._replies: dict[int | None, asyncio.Future[Reply]] = {}
-        self._outgoing: asyncio.Queue[RewardSetup | Call] = asyncio.Queue()
+        self._replies: dict[int | None, asyncio.Future[ScoreReply]] = {}
+        self._outgoing: asyncio.Queue[RewardSetup | ScoreRequest] = asyncio.Queue()
         self._outgoing.put_nowait(setup)
         ours, theirs = socket.socketpair()
         with theirs:
@@ -124,11 +125,11 @@ class _RewardProcess:
     def open_calls(self) -> int:
         return len(self._replies)
 
-    async def loaded(self) -> Reply:
+    async def loaded(self) -> ScoreReply:
         return await self._reply_to(None)
 
     async def call(self, samples: Sequence[Sample]) -> list[Score | None]:
-        call = Call(next(self._ids), encode_group(samples))
+        call = ScoreRequest(next(self._ids), encode_group(samples))
         self._outgoing.put_nowait(call)
         return (await self._reply_to(call.id)).scores
 
@@ -145,12 +146,12 @@ class _RewardProcess:
             if not reply.done():
                 reply.set_exception(error)
 
-    async def _reply_to(self, call_id: int | None) -> Reply:
+    async def _reply_to(self, call_id: int | None) -> ScoreReply:
         self._replies[call_id] = asyncio.get_running_loop().create_future()
         try:
             return await self._replies[call_id]
         except asyncio.CancelledError:
-            self.end(_Interrupted())
+            self.end(_ProcessKilled())
             raise
         finally:
             del self._replies[call_id]
@@ -162,7 +163,7 @@ class _RewardProcess:
         try:
             while True:
                 size = int.from_bytes(await reader.readexactly(HEADER_BYTES))
-                self._take(msgspec.msgpack.decode(await reader.readexactly(size), type=Reply))
+                self._take(msgspec.msgpack.decode(await reader.readexactly(size), type=ScoreReply))
         except (asyncio.IncompleteReadError, ConnectionError):
             self._child.stop()
             status = self._child.returncode
@@ -175,7 +176,7 @@ class _RewardProcess:
         while True:
             writer.write(frame(await self._outgoing.get()))
 
-    def _take(self, reply: Reply) -> None:
+    def _take(self, reply: ScoreReply) -> None:
         waiting = self._replies.get(reply.id)
         error = RewardError(f"Reward {self._name} failed:\n{reply.traceback}")
         if reply.traceback and reply.id is None:
@@ -185,3 +186,46 @@ class _RewardProcess:
                 waiting.set_exception(error)
             else:
                 waiting.set_result(reply)
+
+
+# MERGED: All of a job's rewards together.
+
+
+class RewardRunner(Protocol):
+    """Where one reward runs: in a pool of processes, or for `hpc-rl check` in this one."""
+
+    setup: RewardSetup
+
+    async def start(self) -> None: ...
+    async def score(self, samples: Sequence[Sample]) -> list[Score | None]: ...
+    def close(self) -> None: ...
+
+
+class RewardScorer:
+    """Gives samples the weighted sum of the rewards. Raises RewardError."""
+
+    def __init__(self, runners: Mapping[str, RewardRunner]) -> None:
+        self._runners = runners
+        self._weights = {name: runner.setup.weight for name, runner in runners.items()}
+
+    async def start(self) -> None:
+        for runner in self._runners.values():
+            await runner.start()
+
+    async def score(self, samples: Sequence[Sample]) -> None:
+        # A failure lets the other rewards finish: cancelling them would cost their processes.
+        calls = {
+            name: asyncio.create_task(each.score(samples)) for name, each in self._runners.items()
+        }
+        await asyncio.gather(*calls.values(), return_exceptions=True)
+        results = {name: call.result() for name, call in calls.items()}
+        for number, sample in enumerate(samples):
+            scores = {name: result[number] for name, result in results.items()}
+            try:
+                weighted_sum(scores, self._weights).give_to(sample)
+            except ValueError as error:
+                raise RewardError(str(error)) from None
+
+    def close(self) -> None:
+        for runner in self._runners.values():
+            runner.close()

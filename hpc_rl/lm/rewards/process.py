@@ -19,14 +19,14 @@ HEADER_BYTES = 8
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-class Call(msgspec.Struct):
+class ScoreRequest(msgspec.Struct):
     """A request for scores."""
 
     id: int
     samples: bytes
 
 
-class Reply(msgspec.Struct):
+class ScoreReply(msgspec.Struct):
     """The answer to a call, or with no id to the setup."""
 
     id: int | None
@@ -37,12 +37,12 @@ class Reply(msgspec.Struct):
     takes_groups: bool = False
 
 
-def frame(message: RewardSetup | Call | Reply) -> bytes:
+def frame(message: RewardSetup | ScoreRequest | ScoreReply) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(HEADER_BYTES) + body
 
 
-class _Pool:
+class _PoolConnection:
     """This process's end of the connection. It is no standard stream, so prints do no harm."""
 
     def __init__(self, descriptor: int) -> None:
@@ -57,25 +57,25 @@ class _Pool:
         """Empty once the pool has gone."""
         return self._incoming.read(int.from_bytes(self._incoming.read(HEADER_BYTES)))
 
-    def send(self, reply: Reply) -> None:
+    def send(self, reply: ScoreReply) -> None:
         self._socket.sendall(frame(reply))
 
     def send_traceback(self, call_id: int | None) -> None:
         text = traceback.format_exc().encode(errors="replace").decode()
-        self.send(Reply(call_id, traceback=text))
+        self.send(ScoreReply(call_id, traceback=text))
 
 
 def main() -> None:
     # A handler, since SIG_IGN would pass on to the reward's own children, which it may terminate.
     _on_job_signals(lambda *_: None)
     os.register_at_fork(after_in_child=lambda: _on_job_signals(signal.SIG_DFL))
-    pool = _Pool(int(sys.argv[1]))
+    pool = _PoolConnection(int(sys.argv[1]))
     try:
         reward = RewardFunction(msgspec.msgpack.decode(pool.receive(), type=RewardSetup))
     except Exception:
         pool.send_traceback(None)
         return
-    pool.send(Reply(None, is_async=reward.is_async, takes_groups=reward.form == "trl"))
+    pool.send(ScoreReply(None, is_async=reward.is_async, takes_groups=reward.form == "trl"))
     if reward.is_async:
         asyncio.run(_serve_together(pool, reward))
     else:
@@ -87,25 +87,25 @@ def _on_job_signals(handler: Any) -> None:
         signal.signal(number, handler)
 
 
-def _serve_in_turn(pool: _Pool, reward: RewardFunction) -> None:
+def _serve_in_turn(pool: _PoolConnection, reward: RewardFunction) -> None:
     while message := pool.receive():
-        call = msgspec.msgpack.decode(message, type=Call)
+        call = msgspec.msgpack.decode(message, type=ScoreRequest)
         try:
-            pool.send(Reply(call.id, reward.score(decode_group(call.samples))))
+            pool.send(ScoreReply(call.id, reward.score(decode_group(call.samples))))
         except BaseException:
             pool.send_traceback(call.id)
 
 
-async def _serve_together(pool: _Pool, reward: RewardFunction) -> None:
-    async def answer(call: Call) -> None:
+async def _serve_together(pool: _PoolConnection, reward: RewardFunction) -> None:
+    async def answer(call: ScoreRequest) -> None:
         try:
-            pool.send(Reply(call.id, await reward.score_async(decode_group(call.samples))))
+            pool.send(ScoreReply(call.id, await reward.score_async(decode_group(call.samples))))
         except BaseException:
             pool.send_traceback(call.id)
 
     async with asyncio.TaskGroup() as calls:
         while message := await asyncio.to_thread(pool.receive):
-            calls.create_task(answer(msgspec.msgpack.decode(message, type=Call)))
+            calls.create_task(answer(msgspec.msgpack.decode(message, type=ScoreRequest)))
 
 
 if __name__ == "__main__":

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from hpc_rl.lm.generation import Chunk, Token
-from hpc_rl.lm.group_maker import GroupMaker, Recipe
-from hpc_rl.lm.rows import Row
+from hpc_rl.lm.data.rows import Row
+from hpc_rl.lm.engines.generation import Chunk, Token
+from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.rollout.actor import Task
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.rollout import Rollout, Sampling
@@ -20,7 +20,7 @@ class Bench:
     def __init__(self, run, model, rollout):
         self.run, self.rollout = run, rollout
         job = Job(name="test", run_dir="unused", data=Data(train="unused"), rollout=rollout)
-        self.maker = GroupMaker.of_replica(job, model)
+        self.maker = GroupRunner.of_replica(job, model)
 
     def script(self, *replies):
         """The model says these in turn, each followed by its stop token, whatever it is asked."""
@@ -37,7 +37,7 @@ class Bench:
 
     def samples(self, is_eval=False, **keywords):
         rollout = self.rollout
-        recipe = Recipe(
+        recipe = GroupSettings(
             rollout.workflow,
             keywords,
             rollout.group_size,

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.check.job_checks import check_functions
 from hpc_rl.lm.sample import Sample
-from hpc_rl.lm.user_code import check_functions
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.load import load_job

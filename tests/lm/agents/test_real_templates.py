@@ -15,14 +15,14 @@ from tokenizers import AddedToken
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.tools import Toolbox
-from hpc_rl.lm.engine_checks import check_chat
-from hpc_rl.lm.engines.model import ServedModel
-from hpc_rl.lm.engines.scripted_engine import ScriptedEngine
-from hpc_rl.lm.generation import Chunk, Token
-from hpc_rl.lm.group_maker import GroupMaker, Recipe
+from hpc_rl.lm.check.job_checks import check_chat
+from hpc_rl.lm.check.scripted import ScriptedEngine
+from hpc_rl.lm.data.rows import Row
+from hpc_rl.lm.engines.engine import ServedModel
+from hpc_rl.lm.engines.generation import Chunk, Token
+from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k
-from hpc_rl.lm.rows import Row
-from hpc_rl.lm.vocabulary import Vocabulary
+from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.rollout.actor import Task
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.rollout import Rollout, Sampling
@@ -102,8 +102,10 @@ def roll_out(name, replies, keywords=None, vocabulary=None, **rollout):
     )
     engine = Reciter(model)
     engine.script(replies)
-    maker = GroupMaker(job, lambda: engine, None)
-    recipe = Recipe(job.rollout.workflow, keywords or {}, 1, Sampling(), False, needs_reward=False)
+    maker = GroupRunner(job, lambda: engine, None)
+    recipe = GroupSettings(
+        job.rollout.workflow, keywords or {}, 1, Sampling(), False, needs_reward=False
+    )
 
     async def run():
         await maker.start()

@@ -7,8 +7,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.tools import Toolbox
-from hpc_rl.lm.engine_checks import check_chat, check_engine
-from hpc_rl.lm.vocabulary import Vocabulary
+from hpc_rl.lm.check.job_checks import check_chat, check_model
+from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.rollout import Rollout
 from hpc_rl.stats import figures_of
@@ -141,15 +141,15 @@ def test_a_model_that_can_not_do_what_is_asked_is_refused(model, settings, templ
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = template
     with pytest.raises(BadInput, match=message):
-        check_engine(job, AutoConfig.from_pretrained(model))
+        check_model(job, AutoConfig.from_pretrained(model))
         check_chat(job, Vocabulary(tokenizer, frozenset()), Toolbox(job.rollout.tools).schemas)
 
 
 def test_a_model_that_sglang_would_serve_wrongly_is_refused():
     job = Job(name="a", run_dir="b", data=Data(train="c"), rollout=Rollout(backend="sglang"))
-    check_engine(job, AutoConfig.for_model("qwen3_moe"))
+    check_model(job, AutoConfig.for_model("qwen3_moe"))
     with pytest.raises(BadInput, match="has dense layers"):
-        check_engine(job, AutoConfig.for_model("qwen3_moe", mlp_only_layers=[0]))
+        check_model(job, AutoConfig.for_model("qwen3_moe", mlp_only_layers=[0]))
 
 
 def test_a_call_that_is_only_drafted_in_the_reasoning_is_not_made(bench):

@@ -4,19 +4,19 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.data.columns import RowRequirements
 from hpc_rl.lm.data.ingest import Ingester
-from hpc_rl.lm.data.prompts import Prompter
+from hpc_rl.lm.data.prompts import PromptRenderer
+from hpc_rl.lm.data.rows import RowFile, write_rows
+from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k
 from hpc_rl.lm.rewards.answers import label_text
-from hpc_rl.lm.rewards.needs import Needs
 from hpc_rl.lm.rewards.plain_numbers import expected_number
-from hpc_rl.lm.rows import Rows, write_rows
 from hpc_rl.lm.sample import Sample
-from hpc_rl.lm.vocabulary import Vocabulary
 from hpc_rl.spec.data import Data
 from tests.tiny_llama import byte_tokenizer
 
-NUMBER, ONE_VALUE = Needs([expected_number]), Needs([label_text])
+NUMBER, ONE_VALUE = RowRequirements([expected_number]), RowRequirements([label_text])
 VERL = {
     "data_source": "sums",
     "prompt": [{"role": "user", "content": "30+4?"}],
@@ -36,10 +36,12 @@ def ingest(tmp_path, tokenizer):
         source = tmp_path / "a.jsonl"
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
         data = Data(train=str(source), **settings)
-        prompter = Prompter(data, Vocabulary(tokenizer, frozenset()))
-        ingester = Ingester("", data.sets("train")[""], prompter, needs or Needs(), context=200)
+        prompter = PromptRenderer(data, Vocabulary(tokenizer, frozenset()))
+        ingester = Ingester(
+            "", data.sets("train")[""], prompter, needs or RowRequirements(), context=200
+        )
         write_rows(tmp_path / "a.rows", ingester.packed_rows())
-        return list(Rows(tmp_path / "a.rows")), ingester.tally
+        return list(RowFile(tmp_path / "a.rows")), ingester.tally
 
     return ingest
 
@@ -116,7 +118,7 @@ def test_dotted_keys_reach_nested_fields(ingest, tokenizer):
 
 
 def test_for_a_reward_of_verls_its_column_is_the_label_unless_the_job_names_another(ingest):
-    row, needs = VERL | {"answer": "30+4=34", "gold": "x"}, Needs(verl_label=True)
+    row, needs = VERL | {"answer": "30+4=34", "gold": "x"}, RowRequirements(verl_label=True)
     assert ingest(row, needs=needs)[0][0].label == "34"
     assert ingest(row, needs=needs, answer_key="gold")[0][0].label == "x"
 
@@ -146,7 +148,7 @@ def test_plain_text_begins_with_one_start_token():
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
-    prompter = Prompter(Data(train="x", chat=False), Vocabulary(tokenizer, frozenset()))
+    prompter = PromptRenderer(Data(train="x", chat=False), Vocabulary(tokenizer, frozenset()))
     letter = tokenizer.convert_tokens_to_ids("a")
     assert prompter.tokens("a") == prompter.tokens("<|im_start|>a") == [1, letter]
 
@@ -155,7 +157,7 @@ def test_model_without_a_chat_template_is_refused():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = None
     with pytest.raises(BadInput, match="chat: false"):
-        Prompter(Data(train="x"), Vocabulary(tokenizer, frozenset()))
+        PromptRenderer(Data(train="x"), Vocabulary(tokenizer, frozenset()))
 
 
 @pytest.mark.parametrize(
@@ -190,8 +192,8 @@ def test_model_without_a_chat_template_is_refused():
         ({"prompt": "a", "solution": "1"}, {"needs": ONE_VALUE}, "Did you mean solution"),
         ({"prompt": "a", "answer": [1, 2]}, {"needs": ONE_VALUE}, "one value"),
         ({"prompt": "a", "answer": "['1']"}, {"needs": ONE_VALUE}, "one value"),
-        ({"prompt": "a"}, {"needs": Needs(answer_column=True)}, "data.answer_key"),
-        ({"prompt": "a"}, {"needs": Needs(columns={"tests": "f"})}, 'f takes "tests"'),
+        ({"prompt": "a"}, {"needs": RowRequirements(answer_column=True)}, "data.answer_key"),
+        ({"prompt": "a"}, {"needs": RowRequirements(columns={"tests": "f"})}, 'f takes "tests"'),
         (VERL, {"template": "{prompt} {extra_info.hnt}"}, "extra_info has only"),
         ({"prompt": str(VERL["prompt"])}, {}, "saved as text"),
         ({"prompt": "<image> Who?", "images": ["a.png"]}, {}, "text only"),

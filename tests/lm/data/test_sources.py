@@ -6,7 +6,7 @@ import lzma
 import pytest
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.data.sources import read_records
+from hpc_rl.lm.data.sources import read_raw_rows
 
 ROWS = [{"prompt": 'é, "x";\ny', "answer": "04"}, {"prompt": "b", "answer": "1,5"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -15,7 +15,9 @@ SEMICOLONS = 'prompt;answer\n"é, ""x"";\ny";04\nb;1,5\n'
 
 
 def read(path, **options):
-    return [record.columns for record in read_records(str(path), prompt_keys=["prompt"], **options)]
+    return [
+        record.columns for record in read_raw_rows(str(path), prompt_keys=["prompt"], **options)
+    ]
 
 
 @pytest.mark.parametrize("saved", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])

@@ -21,11 +21,11 @@ from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines import build_engine
-from hpc_rl.lm.engines.torch_weights import read_weights
-from hpc_rl.lm.generation import Replay
-from hpc_rl.lm.probe import distance, score_probe
+from hpc_rl.lm.engines.generation import Recording
+from hpc_rl.lm.engines.torch.network import read_weights
+from hpc_rl.lm.model.probe import distance, score_probe
+from hpc_rl.lm.rollout.actor import ServedWeights
 from hpc_rl.lm.sample import Sample
-from hpc_rl.lm.served import ServedWeights
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rundir.records import Probe, Weights
 from hpc_rl.spec.job import Job
@@ -49,7 +49,7 @@ pytestmark = pytest.mark.timeout(900)
 PROMPT = [1, 70, 71, 72, 73, 74]
 CONTEXT = 1024
 NUCLEUS = Sampling(temperature=0.7, top_p=0.8, max_new_tokens=80)
-KEPT = Replay(kept_sets=True)
+KEPT = Recording(kept_sets=True)
 # One token a byte, but for the special one. "F" is CONFIG_EOS.
 RECITAL = f"01<|im_start|>é{string.ascii_letters}{string.punctuation}23456789".replace("F", "")
 

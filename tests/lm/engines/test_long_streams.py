@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 
 from hpc_rl.lm.engines import build_engine
-from hpc_rl.lm.engines.sglang_connection import Connection
+from hpc_rl.lm.engines.generation import Recording
+from hpc_rl.lm.engines.sglang.client import SGLangClient
 from hpc_rl.lm.engines.text_stream import StopFinder, TextStream
-from hpc_rl.lm.generation import Replay
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.rollout import Rollout, Sampling
 
-KEPT = Replay(kept_sets=True)
+KEPT = Recording(kept_sets=True)
 
 
-class Repeater(Connection):
+class Repeater(SGLangClient):
     """In place of an SGLang server. It streams one token over and over, as SGLang writes events."""
 
     def __init__(self, token, before_each=lambda: None):
@@ -115,7 +115,7 @@ def test_a_copy_that_is_made_during_a_stream_goes_its_own_way(run, engine, dupli
 
 def test_tokens_with_and_without_kept_sets_share_a_sample(run, engine):
     engine.server, sample = Repeater(70), Sample(tokens=[70])
-    for replay in (Replay(), KEPT, Replay()):
+    for replay in (Recording(), KEPT, Recording()):
         run(read_stream(engine, sample, Sampling(max_new_tokens=2), replay))
     assert sample.kept_offsets.tolist() == [0, 0, 0, 3, 6, 6, 6]
 

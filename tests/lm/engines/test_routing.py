@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines import build_engine
-from hpc_rl.lm.generation import Replay
+from hpc_rl.lm.engines.generation import Recording
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.rollout import Rollout, Sampling
 from tests.lm.engines.models import assert_sampled_from
@@ -18,7 +18,7 @@ from tests.lm.tiny_moe import ALL_LAYERS, EXPERTS_A_TOKEN, LAYERS, SPARSE_LAYERS
 pytestmark = pytest.mark.timeout(900)
 
 PROMPT = [1, 70, 71, 72, 73, 74]
-ROUTING = Replay(routing=True)
+ROUTING = Recording(routing=True)
 
 
 @pytest.fixture(scope="module")

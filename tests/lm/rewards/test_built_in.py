@@ -170,6 +170,6 @@ def test_an_unusable_label_is_an_error_and_not_a_zero(reward, label):
 
 
 def test_only_starting_an_actor_imports_torch():
-    modules = "hpc_rl.lm.family, hpc_rl.lm.actor, hpc_rl.lm.rewards.process"
+    modules = "hpc_rl.lm.family, hpc_rl.lm.rollout.actor, hpc_rl.lm.rewards.process"
     check = f"import sys, {modules}; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -8,9 +8,8 @@ import pytest
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.rewards import gsm8k
-from hpc_rl.lm.rewards.functions import RewardFunction, RewardSetup, setups_of
-from hpc_rl.lm.rewards.pool import RewardError, RewardPool
-from hpc_rl.lm.rewards.scorer import Scorer
+from hpc_rl.lm.rewards.functions import RewardFunction, RewardSetup, reward_setups
+from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rewards.scores import Score, score_of
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.job import Data, Job
@@ -74,7 +73,9 @@ def given_by(rewards, samples):
     job = Job(name="a", run_dir="b", data=data, rollout=Rollout(reward=rewards))
 
     async def score():
-        scorer = Scorer({name: RewardPool(setup, 2) for name, setup in setups_of(job).items()})
+        scorer = RewardScorer(
+            {name: RewardPool(setup, 2) for name, setup in reward_setups(job).items()}
+        )
         try:
             await scorer.start()
             await scorer.score(samples)

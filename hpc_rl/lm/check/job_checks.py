@@ -1,0 +1,183 @@
+"""Checks of a job's functions. They import the user's code, so call them apart."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hpc_rl.errors import BadInput
+from hpc_rl.lm.agents.chat_format import ChatFormat
+from hpc_rl.lm.agents.parsers import resolve_parser
+from hpc_rl.lm.agents.tools import Toolbox
+from hpc_rl.lm.data.columns import RowRequirements
+from hpc_rl.lm.data.prompts import PromptRenderer
+from hpc_rl.lm.engines.generation import top_k_error
+from hpc_rl.lm.model.chat_template import Tools
+from hpc_rl.lm.model.vocabulary import Vocabulary
+from hpc_rl.lm.rewards import gsm8k, math
+from hpc_rl.lm.rewards.answers import label_text
+from hpc_rl.lm.rewards.functions import TRL_KEYWORDS, VERL_KEYWORDS, RewardFunction, reward_setups
+from hpc_rl.lm.rewards.plain_numbers import expected_number
+from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
+from hpc_rl.lm.user_code import resolve_function
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.rollout import Rollout
+from hpc_rl.spec.suggest import closest
+
+_KEYWORDS_OF = {
+    "workflow": "workflow_kwargs",
+    "agent": "workflow_kwargs",
+    "reward": "reward_kwargs",
+}
+
+
+def import_functions(rollout: Rollout) -> None:
+    """Those that run in a replica's own process."""
+    resolve_workflow(rollout.workflow)
+    if rollout.agent:
+        resolve_function("rollout.agent", rollout.agent, {})
+    if rollout.filter:
+        resolve_filter(rollout.filter)
+
+
+def check_functions(job: Job) -> tuple[RowRequirements, Tools]:
+    """They import, and take the arguments that they will be given. None is called."""
+    rollout = job.rollout
+    workflow, keywords = resolve_workflow(rollout.workflow), rollout.workflow_kwargs
+    _check_call("workflow", rollout.workflow, workflow, ["engine", "sample"], keywords)
+    if not inspect.iscoroutinefunction(workflow) and _is_plain_function(workflow):
+        raise BadInput(f"rollout.workflow {rollout.workflow} must be async. Write async def.")
+    if rollout.agent:
+        agent = resolve_function("rollout.agent", rollout.agent, {})
+        _check_call("agent", rollout.agent, agent, ["sample", "base_url", "api_key"], keywords)
+    needs = RowRequirements()
+    for setup in reward_setups(job).values():
+        _check_reward(RewardFunction(setup), needs)
+    if rollout.filter:
+        _check_call("filter", rollout.filter, resolve_filter(rollout.filter), ["samples"], {})
+    if rollout.tool_parser:
+        resolve_parser(rollout.tool_parser)
+    if not rollout.workflow.isidentifier():
+        # A workflow of the user's own may bring labels and columns that the rows lack.
+        needs = RowRequirements(verl_label=needs.verl_label)
+    return needs, Toolbox(rollout.tools).schemas
+
+
+def _check_reward(reward: RewardFunction, needs: RowRequirements) -> None:
+    """Adds what it needs of each row."""
+    name, kwargs = reward.setup.function, reward.setup.kwargs
+    if reward.form == "sample":
+        _check_call("reward", name, reward.function, ["sample"], kwargs)
+        for built_in, check in ((gsm8k, expected_number), (math, label_text)):
+            if reward.function is built_in:
+                needs.label_checks.append(check)
+        return
+    parameters = reward.signature.parameters
+    offered = VERL_KEYWORDS if reward.form == "verl" else TRL_KEYWORDS
+    given = {key: None for key in offered if key in parameters}
+    if "ground_truth" in given:
+        needs.verl_label = needs.answer_column = True
+    if reward.form == "trl":
+        needs.prompt_keys, needs.answer_keys = reward.setup.prompt_keys, reward.setup.answer_keys
+        for key, each in parameters.items():
+            is_required = each.default is each.empty and each.kind not in (
+                each.VAR_KEYWORD,
+                each.VAR_POSITIONAL,
+            )
+            if is_required and key not in (*given, *kwargs):
+                given[key] = None
+                needs.columns[key] = name
+    _check_call("reward", name, reward.function, [], given | kwargs)
+
+
+def _is_plain_function(function: Callable[..., Any]) -> bool:
+    return inspect.isfunction(function) and not hasattr(function, "__wrapped__")
+
+
+def _check_call(
+    role: str,
+    name: str,
+    function: Callable[..., Any],
+    arguments: list[str],
+    kwargs: Mapping[str, Any],
+) -> None:
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # Compiled functions may have none.
+        return
+    try:
+        signature.bind(*arguments, **kwargs)
+    except TypeError as error:
+        given = ", ".join([*arguments, *(f"{key}=..." for key in kwargs)])
+        other_mend = f" or rollout.{_KEYWORDS_OF[role]}" if role in _KEYWORDS_OF else ""
+        raise BadInput(
+            f"rollout.{role} {name} takes ({', '.join(signature.parameters)}), but is called "
+            f"with ({given}): {error}. Change the function{other_mend}."
+        ) from None
+
+
+# MERGED: Whether the model can do what the job asks of its engine. It needs no torch.
+
+
+def check_model(job: Job, config: Any) -> None:
+    rollout = job.rollout
+    _check_heads(job, config)
+    if rollout.routing_replay and not getattr(config, "num_experts_per_tok", None):
+        raise BadInput(
+            f"rollout.routing_replay needs a mixture of experts, but this {config.model_type} "
+            "model's config.json has no num_experts_per_tok. Remove it."
+        )
+    if parse_backend(rollout.backend).engine == "sglang" and _is_partly_dense_qwen3_moe(config):
+        raise BadInput(
+            "SGLang takes every layer of a qwen3_moe model for a mixture of experts, so it would "
+            "serve this one, which has dense layers, with wrong weights. Use the torch engine."
+        )
+    if fault := top_k_error(rollout, rollout.sampling):
+        raise BadInput(f"rollout.sampling.{fault}")
+
+
+def check_chat(job: Job, vocabulary: Vocabulary, tools: Tools) -> None:
+    assert job.data
+    template = PromptRenderer(job.data, vocabulary).template
+    if job.rollout.agent and not template.source:
+        raise BadInput("rollout.agent needs a chat template. Use an instruction-tuned model.")
+    for name in template.options:
+        is_unread = name not in template.source
+        if is_unread and (meant := closest(name, set(re.findall(r"\w+", template.source)), 0.85)):
+            raise BadInput(
+                f"data.chat_template_kwargs has {name}, which the template never reads. "
+                f"Did you mean {meant}?"
+            )
+    if tools:
+        try:
+            ChatFormat(template, job.rollout.tool_parser).try_tools(tools)
+        except BadInput as error:
+            raise BadInput(f"rollout.tools can't be used with this model. {error}") from None
+
+
+def context_length(job: Job, config: Any) -> int | None:
+    own = job.rollout.server_options.get("context-length")
+    if parse_backend(job.rollout.backend).engine == "sglang" and isinstance(own, int):
+        return own
+    return getattr(config, "max_position_embeddings", None)
+
+
+def _check_heads(job: Job, config: Any) -> None:
+    tp = parse_backend(job.rollout.backend).tp
+    heads = getattr(config, "num_attention_heads", None) or tp
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    # Key-value heads are divided among the GPUs, or copied where there are fewer.
+    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (shared % n, n % shared)]
+    if tp not in fitting:
+        raise BadInput(
+            f'rollout.backend "{job.rollout.backend}" splits the model over {tp} GPUs, but it has '
+            f"{heads} attention heads and {shared} key-value heads. "
+            f"Use {' or '.join(f't{n}' for n in fitting)}."
+        )
+
+
+def _is_partly_dense_qwen3_moe(config: Any) -> bool:
+    if config.model_type != "qwen3_moe":
+        return False
+    return bool(config.mlp_only_layers or config.decoder_sparse_step != 1)

@@ -1,0 +1,151 @@
+"""What an engine is asked for, and what it gives back."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hpc_rl.lm.sample import Sample
+from hpc_rl.spec.rollout import Rollout, Sampling
+
+# Below this SGLang takes the likeliest token, and reports log-probabilities at temperature 1.
+GREEDY_BELOW = 1e-6
+# SGLang reports kept sets only under a top-k, and gives up on one that ties take past 4096.
+MAX_KEPT_TOKENS = 2048
+
+
+class Recording(NamedTuple):
+    """What to record, so that the trainer can do as the sampler did."""
+
+    # The ids that top-k, top-p and min-p left to choose from.
+    kept_sets: bool = False
+    routing: bool = False
+
+
+NO_RECORDING = Recording()
+
+
+def recording_for(rollout: Rollout, sampling: Sampling) -> Recording:
+    leaves_out_tokens = sampling.top_p < 1 or sampling.min_p > 0 or sampling.top_k is not None
+    return Recording(rollout.top_p_replay and leaves_out_tokens, rollout.routing_replay)
+
+
+def top_k_error(rollout: Rollout, sampling: Sampling) -> str | None:
+    """Why tokens that are sampled in this way could not be replayed, if they could not."""
+    if rollout.top_p_replay and (sampling.top_k or 0) > MAX_KEPT_TOKENS:
+        return (
+            f"top_k is {sampling.top_k}, but at most {MAX_KEPT_TOKENS} kept tokens can be recorded for "
+            "the trainer. Lower it, or set rollout.top_p_replay: false."
+        )
+    return None
+
+
+class Generation(NamedTuple):
+    """One request to an engine: to go on from `tokens`."""
+
+    tokens: list[int]
+    sampling: Sampling
+    seed: int = 0
+    replay: Recording = NO_RECORDING
+    # Whether each token is wanted as soon as it is sampled.
+    streaming: bool = False
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.sampling.temperature < GREEDY_BELOW or self.sampling.top_k == 1
+
+    @property
+    def temperature(self) -> float:
+        """That of its log-probabilities. A greedy choice has none of its own, so it is 1."""
+        return 1.0 if self.is_greedy else self.sampling.temperature
+
+    @property
+    def top_k(self) -> int | None:
+        """The most tokens that it chooses among."""
+        if self.is_greedy:
+            return 1
+        return self.sampling.top_k or (MAX_KEPT_TOKENS if self.replay.kept_sets else None)
+
+
+class Token(NamedTuple):
+    """A sampled token, and the version of the weights that sampled it."""
+
+    id: int
+    # After temperature. It is normalised over `kept` if that is given, and else over all ids.
+    logprob: float
+    version: int
+    kept: np.ndarray | None = None
+
+
+class Chunk(NamedTuple):
+    """The next tokens of a generation."""
+
+    tokens: list[Token]
+    # In the last chunk: the experts of the whole sequence, under the newest weights that saw it.
+    routed_experts: np.ndarray | None = None
+    # In the last chunk, from an engine that until then knew only how old tokens might be.
+    earlier_versions: Sequence[int] = ()
+    # In the last chunk: whether the last token completed a stop string.
+    at_stop_string: bool = False
+
+
+# MERGED: Adding sampled tokens to a sample, each in a time that doesn't grow with the response.
+
+
+class GrowingResponse:
+    """Extends a sample in place for one generation. The sample is whole after every call."""
+
+    def __init__(self, sample: Sample, temperature: float) -> None:
+        # This gives it new lists, which nobody else holds.
+        sample.append_response_tokens([])
+        self._sample = sample
+        self._temperature = temperature
+        self._start = sample.response_length
+        self._kept_ids = _GrowingArray([] if sample.kept_ids is None else sample.kept_ids)
+        offsets = sample.kept_offsets
+        self._kept_offsets = _GrowingArray([0] * (self._start + 1) if offsets is None else offsets)
+
+    def add_tokens(self, tokens: Sequence[Token]) -> None:
+        if not all(math.isfinite(token.logprob) for token in tokens):
+            raise RuntimeError("The model's output is not finite: its weights may have diverged.")
+        sample = self._sample
+        for token in tokens:
+            sample.tokens.append(token.id)
+            sample.loss_mask.append(1)
+            sample.logprobs.append(token.logprob)
+            sample.versions.append(token.version)
+            sample.temperatures.append(self._temperature)
+            sample.response_length += 1
+            sample.routed_experts = None
+            if token.kept is not None or sample.kept_ids is not None:
+                sample.kept_ids = self._kept_ids.extend([] if token.kept is None else token.kept)
+                sample.kept_offsets = self._kept_offsets.extend([len(sample.kept_ids)])
+
+    def add_text(self, piece: str) -> None:
+        # CPython extends a string in place only while a local variable alone holds it.
+        text, self._sample.response = self._sample.response, ""
+        text += piece
+        self._sample.response = text
+
+    def correct_versions(self, versions: Sequence[int]) -> None:
+        """Those of this generation's first tokens."""
+        self._sample.versions[self._start : self._start + len(versions)] = versions
+
+
+class _GrowingArray:
+    """An int32 array with room at its end. The views that it has given out never change."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        self._store = np.asarray(values, np.int32)
+        self._size = len(self._store)
+
+    def extend(self, values: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Returns all the values so far."""
+        start, self._size = self._size, self._size + len(values)
+        if self._size > len(self._store):
+            old, self._store = self._store, np.empty(self._size * 3 // 2, np.int32)
+            self._store[:start] = old[:start]
+        self._store[start : self._size] = values
+        return self._store[: self._size]

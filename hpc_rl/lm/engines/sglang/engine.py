@@ -1,0 +1,270 @@
+"""The engine that uses an SGLang server, its own or one that is provided, and knows its routes."""
+
+import asyncio
+import dataclasses
+import math
+import os
+import time
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from hpc_rl.errors import RunError
+from hpc_rl.host.addresses import allow_many_connections
+from hpc_rl.lm.engines.engine import Engine, ServedModel
+from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, recording_for
+from hpc_rl.lm.engines.sglang.client import BroadcastClient, SGLangClient, SGLangError
+from hpc_rl.lm.engines.sglang.reply import ReplyReader
+from hpc_rl.lm.engines.sglang.server import PortTaken, SGLangServer, server_options
+from hpc_rl.lm.model.probe import probe_tokens
+from hpc_rl.lm.sample import Sample
+from hpc_rl.rollout.actor import ActorBroken
+from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.weights.broadcast.group_spec import GroupMember
+
+KEY_VARIABLE = "SGLANG_API_KEY"
+
+_START_ATTEMPTS = 5
+_BEST_EFFORT_TIMEOUT_S = 2
+_IDLE_WITHIN_S = 60
+# Tokens in each event of a stream that is read only for stop strings. Fewer events cost less, and
+# at most about so many tokens are sampled in vain.
+_STOP_INTERVAL = 8
+
+
+class SGLangEngine(Engine):
+    """An engine that sends its generations to an SGLang server."""
+
+    server: SGLangClient
+
+    def __init__(self, model: ServedModel, rollout: Rollout, url: str | None = None) -> None:
+        """With a `url`, that server is used, and is left running at the end."""
+        if context_length := server_options(rollout).get("context-length"):
+            model = dataclasses.replace(model, context_length=int(context_length))
+        super().__init__(model)
+        self._rollout = rollout
+        self._url = url
+        self._version = 0
+        self._paused = False
+        self._asleep = False
+        # When a broadcast began that has not been committed. The server stays paused for it.
+        self._unfinished: float | None = None
+        self._steering = asyncio.Lock()
+
+    @property
+    def address(self) -> str:
+        return urlsplit(self.server.url).netloc
+
+    async def start(self) -> None:
+        # Each running generation holds a connection, here and in the server.
+        allow_many_connections()
+        await (self._join(self._url) if self._url else self._launch())
+        self._seat = BroadcastClient(self.server)
+        await self._try_replay()
+
+    async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
+        # SGLang would take a missing folder for a name on the hub.
+        await asyncio.to_thread(os.listdir, folder)
+        update = {"model_path": str(folder), "weight_version": str(version), "flush_cache": True}
+        if server_options(self._rollout).get("load-format") == "dummy":
+            update["load_format"] = "auto"
+        async with self._steering:
+            try:
+                with self._pausing():
+                    await self._wake()
+                    await self._retract()
+                    await self.server.call("update_weights_from_disk", update)
+                    await self._go_on(version)
+            except SGLangError as error:
+                # It stays paused, since it may now hold parts of two versions.
+                raise await self.server.broken(f"did not load {folder}. {error}") from None
+
+    async def join_group(self, member: GroupMember) -> None:
+        async with self._steering:
+            with self._pausing():
+                await self._seat.join_group(member)
+
+    async def receive(self, member: GroupMember, version: int) -> None:
+        async with self._steering:
+            self._unfinished = time.perf_counter()
+            await self._retract()
+            await self._seat.receive(member, version)
+
+    async def commit(self, version: int, seal: str) -> None:
+        """SGLang tells nothing of the bytes that it received, so only the probe checks them."""
+        async with self._steering:
+            self.pause_seconds += time.perf_counter() - (self._unfinished or 0)
+            await self._go_on(version)
+
+    async def probe(self) -> Sequence[float]:
+        request = {
+            "input_ids": probe_tokens(self.model.vocabulary_size),
+            "sampling_params": {"max_new_tokens": 1},
+            "return_logprob": True,
+            "logprob_start_len": 0,
+            "priority": 1,
+        }
+        meta = _meta_in(await self.server.call("generate", request))
+        return [math.nan if each is None else each for each, *_ in meta["input_token_logprobs"][1:]]
+
+    async def sleep(self) -> None:
+        async with self._steering:
+            if not self._asleep:
+                # It dies if it is asked while a request, such as an aborted one, is still there.
+                await self.server.call(f"flush_cache?timeout={_IDLE_WITHIN_S}", {})
+                await self.server.call("release_memory_occupation", {})
+            self._asleep = True
+
+    async def set_version(self, version: int) -> None:
+        change = {"new_version": str(version), "abort_all_requests": False}
+        async with self._steering:
+            await self.server.call("update_weight_version", change)
+            self._version = version
+
+    async def pause(self) -> None:
+        async with self._steering:
+            if not self._paused:
+                await self._retract()
+            self._paused = True
+
+    async def resume(self) -> None:
+        async with self._steering:
+            if not self._unfinished:
+                await self.server.call("continue_generation", {})
+            self._paused = False
+
+    async def close(self) -> None:
+        if hasattr(self, "server"):
+            if self._url and self._paused:
+                self._paused = False
+                await self._tell("continue_generation", {})
+            await self.server.close()
+
+    async def _launch(self) -> None:
+        for _ in range(_START_ATTEMPTS):
+            self.server = server = SGLangServer(self.model, self._rollout)
+            try:
+                await server.start()
+            except PortTaken:
+                await server.close()
+            else:
+                return await self.set_version(0)
+        raise ActorBroken(f"Others took the SGLang server's ports {_START_ATTEMPTS} times running.")
+
+    async def _join(self, url: str) -> None:
+        self.server = SGLangClient(url, os.environ.get(KEY_VARIABLE))
+        try:
+            info = msgspec.json.decode(await self.server.call("model_info"))
+        except (SGLangError, msgspec.DecodeError) as error:
+            raise RunError(
+                f"Can't use {url} of rollout.servers. {error}\n"
+                f"It must be an SGLang server. If it has a key, set {KEY_VARIABLE}."
+            ) from None
+        if info.get("model_type") != self.model.kind:
+            raise RunError(
+                f"{url} of rollout.servers serves a {info.get('model_type')} model, but the job's "
+                f"is a {self.model.kind}. Start it with the job's model."
+            )
+        # A replica that died during an update has left it paused.
+        await self.resume()
+        # A numbered version is that of trained weights, which others may be using.
+        label = str(info["weight_version"])
+        await self.set_version(int(label) if label.isdecimal() else 0)
+
+    async def _try_replay(self) -> None:
+        replay = recording_for(self._rollout, self._rollout.sampling)
+        if replay == NO_RECORDING:
+            return
+        try:
+            await self.generate(
+                Sample(tokens=[0]), Sampling(top_p=0.5, max_new_tokens=1), 0, replay
+            )
+        except SGLangError as error:
+            keys = {"top_p_replay": replay.kept_sets, "routing_replay": replay.routing}
+            asked = [f"rollout.{key}" for key, on in keys.items() if on]
+            raise RunError(
+                f"The SGLang server at {self.address} can't do {' and '.join(asked)}. {error}\n"
+                "Change the server, or turn that off."
+            ) from None
+
+    async def _wake(self) -> None:
+        if self._asleep:
+            self._asleep = False
+            await self.server.call("resume_memory_occupation", {})
+
+    async def _go_on(self, version: int) -> None:
+        self._version, self._unfinished = version, None
+        if not self._paused:
+            await self.server.call("continue_generation", {})
+
+    async def _retract(self) -> None:
+        """Retracted requests stay open, and compute their cache again when they go on."""
+        await self.server.call("pause_generation", {"mode": "retract"})
+
+    async def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        request = self._request_for(generation)
+        stop_finder = self._stop_finder(generation)
+        reader = ReplyReader(generation, self._version, self.model.routing_shape, stop_finder)
+        try:
+            if request["stream"]:
+                async with aclosing(self.server.events("generate", request)) as events:
+                    async for event in events:
+                        found_before = stop_finder.found
+                        chunk = reader.read(_meta_in(event))
+                        if stop_finder.found and not (found_before or chunk.at_stop_string):
+                            # Read on: only the last event tells which weights made each token.
+                            await self.server.call("abort_request", {"rid": request["rid"]})
+                        yield chunk
+            else:
+                yield reader.read(_meta_in(await self.server.call("generate", request)))
+        except (asyncio.CancelledError, GeneratorExit):
+            # The server would notice the closed connection too, but only seconds later.
+            await self._tell("abort_request", {"rid": request["rid"]})
+            raise
+
+    def _request_for(self, generation: Generation) -> dict[str, Any]:
+        """SGLang ignores a request's seed. Each server draws a random one for itself.
+
+        Stop strings are looked for here, in a stream. The server has no tokenizer, and with one
+        it would miss a string that the model spelt in more tokens than the tokenizer would.
+        """
+        sampling, replay = generation.sampling, generation.replay
+        parameters = {
+            "temperature": generation.temperature,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "max_new_tokens": sampling.max_new_tokens,
+            "stop_token_ids": sorted(self.model.stop_ids),
+        }
+        if generation.top_k:
+            parameters["top_k"] = min(generation.top_k, self.model.vocabulary_size)
+        if sampling.stop and not generation.streaming:
+            parameters["stream_interval"] = _STOP_INTERVAL
+        return {
+            # Ids of one length, since an abort matches by prefix.
+            "rid": uuid.uuid4().hex,
+            "input_ids": generation.tokens,
+            "sampling_params": parameters,
+            "stream": generation.streaming or bool(sampling.stop),
+            "return_logprob": True,
+            "return_sampling_mask": replay.kept_sets,
+            "return_routed_experts": replay.routing,
+        }
+
+    async def _tell(self, route: str, body: dict[str, Any]) -> None:
+        """A call that is not worth failing or waiting for."""
+        with suppress(ActorBroken, SGLangError, TimeoutError):
+            async with asyncio.timeout(_BEST_EFFORT_TIMEOUT_S):
+                await self.server.call(route, body)
+
+
+def _meta_in(reply: bytes) -> Any:
+    content = msgspec.json.decode(reply)
+    if "meta_info" not in content:
+        raise SGLangError(f"SGLang refused the generation: {content}")
+    return content["meta_info"]

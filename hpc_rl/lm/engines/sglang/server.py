@@ -1,0 +1,291 @@
+"""One start of an SGLang server: its process, ports, key and log, and its other nodes."""
+
+import asyncio
+import json
+import os
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import IO, Any
+
+import aiohttp
+from msgspec.structs import replace
+
+from hpc_rl.errors import RunError
+from hpc_rl.host.addresses import interface_of
+from hpc_rl.host.children import Child
+from hpc_rl.host.ports import PORTS_A_SERVER, NoPort, reserved_port
+from hpc_rl.lm.engines.engine import ServedModel
+from hpc_rl.lm.engines.sglang.client import SGLangClient, SGLangError
+from hpc_rl.lm.engines.sglang.launcher import OPTIONS_VARIABLE
+from hpc_rl.rollout.actor import ActorBroken
+from hpc_rl.rollout.replica.node_group import CREW, FollowerLauncher, Followers, StartEngine
+from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.rollout import Rollout
+
+_PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
+_PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
+_POLL_S = 0.2
+_TAIL_LINES = 40
+# How long a server that dropped a connection gets to exit and finish its log.
+_EXIT_WAIT_S = 3
+
+
+class PortTaken(Exception):
+    """A stranger bound one of the ports first."""
+
+
+class SGLangServer(SGLangClient):
+    def __init__(self, model: ServedModel, rollout: Rollout) -> None:
+        self._model = model
+        self._rollout = rollout
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._port_in_use = False
+        self._other_nodes: asyncio.Task[None] | None = None
+        with ExitStack() as held:
+            try:
+                self._port = held.enter_context(reserved_port())
+                self._rendezvous = held.enter_context(reserved_port())
+            except NoPort as error:
+                raise ActorBroken(
+                    f"{error} A server needs {PORTS_A_SERVER}: widen cluster.ports."
+                ) from None
+            self._held = held.pop_all()
+        super().__init__(f"http://{HOST}:{self._port}", secrets.token_hex(32))
+
+    async def start(self) -> None:
+        """Raises PortTaken. Start a new Server then, since the stranger may have seen this key."""
+        # The server reports this as its first weight version, which no stranger could.
+        proof, crew = secrets.token_hex(16), CREW.get()
+        shift = await crew.gather(self._rendezvous, self._rollout.server_args) if crew else None
+        with tempfile.NamedTemporaryFile("w", prefix="hpc-rl-", suffix=".yaml") as private:
+            json.dump({"api-key": self._key, "weight-version": proof}, private)
+            private.flush()
+            self._launch(private.name, shift)
+            await self._wait_until_ready()
+        with suppress(SGLangError, ValueError, TypeError, KeyError, TimeoutError):
+            async with asyncio.timeout(60):
+                if json.loads(await self.call("model_info"))["weight_version"] == proof:
+                    return
+        raise PortTaken
+
+    async def broken(self, what: str) -> ActorBroken:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_WAIT_S):
+                while self._log_reader.is_alive() or self._process.poll() is None:
+                    await asyncio.sleep(_POLL_S)
+        if (status := self._process.poll()) is not None:
+            what = f"exited with status {status}"
+        return ActorBroken(f"The SGLang server {what}. Its log ends:\n{''.join(self._tail.copy())}")
+
+    async def close(self) -> None:
+        if self._other_nodes:
+            self._other_nodes.cancel()
+        await asyncio.to_thread(self._held.close)
+        await super().close()
+
+    def _launch(self, private_file: str, shift: Followers | None) -> None:
+        launch = {"port": self._port, "nccl-port": self._rendezvous, "config": private_file}
+        if shift:
+            launch |= _multi_node_options(shift.start, node=0)
+            self._other_nodes = asyncio.create_task(self._end_with(shift))
+        address = shift.start.host if shift else HOST
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        self._process = self._held.enter_context(
+            _process(self._model, self._rollout, launch, address, **streams)
+        )
+        self._log_reader = threading.Thread(
+            target=self._forward_log, args=[self._process.stdout], daemon=True
+        )
+        self._log_reader.start()
+
+    async def _end_with(self, shift: Followers) -> None:
+        """Left to itself, the server would wait for the lost node until a collective timed out."""
+        self._keep(await shift.run())
+        self._process.stop()
+
+    async def _wait_until_ready(self) -> None:
+        while self._process.poll() is None and not self._port_in_use:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                async with self._request("GET", "ready", timeout=_PROBE_TIMEOUT) as response:
+                    if response.status == 200:
+                        return
+            await asyncio.sleep(_POLL_S)
+        broken = await self.broken("did not start")
+        if self._port_in_use:
+            raise PortTaken
+        if any("No module named 'sglang'" in line for line in self._tail.copy()):
+            python = self._rollout.python or sys.executable
+            raise RunError(
+                f"{python} has no SGLang. Set rollout.python to an interpreter that has."
+            )
+        raise broken
+
+    def _forward_log(self, output: IO[bytes]) -> None:
+        with output:
+            for raw in output:
+                self._keep(line := self._redacted(raw.decode(errors="replace")))
+                # If our own log is full, the server must still not block on its pipe.
+                with suppress(OSError, ValueError):
+                    print(line, end="", file=sys.stderr, flush=True)
+
+    def _keep(self, text: str) -> None:
+        self._tail.append(text[-2500:])
+        self._port_in_use |= bool(_PORT_IN_USE.search(text))
+
+
+def follower(job: Job, inputs: Inputs, node: int) -> FollowerLauncher:
+    """The server's part on one of its other nodes. It has no routes but for health, so no key."""
+    assert inputs.model
+    model = ServedModel.read(Path(inputs.model), job.trainer.precision, job.trust_remote_code)
+
+    @contextmanager
+    def work(start: StartEngine, address: str) -> Iterator[Child]:
+        rollout = replace(job.rollout, server_args=start.options)
+        with reserved_port() as port:
+            launch = {"port": port, **_multi_node_options(start, node)}
+            with _process(model, rollout, launch, address) as process:
+                yield process
+
+    return work
+
+
+def _multi_node_options(start: StartEngine, node: int) -> dict[str, Any]:
+    host = f"[{start.host}]" if ":" in start.host else start.host
+    return {"nnodes": start.nodes, "node-rank": node, "dist-init-addr": f"{host}:{start.port}"}
+
+
+@contextmanager
+def _process(
+    model: ServedModel, rollout: Rollout, launch: dict[str, Any], address: str, **streams: int
+) -> Iterator[Child]:
+    command = server_command(model, rollout, launch)
+    # A killed server would leave the files behind in which it keeps its metrics.
+    with tempfile.TemporaryDirectory(prefix="hpc-rl-") as metrics:
+        environment = server_environment(model, rollout, address)
+        environment["PROMETHEUS_MULTIPROC_DIR"] = metrics
+        try:
+            process = Child(command, env=environment, stdin=subprocess.DEVNULL, **streams)
+        except (FileNotFoundError, PermissionError) as error:
+            raise RunError(
+                f"Can't run {command[0]}: {error.strerror}. "
+                "Set rollout.python to an interpreter that has SGLang."
+            ) from None
+        try:
+            yield process
+        finally:
+            process.stop()
+
+
+# MERGED: The command line and the environment of an SGLang server.
+
+HOST = "127.0.0.1"
+
+_DEFAULTS = {
+    "log-level-http": "warning",
+    "enable-metrics": True,
+    "incremental-streaming-output": True,
+}
+_CPU_DEFAULTS = {
+    "device": "cpu",
+    "attention-backend": "torch_native",
+    "max-total-tokens": 16384,
+    "disable-overlap-schedule": True,
+    "sleep-on-idle": True,
+}
+# Options that a job may not set, each with what decides it.
+_RESERVED_OPTIONS = {
+    **dict.fromkeys(["model", "model-path"], "the job's model decides it"),
+    **dict.fromkeys(["tp", "tp-size", "tensor-parallel-size"], "rollout.backend decides it"),
+    **dict.fromkeys(
+        ["host", "port", "nccl-port", "api-key", "admin-api-key", "config", "weight-version"],
+        "each replica chooses its own",
+    ),
+    **dict.fromkeys(["nnodes", "node-rank", "dist-init-addr"], "rollout.sbatch.nodes decides it"),
+    "allow-auto-truncate": "prompts are never cut",
+}
+
+
+def server_options(rollout: Rollout) -> dict[str, Any]:
+    options = rollout.server_options
+    for name in options.keys() & _RESERVED_OPTIONS.keys():
+        raise RunError(f"Take {name} out of rollout.server_args: {_RESERVED_OPTIONS[name]}.")
+    return options
+
+
+def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, Any]) -> list[str]:
+    """`launch` holds the options that differ from one start to the next.
+
+    Any user can read a command line, so the job's own options go through the environment.
+    """
+    options = {
+        **_DEFAULTS,
+        **(_CPU_DEFAULTS if model.device == "cpu" else {}),
+        "dtype": model.dtype,
+        # With a tokenizer the server would also stop on tokens that the torch engine doesn't.
+        "skip-tokenizer-init": True,
+        "trust-remote-code": model.trust_remote_code,
+        "enable-return-routed-experts": rollout.routing_replay,
+        "model-path": model.folder,
+        "tp-size": parse_backend(rollout.backend).tp,
+        "host": HOST,
+        **launch,
+    }
+    launcher = files(__package__).joinpath("launcher.py").read_text()
+    own = server_options(rollout)
+    words = _arguments({name: value for name, value in options.items() if name not in own})
+    # -P: a user's file in the working directory must not replace one of SGLang's imports.
+    return [rollout.python or sys.executable, "-P", "-c", launcher, *words]
+
+
+def server_environment(model: ServedModel, rollout: Rollout, address: str) -> dict[str, str]:
+    """`address` is where the server's other nodes, if it has any, reach this one."""
+    # Without an address, SGLang finds its own by opening a socket towards the internet.
+    defaults = {
+        "SGLANG_HOST_IP": address,
+        "GLOO_SOCKET_IFNAME": interface_of(address),
+        "PYTHONUNBUFFERED": "1",
+    }
+    if model.device == "cpu":
+        defaults["SGLANG_CPU_OMP_THREADS_BIND"] = _core_shares(parse_backend(rollout.backend).tp)
+        # With TP it would spend minutes compiling a few trivial functions.
+        if not server_options(rollout).get("enable-torch-compile"):
+            defaults["TORCH_COMPILE_DISABLE"] = "1"
+    own = {OPTIONS_VARIABLE: json.dumps(_arguments(server_options(rollout)))}
+    # The server warms up by calling itself, which a proxy would see, key and all.
+    return {**defaults, **os.environ, **own, "no_proxy": "*", "NO_PROXY": "*"}
+
+
+def _arguments(options: Mapping[str, Any]) -> list[str]:
+    return [word for name, value in options.items() for word in _arguments_for(name, value)]
+
+
+def _arguments_for(name: str, value: Any) -> list[str]:
+    match value:
+        case None | False:
+            return []
+        case True:
+            return [f"--{name}"]
+        case list():
+            return [f"--{name}", *map(str, value)]
+        case dict():
+            return [f"--{name}", json.dumps(value)]
+    return [f"--{name}", str(value)]
+
+
+def _core_shares(ranks: int) -> str:
+    """Our cores dealt among the ranks, as in 0,1|2,3. With too few, ranks share."""
+    cores = sorted(os.sched_getaffinity(0))
+    size = max(1, len(cores) // ranks)
+    shares = (cores[rank * size % len(cores) :][:size] for rank in range(ranks))
+    return "|".join(",".join(map(str, share)) for share in shares)

@@ -1,0 +1,137 @@
+"""Workflows: async functions that turn a prompt's sample into a rollout."""
+
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from hpc_rl.lm.agents.chat_format import calls_in
+from hpc_rl.lm.agents.parsers import ToolCall
+from hpc_rl.lm.agents.tools import ToolError
+from hpc_rl.lm.model.chat_template import Message
+from hpc_rl.lm.rewards.scores import score_of
+from hpc_rl.lm.rollout.workflow_engine import WorkflowEngine
+from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError
+from hpc_rl.lm.sample import Sample, Status
+from hpc_rl.lm.user_code import call_off_loop, resolve_function
+
+Workflow = Callable[..., Awaitable[Sample | list[Sample] | None]]
+
+
+async def rlvr(engine: WorkflowEngine, sample: Sample) -> Sample:
+    """One turn, which the job's reward then verifies."""
+    return await engine.generate(sample)
+
+
+def resolve_workflow(name: str) -> Workflow:
+    return resolve_function(
+        "rollout.workflow", name, {"rlvr": rlvr, "tools": tools, "agent": agent}
+    )
+
+
+# MERGED: The built-in workflows of several turns.
+
+
+async def tools(engine: WorkflowEngine, sample: Sample, max_turns: int = 8) -> Sample:
+    """The model calls `rollout.tools` until it replies without a call."""
+    conversation = engine.conversation(sample, tools=engine.toolbox.schemas)
+    for turn in range(1, max_turns + 1):
+        message, mistake = await conversation.reply()
+        if not mistake and "tool_calls" not in message:
+            break
+        if turn == max_turns:
+            sample.status = Status.TRUNCATED
+            break
+        results = (
+            [_parse_error_message(engine, mistake)]
+            if mistake
+            else await _tool_results(engine, message)
+        )
+        if not conversation.add(*results):
+            break
+    engine.record("turns", turn)
+    return sample
+
+
+async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list[Sample]:
+    """`rollout.agent` calls the endpoint. All its conversations get the reward of the outcome."""
+    name = engine.settings.agent
+    if not name:
+        raise WorkflowRuleError("it needs the job's rollout.agent")
+    outcome = None
+    async with engine.endpoint() as session:
+        try:
+            outcome = await call_off_loop(
+                resolve_function("rollout.agent", name, {}),
+                copy.deepcopy(sample),
+                session.base_url,
+                session.api_key,
+                **keywords,
+            )
+        except Exception:
+            # To try again would favour short rollouts, so it is scored as far as it got.
+            if not session.exhausted or not session.samples:
+                raise
+            session.samples[-1].status = Status.TRUNCATED
+    if not session.samples:
+        raise WorkflowRuleError(f"rollout.agent {name} must call the base_url that it is given")
+    *others, last = session.samples
+    if isinstance(outcome, str):
+        # Other text than the last reply is the agent's own answer, whatever that reply was.
+        last.only_reasoning &= outcome.strip() in last.response
+        last.response = outcome
+    elif outcome is not None:
+        _take_as_reward(last, outcome, name)
+    await engine.score(last)
+    for other in others:
+        other.reward, other.reward_parts = last.reward, dict(last.reward_parts)
+    return session.samples
+
+
+async def _tool_results(engine: WorkflowEngine, message: Message) -> list[Message]:
+    calls = calls_in(message)
+    outputs = await asyncio.gather(*(_tool_output(engine, call) for call in calls))
+    return [
+        {"role": "tool", "tool_call_id": described["id"], "name": call.name, "content": output}
+        for described, call, output in zip(message["tool_calls"], calls, outputs, strict=True)
+    ]
+
+
+async def _tool_output(engine: WorkflowEngine, call: ToolCall) -> str:
+    try:
+        output = await engine.toolbox.call(call)
+    except ToolError as error:
+        engine.record("tool_error_rate", 1)
+        return f"Error: {error}"
+    engine.record("tool_error_rate", 0)
+    return output
+
+
+def _parse_error_message(engine: WorkflowEngine, mistake: str) -> Message:
+    engine.record("tool_error_rate", 1)
+    return {"role": "user", "content": f"Error: {mistake}"}
+
+
+def _take_as_reward(sample: Sample, outcome: object, name: str) -> None:
+    try:
+        score_of(outcome).give_to(sample)
+    except ValueError as error:
+        if isinstance(outcome, float | dict):
+            raise
+        raise WorkflowRuleError(
+            f"rollout.agent {name} must return its answer as text, a reward or None. {error}"
+        ) from None
+
+
+# MERGED: Filters: functions of a group's scored samples that say whether to train on it.
+
+Filter = Callable[[list[Sample]], Any]
+
+
+def mixed_rewards(samples: Sequence[Sample]) -> bool:
+    """A group whose rewards are all equal has no advantages, and so no gradient."""
+    return len({sample.reward for sample in samples}) > 1
+
+
+def resolve_filter(name: str) -> Filter:
+    return resolve_function("rollout.filter", name, {"mixed_rewards": mixed_rewards})

@@ -1,0 +1,93 @@
+"""Attention over a packed row, in which each token sees the past of its own samples."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from hpc_rl.lm.training.packing import TokenLayout
+
+_BLOCK = 128
+_IN_BLOCKS = "hpc_rl_blocks"
+
+
+def takes_packed_rows(network: Any) -> bool:
+    """Whether a mask of ours is all that decides what a token sees.
+
+    It would replace a sliding window's mask, and recurrent or convolutional layers ignore it.
+    """
+    config = network.config.get_text_config()
+    if kinds := getattr(config, "layer_types", None):
+        full = set(kinds) == {"full_attention"}
+    else:
+        windows = ("sliding_window", "attention_chunk_size")
+        full = not any(getattr(config, window, None) for window in windows)
+    plain = network.is_backend_compatible() and not getattr(network, "_is_stateful", False)
+    return bool(full and plain and network.config._attn_implementation == "sdpa")
+
+
+def skip_hidden_blocks(network: Any) -> None:
+    """Of those that a mask hides. FlexAttention does so, but has no backward pass on a CPU."""
+    if not network._supports_flex_attn:
+        return
+    if not torch.cuda.is_available():
+        AttentionInterface.register(_IN_BLOCKS, _attend_in_blocks)
+        AttentionMaskInterface.register(_IN_BLOCKS, sdpa_mask)
+    network.set_attn_implementation("flex_attention" if torch.cuda.is_available() else _IN_BLOCKS)
+
+
+def model_inputs(layout: TokenLayout, network: Any) -> dict[str, Any]:
+    tokens = layout.tokens.to(network.device)
+    if layout.positions is None or layout.seen_until is None:
+        return {"input_ids": tokens}
+    positions, seen_until = layout.positions.to(tokens), layout.seen_until.to(tokens)
+    mask: Tensor | BlockMask
+    if network.config._attn_implementation == "flex_attention":
+        # Whole blocks, so that the kernel is compiled for few shapes.
+        extra = (0, -len(positions) % _BLOCK)
+        tokens, positions = pad(tokens, extra), pad(positions, extra)
+        mask = _block_mask(pad(seen_until, extra, value=len(positions)))
+    else:
+        places = torch.arange(len(positions), device=tokens.device)
+        mask = _sees(places[:, None], places[None, :], seen_until)[None, None]
+    return {"input_ids": tokens, "position_ids": positions[None], "attention_mask": mask}
+
+
+def _attend_in_blocks(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
+) -> tuple[Tensor, None]:
+    """Each block of queries, with only the keys that any of them sees."""
+    is_ours = attention_mask is not None and attention_mask.dtype == torch.bool
+    if not is_ours or query.shape[2] <= _BLOCK or rest.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **rest)
+    parts = []
+    for queries, mask in zip(query.split(_BLOCK, 2), attention_mask.split(_BLOCK, 2), strict=True):
+        seen = mask.any(dim=(0, 1, 2)).nonzero()[:, 0]
+        keys, values = key.index_select(2, seen), value.index_select(2, seen)
+        parts.append(sdpa_attention_forward(module, queries, keys, values, mask[..., seen], **rest))
+    return torch.cat([output for output, _ in parts], dim=1), None
+
+
+def _sees(query: Tensor, key: Tensor, seen_until: Tensor) -> Tensor:
+    return (key <= query) & (query < seen_until[key])
+
+
+def _block_mask(seen_until: Tensor) -> BlockMask:
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return _sees(query, key, seen_until)
+
+    create = _compiled_create_block_mask() if seen_until.is_cuda else create_block_mask
+    return create(sees, None, None, len(seen_until), len(seen_until), device=seen_until.device)
+
+
+@cache
+def _compiled_create_block_mask() -> Callable[..., BlockMask]:
+    """Compiled, it never holds the dense mask."""
+    return torch.compile(create_block_mask)

@@ -1,0 +1,93 @@
+"""A `transformers` model as the files that `save_pretrained` would write, a few tensors at a time.
+
+Tied weights are there once, and fused experts are apart again, under their published names.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
+
+from hpc_rl.lm.model.files import CODE_FILES
+from hpc_rl.weights.buckets import meta_like
+from hpc_rl.weights.export import ExportPart
+
+# The files of a model's folder that training does not change.
+_UNCHANGED_FILES = (
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
+    *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
+)
+# SGLang fuses these, and drops either without a word unless one update brings both.
+INSEPARABLE = ("q_a_proj", "kv_a_proj_with_mqa")
+
+
+class TensorRecipe(NamedTuple):
+    """One tensor of a state dict, from the whole values of live ones."""
+
+    sources: list[Tensor]
+    make: Callable[..., Tensor] = lambda value: value
+
+
+def tensor_recipes(network: Any) -> dict[str, TensorRecipe]:
+    first_names: dict[Tensor, str] = {}
+    for name, tensor in network.state_dict(keep_vars=True).items():
+        first_names.setdefault(tensor, name)
+    return {name: TensorRecipe([tensor]) for tensor, name in first_names.items()}
+
+
+def export_pieces(network: Any, recipes: Mapping[str, TensorRecipe]) -> list[ExportPart]:
+    rename = _renamer(network)
+    shapes = {name: each.make(*map(meta_like, each.sources)) for name, each in recipes.items()}
+    published = {name: tensor.shape for name, tensor in rename(shapes).items()}
+
+    def stands_alone(name: str) -> bool:
+        try:
+            alone = rename({name: shapes[name]})
+        except (KeyError, ValueError, RuntimeError):
+            return False
+        return all(published.get(key) == tensor.shape for key, tensor in alone.items())
+
+    together: dict[str, dict[str, TensorRecipe]] = {}
+    for name, recipe in recipes.items():
+        # Some models publish several as one, such as an attention layer's projections.
+        is_alone = stands_alone(name) and not any(f".{part}." in name for part in INSEPARABLE)
+        key = name if is_alone else name.rsplit(".", 2)[0]
+        together.setdefault(key, {})[name] = recipe
+    return [
+        ExportPart(
+            [s for each in some.values() for s in each.sources], partial(_convert, rename, some)
+        )
+        for some in together.values()
+    ]
+
+
+def export_files(network: Any, model: Path, *, with_code: bool = False) -> dict[str, bytes]:
+    config = copy.deepcopy(network.config)
+    config.architectures, config.dtype = [type(network).__name__], network.dtype
+    patterns = [*_UNCHANGED_FILES, CODE_FILES] if with_code else _UNCHANGED_FILES
+    found = (file for pattern in patterns for file in model.glob(pattern))
+    files = {file.name: file.read_bytes() for file in found if file.is_file()}
+    return files | {"config.json": config.to_json_string().encode()}
+
+
+def _renamer(network: Any) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+    """By the architecture's own rules, whatever form the starting model's files had."""
+    rules = get_model_conversion_mapping(network, add_legacy=False)
+    rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+    stand_in: Any = SimpleNamespace(_weight_conversions=rules, config=network.config)
+    return partial(revert_weight_conversion, stand_in) if rules else dict
+
+
+def _convert(
+    rename: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    recipes: Mapping[str, TensorRecipe],
+    *values: Tensor,
+) -> dict[str, Tensor]:
+    rest = iter(values)
+    return rename({n: r.make(*(next(rest) for _ in r.sources)) for n, r in recipes.items()})

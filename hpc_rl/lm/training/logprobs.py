@@ -1,0 +1,168 @@
+"""Log-probabilities of chosen tokens, without ever holding tokens x vocabulary logits."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hpc_rl.errors import RunError
+from hpc_rl.lm.training.attention import model_inputs
+from hpc_rl.lm.training.packing import Example, TokenLayout
+from hpc_rl.lm.training.routing import RecordedRouting
+from hpc_rl.weights.buckets import whole_shape
+
+# The most logits held at once, by the kind of device.
+LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+
+Head = Callable[[Tensor], Tensor]
+
+
+class TokenScores(NamedTuple):
+    """Both shapes are [trained tokens], and each token is at the temperature that sampled it."""
+
+    # Normalised over the token's kept set, if it has one.
+    logprobs: Tensor
+    # Over the whole vocabulary.
+    entropies: Tensor
+
+
+class LogprobScorer:
+    """Runs a `transformers` model up to its output layer, and that layer in chunks."""
+
+    def __init__(self, network: Any) -> None:
+        self._network = network
+        self._head = network.get_output_embeddings()
+        self._vocabulary = whole_shape(self._head.weight)[0]
+        self._routing = RecordedRouting(network)
+        self._head.forward = partial(_plainly_or_through, self._head.forward)
+
+    def prepare(self) -> None:
+        """For a plain pass. A model that can't be followed is refused now, before any rollout."""
+        _ = self._finish
+        self._routing.use(None)
+
+    def score(
+        self, layout: TokenLayout, *, entropy_gradient: bool = False, replay_routing: bool = True
+    ) -> TokenScores:
+        device, finish = self._network.device, self._finish
+        experts = layout.experts() if replay_routing else None
+        self._routing.use(None if experts is None else experts.to(device))
+        hidden = self._hidden_states(model_inputs(layout, self._network))
+        hidden = hidden.flatten(0, 1).index_select(0, layout.predictors.to(device))
+        tokens = [target for example in layout.examples for target in example.targets]
+        targets = torch.tensor(tokens, dtype=torch.long, device=device)
+
+        size = max(LOGITS_AT_ONCE[device.type] // self._vocabulary, 1)
+        temperatures = _temperatures(layout.examples).split(size)
+        kept_sizes, kept_ids = _kept_sets(layout.examples)
+        sizes = kept_sizes.split(size)
+        ids = kept_ids.split([int(each.sum()) for each in sizes])
+
+        def in_chunks(head: Head, hidden: Tensor) -> tuple[Tensor, ...]:
+            columns = (hidden.split(size), targets.split(size), temperatures, sizes, ids)
+            *earlier, last = zip(*columns, strict=True)
+            score = partial(self._score, lambda x: finish(head(x).float()), entropy_gradient)
+            # The backward pass begins with the last chunk, so only the others are computed again.
+            parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
+            return tuple(map(torch.cat, zip(*parts, score(*last), strict=True)))
+
+        return TokenScores(*self._head(hidden, in_chunks))
+
+    def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
+        """Taken from the output layer's input, since models differ in all that comes before."""
+        taken = []
+
+        def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+            taken.append(arguments[0])
+            return arguments[0][:, :0]
+
+        with self._head.register_forward_pre_hook(take):
+            self._network(**inputs, use_cache=False)
+        return taken[0]
+
+    def _score(
+        self,
+        head: Head,
+        entropy_gradient: bool,
+        hidden: Tensor,
+        targets: Tensor,
+        temperatures: Tensor,
+        sizes: Tensor,
+        ids: Tensor,
+    ) -> TokenScores:
+        logits = head(hidden)
+        if (temperatures != 1).any():
+            logits = logits / temperatures.to(logits.device)[:, None]
+        table = logits.log_softmax(-1)
+        whole = table if entropy_gradient else table.detach()
+        entropies = -torch.linalg.vecdot(whole.exp(), whole)
+        if len(ids):
+            table = table.masked_fill(_dropped(table, targets, sizes, ids), -torch.inf)
+            table = table.log_softmax(-1)
+        return TokenScores(table.gather(1, targets[:, None]).squeeze(1), entropies)
+
+    @cached_property
+    @torch.no_grad()
+    def _finish(self) -> Head:
+        """The scale and the soft cap that the model applies after its output layer.
+
+        Each architecture has its own names for them, so pass known logits through and look. That
+        can't be done before DeepSpeed has the model, since ZeRO 3 leaves it without weights.
+        """
+        self._routing.use(None)
+        tiny, huge = 2.0**-20, 2.0**40
+        known = torch.tensor([tiny, huge, -50.0, 1.0, 20.0], device=self._network.device)
+        raw = known[None, :, None].expand(1, -1, self._vocabulary)
+        with self._head.register_forward_hook(lambda *_: raw.clone()):
+            token = known.new_zeros((1, 1), dtype=torch.long)
+            finished = self._network(input_ids=token, use_cache=False).logits
+        if finished.shape == raw.shape:
+            scale, top = finished[0, 0, 0].item() / tiny, finished[0, 1, 0].item()
+            cap = top if top < scale * huge / 2 else None
+            if torch.allclose(finished.float(), _finished(raw, scale, cap), rtol=1e-4):
+                return partial(_finished, scale=scale, cap=cap)
+        raise RunError(
+            f"model: {type(self._network).__name__} changes its logits by more than a scale and "
+            "a soft cap, which the trainer can't follow. Choose another model."
+        )
+
+
+def _plainly_or_through(
+    head: Head, hidden: Tensor, through: Callable[..., Any] | None = None
+) -> Any:
+    """All chunks are one call of the layer: ZeRO 3 gathers for each, and ranks differ in chunks."""
+    return through(head, hidden) if through else head(hidden)
+
+
+def _temperatures(examples: list[Example]) -> Tensor:
+    """On the host, so that looking at them doesn't wait for the GPU."""
+    values = [value for each in examples for value in each.temperatures]
+    return torch.tensor(values, dtype=torch.float32)
+
+
+def _kept_sets(examples: list[Example]) -> tuple[Tensor, Tensor]:
+    """The size of each trained token's set, which is 0 if it has none, and the sets end to end."""
+    sizes = [
+        np.zeros(len(each.targets), int) if each.kept_sizes is None else each.kept_sizes
+        for each in examples
+    ]
+    ids = [np.empty(0, int), *(each.kept_ids for each in examples if each.kept_ids is not None)]
+    return torch.from_numpy(np.concatenate(sizes)).long(), torch.from_numpy(np.concatenate(ids))
+
+
+def _dropped(table: Tensor, targets: Tensor, sizes: Tensor, ids: Tensor) -> Tensor:
+    """[tokens, vocabulary]: what sampling left out. That is never the token that was sampled."""
+    sizes, ids = sizes.to(table.device), ids.to(table.device)
+    dropped = (sizes > 0)[:, None].expand_as(table).clone()
+    dropped[torch.repeat_interleave(sizes), ids] = False
+    return dropped.scatter_(1, targets[:, None], False)
+
+
+def _finished(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    if cap is not None:
+        return cap * (logits * (scale / cap)).tanh()
+    return logits if scale == 1 else logits * scale

@@ -1,0 +1,74 @@
+"""The trainer's copies of a `transformers` model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import logging
+
+from hpc_rl.errors import RunError
+from hpc_rl.lm.model.files import empty_network
+from hpc_rl.spec.trainer import Trainer
+from hpc_rl.train.backends.deepspeed.config import blaming_own_settings, deepspeed_config
+from hpc_rl.train.objective import dtype_for
+
+if TYPE_CHECKING:
+    from hpc_rl.lm.training.lora import LoraAdapter
+
+
+def load_frozen(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
+    return _load(model, settings, trust_remote_code).requires_grad_(False)
+
+
+def load_trainable(
+    model: Path, settings: Trainer, trust_remote_code: bool
+) -> tuple[Any, "LoraAdapter | None"]:
+    network = _load(model, settings, trust_remote_code)
+    if settings.activation_checkpointing:
+        _checkpoint_layers(network)
+    if settings.lora is None:
+        return network, None
+    # peft takes seconds to import.
+    from hpc_rl.lm.training.lora import LoraAdapter
+
+    return network, LoraAdapter(network, settings.lora)
+
+
+def _load(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
+    logging.disable_progress_bar()
+    dtype = dtype_for(settings.precision)
+    if torch.get_default_device().type == "meta":
+        return empty_network(model, trust_remote_code, dtype=dtype)
+    with _scattered(settings), blaming_own_settings(settings):
+        return AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, trust_remote_code=trust_remote_code
+        )
+
+
+@contextmanager
+def _scattered(settings: Trainer) -> Iterator[None]:
+    """Under ZeRO 3, each parameter is divided among the ranks as it is made and read."""
+    is_scattered = settings.zero == 3 and torch.distributed.is_initialized()
+    # `transformers` looks for a live object of this class.
+    announcement = HfDeepSpeedConfig(deepspeed_config(settings)) if is_scattered else None
+    yield
+    del announcement
+
+
+def _checkpoint_layers(network: Any) -> None:
+    """`transformers` does this only in training mode, which would also turn dropout on."""
+    layers = [each for each in network.modules() if isinstance(each, GradientCheckpointingLayer)]
+    if not layers:
+        raise RunError(
+            f"{type(network).__name__} marks no layers for trainer.activation_checkpointing. "
+            "Set it to false."
+        )
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

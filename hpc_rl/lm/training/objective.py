@@ -1,0 +1,318 @@
+"""The loss of a `transformers` causal language model, put together from the job's parts."""
+
+import copy
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpc_rl.algorithms.losses import Actions, kl_estimates, policy_loss
+from hpc_rl.lm.model.files import TEMPLATE_FILE, custom_template
+from hpc_rl.lm.model.lora_merge import locate_weights
+from hpc_rl.lm.model.probe import score_probe
+from hpc_rl.lm.sample import NO_VERSION, Sample, decode_group
+from hpc_rl.lm.training.advantages import AdvantageEstimator, Critic, token_advantages
+from hpc_rl.lm.training.attention import skip_hidden_blocks, takes_packed_rows
+from hpc_rl.lm.training.hf_export import INSEPARABLE, export_files, export_pieces, tensor_recipes
+from hpc_rl.lm.training.logprobs import LogprobScorer
+from hpc_rl.lm.training.minibatches import flat_examples, split_minibatches, token_weights
+from hpc_rl.lm.training.networks import load_frozen, load_trainable
+from hpc_rl.lm.training.packing import (
+    Example,
+    TokenLayout,
+    example_of,
+    packed_layouts,
+    padded_layouts,
+)
+from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.rundir.records import Probe
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.rollout import Sampling
+from hpc_rl.spec.trainer import Trainer
+from hpc_rl.stats import Count, Mean, Stats, merge
+from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
+from hpc_rl.train.ranks import Ranks
+from hpc_rl.weights.export import Export
+
+_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+
+# A number for each trained token of each example, on the host.
+PerToken = dict[Example, Tensor]
+Measure = Callable[[TokenLayout], Tensor]
+
+
+class Precomputed(NamedTuple):
+    """What is worked out before a step's first update. A column that is not needed is empty."""
+
+    version: int
+    advantages: PerToken
+    value_targets: PerToken
+    proximal_logprobs: PerToken
+    reference_logprobs: PerToken
+
+
+class Minibatch(NamedTuple):
+    """This rank's part of one optimizer step."""
+
+    layouts: list[TokenLayout]
+    weights: dict[Example, float]
+
+
+class MicroBatch(NamedTuple):
+    layout: TokenLayout
+    weights: dict[Example, float]
+    known: Precomputed
+
+
+class LanguageObjective(Objective[MicroBatch]):
+    def __init__(
+        self,
+        model: Path,
+        settings: Trainer,
+        sampling: Sampling,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
+        """`chat_template` is the user's own, which exports get in place of the model's."""
+        self._own_files = {TEMPLATE_FILE: chat_template.encode()} if chat_template else {}
+        network, adapter = load_trainable(model, settings, trust_remote_code)
+        super().__init__({"policy": network})
+        self._settings = settings
+        self._sampling = sampling
+        self._adapter = adapter
+        self._model = model
+        self._trusts_code = trust_remote_code
+        self._twin: Callable[[], Probe] | None = None
+        self._credit = AdvantageEstimator(settings, sampling.max_new_tokens)
+        self._policy_loss = policy_loss(settings)
+        self._scorer = self._reference_scorer = LogprobScorer(network)
+        networks = [network]
+        if settings.kl_weight and not adapter:
+            self.reference = load_frozen(model, settings, trust_remote_code)
+            self._reference_scorer = LogprobScorer(self.reference)
+            networks.append(self.reference)
+        if settings.advantage == "gae":
+            networks.append(load_trainable(model, settings, trust_remote_code)[0])
+            self.policy["critic"] = Critic(networks[-1])
+        self._lay_out = padded_layouts
+        if settings.share_prompts and takes_packed_rows(network):
+            self._lay_out = packed_layouts
+            for each in networks:
+                skip_hidden_blocks(each)
+
+    @property
+    def network(self) -> Any:
+        return self.policy["policy"]
+
+    def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:
+        # Dropout would make the trainer's policy differ from the one that sampled.
+        self.eval()
+        credits, stats = self._credited(share.groups)
+        flat = flat_examples(credits, share.version) if self._settings.skips_flat_groups else set()
+        stats["flat_share"] = Mean(len(flat), len(credits))
+        minibatches = list(self._minibatches(list(credits), flat, share))
+        # The very rows of the first pass, so that rounding can't set the first ratios off 1.
+        first_pass = minibatches[: self._settings.minibatches]
+        layouts = [layout for each in first_pass for layout in each.layouts]
+        column = partial(self._column, layouts, share.ranks)
+        known = Precomputed(
+            share.version,
+            *self._advantages(credits, column, share.ranks),
+            column(self._logprobs) if len(minibatches) > 1 else {},
+            column(self._reference_logprobs) if self._settings.kl_weight else {},
+        )
+        updates = [
+            [MicroBatch(layout, each.weights, known) for layout in each.layouts]
+            for each in minibatches
+        ]
+        return UpdatePlan(updates, stats)
+
+    def suspect(self, groups: list[bytes]) -> SuspectSample:
+        samples = (sample for group in map(decode_group, groups) for sample in group)
+        suspects = (
+            SuspectSample(
+                abs(reward), f"{reward:g}, of rollout {each.rollout_id} in task {each.group_index}"
+            )
+            for each in samples
+            if (reward := each.reward) is not None
+        )
+        return max(suspects, default=SuspectSample())
+
+    def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, Stats]:
+        (layout, weights, known), settings = micro_batch, self._settings
+        examples, device = layout.examples, self.network.device
+
+        def joined(column: PerToken) -> Tensor:
+            return torch.cat([column[each] for each in examples]).to(device)
+
+        def repeated(values: Sequence[float]) -> Tensor:
+            return torch.tensor(values).repeat_interleave(torch.tensor(layout.sizes)).to(device)
+
+        logprobs, entropies = self._scorer.score(
+            layout, entropy_gradient=settings.entropy_weight > 0
+        )
+        # With one update a step, the proximal policy is the current one.
+        proximal = joined(known.proximal_logprobs) if known.proximal_logprobs else logprobs.detach()
+        behaviour = logprobs.new_tensor([value for each in examples for value in each.logprobs])
+        sequences = repeated(range(len(examples)))
+        losses, stats = self._policy_loss(
+            Actions(logprobs, proximal, behaviour, joined(known.advantages), sequences)
+        )
+
+        terms = {"entropy": (-settings.entropy_weight, entropies)}
+        if known.reference_logprobs:
+            divergences = kl_estimates(logprobs, joined(known.reference_logprobs))
+            terms["kl"] = (settings.kl_weight, divergences)
+        if known.value_targets:
+            errors = self.policy["critic"](layout) - joined(known.value_targets)
+            terms["value_loss"] = (settings.value_weight, errors.square())
+        for name, (weight, values) in terms.items():
+            losses = losses + weight * values
+            stats[name] = _mean(values)
+
+        is_fresh = [version == known.version for each in examples for version in each.versions]
+        gaps = (proximal - behaviour).abs()
+        stats["logprob_gap"] = _mean(gaps[gaps.new_tensor(is_fresh, dtype=torch.bool)])
+        return (losses * repeated([weights[each] for each in examples])).sum(), stats
+
+    def filler(self) -> MicroBatch:
+        """It runs every model whole, since ZeRO 2 reduces each gradient as it appears."""
+        example = Example((-1, -1), (0,), [], [], [], [], [], [])
+        (layout,) = self._lay_out([example], 1)
+        nothing = {example: torch.empty(0)}
+        known = Precomputed(NO_VERSION, nothing, nothing if "critic" in self.policy else {}, {}, {})
+        return MicroBatch(layout, {example: 0.0}, known)
+
+    def export(self) -> Export:
+        network, adapter = self.network, self._adapter
+        recipes = adapter.merged_recipes() if adapter else tensor_recipes(network)
+        pieces, files = adapter.export() if adapter else Export([], {})
+        unchanged = export_files(network, self._model, with_code=self._trusts_code)
+        return Export(
+            [*export_pieces(network, recipes), *pieces], {**unchanged, **self._own_files, **files}
+        )
+
+    def export_adapter(self) -> Export | None:
+        if not self._adapter:
+            return None
+        layers = self._adapter.layers
+        fused = {layer.rpartition(".")[2] for layer in layers}.intersection(INSEPARABLE)
+        can_merge = len(fused) != 1 and len(locate_weights(self._model, layers)) == len(layers)
+        return self._adapter.export() if can_merge else None
+
+    def prober(self) -> Callable[[], Probe]:
+        self.eval()
+        self._scorer.prepare()
+        precision = str(self.network.dtype).removeprefix("torch.")
+        if self._settings.zero == 3 or self.network.device.type == "cuda":
+            # Under ZeRO 3 a pass is a collective, and on a GPU it is over at once.
+            found = Probe(score_probe(self.network), precision)
+            return lambda: found
+        # The same weights, in modules whose hooks and switches a step leaves alone.
+        if not self._twin:
+            shared = [*self.network.parameters(), *self.network.buffers()]
+            twin = copy.deepcopy(self.network, {id(each): each for each in shared})
+            self._twin = lambda: Probe(score_probe(twin), precision)
+        return self._twin
+
+    def _credited(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
+        credits: dict[Example, float] = {}
+        parts: list[Stats] = []
+        for group in map(decode_group, groups):
+            amounts, stats = self._credit.assign(group)
+            for sample, amount in zip(group, amounts, strict=True):
+                if example := example_of(sample, self._sampling.temperature or 1.0):
+                    credits[example] = amount
+            lengths = Mean(sum(sample.response_length for sample in group), len(group))
+            parts += [stats, kept_set_stats(group), {"response_length": lengths}]
+        tokens = Count(sum(len(example.targets) for example in credits))
+        return credits, merge([*parts, {"tokens": tokens}])
+
+    def _minibatches(
+        self, examples: list[Example], flat: set[Example], share: RankBatch
+    ) -> Iterator[Minibatch]:
+        """Those that are `flat` count in the average, but are not computed."""
+        settings, ranks, chance = self._settings, share.ranks, random.Random(share.seed)
+        budget = settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
+        for _ in range(settings.passes):
+            for mine in split_minibatches(examples, settings.minibatches, chance, ranks):
+                weights = token_weights(
+                    mine, settings.average, self._sampling.max_new_tokens, ranks
+                )
+                computed = [each for each in mine if each not in flat]
+                yield Minibatch(self._lay_out(computed, budget), weights)
+
+    def _advantages(
+        self, credits: dict[Example, float], column: Callable[[Measure], PerToken], ranks: Ranks
+    ) -> tuple[PerToken, PerToken]:
+        """And what the critic is to learn, if there is one."""
+        settings = self._settings
+        if "critic" not in self.policy:
+            return {each: torch.full([len(each.targets)], credits[each]) for each in credits}, {}
+        values = column(self.policy["critic"])
+        rewards = [credits[example] for example in values]
+        found = token_advantages(
+            list(values.values()), rewards, gamma=settings.gamma, lam=settings.gae_lambda
+        )
+        targets = {each: values[each] + gain for each, gain in zip(values, found, strict=True)}
+        if settings.scale_advantages:
+            scaled = standardised(torch.cat([torch.empty(0), *found]), ranks)
+            found = list(scaled.split([len(each) for each in found]))
+        return dict(zip(values, found, strict=False)), targets
+
+    @torch.no_grad()
+    def _column(self, layouts: list[TokenLayout], ranks: Ranks, measure: Measure) -> PerToken:
+        if self._settings.zero == 3:
+            # Every pass gathers the weights, so each rank must make as many.
+            (most,) = ranks.max([len(layouts)])
+            for _ in range(int(most) - len(layouts)):
+                measure(self.filler().layout)
+        column: PerToken = {}
+        for layout in layouts:
+            values = measure(layout).cpu().split(layout.sizes)
+            column.update(zip(layout.examples, values, strict=True))
+        return column
+
+    def _logprobs(self, layout: TokenLayout) -> Tensor:
+        return self._scorer.score(layout).logprobs
+
+    def _reference_logprobs(self, layout: TokenLayout) -> Tensor:
+        with self._adapter.switched_off() if self._adapter else nullcontext():
+            return self._reference_scorer.score(layout, replay_routing=False).logprobs
+
+
+def build(job: Job, inputs: Inputs) -> LanguageObjective:
+    assert inputs.model
+    return LanguageObjective(
+        Path(inputs.model),
+        job.trainer,
+        job.rollout.sampling,
+        job.trust_remote_code,
+        custom_template(Path(inputs.folder)),
+    )
+
+
+def _mean(values: Tensor) -> Mean:
+    return Mean(values.sum().item(), len(values))
+
+
+# MERGED: How many tokens top-k, top-p and min-p leave a model to choose from.
+
+
+def kept_set_stats(samples: Iterable[Sample]) -> Stats:
+    """The mean size of the kept sets over the trained tokens that have one, if there are any."""
+    ids = tokens = 0
+    for sample in samples:
+        if sample.kept_offsets is None or sample.removed:
+            continue
+        sizes = np.diff(sample.kept_offsets)
+        if sample.loss_mask:
+            sizes = sizes[np.asarray(sample.loss_mask, bool)]
+        ids, tokens = ids + int(sizes.sum()), tokens + int(np.count_nonzero(sizes))
+    return {"top_p_kept_vocab_per_token": Mean(ids, tokens)} if tokens else {}

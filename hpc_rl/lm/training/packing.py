@@ -1,0 +1,220 @@
+"""Laying samples out in micro-batches, as pure functions of their tokens.
+
+Every trained token is in exactly one micro-batch. A micro-batch feeds the model at most `budget`
+tokens, padding included, unless it holds a single sample that is longer than that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpc_rl.lm.sample import Sample
+
+# In place of the experts of a token for which the engine recorded none.
+UNRECORDED = -1
+# Only so many of the latest rows are tried for room, or the time would grow with their square.
+_OPEN_ROWS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A sample as the trainer needs it."""
+
+    # Its `group_index` and `rollout_id`.
+    rollout: tuple[int, int]
+    prompt: tuple[int, ...]
+    # What the model is fed of the response: all before its last trained token.
+    response: list[int]
+    # One entry for each trained token. An offset is its place in the response.
+    offsets: list[int]
+    targets: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    temperatures: list[float]
+    # The size of each trained token's kept set, which is 0 if it has none, and the sets end to end.
+    kept_sizes: np.ndarray | None = None
+    kept_ids: np.ndarray | None = None
+    # For routing replay: [length, layers, experts a token].
+    experts: np.ndarray | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+    @cached_property
+    def feed(self) -> np.ndarray:
+        """[length, 1 + experts]: each token and where it is sent. Equal pasts are computed once."""
+        tokens = np.array([*self.prompt, *self.response], np.int32)[:, None]
+        if self.experts is None:
+            return tokens
+        return np.hstack([tokens, self.experts.reshape(self.length, -1)])
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    """What the model is fed, and where it predicts the trained tokens."""
+
+    examples: list[Example]
+    # [rows, length]. Rows are padded on the right, which a causal model never looks at.
+    tokens: Tensor
+    # Where each token of each example stands in the flattened `tokens`.
+    places: list[np.ndarray]
+    # The next two are [length], and only for a packed row. Each token's place in its sample:
+    positions: Tensor | None = None
+    # Token `k` is seen by the tokens from `k` up to, but without, `seen_until[k]`.
+    seen_until: Tensor | None = None
+
+    @property
+    def sizes(self) -> list[int]:
+        """How many trained tokens each example has."""
+        return [len(example.targets) for example in self.examples]
+
+    @property
+    def predictors(self) -> Tensor:
+        """Where each trained token is predicted in the flattened `tokens`, example by example."""
+        chosen = [
+            places[len(example.prompt) - 1 :][example.offsets]
+            for example, places in zip(self.examples, self.places, strict=True)
+        ]
+        return torch.from_numpy(np.concatenate(chosen))
+
+    def experts(self) -> Tensor | None:
+        """Those recorded for the flattened `tokens`: [tokens, layers, experts a token]."""
+        recorded = [each.experts for each in self.examples if each.experts is not None]
+        if not recorded:
+            return None
+        table = np.full((self.tokens.numel(), *recorded[0].shape[1:]), UNRECORDED, np.int32)
+        for example, places in zip(self.examples, self.places, strict=True):
+            if example.experts is not None:
+                table[places] = example.experts
+        return torch.from_numpy(table)
+
+
+def example_of(sample: Sample, temperature: float = 1.0) -> Example | None:
+    """None if the sample has nothing to train. `temperature` is for tokens that record none."""
+    offsets = [offset for offset, trained in enumerate(sample.loss_mask) if trained]
+    if sample.removed or not offsets:
+        return None
+    assert sample.group_index is not None and sample.rollout_id is not None
+    response, temperatures = sample.response_tokens, sample.aligned_temperatures()
+    kept_sizes = kept_ids = experts = None
+    if sample.kept_ids is not None and sample.kept_offsets is not None:
+        sizes, is_trained = np.diff(sample.kept_offsets), np.array(sample.loss_mask, bool)
+        kept_sizes, kept_ids = sizes[is_trained], sample.kept_ids[is_trained.repeat(sizes)]
+    if sample.routed_experts is not None:
+        # Their order means nothing, and must not keep prompts from being shared.
+        experts = np.sort(sample.routed_experts[: len(sample.prompt_tokens) + offsets[-1]])
+    return Example(
+        rollout=(sample.group_index, sample.rollout_id),
+        prompt=tuple(sample.prompt_tokens),
+        response=response[: offsets[-1]],
+        offsets=offsets,
+        targets=[response[offset] for offset in offsets],
+        logprobs=[sample.logprobs[offset] for offset in offsets],
+        versions=[sample.versions[offset] for offset in offsets],
+        temperatures=[temperatures[offset] or temperature for offset in offsets],
+        kept_sizes=kept_sizes,
+        kept_ids=kept_ids,
+        experts=experts,
+    )
+
+
+def packed_layouts(examples: Sequence[Example], budget: int) -> list[TokenLayout]:
+    """One row a micro-batch: a tree, in which a beginning that samples have in common stands once.
+
+    That may be a prompt, a system message, the turns before a fork, or a response's first words.
+    """
+    rows: list[_Tree] = []
+    for bundle in _bundles(examples, budget):
+        row = next((row for row in rows[-_OPEN_ROWS:] if row.size_with(bundle) <= budget), None)
+        if row:
+            row.graft(bundle)
+        else:
+            rows.append(bundle)
+    return [_packed_row(_in_order(row.examples)) for row in rows]
+
+
+def padded_layouts(examples: Sequence[Example], budget: int) -> list[TokenLayout]:
+    """One row a sample, with samples of like length together. Any causal model takes this."""
+    batches: list[list[Example]] = []
+    for example in sorted(examples, key=lambda each: each.length, reverse=True):
+        if not batches or (len(batches[-1]) + 1) * batches[-1][0].length > budget:
+            batches.append([])
+        batches[-1].append(example)
+    return [_padded_rows(batch) for batch in batches]
+
+
+@dataclass
+class _Tree:
+    examples: list[Example]
+    # At most so many tokens.
+    size: int
+
+    def size_with(self, other: "_Tree") -> int:
+        return self.size + other.size - _common(self.examples[-1], other.examples[0])
+
+    def graft(self, other: "_Tree") -> None:
+        self.size = self.size_with(other)
+        self.examples += other.examples
+
+
+def _bundles(examples: Sequence[Example], budget: int) -> list[_Tree]:
+    """Each group's examples, which share most, in as few trees as the budget allows."""
+    bundles: list[_Tree] = []
+    last_of_group: dict[int, _Tree] = {}
+    for example in _in_order(examples):
+        own, last = _Tree([example], example.length), last_of_group.get(example.rollout[0])
+        if last and last.size_with(own) <= budget:
+            last.graft(own)
+        else:
+            bundles.append(own)
+            last_of_group[example.rollout[0]] = own
+    return bundles
+
+
+def _in_order(examples: Sequence[Example]) -> list[Example]:
+    """So that none has more in common with an earlier one than with the one just before it."""
+    return sorted(examples, key=lambda example: example.feed.tobytes())
+
+
+def _common(one: Example, other: Example) -> int:
+    """How many tokens both begin with."""
+    length = min(one.length, other.length)
+    if one.feed.shape[1] != other.feed.shape[1]:
+        return 0
+    differs = (one.feed[:length] != other.feed[:length]).any(axis=1)
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _packed_row(examples: list[Example]) -> TokenLayout:
+    """The tree depth first, so the tokens that see one follow it without a gap."""
+    size = examples[0].length
+    places = [np.arange(size)]
+    for before, example in pairwise(examples):
+        shared = _common(before, example)
+        added = size + np.arange(example.length - shared)
+        places.append(np.concatenate([places[-1][:shared], added]))
+        size += len(added)
+    tokens, positions, seen_until = np.zeros((3, size), np.int64)
+    for example, own in zip(examples, places, strict=True):
+        tokens[own], positions[own] = example.feed[:, 0], np.arange(len(own))
+        seen_until[own] = np.maximum(seen_until[own], own[-1] + 1)
+    return TokenLayout(
+        examples=examples,
+        tokens=torch.from_numpy(tokens)[None],
+        places=places,
+        positions=torch.from_numpy(positions),
+        seen_until=torch.from_numpy(seen_until),
+    )
+
+
+def _padded_rows(examples: list[Example]) -> TokenLayout:
+    width = max(example.length for example in examples)
+    rows = [[*each.prompt, *each.response, *[0] * (width - each.length)] for each in examples]
+    places = [row * width + np.arange(each.length) for row, each in enumerate(examples)]
+    return TokenLayout(examples, torch.tensor(rows), places)

@@ -1,0 +1,45 @@
+import pytest
+
+from hpc_rl.errors import BadInput
+from hpc_rl.lm.check.traffic import estimate_traffic
+from hpc_rl.lm.model.files import count_parameters
+from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.rollout import Rollout
+from hpc_rl.spec.trainer import Lora, Trainer
+from hpc_rl.spec.weights import Weights
+
+
+@pytest.mark.parametrize(
+    ("via", "trainer", "estimate", "advice"),
+    [
+        ("disk", {}, "96 node(s) read 6.14 TB", "delta"),
+        ("disk", {"lr": 1e-4}, "64 GB in bfloat16", "broadcast"),
+        ("delta", {"precision": "float32"}, "read 12.3 TB", "broadcast"),
+        ("delta", {}, "only what changes", None),
+        ("broadcast", {}, "are broadcast", None),
+        ("disk", {"lora": Lora()}, "only the LoRA adapter", None),
+    ],
+)
+def test_heavy_traffic_gets_the_way_that_spares_the_filesystem(via, trainer, estimate, advice):
+    job = Job(
+        name="j",
+        run_dir="",
+        rollout=Rollout(backend="sglang:d96t8"),
+        trainer=Trainer(**trainer),
+        weights=Weights(via=via),
+        cluster=Cluster(executor="slurm"),
+    )
+    found, advised = estimate_traffic(job, 32 * 10**9)
+    assert estimate in found
+    assert f"weights.via: {advice}" in advised if advice else not advised
+    assert not estimate_traffic(job, 10**8)[1]
+
+
+def test_a_starting_model_that_was_cut_short_is_refused(tiny_llama, tmp_path):
+    assert count_parameters(tiny_llama) == 107_200
+    (tmp_path / "model.safetensors").write_bytes(
+        (tiny_llama / "model.safetensors").read_bytes()[:-9]
+    )
+    with pytest.raises(BadInput, match=r"model\.safetensors is damaged"):
+        count_parameters(tmp_path)

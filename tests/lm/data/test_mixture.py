@@ -1,0 +1,28 @@
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hpc_rl.lm.data.mixture import Mixture, shares_of
+from hpc_rl.rollout.data_order import DataOrder
+
+sets = st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 100)), min_size=1, max_size=5)
+
+
+def test_shares_follow_the_weights_and_none_is_empty():
+    assert shares_of(100, [1, 3]) == [25, 75]
+    assert shares_of(10, [1000, 1, 1]) == [8, 1, 1]
+
+
+@settings(derandomize=True, deadline=None)
+@given(sets, st.integers(1, 40))
+def test_no_row_of_a_set_is_repeated_before_its_others_have_had_their_turn(sets, passes):
+    sizes, weights = zip(*sets, strict=True)
+    mixture, order = Mixture(sizes, weights, seed=0), DataOrder(sum(sizes), seed=0)
+    counts = Counter(mixture.row_of(order.task(n)) for n in range(passes * sum(sizes)))
+    first = 0
+    for size in sizes:
+        turns = [counts.pop(row, 0) for row in range(first, first + size)]
+        assert max(turns) - min(turns) <= 1 <= sum(turns)
+        first += size
+    assert not counts
