@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from hpc_rl.spec.algorithm import PRESETS
+from hpc_rl.spec.defaults import PRESETS
 from hpc_rl.spec.load import SHIPPED_JOBS
 
 LEAST_RISE = 0.2

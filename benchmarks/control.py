@@ -18,8 +18,8 @@ from typing import NamedTuple
 from curves import Curve, Panel, svg_of
 
 from hpc_rl import Policy, load_job
-from hpc_rl.control.cast import cast_for
-from hpc_rl.control.runner import Runner
+from hpc_rl.control.rollout.policy_mapping import resolve_mapping
+from hpc_rl.control.rollout.runner import EnvRunner
 from hpc_rl.spec.load import SHIPPED_JOBS
 
 # What every module's reward must reach. That of simple-spread is a fifth better than chance.
@@ -49,8 +49,8 @@ def train(job: Path, seed: int) -> Outcome:
 
 def random_reward(file: Path) -> float:
     job = load_job(file)
-    cast = cast_for(job)
-    runner = Runner(job, cast)
+    cast = resolve_mapping(job)
+    runner = EnvRunner(job, cast)
     policies = {name: Policy.untrained(spaces) for name, spaces in cast.spaces.items()}
     numbers = range(RANDOM_EPISODES)
     return fmean(runner.episode(policies, each, Event(), draw=True).reward for each in numbers)

@@ -24,8 +24,8 @@ def resident(field):
 
 
 def publish(way, export, ranks, folder):
-    from hpc_rl.spec.cluster import Cluster
     from hpc_rl.spec.job import Job
+    from hpc_rl.spec.sections.cluster import ClusterSettings
     from hpc_rl.weights.broadcast.sender import Sender
     from hpc_rl.weights.buckets import gathered, plan_buckets
     from hpc_rl.weights.disk.writer import Writer
@@ -37,7 +37,7 @@ def publish(way, export, ranks, folder):
             (published := folder / str(version)).mkdir(parents=True, exist_ok=True)
             writer.write(published)
     elif ranks.rank == 0:
-        job = Job(name="memory", run_dir="", cluster=Cluster(executor="local"))
+        job = Job(name="memory", run_dir="", cluster=ClusterSettings(executor="local"))
         sender = Sender(job, folder, ranks.device, ThreadPoolExecutor(1))
         sender.lay_out(plan_buckets(export, BUCKET), keep_copies=False)
         sender.send(None)()
@@ -50,14 +50,14 @@ def measure(rank, way, model, folder):
     import torch.distributed as dist
 
     from hpc_rl.lm.training.objective import LanguageObjective
-    from hpc_rl.spec.rollout import Sampling
-    from hpc_rl.spec.trainer import Trainer
+    from hpc_rl.spec.sections.rollout import Sampling
+    from hpc_rl.spec.sections.trainer import TrainerSettings
     from hpc_rl.train.learner import Learner
     from hpc_rl.train.ranks import join_ranks
     from hpc_rl.weights.buckets import meta_like
 
     ranks = join_ranks(rank, RANKS, rank, dist.FileStore(str(folder / "store"), RANKS), 600)
-    settings = Trainer(zero=3, precision="bfloat16")
+    settings = TrainerSettings(zero=3, precision="bfloat16")
     learner = Learner(LanguageObjective(model, settings, Sampling()), settings, ranks, seed=0)
     export = learner.objective.export()
     sizes = [meta_like(each).nbytes for each in learner.objective.parameters()]

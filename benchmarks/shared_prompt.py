@@ -16,8 +16,8 @@ from huggingface_hub import snapshot_download
 
 from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.lm.training.objective import LanguageObjective
-from hpc_rl.spec.rollout import Sampling
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.rollout import Sampling
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.train.objective import RankBatch
 from hpc_rl.train.ranks import Ranks
 
@@ -70,7 +70,7 @@ def main() -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     share = RankBatch(demo_batch(), version=0, seed=0, ranks=Ranks(device=device))
     ways = {
-        name: LanguageObjective(model, Trainer(share_prompts=shared), Sampling()).to(device)
+        name: LanguageObjective(model, TrainerSettings(share_prompts=shared), Sampling()).to(device)
         for name, shared in (("padded rows", False), ("shared prompts", True))
     }
     # In turns, so that both meet the same machine. The first turn warms up.

@@ -5,10 +5,10 @@ from typing import Any
 
 # Exported lazily: login nodes are slow, and most commands need none of these.
 _HOMES = {
-    "ActorCritic": "hpc_rl.control.modules",
+    "ActorCritic": "hpc_rl.control.policies.actor_critic",
     "Callback": "hpc_rl.train.callbacks",
-    "ModuleSet": "hpc_rl.control.modules",
-    "Policy": "hpc_rl.control.policy",
+    "ModuleSet": "hpc_rl.control.policies.actor_critic",
+    "Policy": "hpc_rl.control.policies.policy",
     "RolloutController": "hpc_rl.scripting.rollout_controller",
     "Run": "hpc_rl.api",
     "Sample": "hpc_rl.lm.sample",

@@ -8,8 +8,8 @@ from hpc_rl.monitor.status import Status, status_of
 from hpc_rl.roles import launch
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending
-from hpc_rl.spec.changes import override
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.overrides import override
 
 
 class Run:

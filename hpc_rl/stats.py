@@ -5,7 +5,7 @@ from typing import Self
 
 from msgspec import Struct
 
-Figures = dict[str, int | float | None]
+MetricValues = dict[str, int | float | None]
 
 
 class Count(Struct, frozen=True, tag="count"):
@@ -14,7 +14,7 @@ class Count(Struct, frozen=True, tag="count"):
     def merged(self, other: Self) -> "Count":
         return Count(self.total + other.total)
 
-    def figures(self, name: str) -> Figures:
+    def figures(self, name: str) -> MetricValues:
         return {name: self.total}
 
 
@@ -27,7 +27,7 @@ class Mean(Struct, frozen=True, tag="mean"):
     def merged(self, other: Self) -> "Mean":
         return Mean(self.total + other.total, self.weight + other.weight)
 
-    def figures(self, name: str) -> Figures:
+    def figures(self, name: str) -> MetricValues:
         return {name: self.total / self.weight if self.weight else None}
 
 
@@ -45,7 +45,7 @@ class Distribution(Struct, frozen=True, tag="distribution"):
         low, high = min(self.low, other.low), max(self.high, other.high)
         return Distribution(self.count + other.count, self.total + other.total, low, high)
 
-    def figures(self, name: str) -> Figures:
+    def figures(self, name: str) -> MetricValues:
         mean = self.total / self.count
         return {f"{name}_mean": mean, f"{name}_min": self.low, f"{name}_max": self.high}
 
@@ -61,5 +61,5 @@ def merge(parts: Iterable[Stats]) -> Stats:
     return merged
 
 
-def figures_of(stats: Stats) -> Figures:
+def metrics_of(stats: Stats) -> MetricValues:
     return {key: value for name, stat in stats.items() for key, value in stat.figures(name).items()}

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from hpc_rl.host.memory import collect_rarely
+from hpc_rl.host.memory import raise_gc_threshold
 from tests.tiny_llama import save_tiny_llama
 
 CHECKOUT = Path(__file__).parent.parent
 # No site profile of this machine reaches the tests.
 os.environ["HPC_RL_SITE"] = ""
-collect_rarely()
+raise_gc_threshold()
 
 SLURM_PROGRAMS = [
     *("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd"),

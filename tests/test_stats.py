@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpc_rl.stats import Count, Distribution, Mean, Stats, figures_of, merge
+from hpc_rl.stats import Count, Distribution, Mean, Stats, merge, metrics_of
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -16,7 +16,7 @@ def test_merged_figures_do_not_depend_on_how_the_values_were_split(parts):
     )
     values = [value for part in parts for value in part]
     mean = pytest.approx(statistics.fmean(values))
-    assert figures_of(merge(msgspec.msgpack.decode(sent, type=list[Stats]))) == {
+    assert metrics_of(merge(msgspec.msgpack.decode(sent, type=list[Stats]))) == {
         "n": len(values),
         "x": mean,
         "d_mean": mean,
@@ -26,8 +26,8 @@ def test_merged_figures_do_not_depend_on_how_the_values_were_split(parts):
 
 
 def test_a_figure_that_only_some_parts_have_is_kept():
-    assert figures_of(merge([{"a": Count(1)}, {}, {"b": Mean(3)}])) == {"a": 1, "b": 3}
+    assert metrics_of(merge([{"a": Count(1)}, {}, {"b": Mean(3)}])) == {"a": 1, "b": 3}
 
 
 def test_a_mean_of_nothing_is_none_and_not_zero():
-    assert figures_of({"gap": Mean(0, 0)}) == {"gap": None}
+    assert metrics_of({"gap": Mean(0, 0)}) == {"gap": None}

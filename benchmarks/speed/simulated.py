@@ -24,9 +24,9 @@ from hpc_rl.roles import launch
 from hpc_rl.roles.trainer import start_controller
 from hpc_rl.rollout.protocol import messages, requests, wire
 from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rundir.heartbeat import Address
+from hpc_rl.rundir.journal.records import Checkpointed, Task
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import Address
-from hpc_rl.rundir.records import Checkpointed, Task
 from hpc_rl.spec.load import SHIPPED_JOBS
 
 # As many as a language job reports.

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 
 
-def share_out(costs: Sequence[int], ranks: int) -> list[list[int]]:
+def balance_by_cost(costs: Sequence[int], ranks: int) -> list[list[int]]:
     """Each rank's indices into `costs`: the dearest first, each to the rank with least so far."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]

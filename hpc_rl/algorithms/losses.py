@@ -11,9 +11,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hpc_rl.algorithms.own_functions import load_function
+from hpc_rl.algorithms.user_functions import load_function
 from hpc_rl.errors import RunError
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Distribution, Mean, Stats
 
 # Figures that the trainer has gathered before the loss adds its own, or needs afterwards.
@@ -36,15 +36,15 @@ class Actions:
 
 
 # Gives a loss for each action, which the caller averages, and figures for `metrics.jsonl`.
-Loss = Callable[[Actions, Trainer], tuple[Tensor, Stats]]
+Loss = Callable[[Actions, TrainerSettings], tuple[Tensor, Stats]]
 
 
-def clipped(actions: Actions, settings: Trainer) -> tuple[Tensor, Stats]:
+def clipped(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
     """`w * max(-A * r, -A * clip(r))`."""
     return _pessimistic(_log_ratios(actions).exp(), actions, settings)
 
 
-def gspo(actions: Actions, settings: Trainer) -> tuple[Tensor, Stats]:
+def gspo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
     """The clipped loss, where `r` is the geometric mean over the sequence (Zheng et al., 2025).
 
     This is the paper's form for tokens, whose advantages may differ.
@@ -56,7 +56,7 @@ def gspo(actions: Actions, settings: Trainer) -> tuple[Tensor, Stats]:
     return _pessimistic(ratios, actions, settings)
 
 
-def cispo(actions: Actions, settings: Trainer) -> tuple[Tensor, Stats]:
+def cispo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
     """`-w * clip(r) * A * log p`, with a gradient through `log p` alone (MiniMax, 2025)."""
     ratios = _log_ratios(actions).detach().exp()
     bounded = ratios.clamp(*settings.clip_range)
@@ -70,14 +70,14 @@ def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     return log_ratios.expm1() - log_ratios
 
 
-def policy_loss(settings: Trainer) -> Callable[[Actions], tuple[Tensor, Stats]]:
+def policy_loss(settings: TrainerSettings) -> Callable[[Actions], tuple[Tensor, Stats]]:
     """What `trainer.loss` names. It also takes a micro-batch without actions."""
     built_in: dict[str, Loss] = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
     loss = built_in.get(settings.loss) or load_function("trainer.loss", settings.loss)
     return partial(_apply, loss, settings)
 
 
-def _apply(loss: Loss, settings: Trainer, actions: Actions) -> tuple[Tensor, Stats]:
+def _apply(loss: Loss, settings: TrainerSettings, actions: Actions) -> tuple[Tensor, Stats]:
     if not len(actions.logprobs):
         return actions.logprobs, {}
     match loss(actions, settings):
@@ -99,14 +99,16 @@ def _log_ratios(actions: Actions) -> Tensor:
     return actions.logprobs - actions.proximal_logprobs.detach()
 
 
-def _pessimistic(ratios: Tensor, actions: Actions, settings: Trainer) -> tuple[Tensor, Stats]:
+def _pessimistic(
+    ratios: Tensor, actions: Actions, settings: TrainerSettings
+) -> tuple[Tensor, Stats]:
     plain = -actions.advantages * ratios
     bounded = -actions.advantages * ratios.clamp(*settings.clip_range)
     return _corrected(torch.maximum(plain, bounded), bounded > plain, actions, settings)
 
 
 def _corrected(
-    losses: Tensor, is_clipped: Tensor, actions: Actions, settings: Trainer
+    losses: Tensor, is_clipped: Tensor, actions: Actions, settings: TrainerSettings
 ) -> tuple[Tensor, Stats]:
     """Times `w`. An action masked for its `w` has a loss of 0, and so still counts in the mean."""
     weights = (actions.proximal_logprobs.detach() - actions.behaviour_logprobs).exp()

@@ -29,7 +29,7 @@ class StateName(StrEnum):
 
 
 def _seconds(text: str) -> float:
-    from hpc_rl.spec import scalars
+    from hpc_rl.spec.parsing import scalars
 
     try:
         return scalars.duration(str(text))
@@ -128,7 +128,7 @@ def gc(
 ) -> None:
     """Reclaim the space of ended runs. Each keeps its results and its last checkpoint."""
     from hpc_rl.cluster.appetite import amount
-    from hpc_rl.host.owner import Failed
+    from hpc_rl.host.owner import OwnerCallFailed
     from hpc_rl.monitor.finding import Search
     from hpc_rl.monitor.reclaim import delete_litter, find_litter
 
@@ -143,9 +143,11 @@ def gc(
             if delete and litter.sizes:
                 listed, litter = litter, delete_litter(path, litter, older_than)
                 if litter != listed:
-                    raise Failed("It was resumed meanwhile, or some files can't be deleted.")
+                    raise OwnerCallFailed(
+                        "It was resumed meanwhile, or some files can't be deleted."
+                    )
             total += sum(litter.sizes.values())
-        except Failed as error:
+        except OwnerCallFailed as error:
             complete = False
             note(f"{one_line(path)} is passed over. {gist(str(error))}")
     if delete:

@@ -10,13 +10,13 @@ from statistics import fmean
 from rich.text import Text
 
 from hpc_rl.cli.output import aligned
-from hpc_rl.fs.lines import Line, last_lines, spread_lines
+from hpc_rl.fs.lines import Line, last_lines, sample_lines
 from hpc_rl.monitor.status import Status
 from hpc_rl.monitor.tables import job_rows, shares
 from hpc_rl.monitor.wording import duration, failures, gist, number, plain, told
 from hpc_rl.rundir.events import last_events
+from hpc_rl.rundir.heartbeat import IDLE_PHASES, LOST_PHASES, Phase, Usage
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.usage import IDLE, LOST, Phase, Usage
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _STATES = {"running": "green", "completed": "blue", "failed": "red"}
@@ -27,7 +27,7 @@ _LABEL = 9
 
 def dashboard(run: RunDir, status: Status, width: int, height: int) -> Text:
     """What does not fit is left out: events first, then the rows of jobs."""
-    lines = spread_lines(run.metrics, 2 * width)
+    lines = sample_lines(run.metrics, 2 * width)
     parts = [
         [_title(status, width), *_remarks(status, width)],
         _reward(lines, last_lines(run.evaluations), width, max(3, min(9, height - 22))),
@@ -115,8 +115,8 @@ def _time_spent(usage: Usage | None, width: int) -> list[Text]:
 
 
 def _colour(phase: Phase) -> str:
-    if phase in (*IDLE, *LOST):
-        return "yellow" if phase in IDLE else "red"
+    if phase in (*IDLE_PHASES, *LOST_PHASES):
+        return "yellow" if phase in IDLE_PHASES else "red"
     return "green" if phase in ("training", "generating") else "blue"
 
 

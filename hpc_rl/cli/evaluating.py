@@ -52,7 +52,7 @@ def _score_model(job_file: Path, overrides: list[str], limit: int | None) -> Sco
 def _score_modules(
     job_file: Path, overrides: list[str], weights: Path | None, limit: int | None
 ) -> Scores:
-    from hpc_rl.control.scoring import score
+    from hpc_rl.control.evaluate import score
     from hpc_rl.spec.load import load_job
 
     episodes, figures = score(load_job(job_file, overrides), weights, limit, note)

@@ -3,9 +3,8 @@
 import os
 from pathlib import Path
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.load import SHIPPED_JOBS
-from hpc_rl.spec.suggest import did_you_mean
 
 DEFAULT_STARTER = "arithmetic"
 

@@ -82,7 +82,7 @@ def resume(
     from hpc_rl.cluster.local import is_elsewhere
     from hpc_rl.roles import launch
     from hpc_rl.rundir.layout import RunDir
-    from hpc_rl.spec.changes import override
+    from hpc_rl.spec.overrides import override
 
     directory = RunDir.open_to_steer(path)
     if not if_interrupted:

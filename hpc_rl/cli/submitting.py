@@ -51,7 +51,7 @@ def submit(
 ) -> None:
     """Submit a job, to Slurm where there is one, and return."""
     from hpc_rl.roles import launch, preview
-    from hpc_rl.spec.sweep import load_sweep
+    from hpc_rl.spec.load import load_sweep
 
     both = {"partition": partition, "account": account, "time": time, "qos": qos}
     both |= {"constraint": constraint, "reservation": reservation, "exclude": exclude}

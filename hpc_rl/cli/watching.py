@@ -29,7 +29,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML file with a run's curves, timeline and sample rollouts."""
-    from hpc_rl.fs.atomic import write_whole
+    from hpc_rl.fs.atomic import write_atomic
     from hpc_rl.monitor.finding import open_run
     from hpc_rl.monitor.report.page import render
 
@@ -38,7 +38,7 @@ def report(
     if target.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"{target} is no name for a web page. End it with .html.")
     try:
-        write_whole(target, page.encode())
+        write_atomic(target, page.encode())
     except OSError as error:
         raise BadInput(f"Can't write {target}: {error.strerror}. Name another with -o.") from None
     result(target)
@@ -55,16 +55,18 @@ def wandb(
     from hpc_rl.monitor.finding import open_run
     from hpc_rl.monitor.wandb_upload import upload
     from hpc_rl.roles.wandb_process import check_wandb
-    from hpc_rl.spec.job import Wandb
+    from hpc_rl.spec.job import WandbSettings
 
     run = open_run(path)
     check_wandb()
-    own = run.state.read().job.wandb or Wandb()
+    own = run.state.read().job.wandb or WandbSettings()
 
     def goes_on() -> bool:
         if is_live := follow and not run.state.read().ending:
             time.sleep(5)
         return is_live
 
-    settings = Wandb(project=project or own.project, entity=entity or own.entity, offline=offline)
+    settings = WandbSettings(
+        project=project or own.project, entity=entity or own.entity, offline=offline
+    )
     result(upload(run, settings, goes_on))

@@ -10,7 +10,7 @@ from hpc_rl.cluster.local import Local, is_elsewhere
 from hpc_rl.cluster.options import Options, gpu_total, number, task_count
 from hpc_rl.cluster.steps import note_time_left, step
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import TRAINER, Ending, Origin, Slot, State
+from hpc_rl.rundir.state import TRAINER, Ending, Slot, State, SubmitOrigin
 from hpc_rl.spec.job import Job
 
 # The options that say what a step takes of the allocation. The others are for the queue.
@@ -70,7 +70,7 @@ class Allocation(Local):
         return "\n".join(lines) + "\n"
 
 
-def check_room(job: Job, origin: Origin) -> None:
+def check_room(job: Job, origin: SubmitOrigin) -> None:
     """A step that doesn't fit would wait for ever."""
     if not origin.allocation:
         raise BadInput(
@@ -102,11 +102,11 @@ def check_room(job: Job, origin: Origin) -> None:
             )
 
 
-def _ask(origin: Origin, *command: str) -> str:
+def _ask(origin: SubmitOrigin, *command: str) -> str:
     return ask(*command, cluster=origin.slurm_cluster)
 
 
-def _runs(origin: Origin) -> bool:
+def _runs(origin: SubmitOrigin) -> bool:
     try:
         return "RUNNING" in _ask(
             origin, "squeue", "--noheader", "-j", origin.allocation, "--format=%T"

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from hpc_rl.cluster.options import mentions_gpus
 from hpc_rl.cluster.resources import options_for, trainer_ranks
-from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
 
 # Bytes a parameter: a float32 master weight and Adam's two moments.
 _OPTIMIZER = 12

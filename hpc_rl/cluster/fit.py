@@ -6,12 +6,12 @@ from hpc_rl.cluster.options import given_options, gpu_total, in_force, number
 from hpc_rl.cluster.trainer_tasks import binds_gpus
 from hpc_rl.errors import BadInput
 from hpc_rl.host.ports import PORTS_A_SERVER
-from hpc_rl.rundir.state import TRAINER, Origin
-from hpc_rl.spec.backend import parse_backend
+from hpc_rl.rundir.state import TRAINER, SubmitOrigin
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
 
 
-def check_fit(job: Job, origin: Origin) -> None:
+def check_fit(job: Job, origin: SubmitOrigin) -> None:
     _check_ranks(job)
     if job.cluster.layout == "colocated":
         _check_colocated(job)
@@ -46,7 +46,7 @@ def _check_ranks(job: Job) -> None:
         )
 
 
-def _check_cluster(job: Job, origin: Origin) -> None:
+def _check_cluster(job: Job, origin: SubmitOrigin) -> None:
     names = ",".join(resources.clusters_named(job)) or origin.slurm_cluster
     if "," in names or names == "all":
         raise BadInput(
@@ -121,7 +121,7 @@ def _check_colocated(job: Job) -> None:
         raise BadInput("rollout.servers run elsewhere, so cluster.layout can't be colocated.")
 
 
-def _check_folders(job: Job, origin: Origin) -> None:
+def _check_folders(job: Job, origin: SubmitOrigin) -> None:
     if "\\" in job.run_dir or "\n" in job.run_dir:
         raise BadInput(
             f"run_dir {job.run_dir!r} has a backslash or a line break, so Slurm could write no log "

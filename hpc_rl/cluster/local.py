@@ -20,7 +20,7 @@ from hpc_rl.cluster.executor import Elsewhere, Refused, Request, Sighting
 from hpc_rl.cluster.inside import in_a_job
 from hpc_rl.cluster.resources import local_share, slot_at, trainer_ranks
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Ending, Origin, Role, Slot, State
+from hpc_rl.rundir.state import TRAINER, Ending, Role, Slot, State, SubmitOrigin
 
 _LEADER = "hpc_rl.cluster.local_job"
 # Time for a trainer to finish its step and checkpoint.
@@ -144,11 +144,13 @@ class Local:
         return str(leader.pid)
 
 
-def here() -> Origin:
+def here() -> SubmitOrigin:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     allocation = os.environ.get("SLURM_JOB_ID", "")
     host = socket.gethostname()
-    return Origin(sys.executable, os.getcwd(), cores, _gpus(), host, allocation, shells_cluster())
+    return SubmitOrigin(
+        sys.executable, os.getcwd(), cores, _gpus(), host, allocation, shells_cluster()
+    )
 
 
 def is_elsewhere(state: State) -> bool:

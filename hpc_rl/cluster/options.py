@@ -6,9 +6,9 @@ from pathlib import Path
 
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import Role
-from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.sbatch import GPU_OPTIONS, displaced, gres_entries, names_gpus
+from hpc_rl.spec.parsing.sbatch import GPU_OPTIONS, gres_entries, names_gpus, overridden_options
+from hpc_rl.spec.sections.cluster import ClusterSettings
 
 Options = dict[str, str | bool]
 
@@ -23,7 +23,7 @@ def given_options(job: Job, role: Role) -> Options:
     own = job.trainer.sbatch if role == "trainer" else job.rollout.sbatch
     # Mail is about the run, which the trainer's job stands for.
     unwanted = {
-        *displaced(job.cluster.sbatch, own),
+        *overridden_options(job.cluster.sbatch, own),
         *job.cluster.drop_options,
         *(_MAIL if role == "rollout" else ()),
     }
@@ -36,7 +36,7 @@ def first_waits(job: Job) -> list[object]:
     return [section.sbatch.get(name) for section in sections for name in ONLY_AT_FIRST]
 
 
-def in_sites_words(options: Options, cluster: Cluster) -> Options:
+def in_sites_words(options: Options, cluster: ClusterSettings) -> Options:
     """GPUs by the option that the site wants, and of its type unless they name one."""
     asked = list(options.keys() & {"gpus-per-node", "gpus", "gpus-per-task"})
     if len(asked) != 1 or "," in str(options[asked[0]]):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster.executor import LIVE, Request, Sighting
 from hpc_rl.cluster.resources import replica_count, rollout_slots
-from hpc_rl.rundir.state import TRAINER, BadNode, Ending, Farewell, Slot, State, Trouble
+from hpc_rl.rundir.state import TRAINER, BadNode, CrashRecord, Ending, ExitReason, Slot, State
 
 Seen = Mapping[str, Sighting]
 
@@ -23,7 +23,7 @@ class Needs(NamedTuple):
     replicas: tuple[int, ...] = ()
 
 
-def review(state: State, seen: Seen, farewells: Mapping[str, Farewell], now: float) -> State:
+def review(state: State, seen: Seen, farewells: Mapping[str, ExitReason], now: float) -> State:
     """Take in the jobs that have ended, adopt strays, and let go of those that aren't wanted.
 
     A job that is alive and not in the result's `jobs` is to be cancelled. One that has a farewell
@@ -107,8 +107,10 @@ def expected_replicas(state: State) -> int:
     return len(wanted_replicas(state))
 
 
-def trouble_of(state: State, slot: Slot) -> Trouble:
-    return next((trouble for trouble in state.troubles if trouble.slot == slot), Trouble(slot))
+def trouble_of(state: State, slot: Slot) -> CrashRecord:
+    return next(
+        (trouble for trouble in state.crash_records if trouble.slot == slot), CrashRecord(slot)
+    )
 
 
 def forgiven(state: State, slot: Slot) -> State:
@@ -117,10 +119,12 @@ def forgiven(state: State, slot: Slot) -> State:
     def is_its(other: Slot) -> bool:
         return other.role == slot.role and other.index <= slot.index < other.index + other.room
 
-    troubles = [trouble for trouble in state.troubles if trouble.final or not is_its(trouble.slot)]
-    if troubles == state.troubles and not state.missed:
+    crash_records = [
+        trouble for trouble in state.crash_records if trouble.final or not is_its(trouble.slot)
+    ]
+    if crash_records == state.crash_records and not state.missed:
         return state
-    return replace(state, missed=0, troubles=troubles)
+    return replace(state, missed=0, crash_records=crash_records)
 
 
 def after_work(state: State, job_id: str, now: float) -> State:
@@ -137,7 +141,7 @@ def may_move(state: State, job_id: str) -> bool:
     return job_id not in state.productive and not trouble_of(state, slot).moved
 
 
-def after_fault(state: State, slot: Slot, how: str, farewell: Farewell | None) -> State:
+def after_fault(state: State, slot: Slot, how: str, farewell: ExitReason | None) -> State:
     """The slot's job or process has crashed or given up. `how` says how it ended."""
     before, subject = trouble_of(state, slot), str(slot).capitalize()
     crashes = before.crashes
@@ -153,19 +157,19 @@ def after_fault(state: State, slot: Slot, how: str, farewell: Farewell | None) -
 
 
 def _after_end(
-    state: State, job_id: str, sighting: Sighting, farewell: Farewell | None, now: float
+    state: State, job_id: str, sighting: Sighting, farewell: ExitReason | None, now: float
 ) -> State:
     slot, cause = sighting.slot, farewell.cause if farewell else None
     if sighting.phase == "cancelled" or (sighting.phase, cause) == ("unknown", "cancelled"):
         crashes, reason = trouble_of(state, slot).crashes, f"Job {job_id}, {slot}, was cancelled."
-        return _with(state, Trouble(slot, crashes, reason, "cancelled"))
+        return _with(state, CrashRecord(slot, crashes, reason, "cancelled"))
     if cause == "gave up" or (sighting.phase != "stopped" and cause in ("crash", None)):
         return _after_failure(state, job_id, sighting, farewell, now)
     return replace(state, missed=max(state.missed, farewell.missed if farewell else 0))
 
 
 def _after_failure(
-    state: State, job_id: str, sighting: Sighting, farewell: Farewell | None, now: float
+    state: State, job_id: str, sighting: Sighting, farewell: ExitReason | None, now: float
 ) -> State:
     """A job that fails before it has done any work may have had a bad node."""
     slot, nodes = sighting.slot, (farewell and farewell.node) or sighting.nodes
@@ -177,7 +181,7 @@ def _after_failure(
     if known and job_id in known.excused:
         return state
     if farewell and farewell.cause == "gave up" and may_move(state, job_id):
-        after = _with(after, Trouble(slot, reason=trouble_of(after, slot).reason, moved=True))
+        after = _with(after, CrashRecord(slot, reason=trouble_of(after, slot).reason, moved=True))
     reason = f"Job {job_id}, {slot}, failed there before it had done any work."
     excused = known.excused if known else list(state.jobs)
     others = [bad for bad in state.bad_nodes if bad is not known]
@@ -194,13 +198,13 @@ def _is_requeued(sighting: Sighting | None, seconds: float) -> bool:
     return sighting.time_used + 2 < seconds
 
 
-def _with(state: State, trouble: Trouble) -> State:
-    others = [other for other in state.troubles if other.slot != trouble.slot]
-    return replace(state, troubles=[*others, trouble])
+def _with(state: State, trouble: CrashRecord) -> State:
+    others = [other for other in state.crash_records if other.slot != trouble.slot]
+    return replace(state, crash_records=[*others, trouble])
 
 
-def _given_up(state: State) -> dict[int, Trouble]:
-    finals = (trouble for trouble in state.troubles if trouble.final)
+def _given_up(state: State) -> dict[int, CrashRecord]:
+    finals = (trouble for trouble in state.crash_records if trouble.final)
     return {index: trouble for trouble in finals for index in trouble.slot.replicas}
 
 

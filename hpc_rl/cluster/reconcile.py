@@ -27,9 +27,9 @@ from hpc_rl.cluster.inside import in_a_job
 from hpc_rl.cluster.resources import slot_at
 from hpc_rl.cluster.scripts import last_words, log_file
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.lease import Held, Lease
+from hpc_rl.fs.lease import Lease, LeaseHeld
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, BadNode, Farewell, FormerHome, Role, Slot, State
+from hpc_rl.rundir.state import TRAINER, BadNode, ExitReason, PreviousLocation, Role, Slot, State
 
 _LEASE_SECONDS = 20
 # For a trainer that has completed the run to tidy up, so that its job doesn't end as cancelled.
@@ -131,7 +131,7 @@ class Reconciler:
             try:
                 with saying_if_slow("Waiting for another process that is changing the run's jobs."):
                     holding.enter_context(self._lease.hold(self._patience))
-            except Held as error:
+            except LeaseHeld as error:
                 raise Busy(str(error)) from None
             yield
 
@@ -141,7 +141,7 @@ class Reconciler:
         seen = self.executor.survey(before)
         farewells = self._farewells(before, seen) | {
             job_id: (job_id == self._own_job and self._run.farewell(job_id))
-            or Farewell("crash", why)
+            or ExitReason("crash", why)
             for job_id, why in hung.items()
             if job_id in seen and seen[job_id].phase == "running"
         }
@@ -150,7 +150,7 @@ class Reconciler:
         unwanted = [job_id for job_id in seen if job_id not in state.jobs]
         self._cancel([job_id for job_id in unwanted if seen[job_id].phase in LIVE[:-1]])
         for job_id in before.jobs.keys() - state.jobs.keys():
-            self._run.forget_farewell(job_id)
+            self._run.clear_exit_reason(job_id)
         if self.may_submit and (state.bad_nodes or before.bad_nodes):
             self._avoid_bad_nodes(state, seen)
         return Survey(state, seen)
@@ -166,19 +166,19 @@ class Reconciler:
     def _cancel_orphans(self) -> None:
         """The jobs of a run that has since been moved would look for it in its old folder."""
         state = self._run.state.read()
-        for home in state.former_homes:
+        for home in state.previous_locations:
             if _is_vacated(home):
                 seen = self.executor.survey(replace(state, label=home.label, jobs={}))
                 self._cancel([job_id for job_id in seen if seen[job_id].phase in LIVE[:-1]])
-        if state.former_homes:
-            self._run.state.update(lambda state: replace(state, former_homes=[]))
+        if state.previous_locations:
+            self._run.state.update(lambda state: replace(state, previous_locations=[]))
 
     def _after_submitting(self, survey: Survey) -> Survey:
         """Whoever has ended the run meanwhile may not have seen the new jobs."""
         state = self._run.state.read()
         return self._review() if state.ending and state.jobs else survey._replace(state=state)
 
-    def _farewells(self, state: State, seen: dict[str, Sighting]) -> dict[str, Farewell]:
+    def _farewells(self, state: State, seen: dict[str, Sighting]) -> dict[str, ExitReason]:
         return {
             job_id: self._run.farewell(job_id) or last_words(log_file(self._run, slot.role, job_id))
             for job_id, slot in state.jobs.items()
@@ -278,7 +278,7 @@ class Reconciler:
             self.executor.cancel(others)
 
 
-def _is_vacated(home: FormerHome) -> bool:
+def _is_vacated(home: PreviousLocation) -> bool:
     """False for the original of a copy, and whenever that can't be ruled out."""
     try:
         there = RunDir(home.path)

@@ -16,10 +16,10 @@ from hpc_rl.cluster.options import (
 )
 from hpc_rl.cluster.trainer_tasks import trainer_tasks
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import TRAINER, Origin, Role, Slot
-from hpc_rl.spec.backend import parse_backend
-from hpc_rl.spec.cluster import Layout
+from hpc_rl.rundir.state import TRAINER, Role, Slot, SubmitOrigin
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.cluster import JobLayout
 
 
 def replica_count(job: Job) -> int:
@@ -27,7 +27,7 @@ def replica_count(job: Job) -> int:
     return job.eval.replicas + parse_backend(job.rollout.backend).replicas
 
 
-def layout_of(job: Job) -> Layout:
+def layout_of(job: Job) -> JobLayout:
     """Only sbatch makes heterogeneous jobs."""
     is_unqueued = job.cluster.executor in ("local", "allocation")
     return "array" if is_unqueued and job.cluster.layout == "het" else job.cluster.layout
@@ -79,7 +79,7 @@ def options_for(job: Job, role: Role) -> Options:
     return in_sites_words(in_force(given | shape), job.cluster)
 
 
-def slurm_cluster(job: Job, origin: Origin) -> str:
+def slurm_cluster(job: Job, origin: SubmitOrigin) -> str:
     """Where all of a run's Slurm commands go. Empty for the default cluster."""
     return next(iter(clusters_named(job)), origin.slurm_cluster)
 
@@ -155,7 +155,7 @@ class Share(NamedTuple):
     gpus: list[str]
 
 
-def local_share(job: Job, slot: Slot, machine: Origin) -> Share:
+def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> Share:
     """Ranks take the first GPUs and replicas the next, going round again if there are too few."""
     ranks, backend = trainer_ranks(job), parse_backend(job.rollout.backend)
     alike = ranks if slot.role == "trainer" else replica_count(job)
@@ -180,7 +180,7 @@ def local_share(job: Job, slot: Slot, machine: Origin) -> Share:
     )
 
 
-def shares_gpus(job: Job, origin: Origin) -> bool:
+def shares_gpus(job: Job, origin: SubmitOrigin) -> bool:
     """Whether a trainer rank and a replica, or two replicas, would be on one GPU."""
     colocated = job.cluster.layout == "colocated"
     if job.cluster.executor != "local":

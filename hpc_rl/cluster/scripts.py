@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpc_rl.cluster.inside import JOB_VARIABLE, PLACE_VARIABLE, TIME_VARIABLE
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Farewell, Role, State
+from hpc_rl.rundir.state import ExitReason, Role, State
 
 _ENTRY = "hpc_rl.roles.main"
 
@@ -76,7 +76,7 @@ def log_tail(path: Path) -> str:
         return ""
 
 
-def last_words(path: Path) -> Farewell:
+def last_words(path: Path) -> ExitReason:
     """For a process that ended without a farewell, from its log."""
     guess, tail = "It gave no reason: it may have been killed, or out of memory.", log_tail(path)
-    return Farewell("crash", f"{guess} {path} ends:\n{tail}" if tail.strip() else guess)
+    return ExitReason("crash", f"{guess} {path} ends:\n{tail}" if tail.strip() else guess)

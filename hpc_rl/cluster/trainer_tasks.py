@@ -14,7 +14,7 @@ from hpc_rl.cluster.options import (
     number,
     task_count,
 )
-from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.sections.cluster import ClusterSettings
 
 
 def binds_gpus(given: Options) -> bool:
@@ -22,7 +22,7 @@ def binds_gpus(given: Options) -> bool:
     return "gpu-bind" in given or gpus_per_task(given) == 1
 
 
-def trainer_tasks(given: Options, cluster: Cluster) -> Options:
+def trainer_tasks(given: Options, cluster: ClusterSettings) -> Options:
     """The options to add to those given. False takes one away."""
     gpus = gpu_total(given)
     counts_tasks = bool(given.keys() & {"ntasks", "ntasks-per-node"} or gpus_per_task(given))
@@ -39,7 +39,7 @@ def trainer_tasks(given: Options, cluster: Cluster) -> Options:
     return shape | {"ntasks-per-gpu": False}
 
 
-def _one_for_each_gpu(given: Options, tasks: int, gpus: int, cluster: Cluster) -> Options:
+def _one_for_each_gpu(given: Options, tasks: int, gpus: int, cluster: ClusterSettings) -> Options:
     """Empty where that can't be arranged. `check_fit` then compares the counts."""
     total: Options = {"ntasks": str(gpus)} if "ntasks" in given else {}
     nodes, per_task = nodes_named(given), gpus_per_task(given)

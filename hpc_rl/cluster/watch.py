@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
+from hpc_rl.rundir.heartbeat import Heartbeat
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import Presence
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Watch:
             self._reconcile(presence)
         self._serial = self._run.state.serial()
 
-    def _hung(self, presence: Presence) -> dict[str, str]:
+    def _hung(self, presence: Heartbeat) -> dict[str, str]:
         """The trainer's job, if it has been seen running all through a long silence."""
         if not self._hung_since or self._hung_since[0] != self._beat:
             return {}
@@ -82,7 +82,7 @@ class Watch:
                 return {job_id: why}
         return {}
 
-    def _reconcile(self, presence: Presence | None) -> None:
+    def _reconcile(self, presence: Heartbeat | None) -> None:
         try:
             hung = self._hung(presence) if presence else {}
             self.survey = self.reconciler.reconcile(hung=hung)

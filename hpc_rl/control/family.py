@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rollout.actor import Actor
-from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 
 if TYPE_CHECKING:
-    from hpc_rl.control.objective import PpoObjective
+    from hpc_rl.control.training.objective import PpoObjective
 
 
 def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
@@ -26,16 +26,16 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
 
 
 def build_actor(job: Job, inputs: Inputs, index: int) -> Actor:
-    from hpc_rl.control.actor import ControlActor
-    from hpc_rl.control.cast import read_cast
+    from hpc_rl.control.rollout.actor import ControlActor
+    from hpc_rl.control.rollout.policy_mapping import read_mapping
 
-    return ControlActor(job, read_cast(Path(inputs.folder)))
+    return ControlActor(job, read_mapping(Path(inputs.folder)))
 
 
 def build_objective(job: Job, inputs: Inputs) -> "PpoObjective":
-    from hpc_rl.control.description import WEIGHTS_FILE, read_description
-    from hpc_rl.control.modules import ActorCritic
-    from hpc_rl.control.objective import PpoObjective
+    from hpc_rl.control.policies.actor_critic import ActorCritic
+    from hpc_rl.control.policies.saved import WEIGHTS_FILE, read_description
+    from hpc_rl.control.training.objective import PpoObjective
 
     modules = {}
     for name in job.modules:
@@ -54,7 +54,9 @@ def describe(data: bytes) -> Iterator[dict[str, Any]]:
     yield {
         "group_index": fragment.task,
         "rollout_id": fragment.task,
-        "reward": sum(float(trails.rewards.sum()) for trails in fragment.trails.values()),
+        "reward": sum(
+            float(trajectories.rewards.sum()) for trajectories in fragment.trajectories.values()
+        ),
         "version": fragment.version,
         "env_steps": fragment.env_steps,
         "returns": [episode.reward for episode in fragment.episodes],

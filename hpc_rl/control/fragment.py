@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 # A number is wild at this many times the usual size.
 # A sparse reward can be a million times its mean, and still be meant.
-WILD_TIMES = 1e8
+OUTLIER_FACTOR = 1e8
 
 
-class Trails(msgspec.Struct, frozen=True, kw_only=True):
+class PackedTrajectories(msgspec.Struct, frozen=True, kw_only=True):
     """What one module did. A trail is one agent's consecutive steps within an episode.
 
     They lie end to end. Unless stated, shapes begin [steps].
@@ -43,35 +43,38 @@ class Fragment(msgspec.Struct, frozen=True, kw_only=True):
     version: int
     env_steps: int
     # By module. One that is frozen or took no step is left out.
-    trails: dict[str, Trails] = msgspec.field(name="trails")
+    trajectories: dict[str, PackedTrajectories] = msgspec.field(name="trails")
     # Those that ended here, whole, in the order in which they ended.
     episodes: list[Episode]
 
 
-def without_moves_before(version: int, fragment: Fragment) -> Fragment:
+def without_actions_before(version: int, fragment: Fragment) -> Fragment:
     """Admission bounds a fragment's age, but a carried move may be older than its fragment."""
-    trails = {name: _without_first_moves(each, version) for name, each in fragment.trails.items()}
+    trajectories = {
+        name: _without_first_moves(each, version) for name, each in fragment.trajectories.items()
+    }
     return replace(
-        fragment, trails={name: each for name, each in trails.items() if each.lengths.size}
+        fragment,
+        trajectories={name: each for name, each in trajectories.items() if each.lengths.size},
     )
 
 
-def _without_first_moves(trails: Trails, oldest: int) -> Trails:
-    stale = np.array([n for n, version in trails.carried.items() if version < oldest], int)
+def _without_first_moves(trajectories: PackedTrajectories, oldest: int) -> PackedTrajectories:
+    stale = np.array([n for n, version in trajectories.carried.items() if version < oldest], int)
     if not stale.size:
-        return trails
-    steps = (trails.lengths.cumsum() - trails.lengths)[stale]
-    lengths = trails.lengths - np.isin(np.arange(len(trails.lengths)), stale)
+        return trajectories
+    steps = (trajectories.lengths.cumsum() - trajectories.lengths)[stale]
+    lengths = trajectories.lengths - np.isin(np.arange(len(trajectories.lengths)), stale)
     # A trail with no step left loses its closing observation too.
     rows = np.append(steps + stale, (steps + stale + 1)[lengths[stale] == 0])
-    return Trails(
+    return PackedTrajectories(
         lengths=lengths[lengths > 0],
-        terminated=trails.terminated[lengths > 0],
-        observations=[np.delete(each, rows, axis=0) for each in trails.observations],
-        actions=np.delete(trails.actions, steps, axis=0),
-        logprobs=np.delete(trails.logprobs, steps),
-        rewards=np.delete(trails.rewards, steps),
-        discounted=np.delete(trails.discounted, steps),
+        terminated=trajectories.terminated[lengths > 0],
+        observations=[np.delete(each, rows, axis=0) for each in trajectories.observations],
+        actions=np.delete(trajectories.actions, steps, axis=0),
+        logprobs=np.delete(trajectories.logprobs, steps),
+        rewards=np.delete(trajectories.rewards, steps),
+        discounted=np.delete(trajectories.discounted, steps),
     )
 
 

@@ -9,16 +9,16 @@ from threading import Event
 import xxhash
 from msgspec.structs import replace
 
-from hpc_rl.control.blame import as_bad_input
-from hpc_rl.control.cast import cast_for, read_cast
-from hpc_rl.control.description import Description
-from hpc_rl.control.policy import Policy
-from hpc_rl.control.runner import Runner
-from hpc_rl.control.starts import source_of, write_start
+from hpc_rl.control.initial_weights import source_of, write_initial_module
+from hpc_rl.control.policies.policy import Policy
+from hpc_rl.control.policies.saved import ModuleDescription
+from hpc_rl.control.rollout.environment import as_bad_input
+from hpc_rl.control.rollout.policy_mapping import read_mapping, resolve_mapping
+from hpc_rl.control.rollout.runner import EnvRunner
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.spec.control import Shape
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.control import NetworkSettings
 
 
 def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
@@ -26,21 +26,21 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     assert job.env
     if all(module.frozen for module in job.modules.values()):
         raise BadInput("Every module is frozen. Let one be trained, or use `hpc-rl eval`.")
-    cast = cast_for(job)
+    cast = resolve_mapping(job)
     folder.mkdir(parents=True, exist_ok=True)
     cast.save(folder)
     for name, spaces in cast.spaces.items():
         module, source = job.modules[name], source_of(job, name)
-        if module.conv != Shape().conv and not spaces.images:
+        if module.conv != NetworkSettings().conv and not spaces.images:
             raise BadInput(
                 f"modules.{name}.conv does nothing, since its agents see no image: they have "
                 f"{spaces}. Remove it. docs/control.md says what counts as an image."
             )
         # No checkpoint holds what is not trained. The rest is left to the trainer, which has torch.
         if source or module.frozen or module.network:
-            write_start(job, name, spaces, source, folder / name)
+            write_initial_module(job, name, spaces, source, folder / name)
         else:
-            Description(spaces=spaces, shape=module.shape).save(folder / name)
+            ModuleDescription(spaces=spaces, shape=module.shape).save(folder / name)
         who = f", {name} for {cast.modules.count(name)} agent(s)" * (len(cast.modules) > 1)
         start = f", from {source.folder}" if source else ""
         show(f"{job.env.id}{who}: {spaces}{start}{', frozen' * module.frozen}")
@@ -52,9 +52,9 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
 def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     """Act at random for one fragment, in one copy. Returns the number of warnings."""
     assert job.env
-    cast = read_cast(Path(inputs.folder))
+    cast = read_mapping(Path(inputs.folder))
     policies = {name: Policy.untrained(spaces) for name, spaces in cast.spaces.items()}
-    runner = Runner(replace(job, env=replace(job.env, copies=1)), cast)
+    runner = EnvRunner(replace(job, env=replace(job.env, copies=1)), cast)
     with as_bad_input(f"The environment {job.env.id} failed on random actions."), closing(runner):
         runner.open()
         fragment = runner.fragment(policies, 0, 0, Event())
@@ -62,7 +62,9 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     mean = f", with a mean reward of {fmean(returns):g}" if returns else ""
     show(f"{fragment.env_steps} random steps end {len(returns)} episode(s){mean}.")
     idle = [
-        name for name, each in job.modules.items() if not (each.frozen or name in fragment.trails)
+        name
+        for name, each in job.modules.items()
+        if not (each.frozen or name in fragment.trajectories)
     ]
     for name in idle:
         show(

@@ -30,10 +30,10 @@ from hpc_rl.cluster.resources import options_for
 from hpc_rl.cluster.sbatch import try_only
 from hpc_rl.doctor.findings import Finding
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import is_listed, listing, write_whole
+from hpc_rl.fs.atomic import is_listed, listing, write_atomic
 from hpc_rl.host import addresses
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.weights.broadcast.group_spec import configure_nccl
 
 _PATIENCE_SECONDS = 120
@@ -212,7 +212,7 @@ class Probe:
     def _reach(self) -> Iterator[Finding]:
         hosts, reached = [], None
         try:
-            hosts = addresses.candidates(self._job.cluster.interface)
+            hosts = addresses.own_addresses(self._job.cluster.interface)
         except RunError as error:
             yield Finding("fault", "network", str(error))
         with addresses.listener(loopback=False) as listener:
@@ -273,7 +273,7 @@ class Probe:
         return self._fetch(f"{name}-{1 - self._place.rank}")
 
     def _post(self, name: str, value: Any) -> None:
-        write_whole(self._run.inputs / name, msgspec.json.encode(value), durable=False)
+        write_atomic(self._run.inputs / name, msgspec.json.encode(value), durable=False)
 
     def _fetch(self, name: str) -> Any:
         path, deadline = self._run.inputs / name, time.monotonic() + _PATIENCE_SECONDS
@@ -298,7 +298,7 @@ def main() -> None:
             )
         # After each, so that a check which kills the job loses none before it.
         report.complete = serial == len(checks)
-        write_whole(run.inputs / f"report-{rank}-{serial:02d}", msgspec.json.encode(report))
+        write_atomic(run.inputs / f"report-{rank}-{serial:02d}", msgspec.json.encode(report))
     # A collective that has failed may never close.
     os._exit(0)
 

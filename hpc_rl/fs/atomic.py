@@ -1,5 +1,6 @@
 """Writes that a crash leaves whole or absent, and look-ups that NFS answers truly."""
 
+import ctypes
 import errno
 import os
 import re
@@ -7,6 +8,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 
 
@@ -21,7 +23,7 @@ def listing(folder: Path) -> list[str]:
         return []
 
 
-def entries_like(folder: Path, pattern: str) -> list[Path]:
+def entries_matching(folder: Path, pattern: str) -> list[Path]:
     """Those whose whole name matches, hidden or not, sorted. Links are left out."""
     try:
         with os.scandir(folder) as entries:
@@ -46,7 +48,7 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
         path.mkdir(mode)
 
 
-def make_room_for(folder: Path, name: str) -> Path:
+def make_parents(folder: Path, name: str) -> Path:
     """Make the folders between `folder`, which must be there, and a file below it."""
     for parent in reversed(Path(name).parents[:-1]):
         make_folder(folder / parent)
@@ -88,7 +90,7 @@ def staged(path: Path, within: Path | None = None) -> Iterator[Path]:
         raise
 
 
-def write_whole(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
+def write_atomic(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
     with staged(path) as draft:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
@@ -99,3 +101,38 @@ def write_whole(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = T
 def is_disk_full(error: BaseException) -> bool:
     """Also for libraries that keep only the text of the system's error."""
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+
+
+# MERGED: Reading a file that another host has just added to, with the length that it has now.
+# MERGED:
+# MERGED: A client of a shared filesystem keeps a file's length for seconds, and reads no further.
+
+_AT_EMPTY_PATH = 0x1000
+_AT_STATX_FORCE_SYNC = 0x2000
+_STATX_SIZE = 0x200
+_STATX_BYTES = 256
+# Linux has it from glibc 2.28. Without it there is only the check that NFS makes on opening.
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+
+
+def open_fresh(path: Path) -> BufferedReader:
+    file = path.open("rb")
+    if _statx:
+        flags, found = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC, ctypes.c_buffer(_STATX_BYTES)
+        _statx(file.fileno(), b"", flags, _STATX_SIZE, found)
+    return file
+
+
+def read_fresh(path: Path) -> bytes:
+    with open_fresh(path) as file:
+        return file.read()
+
+
+def fresh_size(path: Path) -> int:
+    with open_fresh(path) as file:
+        return os.fstat(file.fileno()).st_size
+
+
+def flush_to_server(descriptor: int) -> None:
+    """NFS keeps written bytes on this host for half a minute, unless a descriptor is closed."""
+    os.close(os.dup(descriptor))

@@ -17,13 +17,13 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_rl.fs.atomic import make_folder
-from hpc_rl.fs.register import Register
+from hpc_rl.fs.shared_value import SharedValue
 
 _POLL_SECONDS = 0.1
 _LONGEST_POLL_SECONDS = 1.0
 
 
-class Held(Exception):
+class LeaseHeld(Exception):
     """Another process has the lease. The message names it."""
 
 
@@ -47,7 +47,7 @@ class Lease:
     def __init__(self, folder: Path, seconds: float) -> None:
         self._folder = folder
         self._seconds = seconds
-        self._claims = Register(folder, _decode, durable=False)
+        self._claims = SharedValue(folder, _decode, durable=False)
         self._watched = _Claim(), 0.0
 
     @contextmanager
@@ -75,7 +75,7 @@ class Lease:
             if holder.token == claim.token:
                 return
             if (left := deadline - time.monotonic()) <= 0:
-                raise Held(f"Process {holder.pid} on {holder.host} holds {self._folder}.")
+                raise LeaseHeld(f"Process {holder.pid} on {holder.host} holds {self._folder}.")
             time.sleep(min(pause, left))
             pause = min(1.5 * pause, _LONGEST_POLL_SECONDS)
 

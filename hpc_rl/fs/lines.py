@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from hpc_rl.fs.atomic import is_listed, staged, sync
-from hpc_rl.fs.fresh import fresh_size, hand_to_server, open_fresh
+from hpc_rl.fs.atomic import flush_to_server, fresh_size, is_listed, open_fresh, staged, sync
 
 Line = dict[str, Any]
 
@@ -17,7 +16,7 @@ class _Unread(msgspec.Struct):
     """Any object, checked and passed over."""
 
 
-def whole_lines(path: Path, start: int = 0) -> bytes:
+def complete_lines(path: Path, start: int = 0) -> bytes:
     """The file from `start`, without a last line that is still being written."""
     if not is_listed(path):
         return b""
@@ -67,7 +66,7 @@ def encode(lines: Iterable[Line]) -> bytes:
 
 def last_lines(path: Path) -> list[Line]:
     """Those in the last 64 KB."""
-    return parse(whole_lines(path, _start_of_tail(path)))
+    return parse(complete_lines(path, _start_of_tail(path)))
 
 
 def _start_of_tail(path: Path) -> int:
@@ -81,11 +80,11 @@ def every_line(path: Path) -> Iterator[Line]:
             yield from (line for text in file for line in parse(text))
 
 
-def spread_lines(path: Path, count: int) -> list[Line]:
+def sample_lines(path: Path, count: int) -> list[Line]:
     """About `count` from all over the file, with the first and the last. It reads no others."""
     size = fresh_size(path) if is_listed(path) else 0
     if size <= 2**18:
-        return parse(whole_lines(path))
+        return parse(complete_lines(path))
     with path.open("rb") as file:
         texts = [file.readline()]
         for part in range(1, count):
@@ -108,7 +107,7 @@ class LineWriter:
 
     def append(self, line: Line) -> None:
         self._file.write(encode([line]))
-        hand_to_server(self._file.fileno())
+        flush_to_server(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()
@@ -122,6 +121,6 @@ class LineReader:
         self._offset = _start_of_tail(path) if recent else 0
 
     def new_lines(self) -> list[Line]:
-        data = whole_lines(self._path, self._offset)
+        data = complete_lines(self._path, self._offset)
         self._offset += len(data)
         return parse(data)

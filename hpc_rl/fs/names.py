@@ -9,21 +9,21 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from hpc_rl.fs.atomic import entries_like, write_whole
+from hpc_rl.fs.atomic import entries_matching, write_atomic
 
 Record = TypeVar("Record")
 
 RECORD_NAME = r"\d{6,}\.\d{9,}\.json"
 
 
-class Names(Generic[Record]):
+class NameRecords(Generic[Record]):
     def __init__(self, folder: Path, kind: type[Record]) -> None:
         self._folder = folder
         self._kind = kind
 
     def publish(self, incarnation: int, serial: int, record: Record) -> None:
         name = f"{incarnation:06d}.{serial:09d}.json"
-        write_whole(self._folder / name, msgspec.json.encode(record), durable=False)
+        write_atomic(self._folder / name, msgspec.json.encode(record), durable=False)
         # The one before stays, for a reader that has just listed the folder.
         for old in [each for each in self._records() if each.name < name][:-1]:
             old.unlink(missing_ok=True)
@@ -38,4 +38,4 @@ class Names(Generic[Record]):
         return None
 
     def _records(self) -> list[Path]:
-        return entries_like(self._folder, RECORD_NAME)
+        return entries_matching(self._folder, RECORD_NAME)

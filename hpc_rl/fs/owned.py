@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpc_rl.fs.atomic import entries_like, write_whole
+from hpc_rl.fs.atomic import entries_matching, write_atomic
 
 _LIST = ".written"
 
@@ -56,22 +56,22 @@ def files_below(folder: Path) -> list[str]:
     return names
 
 
-def named_like(folder: Path, pattern: str) -> OwnFiles:
+def files_matching(folder: Path, pattern: str) -> OwnFiles:
     """For files whose names only we would give."""
     return OwnFiles(folder, [name for name in files_below(folder) if re.fullmatch(pattern, name)])
 
 
-def note_files(folder: Path) -> None:
+def record_files(folder: Path) -> None:
     """Record that all that a new folder holds now is ours."""
-    write_whole(folder / _LIST, msgspec.json.encode(files_below(folder)), durable=False)
+    write_atomic(folder / _LIST, msgspec.json.encode(files_below(folder)), durable=False)
 
 
-def is_noted(folder: Path) -> bool:
-    return bool(entries_like(folder, re.escape(_LIST)))
+def has_recorded_files(folder: Path) -> bool:
+    return bool(entries_matching(folder, re.escape(_LIST)))
 
 
-def noted_files(folder: Path) -> OwnFiles:
-    """A folder whose writer died before `note_files` is all ours."""
+def recorded_files(folder: Path) -> OwnFiles:
+    """A folder whose writer died before `record_files` is all ours."""
     try:
         names = msgspec.json.decode((folder / _LIST).read_bytes(), type=list[str])
     except (OSError, msgspec.DecodeError):

@@ -4,31 +4,33 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from hpc_rl.fs.atomic import write_whole
+from hpc_rl.fs.atomic import write_atomic
 
 PRIVATE_FILE = 0o600
 PRIVATE_FOLDER = 0o700
 
 
-def twin_of(path: Path) -> Path:
+def public_copy_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.public")
 
 
-def write_with_twin(path: Path, whole: bytes, public: bytes, *, durable: bool = True) -> None:
+def write_with_public_copy(
+    path: Path, whole: bytes, public: bytes, *, durable: bool = True
+) -> None:
     """For a name that is written once. Where there is nothing to hide, one file does for both."""
     if whole == public:
-        write_whole(path, whole, durable=durable)
+        write_atomic(path, whole, durable=durable)
     else:
-        write_whole(twin_of(path), public, durable=durable)
-        write_whole(path, whole, mode=PRIVATE_FILE, durable=durable)
+        write_atomic(public_copy_of(path), public, durable=durable)
+        write_atomic(path, whole, mode=PRIVATE_FILE, durable=durable)
 
 
-def read_or_twin(path: Path) -> bytes:
+def read_or_public_copy(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except PermissionError:
         with suppress(FileNotFoundError):
-            return twin_of(path).read_bytes()
+            return public_copy_of(path).read_bytes()
         raise
 
 

@@ -12,7 +12,7 @@ from hpc_rl.errors import RunError
 LOOPBACK = "127.0.0.1"
 
 
-def candidates(interface: str | None = None) -> list[str]:
+def own_addresses(interface: str | None = None) -> list[str]:
     """Every address worth trying, best first. Only a peer can tell which of them works.
 
     The host's name is no more than a hint: it often resolves to loopback, or not at all.

@@ -10,7 +10,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 _LARGEST_KEPT = (32 * 2**20, 128 * 2**20)
 
 
-def collect_rarely() -> None:
+def raise_gc_threshold() -> None:
     """At the default of 700, it takes a quarter of the time of importing torch and transformers."""
     gc.set_threshold(50_000)
 
@@ -22,7 +22,7 @@ def keep_freed_memory() -> None:
         _set(_MMAP_THRESHOLD, size)
 
 
-def share_one_heap() -> None:
+def use_one_malloc_arena() -> None:
     """For threads that take turns. Each would otherwise keep all that it has ever freed."""
     _set(_ARENA_MAX, 1)
 

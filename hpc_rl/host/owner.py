@@ -24,7 +24,7 @@ _MEMORY_BYTES = 2**30
 _ANSWER_BYTES = 2**22
 
 
-class Failed(Exception):
+class OwnerCallFailed(Exception):
     """The function raised, or its process did not answer."""
 
 
@@ -45,11 +45,13 @@ def as_owner(path: Path, function: Callable[[], Result], kind: type[Result], lim
         os.kill(child, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status:
-        raise Failed(answer[:1000].decode(errors="replace") or f"Its reader ended with {status}.")
+        raise OwnerCallFailed(
+            answer[:1000].decode(errors="replace") or f"Its reader ended with {status}."
+        )
     try:
         return msgspec.json.decode(answer, type=kind)
     except msgspec.DecodeError as error:
-        raise Failed(f"It holds a figure that makes no sense: {error}") from None
+        raise OwnerCallFailed(f"It holds a figure that makes no sense: {error}") from None
 
 
 def owners_name(path: Path) -> str:
@@ -70,8 +72,8 @@ def _hear(pipe: int, limit: int) -> bytes:
         if not (more := os.read(pipe, 2**16)):
             return answer
         if len(answer := answer + more) > _ANSWER_BYTES:
-            raise Failed(f"What it has to say is over {_ANSWER_BYTES >> 20} MB long.")
-    raise Failed(f"It gave no answer in {limit} s.")
+            raise OwnerCallFailed(f"What it has to say is over {_ANSWER_BYTES >> 20} MB long.")
+    raise OwnerCallFailed(f"It gave no answer in {limit} s.")
 
 
 def _answer(path: Path, function: Callable[[], object], pipe: int, limit: int) -> NoReturn:
@@ -127,5 +129,5 @@ def _owners_part(path: Path) -> os.stat_result | None:
         except OSError as error:
             # Where root is squashed, a user's private folder is as deep as it gets.
             if not (found and isinstance(error, PermissionError)):
-                raise Failed(f"{path} can't be opened: {error.strerror}.") from None
+                raise OwnerCallFailed(f"{path} can't be opened: {error.strerror}.") from None
     return found

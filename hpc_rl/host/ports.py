@@ -10,15 +10,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.sections.cluster import ClusterSettings
 
 # One for its HTTP routes, and one where its own ranks meet.
 PORTS_A_SERVER = 2
 
-_allowed = Cluster().port_range
+_allowed = ClusterSettings().port_range
 
 
-class NoPort(OSError):
+class NoFreePort(OSError):
     pass
 
 
@@ -50,7 +50,7 @@ def reserved_port(candidates: range | None = None) -> Iterator[int]:
                 return
         finally:
             lock.release()
-    raise NoPort(f"No port from {candidates[0]} to {candidates[-1]} is free on this host.")
+    raise NoFreePort(f"No port from {candidates[0]} to {candidates[-1]} is free on this host.")
 
 
 def _can_bind(port: int) -> bool:

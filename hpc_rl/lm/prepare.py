@@ -7,8 +7,8 @@ from itertools import chain
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.manifest import checksum
-from hpc_rl.host.apart import call_apart
+from hpc_rl.fs.checksums import checksum
+from hpc_rl.host.isolated import call_isolated
 from hpc_rl.lm.check.job_checks import check_chat, check_functions, check_model, context_length
 from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.data.columns import RowRequirements
@@ -25,11 +25,11 @@ from hpc_rl.lm.model.files import (
     model_file_stamps,
     read_without_weights,
 )
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.spec.backend import parse_backend
-from hpc_rl.spec.data import Part
-from hpc_rl.spec.document import read_small_text
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.parsing.document import read_small_text
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.data import Part
 
 Show = Callable[[str], None]
 
@@ -40,16 +40,16 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
     """Write the rows files into `folder`. The quick checks come first, and no reward is called."""
     assert job.model and job.data
     _check_sglang(job)
-    needs, tools = call_apart("importing the workflow and the reward", check_functions, job)
+    needs, tools = call_isolated("importing the workflow and the reward", check_functions, job)
     model = fetch_model(job.model, job.trust_remote_code)
     parameters = count_parameters(model.folder)
     if job.trust_remote_code or (job.trainer.lora and job.trainer.lora.targets):
-        call_apart("building the model", _check_network, job, model.folder)
+        call_isolated("building the model", _check_network, job, model.folder)
     folder.mkdir(parents=True, exist_ok=True)
     if job.data.chat_template:
         template = read_small_text(Path(job.data.chat_template), "a chat template")
         (folder / TEMPLATE_FILE).write_bytes(template.encode())
-    sizes, notes = call_apart(
+    sizes, notes = call_isolated(
         "reading the data", _write_rows, job, model.folder, folder, needs, tools
     )
     for note in notes:
@@ -76,7 +76,7 @@ def try_out(job: Job, inputs: Inputs, show: Show) -> int:
     if not advice:
         show(estimate)
     doing = "trying the workflow and the reward"
-    lines, warnings, failure = call_apart(doing, _try_job, job, inputs, interactive=True)
+    lines, warnings, failure = call_isolated(doing, _try_job, job, inputs, interactive=True)
     for line in lines:
         show(line)
     if failure:

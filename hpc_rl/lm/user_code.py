@@ -8,9 +8,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.imports import load
-from hpc_rl.spec.suggest import did_you_mean
 
 
 def resolve_function(

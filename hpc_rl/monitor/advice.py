@@ -4,9 +4,9 @@ import math
 
 from hpc_rl.cluster.gpus import gpus_of
 from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.heartbeat import RecentLoad
 from hpc_rl.rundir.state import State
-from hpc_rl.rundir.usage import Balance
-from hpc_rl.spec.backend import parse_backend
+from hpc_rl.spec.sections.backend import parse_backend
 
 # Less than this says little.
 _LEAST_SECONDS = 20
@@ -15,7 +15,7 @@ _LEAST_STEPS = 5
 _TOLERATED = 0.25
 
 
-def advice(state: State, recent: Balance, step: int) -> str:
+def advice(state: State, recent: RecentLoad, step: int) -> str:
     """Empty if they match, or it is too early to say."""
     job = state.job
     too_early = recent.seconds < _LEAST_SECONDS or step < _LEAST_STEPS

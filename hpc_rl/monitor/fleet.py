@@ -19,13 +19,13 @@ from hpc_rl.cluster.reconcile import Survey
 from hpc_rl.cluster.resources import replica_count
 from hpc_rl.cluster.slurm import WholeQueue
 from hpc_rl.fs.lines import last_lines
-from hpc_rl.host.owner import Failed, as_owner, owners_name
+from hpc_rl.host.owner import OwnerCallFailed, as_owner, owners_name
 from hpc_rl.monitor.finding import Search
 from hpc_rl.monitor.status import RunState, Status, is_fresh, status_of, step_seconds
 from hpc_rl.monitor.wording import one_line
+from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import State
-from hpc_rl.rundir.usage import Usage
 
 PATIENCE_SECONDS = 20
 
@@ -78,7 +78,7 @@ class Fleet:
         try:
             while not (found := self._try_reading(run)):
                 self._ask_slurm()
-        except Failed as error:
+        except OwnerCallFailed as error:
             found = Summary(state="unreadable", reason=str(error))
         name, user = one_line(found.name or run.path.name)[:100], owners_name(run.control)
         return replace(found, path=one_line(run.path), user=user, name=name)

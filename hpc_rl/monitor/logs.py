@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from hpc_rl.fs.atomic import is_listed, listing
-from hpc_rl.fs.fresh import fresh_size
-from hpc_rl.fs.lines import parse, whole_lines
+from hpc_rl.fs.atomic import fresh_size, is_listed, listing
+from hpc_rl.fs.lines import complete_lines, parse
 from hpc_rl.monitor.wording import told
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role
@@ -56,7 +55,7 @@ def _told(events: str) -> Iterator[str]:
 
 def _new_text(path: Path, offsets: dict[Path, int], last: int | None) -> str:
     start = offsets.get(path, max(0, fresh_size(path) - last * _LINE_BYTES) if last else 0)
-    data = whole_lines(path, start)
+    data = complete_lines(path, start)
     offsets[path] = start + len(data)
     lines = data.decode(errors="replace").splitlines()
     return "\n".join(lines[-last:] if last else lines)

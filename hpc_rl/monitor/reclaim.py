@@ -11,12 +11,12 @@ from hpc_rl.cluster import slurm as slurm
 from hpc_rl.cluster.executor import LIVE
 from hpc_rl.cluster.reconcile import Reconciler
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import entries_like
+from hpc_rl.fs.atomic import entries_matching
 from hpc_rl.host.owner import as_owner
 from hpc_rl.monitor.fleet import PATIENCE_SECONDS
-from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, damage, written_by_run
+from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, find_damage, written_by_run
+from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.segments import read_tip
 from hpc_rl.weights.disk import cleanup
 
 # For checking and deleting terabytes.
@@ -44,8 +44,8 @@ def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
 
     def delete() -> Litter:
         run = RunDir.open(path)
-        kept = read_tip(run.journal).ledger.checkpoints
-        if kept and (fault := damage(run.checkpoints / kept[-1].folder)):
+        kept = read_tail(run.journal).ledger.checkpoints
+        if kept and (fault := find_damage(run.checkpoints / kept[-1].folder)):
             raise RunError(f"Its last checkpoint is damaged, so everything is kept: {fault}")
         # A resume waits, from the look to the end of the deletion.
         with Reconciler(run).exclusive():
@@ -68,8 +68,8 @@ def _litter(run: RunDir, least_age: float) -> list[Path]:
 
 def _spent(run: RunDir) -> list[Path]:
     """Only what the run wrote: a person may have put their own files beside it, or into it."""
-    ledger, spent = read_tip(run.journal).ledger, []
-    present = [folder.name for folder in entries_like(run.checkpoints, CHECKPOINT_NAME)]
+    ledger, spent = read_tail(run.journal).ledger, []
+    present = [folder.name for folder in entries_matching(run.checkpoints, CHECKPOINT_NAME)]
     if ledger.checkpoints and (last := ledger.checkpoints[-1].folder) in present:
         # A later one than the journal knows of would mean that the journal is damaged.
         older = {name for name in present if name < last}

@@ -6,10 +6,10 @@ from typing import Any
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.roles.family import family_of
-from hpc_rl.rundir.group_files import read_group
+from hpc_rl.rundir.journal.group_files import read_group
+from hpc_rl.rundir.journal.records import Batched, Extent, FinishedTask, Task, Trained
+from hpc_rl.rundir.journal.segments import history, journal_files
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import Batched, Extent, Finished, Task, Trained
-from hpc_rl.rundir.segments import files, history
 
 Rollout = dict[str, Any]
 
@@ -45,12 +45,12 @@ class Rollouts:
         return [{"step": step, **rollout} for rollout in self._describe(data)]
 
     def _kept_batches(self) -> Iterator[tuple[int, list[Extent]]]:
-        present = set(files(self._run.journal, ".groups"))
+        present = set(journal_files(self._run.journal, ".groups"))
         finished: dict[Task, Extent] = {}
         batches: dict[int, list[Extent]] = {}
         for record in history(self._run.journal):
             match record:
-                case Finished(task=task, data=extent):
+                case FinishedTask(task=task, data=extent):
                     finished[task] = extent
                 case Batched(step, tasks):
                     batches[step] = [finished.pop(task) for task in tasks]

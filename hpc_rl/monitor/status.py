@@ -15,10 +15,9 @@ from hpc_rl.fs.lines import Line, last_lines
 from hpc_rl.monitor.advice import advice
 from hpc_rl.monitor.waits import holdup, why_queued
 from hpc_rl.monitor.wording import duration
+from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, ReplicaInfo, Usage
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import Presence, Process, ReplicaView
 from hpc_rl.rundir.state import TRAINER, BadNode, Role, State
-from hpc_rl.rundir.usage import Usage
 
 RunState = Literal["pending", "running", "interrupted", "completed", "failed", "cancelled"]
 
@@ -48,8 +47,8 @@ class Status(Struct, frozen=True, kw_only=True):
     warnings: list[str]
     advice: str
     jobs: list[JobView]
-    replicas: list[ReplicaView]
-    trainer: Process | None
+    replicas: list[ReplicaInfo]
+    trainer: HostProcess | None
     # The last line of eval.jsonl.
     evaluation: Line | None = None
 
@@ -81,7 +80,7 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
             )
     if not survey.state.ending:
         warnings += presence.warnings if presence else []
-        warnings += [trouble.reason for trouble in survey.state.troubles]
+        warnings += [trouble.reason for trouble in survey.state.crash_records]
         warnings += [_avoiding(bad) for bad in survey.state.bad_nodes if bad.until > time.time()]
         warnings += filter(None, [survey.state.refusal, _misses(survey.state)])
     step = line.get("step", 0)
@@ -129,7 +128,7 @@ def _misses(state: State) -> str:
     )
 
 
-def _live_presence(run: RunDir, survey: Survey) -> Presence | None:
+def _live_presence(run: RunDir, survey: Survey) -> Heartbeat | None:
     presence, state = run.names.resolve(), survey.state
     if not presence or state.ending:
         return None
@@ -140,7 +139,7 @@ def _live_presence(run: RunDir, survey: Survey) -> Presence | None:
     return presence if running else None
 
 
-def _standing(survey: Survey, presence: Presence | None) -> tuple[RunState, str]:
+def _standing(survey: Survey, presence: Heartbeat | None) -> tuple[RunState, str]:
     state = survey.state
     if state.ending:
         return state.ending.state, state.ending.reason
@@ -168,7 +167,7 @@ def _standing(survey: Survey, presence: Presence | None) -> tuple[RunState, str]
     return "pending", f"The trainer is queued{why_queued(sighting.reason)}.{idle}"
 
 
-def _replicas_note(survey: Survey, presence: Presence) -> str:
+def _replicas_note(survey: Survey, presence: Heartbeat) -> str:
     if any(replica.version is not None for replica in presence.replicas):
         return ""
     if presence.replicas:

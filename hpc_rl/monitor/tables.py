@@ -4,8 +4,7 @@ from typing import get_args
 
 from hpc_rl.monitor.status import JobView, Status
 from hpc_rl.monitor.wording import duration, number
-from hpc_rl.rundir.presence import ReplicaView
-from hpc_rl.rundir.usage import Phase
+from hpc_rl.rundir.heartbeat import Phase, ReplicaInfo
 
 
 def headline(status: Status) -> str:
@@ -48,5 +47,5 @@ def _job_cells(job: JobView) -> list[str]:
     return [job.id, state, duration(job.time_left or 0) if has_clock else ""]
 
 
-def _replica_cells(replica: ReplicaView | None) -> list[str]:
+def _replica_cells(replica: ReplicaInfo | None) -> list[str]:
     return [replica.host, number(replica.version), str(replica.running)] if replica else [""] * 3

@@ -4,8 +4,8 @@ from fnmatch import fnmatch
 
 from hpc_rl.monitor.wording import duration, gist
 from hpc_rl.rundir.events import last_events
+from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.usage import Usage
 from hpc_rl.spec.job import Job
 
 # By Slurm's name for the reason. The first that fits holds.

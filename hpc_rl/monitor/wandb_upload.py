@@ -14,13 +14,13 @@ import msgspec
 
 from hpc_rl.cluster.inside import NOTICES
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import entries_like, make_folder
+from hpc_rl.fs.atomic import entries_matching, make_folder
 from hpc_rl.fs.lines import LineReader
-from hpc_rl.fs.owned import OwnFiles, named_like
+from hpc_rl.fs.owned import OwnFiles, files_matching
 from hpc_rl.fs.private import PRIVATE_FOLDER
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.spec.free_form import without_free_form
-from hpc_rl.spec.job import Job, Wandb
+from hpc_rl.spec.job import Job, WandbSettings
+from hpc_rl.spec.public import without_private_settings
 
 # What W&B writes into the folder of an offline run.
 _OFFLINE_FILES = (
@@ -30,7 +30,7 @@ _OFFLINE_FILES = (
 _OFFLINE_FOLDERS = ("files", "logs", "tmp/code", "tmp", "")
 
 
-def upload(run: RunDir, settings: Wandb, goes_on: Callable[[], bool]) -> str:
+def upload(run: RunDir, settings: WandbSettings, goes_on: Callable[[], bool]) -> str:
     """Until `goes_on`, which also does the waiting, says no. Returns where the figures are."""
     import wandb
 
@@ -38,7 +38,7 @@ def upload(run: RunDir, settings: Wandb, goes_on: Callable[[], bool]) -> str:
     offline = settings.offline or os.environ.get("WANDB_MODE") == "offline"
     run_id = state.label.replace("+", "-")
     own_folders = rf"offline-run-[\d_]+-{re.escape(run_id)}"
-    superseded = entries_like(run.wandb, own_folders) if offline else []
+    superseded = entries_matching(run.wandb, own_folders) if offline else []
     # W&B would make it with its parents, and so bring a deleted run back.
     with suppress(PermissionError):
         make_folder(run.wandb, PRIVATE_FOLDER)
@@ -82,7 +82,7 @@ def upload(run: RunDir, settings: Wandb, goes_on: Callable[[], bool]) -> str:
 
 
 def _config(job: Job) -> dict[str, Any]:
-    return _shared(*map(msgspec.to_builtins, (without_free_form(job), job)))
+    return _shared(*map(msgspec.to_builtins, (without_private_settings(job), job)))
 
 
 def _shared(public: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
@@ -98,7 +98,7 @@ def _delete_offline_run(folder: Path) -> None:
     # W&B links this one to a log in its cache.
     for link in filter(Path.is_symlink, folder.glob("logs/debug-core.log")):
         link.unlink()
-    named_like(folder, _OFFLINE_FILES).delete()
+    files_matching(folder, _OFFLINE_FILES).delete()
     for name in _OFFLINE_FOLDERS:
         OwnFiles(folder / name, []).delete()
 

@@ -15,7 +15,7 @@ from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.inside import NOTICES, Place
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
-from hpc_rl.host.memory import share_one_heap
+from hpc_rl.host.memory import use_one_malloc_arena
 from hpc_rl.roles.failure import end_run, record_failure
 from hpc_rl.roles.process_setup import logging_in_a_thread
 from hpc_rl.roles.wandb_process import wandb_process
@@ -27,12 +27,12 @@ from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.stall_detector import StallDetector
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.controller.training.usage_tracker import UsageTracker
-from hpc_rl.rundir.journal import Superseded
+from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess
+from hpc_rl.rundir.journal.records import InputsAccepted
+from hpc_rl.rundir.journal.writer import Superseded
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import Presence, Process
-from hpc_rl.rundir.records import InputsTaken
 from hpc_rl.rundir.scores import EvaluationSize
-from hpc_rl.rundir.state import Ending, Farewell, State
+from hpc_rl.rundir.state import Ending, ExitReason, State
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ UNFINISHED = 75
 
 
 def main(run: RunDir, encoded_place: str) -> int:
-    share_one_heap()
+    use_one_malloc_arena()
     place = msgspec.json.decode(encoded_place, type=Place)
     state, trainer = run.state.read(), os.getppid()
     try:
@@ -64,12 +64,12 @@ async def _control(run: RunDir, state: State, place: Place) -> int:
     noticed = asyncio.Event()
     for number in NOTICES:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
-    await asyncio.to_thread(run.forget_farewell, place.job_id)
+    await asyncio.to_thread(run.clear_exit_reason, place.job_id)
     reconciler = await asyncio.to_thread(Reconciler, run, place.job_id, patience=30)
     survey = await asyncio.to_thread(_first_survey, reconciler)
     if refusal := _refusal(await asyncio.to_thread(run.state.read), survey, place):
         log.error("%s", refusal)
-        await asyncio.to_thread(run.say_farewell, place.job_id, Farewell("notice", refusal))
+        await asyncio.to_thread(run.write_exit_reason, place.job_id, ExitReason("notice", refusal))
         return UNFINISHED
     await asyncio.to_thread(run.keep_private)
     incarnation = await asyncio.to_thread(Incarnation, run, state, place, reconciler)
@@ -175,11 +175,11 @@ class Incarnation:
         state, ledger = self._state, self.journal.ledger
         folder = os.path.basename(state.inputs.folder)
         if state.accepted is not None and folder != ledger.inputs:
-            self.journal.append(InputsTaken(ledger.trained, folder))
+            self.journal.append(InputsAccepted(ledger.trained, folder))
             files = ", ".join(state.accepted) or "no file of yours differs"
             self._controller.event("changes_accepted", step=ledger.trained, files=files)
 
-    def _presence(self) -> Presence:
+    def _presence(self) -> Heartbeat:
         dispatcher, ledger = self._controller.dispatcher, self._controller.ledger
         warnings = [*self._controller.warnings(), *filter(None, [self.keeper.complaint])]
         warnings += self._stalls.warnings()
@@ -188,11 +188,11 @@ class Incarnation:
                 f"The last {ledger.unsaved_starts - 1} incarnations saved nothing. Lower "
                 "checkpoint.every or checkpoint.interval, or ask for longer or safer allocations."
             )
-        return Presence(
+        return Heartbeat(
             address=self._front.address,
             beat=0,
             job_id=self._place.job_id,
-            trainer=Process(socket.gethostname(), os.getppid()),
+            trainer=HostProcess(socket.gethostname(), os.getppid()),
             activity=self._desk.activity,
             warnings=warnings,
             replicas=views_of(dispatcher),
@@ -206,7 +206,7 @@ class Incarnation:
             executor, cancelled = self._reconciler.executor, False
             with suppress(SchedulerSilent):
                 cancelled = await asyncio.to_thread(executor.is_being_cancelled, self._place.job_id)
-            await self._say(Farewell("cancelled" if cancelled else "notice"))
+            await self._say(ExitReason("cancelled" if cancelled else "notice"))
             self._desk.ask_to_stop("cancelled" if cancelled else "notice")
         await asyncio.Future()
 
@@ -225,8 +225,8 @@ class Incarnation:
         self._controller.event("trainer_hung", activity=self._desk.activity)
         raise TimeoutError(f"The trainer spent over {limit:g} s {self._desk.activity}.")
 
-    async def _say(self, farewell: Farewell) -> None:
-        await asyncio.to_thread(self._run.say_farewell, self._place.job_id, farewell)
+    async def _say(self, farewell: ExitReason) -> None:
+        await asyncio.to_thread(self._run.write_exit_reason, self._place.job_id, farewell)
 
     async def _wind_up(self) -> int:
         controller, run, job_id = self._controller, self._run, self._place.job_id
@@ -243,9 +243,9 @@ class Incarnation:
             return 0
         if self._desk.stop == "idle":
             state = await asyncio.to_thread(run.state.read)
-            await self._say(Farewell("idle", missed=state.missed + 1))
+            await self._say(ExitReason("idle", missed=state.missed + 1))
             with suppress(Busy, SchedulerSilent):
                 await asyncio.to_thread(self._reconciler.queue_behind_replicas)
         elif self._desk.stop == "time limit":
-            await self._say(Farewell("notice"))
+            await self._say(ExitReason("notice"))
         return UNFINISHED

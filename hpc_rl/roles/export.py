@@ -9,9 +9,9 @@ from hpc_rl.fs.atomic import staged
 from hpc_rl.fs.private import PRIVATE_FOLDER
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.process_setup import apply_run_settings
-from hpc_rl.rundir.checkpoints import damage
+from hpc_rl.rundir.checkpoints import find_damage
+from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.segments import read_tip
 from hpc_rl.weights.disk.kept import KeptWeights, has_private_weights
 
 
@@ -21,7 +21,7 @@ def export(run: RunDir, target: Path, step: int | None = None) -> int:
         raise BadInput(f"{target} is in the way, and is never overwritten. Name a new folder.")
     kept = KeptWeights(run).by_step()
     checkpoints = {
-        c.step: run.checkpoints / c.folder for c in read_tip(run.journal).ledger.checkpoints
+        c.step: run.checkpoints / c.folder for c in read_tail(run.journal).ledger.checkpoints
     }
     steps = sorted({*kept, *checkpoints})
     if not steps or step not in (None, *steps):
@@ -46,7 +46,7 @@ def _convert(run: RunDir, checkpoint: Path, target: Path) -> None:
             f"Only the owner of {run.path} can export a checkpoint, which needs the run's code and "
             "settings. Ask them, or name a step that is in exports/ or best/ with --step."
         )
-    if fault := damage(checkpoint):
+    if fault := find_damage(checkpoint):
         raise BadInput(f"That checkpoint is damaged: {fault}. Choose another with --step.")
     import torch
 

@@ -9,7 +9,7 @@ from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import is_disk_full
 from hpc_rl.rollout.replica.actor_supervisor import describe_error
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Ending, Farewell
+from hpc_rl.rundir.state import Ending, ExitReason
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def record_failure(run: RunDir, term: int, job_id: str, error: Exception) -> Non
     elif isinstance(error, RunError | BadInput):
         end_run(run, term, job_id, Ending("failed", str(error)))
     else:
-        run.say_farewell(job_id, Farewell("crash", describe_error(error)))
+        run.write_exit_reason(job_id, ExitReason("crash", describe_error(error)))
     log.error("%s", describe_error(error))
 
 

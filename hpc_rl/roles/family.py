@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from hpc_rl.rollout.actor import Actor
-from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 
 if TYPE_CHECKING:

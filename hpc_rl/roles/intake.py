@@ -7,24 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from hpc_rl.algorithms.own_functions import check_functions
+from hpc_rl.algorithms.user_functions import check_functions
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import remove
-from hpc_rl.fs.manifest import checksum
-from hpc_rl.fs.owned import note_files
-from hpc_rl.host.apart import call_apart
+from hpc_rl.fs.checksums import checksum
+from hpc_rl.fs.owned import record_files
+from hpc_rl.host.isolated import call_isolated
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.forecast import forecast
 from hpc_rl.roles.wandb_process import check_wandb
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.rundir.state import Origin
+from hpc_rl.rundir.state import Inputs, SubmitOrigin
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.local_modules import local_modules
-from hpc_rl.spec.paths import matches_of
-from hpc_rl.spec.section import values_of_kind
-from hpc_rl.spec.trainer import ADVANTAGES, LOSSES
+from hpc_rl.spec.parsing.paths import glob_matches
+from hpc_rl.spec.sections.base import values_of_kind
+from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES
 
 Show = Callable[[str], None]
 
@@ -35,7 +34,7 @@ class Intake(NamedTuple):
     checksums: dict[str, str]
 
 
-def check_resources(job: Job, origin: Origin) -> None:
+def check_resources(job: Job, origin: SubmitOrigin) -> None:
     check_fit(job, origin)
     if job.wandb and not job.cluster.container:
         check_wandb()
@@ -51,9 +50,9 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
     try:
         checksums = {str(file): checksum(file) for file in data_files(job)}
         if job.callbacks:
-            call_apart("importing the callbacks", _check_callbacks, job.callbacks)
+            call_isolated("importing the callbacks", _check_callbacks, job.callbacks)
         if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
-            call_apart("importing the trainer's functions", check_functions, job.trainer)
+            call_isolated("importing the trainer's functions", check_functions, job.trainer)
         _use_cache(job.cluster.cache)
         if outlook := forecast(job):
             for line in (outlook.summary, *(f"WARNING: {each}" for each in outlook.warnings)):
@@ -63,7 +62,7 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
         for number, file in enumerate(_code_files(job)):
             copy = shutil.copyfile(file, folder / f"{number}-{file.name}")
             copies[str(file)], checksums[str(file)] = str(copy), checksum(copy)
-        note_files(folder)
+        record_files(folder)
     except BaseException:
         remove(folder)
         raise
@@ -73,13 +72,15 @@ def take_in(job: Job, root: Path, show: Show) -> Intake:
 def _code_files(job: Job) -> list[Path]:
     """Those that the job names, and the user's modules that they import."""
     named = [text for _, text in values_of_kind(job, "import") if "." in text or ":" in text]
-    imported = call_apart("importing your code", local_modules, named, os.getcwd()) if named else []
+    imported = (
+        call_isolated("importing your code", local_modules, named, os.getcwd()) if named else []
+    )
     return list(dict.fromkeys([*python_files(job), *imported]))
 
 
 def data_files(job: Job) -> list[Path]:
     sources = (text for _, text in values_of_kind(job, "data_source") if os.path.isabs(text))
-    data = [path for source in sources for path in matches_of(source) if path.is_file()]
+    data = [path for source in sources for path in glob_matches(source) if path.is_file()]
     template = [Path(job.data.chat_template)] if job.data and job.data.chat_template else []
     return [*data, *template]
 

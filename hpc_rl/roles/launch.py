@@ -19,17 +19,17 @@ from hpc_rl.cluster.options import first_waits
 from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
 from hpc_rl.cluster.resources import layout_of, slurm_cluster
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.atomic import listing, write_whole
+from hpc_rl.fs.atomic import listing, write_atomic
 from hpc_rl.roles.intake import Show, check_resources, take_in, total_steps
 from hpc_rl.roles.revision import outdated_roles, revise
-from hpc_rl.rundir.events import split_events
+from hpc_rl.rundir.events import add_public_events
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Ending, Origin, State
-from hpc_rl.spec.backend import parse_backend
-from hpc_rl.spec.changes import dump_job, override
-from hpc_rl.spec.checks import safe_name
-from hpc_rl.spec.cluster import ExecutorName
+from hpc_rl.rundir.state import TRAINER, Ending, State, SubmitOrigin
+from hpc_rl.spec.checks.job import safe_name
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.overrides import dump_job, override
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.cluster import ExecutorName
 
 _WINDING_DOWN = "Waiting for the run's earlier jobs to leave the queue."
 
@@ -129,7 +129,7 @@ def resume(
             outdated |= {"trainer", "rollout"}
         if before.ending and before.ending.state == "completed" and not _extends(before, revised):
             run.keep_private()
-            split_events(run)
+            add_public_events(run)
             return
         if before.ending:
             with saying_if_slow(_WINDING_DOWN):
@@ -152,8 +152,8 @@ def resume(
                     jobs=state.jobs,
                     productive=state.productive,
                     bad_nodes=state.bad_nodes,
-                    former_homes=[],
-                    troubles=[],
+                    previous_locations=[],
+                    crash_records=[],
                     missed=0,
                 )
             )
@@ -197,8 +197,8 @@ def scale(run: RunDir, replicas: int) -> None:
     rollout = changed.rollout
 
     def scaled(state: State) -> State:
-        troubles = [trouble for trouble in state.troubles if trouble.slot == TRAINER]
-        return replace(state, job=replace(state.job, rollout=rollout), troubles=troubles)
+        crash_records = [trouble for trouble in state.crash_records if trouble.slot == TRAINER]
+        return replace(state, job=replace(state.job, rollout=rollout), crash_records=crash_records)
 
     with _asking_the_scheduler():
         reconciler = Reconciler(run)
@@ -226,7 +226,7 @@ def has_attached_trainer(run: RunDir) -> bool:
     return bool(state.attached and not state.ending and presence and presence.trainer.may_live())
 
 
-def _origin_now(state: State) -> Origin:
+def _origin_now(state: State) -> SubmitOrigin:
     """A run keeps its working directory and, once it has been on Slurm, its cluster."""
     origin, was = here(), state.origin
     cluster = (was if state.job.cluster.executor == "slurm" else origin).slurm_cluster
@@ -287,7 +287,7 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
     _write_job_file(run)
 
 
-def check_startable(job: Job, origin: Origin, attached: bool) -> None:
+def check_startable(job: Job, origin: SubmitOrigin, attached: bool) -> None:
     if attached and layout_of(job) == "het":
         raise BadInput("A Trainer of your own is no Slurm job, so set cluster.layout to array.")
     if job.cluster.executor == "slurm" and not shutil.which("sbatch"):
@@ -339,7 +339,7 @@ def new_label(job: Job) -> str:
 
 def _write_job_file(run: RunDir) -> None:
     header = "# The run's settings, for reading. Change them with `hpc-rl resume RUN key=value`.\n"
-    write_whole(run.job_file, (header + dump_job(run.state.read().job)).encode(), mode=0o600)
+    write_atomic(run.job_file, (header + dump_job(run.state.read().job)).encode(), mode=0o600)
 
 
 @contextmanager

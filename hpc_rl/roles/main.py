@@ -5,7 +5,7 @@ import os
 import sys
 from importlib import import_module
 
-from hpc_rl.host.memory import collect_rarely, keep_freed_memory
+from hpc_rl.host.memory import keep_freed_memory, raise_gc_threshold
 from hpc_rl.roles.process_setup import apply_run_settings
 from hpc_rl.rundir.layout import RunDir
 
@@ -19,7 +19,7 @@ _MODULES = {
 
 
 def main() -> None:
-    collect_rarely()
+    raise_gc_threshold()
     keep_freed_memory()
     role, path, *arguments = sys.argv[1:]
     label = " ".join([role, *arguments]) if role == "rollout" else role

@@ -14,9 +14,9 @@ from hpc_rl.cluster.local import here
 from hpc_rl.roles.replica_supervisor import POLL_SECONDS, NodeShare, ReplicaSupervisor
 from hpc_rl.rollout.replica import node_group
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Farewell
-from hpc_rl.spec.backend import parse_backend
+from hpc_rl.rundir.state import ExitReason
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.weights.broadcast.group_spec import configure_nccl
 
 # After a notice, for the first node to hand in what the replica has.
@@ -67,13 +67,13 @@ def _hold(run: RunDir, place: Place, berths: dict[int, NodeShare]) -> None:
     # A heterogeneous job is the trainer's, which says when and why it ends.
     is_ours = resources.layout_of(run.state.read().job) == "array"
     if is_ours:
-        run.forget_farewell(place.job_id)
+        run.clear_exit_reason(place.job_id)
     with closing(ReplicaSupervisor(run, place, berths)) as brood:
         while not (noticed.is_set() or brood.farewell) and (brood.has_work or not is_ours):
             brood.tend()
             time.sleep(POLL_SECONDS)
         if is_ours and not run.state.read().ending:
-            run.say_farewell(place.job_id, brood.farewell or Farewell("notice"))
+            run.write_exit_reason(place.job_id, brood.farewell or ExitReason("notice"))
 
 
 async def _follow(run: RunDir, place: Place, index: int, node: int) -> None:

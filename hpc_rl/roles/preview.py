@@ -7,9 +7,8 @@ from hpc_rl.cluster.resources import rollout_slots
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.intake import check_resources
 from hpc_rl.roles.launch import check_startable, new_label, with_executor
-from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import State
+from hpc_rl.rundir.state import Inputs, State
 from hpc_rl.spec.job import Job
 
 

@@ -18,7 +18,7 @@ from hpc_rl.rollout.replica.blocking import interrupt_blockers
 from hpc_rl.rollout.replica.node_group import CREW, NodeGroup
 from hpc_rl.rollout.replica.worker import Worker
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Ending, Farewell, State
+from hpc_rl.rundir.state import Ending, ExitReason, State
 from hpc_rl.weights.broadcast.group_spec import interface_for
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def main(run: RunDir, index: str) -> int:
     place = my_place()
     # The farewell of a forked replica is for its parent, and not for the whole job.
     name = farewell_name(place.job_id, int(index)) if PLACE_VARIABLE in os.environ else place.job_id
-    run.forget_farewell(name)
+    run.clear_exit_reason(name)
     state = run.state.read()
     try:
         with logging_in_a_thread():
@@ -44,21 +44,21 @@ def main(run: RunDir, index: str) -> int:
             serving = _serve(run, state, int(index), place, name)
             farewell = asyncio.new_event_loop().run_until_complete(serving)
     except GaveUp as error:
-        farewell = Farewell("gave up", str(error))
+        farewell = ExitReason("gave up", str(error))
     except Exception as error:
-        farewell = Farewell("crash", describe_error(error))
+        farewell = ExitReason("crash", describe_error(error))
     if run.is_gone(state.label):
         log.error("Leaving. %s has been deleted or moved.", run.path)
         return 1
     log.info("Leaving. %s", farewell.reason)
     if not run.state.read().ending:
-        run.say_farewell(name, farewell)
+        run.write_exit_reason(name, farewell)
     return int(farewell.cause in ("gave up", "crash"))
 
 
-async def _serve(run: RunDir, state: State, index: int, place: Place, name: str) -> Farewell:
+async def _serve(run: RunDir, state: State, index: int, place: Place, name: str) -> ExitReason:
     if state.ending:
-        return Farewell("notice", "The run has ended.")
+        return ExitReason("notice", "The run has ended.")
     job, job_id = state.job, place.job_id
     if (nodes := replica_nodes(job)) > 1:
         CREW.set(crew := NodeGroup(nodes, ABSENCE * job.cluster.silence_limit))
@@ -83,30 +83,30 @@ async def _serve(run: RunDir, state: State, index: int, place: Place, name: str)
     supervising.cancel()
     await asyncio.wait([supervising], timeout=_HANDING_IN_SECONDS)
     farewell = done.pop().result()
-    assert isinstance(farewell, Farewell)
+    assert isinstance(farewell, ExitReason)
     return farewell
 
 
-async def _until_dismissed(worker: Worker) -> Farewell:
+async def _until_dismissed(worker: Worker) -> ExitReason:
     await worker.dismissed.wait()
-    return Farewell("dismissed", "It has nothing left to hand in.")
+    return ExitReason("dismissed", "It has nothing left to hand in.")
 
 
-async def _until_notice(run: RunDir, name: str, worker: Worker) -> Farewell:
+async def _until_notice(run: RunDir, name: str, worker: Worker) -> ExitReason:
     noticed = asyncio.Event()
     for number in NOTICES:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
     await noticed.wait()
-    farewell = Farewell("notice", "It was given notice.")
+    farewell = ExitReason("notice", "It was given notice.")
     if not (await asyncio.to_thread(run.state.read)).ending:
         # Now, since the kill may come first.
-        await asyncio.to_thread(run.say_farewell, name, farewell)
+        await asyncio.to_thread(run.write_exit_reason, name, farewell)
         worker.leave()
         await asyncio.sleep(_HANDING_IN_SECONDS)
     return farewell
 
 
-async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker) -> Farewell:
+async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker) -> ExitReason:
     """Without a controller, a replica sees to it that one is coming, but doesn't wait for ever."""
     # In the trainer's own job it is never idle, and has that job ended if the controller hangs.
     apart, label = layout_of(state.job) == "array", state.label
@@ -122,14 +122,14 @@ async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker
         state = await asyncio.to_thread(run.state.read)
         overdue, limit = now - alone_since > state.idle_limit, state.job.cluster.silence_limit
         if state.ending or state.label != label:
-            return Farewell("notice", "The run has ended.")
+            return ExitReason("notice", "The run has ended.")
         await asyncio.to_thread(watch.tend, cut_off=True)
         # Only dials that fail while the controller shows life count. A stalled filesystem makes
         # none, and what was seen before it stalled says nothing of the time since.
         if watch.silence > limit or time.monotonic() - looked > limit:
             cut_off_since = time.monotonic()
         elif worker.last_unanswered - cut_off_since > 3 * limit:
-            return Farewell("crash", _UNREACHABLE)
+            return ExitReason("crash", _UNREACHABLE)
         if state.attached:
             # No job can stand in for a user's program, so without it the run is over.
             presence = await asyncio.to_thread(run.names.resolve) if met else None
@@ -137,4 +137,6 @@ async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker
                 gone = Ending("interrupted", "The program that started it has gone.")
                 await asyncio.to_thread(end_run, run, state.term, job_id, gone)
         elif overdue and apart:
-            return Farewell("idle", f"No trainer came in {state.idle_limit:g} s.", state.missed + 1)
+            return ExitReason(
+                "idle", f"No trainer came in {state.idle_limit:g} s.", state.missed + 1
+            )

@@ -20,9 +20,9 @@ from hpc_rl.cluster.local import here
 from hpc_rl.cluster.watch import ABSENCE, SET_UP, beat_interval
 from hpc_rl.host.children import Child
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Farewell, Slot
-from hpc_rl.spec.backend import parse_backend
+from hpc_rl.rundir.state import ExitReason, Slot
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class ReplicaSupervisor:
 
     def __init__(self, run: RunDir, place: Place, berths: Mapping[int, NodeShare]) -> None:
         # Set when the whole job is to end: a replica has waited in vain, or can't start here.
-        self.farewell: Farewell | None = None
+        self.farewell: ExitReason | None = None
         self._run = run
         self._place = place
         self._berths = berths
@@ -94,7 +94,7 @@ class ReplicaSupervisor:
             with suppress(subprocess.TimeoutExpired):
                 fork.process.wait(max(0, deadline - time.monotonic()))
             fork.process.stop()
-            self._run.forget_farewell(farewell_name(self._place.job_id, index))
+            self._run.clear_exit_reason(farewell_name(self._place.job_id, index))
         self._forks.clear()
 
     def _look(self) -> None:
@@ -144,9 +144,9 @@ class ReplicaSupervisor:
         fork, name = self._forks.pop(index), farewell_name(self._place.job_id, index)
         fork.process.stop()
         farewell = self._run.farewell(name) or scripts.last_words(self._log_of(index))
-        self._run.forget_farewell(name)
+        self._run.clear_exit_reason(name)
         if fork.patience < 0:
-            farewell = Farewell("crash", "It went on running without a word to the controller.")
+            farewell = ExitReason("crash", "It went on running without a word to the controller.")
         self._look_again = time.monotonic()
         self._not_before[index] = time.monotonic() + self._job.rollout.restart_delay
         if farewell.cause == "dismissed":
@@ -158,7 +158,7 @@ class ReplicaSupervisor:
             slot, state = Slot("rollout", index), self._run.state.read()
             trouble = plan.trouble_of(plan.after_fault(state, slot, how, farewell), slot)
             if trouble.final and plan.may_move(state, self._place.job_id):
-                self.farewell = Farewell("gave up", trouble.reason)
+                self.farewell = ExitReason("gave up", trouble.reason)
                 return
             self._run.state.update(
                 lambda state: (

@@ -7,19 +7,18 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster.resources import layout_of
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.manifest import checksum
+from hpc_rl.fs.checksums import checksum
 from hpc_rl.roles.intake import Show, data_files, take_in, total_steps
 from hpc_rl.rollout.schedule import takes_turns
-from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.rundir.journal.ledger import Ledger
+from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.ledger import Ledger
-from hpc_rl.rundir.segments import read_tip
-from hpc_rl.rundir.state import Role, State
-from hpc_rl.spec.backend import parse_backend
-from hpc_rl.spec.changes import differences
+from hpc_rl.rundir.state import Inputs, Role, State
+from hpc_rl.spec.checks.unused_keys import unused_keys
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.unused_keys import unused_keys
+from hpc_rl.spec.overrides import differences
+from hpc_rl.spec.sections.backend import parse_backend
 
 _TRAINER: tuple[Role, ...] = ("trainer",)
 _REPLICAS: tuple[Role, ...] = ("rollout",)
@@ -71,7 +70,7 @@ def revise(run: RunDir, job: Job, accept_changes: bool, show: Show) -> tuple[Sta
     """The run's state under `job`, and the roles whose live jobs would be out of date."""
     state = run.state.read()
     outdated = outdated_roles(run, state.job, job)
-    ledger = read_tip(run.journal).ledger
+    ledger = read_tail(run.journal).ledger
     if accept_changes:
         state = _with_new_inputs(run, state, job, ledger, show)
         outdated = set(_BOTH)

@@ -8,7 +8,7 @@ from hpc_rl.cluster.executor import SchedulerSilent
 from hpc_rl.cluster.inside import JOB_VARIABLE
 from hpc_rl.cluster.reconcile import Busy, Reconciler
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Farewell, Role
+from hpc_rl.rundir.state import ExitReason, Role
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,8 @@ def main(run: RunDir) -> int:
     role: Role = "rollout" if "_" in job_id else "trainer"
     path = scripts.log_file(run, role, job_id)
     reason = f"Its cluster.setup lines failed. {path} ends:\n{scripts.log_tail(path)}"
-    run.forget_farewell(job_id)
-    run.say_farewell(job_id, Farewell("crash", reason))
+    run.clear_exit_reason(job_id)
+    run.write_exit_reason(job_id, ExitReason("crash", reason))
     try:
         Reconciler(run, job_id).reconcile(hung={job_id: reason})
     except (Busy, SchedulerSilent) as error:

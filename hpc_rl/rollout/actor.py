@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupMember
 

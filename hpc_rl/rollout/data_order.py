@@ -3,7 +3,7 @@
 import random
 from array import array
 
-from hpc_rl.rundir.records import Task
+from hpc_rl.rundir.journal.records import Task
 
 
 class DataOrder:

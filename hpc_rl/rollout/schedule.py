@@ -1,6 +1,6 @@
 """When a run checkpoints, evaluates, stops and is done, as pure functions."""
 
-from hpc_rl.rundir.ledger import Ledger
+from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.state import State
 from hpc_rl.spec.job import Job
 

@@ -6,23 +6,23 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from hpc_rl.errors import RunError
-from hpc_rl.fs.lines import parse, whole_lines
-from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import (
+from hpc_rl.fs.lines import complete_lines, parse
+from hpc_rl.rundir.journal.records import (
     Batched,
-    Finished,
-    Issued,
+    FinishedTask,
+    IssuedTask,
     Record,
-    Rejected,
-    Replaced,
-    Skipped,
+    RejectedTask,
     Task,
     Trained,
+    UpdateSkipped,
+    WeightsReplaced,
 )
-from hpc_rl.rundir.segments import history
+from hpc_rl.rundir.journal.segments import history
+from hpc_rl.rundir.layout import RunDir
 
 
-class Terms(Struct, frozen=True):
+class AuditLimits(Struct, frozen=True):
     """What the job promised."""
 
     batch_size: int
@@ -55,11 +55,11 @@ def audit_run(run: RunDir) -> Audit:
     state = run.state.read()
     job = state.job
     # Before the journal, which a live run writes first.
-    lines = [line.get("step") for line in parse(whole_lines(run.metrics))]
+    lines = [line.get("step") for line in parse(complete_lines(run.metrics))]
     completed = state.ending is not None and state.ending.state == "completed"
     last_step = state.steps if completed else None
     items = state.inputs.train_items
-    terms = Terms(job.trainer.batch_size, job.rollout.max_staleness, items, last_step)
+    terms = AuditLimits(job.trainer.batch_size, job.rollout.max_staleness, items, last_step)
     try:
         result = audit(history(run.journal), terms)
     except RunError as error:
@@ -73,8 +73,8 @@ def audit_run(run: RunDir) -> Audit:
     return result
 
 
-def audit(records: Iterable[Record], terms: Terms) -> Audit:
-    tally = _Tally(terms)
+def audit(records: Iterable[Record], terms: AuditLimits) -> Audit:
+    tally = _AuditCounter(terms)
     for record in records:
         tally.add(record)
     result = tally.result
@@ -87,7 +87,7 @@ def audit(records: Iterable[Record], terms: Terms) -> Audit:
     return result
 
 
-def _broken_promises(result: Audit, terms: Terms) -> Iterator[str]:
+def _broken_promises(result: Audit, terms: AuditLimits) -> Iterator[str]:
     if result.skipped:
         yield f"{result.skipped} tasks were skipped."
     if result.trained_twice:
@@ -98,8 +98,8 @@ def _broken_promises(result: Audit, terms: Terms) -> Iterator[str]:
         yield f"Staleness reached {result.staleness_max}; the bound is {terms.max_staleness}."
 
 
-class _Tally:
-    def __init__(self, terms: Terms) -> None:
+class _AuditCounter:
+    def __init__(self, terms: AuditLimits) -> None:
         self.terms = terms
         self.result = Audit()
         self.issued: set[Task] = set()
@@ -110,18 +110,18 @@ class _Tally:
 
     def add(self, record: Record) -> None:
         match record:
-            case Issued(task) if task.eval_step is None:
+            case IssuedTask(task) if task.eval_step is None:
                 self.result.regenerated += task in self.versions
                 self.result.reissued += task in self.issued and task not in self.versions
                 self.issued.add(task)
-            case Finished(task, version):
+            case FinishedTask(task, version):
                 self.result.regenerated += task in self.versions
                 self.versions[task] = version
-            case Rejected(task, reason) if task.eval_step is None and reason:
+            case RejectedTask(task, reason) if task.eval_step is None and reason:
                 self.rejected.add(task)
-            case Skipped():
+            case UpdateSkipped():
                 self.result.skipped_updates += 1
-            case Replaced():
+            case WeightsReplaced():
                 self.versions = {t: v for t, v in self.versions.items() if t in self.trained}
             case Batched():
                 self._add_batch(record)

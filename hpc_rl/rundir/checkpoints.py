@@ -8,11 +8,11 @@ from pathlib import Path
 import msgspec
 
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import entries_like, sync
-from hpc_rl.fs.manifest import Damaged, verify, write_manifest
-from hpc_rl.fs.owned import OwnFiles, named_like
-from hpc_rl.rundir.records import Batched, Checkpointed
-from hpc_rl.rundir.segments import history, incarnations
+from hpc_rl.fs.atomic import entries_matching, sync
+from hpc_rl.fs.checksums import Damaged, verify, write_manifest
+from hpc_rl.fs.owned import OwnFiles, files_matching
+from hpc_rl.rundir.journal.records import Batched, Checkpointed
+from hpc_rl.rundir.journal.segments import history, incarnations
 
 CHECKPOINT_NAME = r"step-\d+\.\d+\.\d+"
 _MANIFEST = r"manifest-\d+-of-\d+\.json"
@@ -49,7 +49,7 @@ def written_by_run(journal: Path, names: Collection[str]) -> set[str]:
 
 def checkpoint_files(folder: Path) -> OwnFiles:
     """Ours, in a checkpoint or a draft of one."""
-    names, manifests = named_like(folder, _UNSEALED).names, entries_like(folder, _MANIFEST)
+    names, manifests = files_matching(folder, _UNSEALED).names, entries_matching(folder, _MANIFEST)
     for manifest in manifests:
         with suppress(OSError, msgspec.DecodeError):
             names += msgspec.json.decode(manifest.read_bytes(), type=dict[str, str])
@@ -60,7 +60,7 @@ def draft_name(name: str) -> str:
     return f".{name}"
 
 
-def seal_share(folder: Path, files: Iterable[Path], rank: int, ranks: int) -> None:
+def write_rank_manifest(folder: Path, files: Iterable[Path], rank: int, ranks: int) -> None:
     """Put the files that one rank wrote on the disk, and describe them."""
     files = list(files)
     for file in files:
@@ -68,9 +68,9 @@ def seal_share(folder: Path, files: Iterable[Path], rank: int, ranks: int) -> No
     write_manifest(folder / f"manifest-{rank}-of-{ranks}.json", files)
 
 
-def damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
+def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """What is wrong with one rank's share of the checking, if anything."""
-    manifests = [path.name for path in entries_like(folder, _MANIFEST)]
+    manifests = [path.name for path in entries_matching(folder, _MANIFEST)]
     if not manifests or not manifests[0].endswith(f"-of-{len(manifests)}.json"):
         return f"{folder} lacks a manifest"
     try:

@@ -28,7 +28,7 @@ class EventWriter:
         self._whole.close()
 
 
-def split_events(run: RunDir) -> None:
+def add_public_events(run: RunDir) -> None:
     """Give an ended run the public twin, if the release that stored it wrote none."""
     if is_listed(run.events) and not is_listed(run.public_events):
         EventWriter(run).close()

@@ -13,29 +13,28 @@ from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import (
-    entries_like,
+    entries_matching,
     is_disk_full,
     is_listed,
     listing,
     make_folder,
-    write_whole,
+    write_atomic,
 )
-from hpc_rl.fs.names import Names
-from hpc_rl.fs.owned import OwnFiles, is_noted, named_like, noted_files
+from hpc_rl.fs.names import NameRecords
+from hpc_rl.fs.owned import OwnFiles, files_matching, has_recorded_files, recorded_files
 from hpc_rl.fs.private import (
     PRIVATE_FILE,
     PRIVATE_FOLDER,
-    read_or_twin,
+    public_copy_of,
+    read_or_public_copy,
     restrict,
-    twin_of,
-    write_with_twin,
+    write_with_public_copy,
 )
-from hpc_rl.fs.register import Register
-from hpc_rl.rundir.presence import Presence
-from hpc_rl.rundir.public import public_farewell, public_state
-from hpc_rl.rundir.segments import incarnations
-from hpc_rl.rundir.state import Ending, Farewell, FormerHome, Role, State, decode_state
-from hpc_rl.rundir.usage import Usage
+from hpc_rl.fs.shared_value import SharedValue
+from hpc_rl.rundir.heartbeat import Heartbeat, Usage
+from hpc_rl.rundir.journal.segments import incarnations
+from hpc_rl.rundir.public import public_exit_reason, public_state
+from hpc_rl.rundir.state import Ending, ExitReason, PreviousLocation, Role, State, decode_state
 
 # A replica's index, then a time.
 HEAD_NAME = r"\d+\.\d{19}"
@@ -83,9 +82,9 @@ class RunDir:
         self.kept = self.control / "kept"
         self.public_events = self.control / "events.jsonl"
         self.lease = self.control / "leases"
-        self.names = Names(self._names, Presence)
-        self.usage = Names(self._usage, Usage)
-        self.state = Register(self._values, self._decode_state, public=public_state)
+        self.names = NameRecords(self._names, Heartbeat)
+        self.usage = NameRecords(self._usage, Usage)
+        self.state = SharedValue(self._values, self._decode_state, public=public_state)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -140,9 +139,9 @@ class RunDir:
         self.keep_private()
         present = listing(self.control)
         if self._secret.name not in present:
-            write_whole(self._secret, secrets.token_hex(32).encode(), mode=PRIVATE_FILE)
+            write_atomic(self._secret, secrets.token_hex(32).encode(), mode=PRIVATE_FILE)
         if self._reserve.name not in present:
-            write_whole(self._reserve, os.urandom(_RESERVE_BYTES))
+            write_atomic(self._reserve, os.urandom(_RESERVE_BYTES))
 
     def keep_private(self) -> None:
         """Close to other users whatever holds or may echo a free-form setting."""
@@ -160,13 +159,18 @@ class RunDir:
         if self.holds_run():
             self.job_file.unlink(missing_ok=True)
         self.state.erase()
-        Register(self.lease, bytes).erase()
+        SharedValue(self.lease, bytes).erase()
         job = r"\d+(?:_\d+)?"
         parts = [
-            *map(noted_files, filter(is_noted, entries_like(self.inputs, "[0-9a-f]{8}"))),
-            named_like(self._logs, rf"(?:trainer|rollout)/{job}_(?:replica)?\d+_log\.(?:out|err)"),
-            named_like(self._farewells, rf"\.?{job}(?:\.\d+)?(?:\.public)?"),
-            named_like(self.heads, HEAD_NAME),
+            *map(
+                recorded_files,
+                filter(has_recorded_files, entries_matching(self.inputs, "[0-9a-f]{8}")),
+            ),
+            files_matching(
+                self._logs, rf"(?:trainer|rollout)/{job}_(?:replica)?\d+_log\.(?:out|err)"
+            ),
+            files_matching(self._farewells, rf"\.?{job}(?:\.\d+)?(?:\.public)?"),
+            files_matching(self.heads, HEAD_NAME),
             *(OwnFiles(folder, []) for folder in (self.lease, *reversed(self._folders()))),
         ]
         for part in parts:
@@ -200,21 +204,25 @@ class RunDir:
         self._even_on_a_full_disk(lambda: self.state.update(change))
         return self.state.read()
 
-    def say_farewell(self, job_id: str, farewell: Farewell) -> None:
+    def write_exit_reason(self, job_id: str, farewell: ExitReason) -> None:
         """The first word stands: when one rank ends, the others soon crash."""
         farewell = replace(farewell, node=os.environ.get("SLURMD_NODENAME", ""))
-        whole, public = map(msgspec.json.encode, (farewell, public_farewell(farewell)))
+        whole, public = map(msgspec.json.encode, (farewell, public_exit_reason(farewell)))
         if not is_listed(path := self._farewells / job_id):
-            self._even_on_a_full_disk(lambda: write_with_twin(path, whole, public))
+            self._even_on_a_full_disk(lambda: write_with_public_copy(path, whole, public))
 
-    def farewell(self, job_id: str) -> Farewell | None:
+    def farewell(self, job_id: str) -> ExitReason | None:
         path = self._farewells / job_id
-        return msgspec.json.decode(read_or_twin(path), type=Farewell) if is_listed(path) else None
+        return (
+            msgspec.json.decode(read_or_public_copy(path), type=ExitReason)
+            if is_listed(path)
+            else None
+        )
 
-    def forget_farewell(self, job_id: str) -> None:
+    def clear_exit_reason(self, job_id: str) -> None:
         if is_listed(path := self._farewells / job_id):
             path.unlink(missing_ok=True)
-            twin_of(path).unlink(missing_ok=True)
+            public_copy_of(path).unlink(missing_ok=True)
 
     def _folders(self) -> list[Path]:
         """Each after its parent."""
@@ -253,7 +261,7 @@ class RunDir:
             copies={original: here(copy) for original, copy in state.copies.items()},
             label=f"{state.label}-{zlib.crc32(os.fsencode(self.path)) % 2**16:04x}",
             jobs={},
-            former_homes=[*state.former_homes, FormerHome(was, state.label)],
+            previous_locations=[*state.previous_locations, PreviousLocation(was, state.label)],
         )
 
     def _even_on_a_full_disk(self, write: Callable[[], object]) -> None:

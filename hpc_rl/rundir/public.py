@@ -8,8 +8,8 @@ import re
 from msgspec.structs import replace
 
 from hpc_rl.fs.lines import Line
-from hpc_rl.rundir.state import Farewell, State, Trouble
-from hpc_rl.spec.free_form import without_free_form
+from hpc_rl.rundir.state import CrashRecord, ExitReason, State
+from hpc_rl.spec.public import without_private_settings
 
 _EXCEPTION = re.compile(r"^((?:\w+\.)*\w*(?:Error|Exception))(?::|$)", re.MULTILINE)
 _WITHHELD = "Only the run's owner can read the details, with `hpc-rl status` or `hpc-rl logs`."
@@ -31,15 +31,15 @@ def public_state(state: State) -> State:
         ending = replace(ending, reason=public_error(ending.reason))
     return replace(
         state,
-        job=without_free_form(state.job),
+        job=without_private_settings(state.job),
         ending=ending,
-        troubles=[_public_trouble(each) for each in state.troubles],
+        crash_records=[_public_crash_record(each) for each in state.crash_records],
         bad_nodes=[replace(each, reason=public_error(each.reason)) for each in state.bad_nodes],
         refusal=state.refusal and f"Slurm refused a job. {_WITHHELD}",
     )
 
 
-def public_farewell(farewell: Farewell) -> Farewell:
+def public_exit_reason(farewell: ExitReason) -> ExitReason:
     is_error = farewell.cause in ("crash", "gave up")
     return replace(farewell, reason=public_error(farewell.reason)) if is_error else farewell
 
@@ -55,7 +55,7 @@ def public_event(event: Line) -> Line:
     }
 
 
-def _public_trouble(trouble: Trouble) -> Trouble:
+def _public_crash_record(trouble: CrashRecord) -> CrashRecord:
     if trouble.final == "cancelled":
         return trouble
     lead = f"{str(trouble.slot).capitalize()} has failed:"

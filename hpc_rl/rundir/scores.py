@@ -7,7 +7,7 @@ is less, so failing never raises a score.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hpc_rl.stats import Count, Distribution, Figures, Mean, Stats
+from hpc_rl.stats import Count, Distribution, Mean, MetricValues, Stats
 
 # No data set or module has a colon in its name.
 _RANGE = "range:"
@@ -44,7 +44,9 @@ def with_lowest(lowest: Mapping[str, float], stats: Stats) -> dict[str, float]:
     return found
 
 
-def evaluation_figures(stats: Stats, size: EvaluationSize, lowest: Mapping[str, float]) -> Figures:
+def evaluation_metrics(
+    stats: Stats, size: EvaluationSize, lowest: Mapping[str, float]
+) -> MetricValues:
     """`stats` are of the rollouts that were scored, and `lowest` is of earlier ones."""
     lowest = with_lowest(lowest, stats)
     by_set: dict[str, Stats] = {name: {} for name in ("", *size.tasks)}
@@ -66,7 +68,9 @@ def evaluation_figures(stats: Stats, size: EvaluationSize, lowest: Mapping[str, 
     return figures
 
 
-def rank_of(figures: Figures, rollouts: int, lowest: Mapping[str, float]) -> tuple[float, float]:
+def ranking_key(
+    figures: MetricValues, rollouts: int, lowest: Mapping[str, float]
+) -> tuple[float, float]:
     """Of a finished evaluation: its reward by what a failure earns now, then its scored rollouts.
 
     A later evaluation may have shown that a reward can be lower than this one assumed.
@@ -79,10 +83,12 @@ def rank_of(figures: Figures, rollouts: int, lowest: Mapping[str, float]) -> tup
     return total / rollouts, scored
 
 
-def _of_set(stats: Stats, tasks: int, size: EvaluationSize, lowest: Mapping[str, float]) -> Figures:
+def _of_set(
+    stats: Stats, tasks: int, size: EvaluationSize, lowest: Mapping[str, float]
+) -> MetricValues:
     scored, count = stats.get("count", Count(0)).total, tasks * size.samples
     failed = count - scored
-    figures: Figures = {"reward": None, "count": count, "failed": failed}
+    figures: MetricValues = {"reward": None, "count": count, "failed": failed}
     figures |= {f"pass@{k}": 0.0 for k in size.pass_at}
     for name, stat in stats.items():
         if name.startswith("pass@"):

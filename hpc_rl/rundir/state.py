@@ -1,5 +1,6 @@
-"""What a run should be doing and which jobs do it. Stored: add fields with defaults."""
+"""What a run needs from outside, fetched and checked once, at submission."""
 
+from pathlib import Path
 from typing import Literal
 
 import msgspec
@@ -7,8 +8,50 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.inputs import Inputs
+from hpc_rl.fs.checksums import Stamp, is_unchanged
 from hpc_rl.spec.job import Job
+
+
+class Inputs(Struct, frozen=True, kw_only=True):
+    """Stored in the run's state: add fields with defaults."""
+
+    # The folder in the run directory where the family put its files.
+    folder: str
+    # How many tasks make one pass over the data. None where tasks need no data.
+    train_items: int | None = None
+    # How many tasks make one evaluation. 0 where there is nothing to evaluate on.
+    eval_items: int = 0
+    # How many of the training rows each data set has, in order.
+    train_sizes: list[int] = []
+    # The starting model's folder.
+    model: str | None = None
+    # A checksum or revision for each source, by its job key, so that a change is noticed.
+    fingerprints: dict[str, str] = {}
+    # Of the model's files, by name. They are too large to copy.
+    model_files: dict[str, Stamp] = {}
+
+    def check_model(self) -> None:
+        """Raises BadInput unless the model's folder still holds what the run began with."""
+        if not self.model:
+            return
+        folder, ending = Path(self.model), "Put back what the run began with, then resume it."
+        try:
+            names = {file.name for file in folder.iterdir()}
+            changed = [
+                n for n, old in self.model_files.items() if not is_unchanged(folder / n, old)
+            ]
+        except OSError as error:
+            reason = f"{error.filename}: {error.strerror}"
+            raise BadInput(
+                f"The run's model in {folder} can't be read ({reason}). {ending}"
+            ) from None
+        # transformers would prefer a new model.safetensors to the shards that it began with.
+        added = [name for name in names - self.model_files.keys() if name.endswith(".safetensors")]
+        if self.model_files and (changed := changed + added):
+            raise BadInput(f"The run's model in {folder} has changed, in {min(changed)}. {ending}")
+
+
+# MERGED: What a run should be doing and which jobs do it. Stored: add fields with defaults.
 
 FORMAT = 2
 
@@ -43,7 +86,7 @@ class Ending(Struct, frozen=True):
     reason: str
 
 
-class Trouble(Struct, frozen=True):
+class CrashRecord(Struct, frozen=True):
     """Why a slot's jobs have been ending, or the process of one replica among a job's several."""
 
     slot: Slot
@@ -68,14 +111,14 @@ class BadNode(Struct, frozen=True):
     excused: list[str] = []
 
 
-class FormerHome(Struct, frozen=True):
+class PreviousLocation(Struct, frozen=True):
     """The folder that a run was moved or copied from, and the label that its jobs had there."""
 
     path: str
     label: str
 
 
-class Origin(Struct, frozen=True):
+class SubmitOrigin(Struct, frozen=True):
     """Where a person last started the run. A job that submits another passes this on."""
 
     python: str
@@ -98,7 +141,7 @@ class State(Struct, frozen=True, kw_only=True):
     steps: int
     # Begins the names of the run's jobs, and of no other run's.
     label: str
-    origin: Origin
+    origin: SubmitOrigin
     # The run's copies of the user's Python files, by their own paths.
     copies: dict[str, str] = {}
     # Of the user's Python and data files, by path, as they were when the run took them.
@@ -113,7 +156,7 @@ class State(Struct, frozen=True, kw_only=True):
     attached: bool = False
     # The live jobs by id, oldest first.
     jobs: dict[str, Slot] = {}
-    troubles: list[Trouble] = field(default_factory=list, name="troubles")
+    crash_records: list[CrashRecord] = field(default_factory=list, name="troubles")
     # How often a half has given its allocation back since the two last met.
     missed: int = 0
     # Why the scheduler would not take a job that the run needs. It is asked again and again.
@@ -122,7 +165,7 @@ class State(Struct, frozen=True, kw_only=True):
     productive: dict[str, float] = {}
     bad_nodes: list[BadNode] = []
     # Until the jobs that were submitted from there have been dealt with.
-    former_homes: list[FormerHome] = field(default_factory=list, name="former_homes")
+    previous_locations: list[PreviousLocation] = field(default_factory=list, name="former_homes")
 
     @property
     def idle_limit(self) -> float:
@@ -130,7 +173,7 @@ class State(Struct, frozen=True, kw_only=True):
         return self.job.cluster.idle_limit * float(2**self.missed)
 
 
-class Farewell(Struct, frozen=True):
+class ExitReason(Struct, frozen=True):
     """What a job says of its own end, which the scheduler can't know."""
 
     cause: Literal["notice", "dismissed", "cancelled", "idle", "crash", "gave up"]

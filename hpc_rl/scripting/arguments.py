@@ -16,10 +16,10 @@ from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.rollout.actor import ScriptRequest, group_settings_for
 from hpc_rl.lm.rollout.group_runner import GroupSettings
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
-from hpc_rl.spec import paths
-from hpc_rl.spec.checks import checked_untrained_job
+from hpc_rl.spec.checks.job import checked_untrained_job
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.load import job_layers
+from hpc_rl.spec.parsing import paths
 
 # A task travels in one frame, and a replica that reconnects lists those that it runs in another.
 MAX_REQUEST_BYTES = 2**20

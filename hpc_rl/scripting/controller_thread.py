@@ -19,8 +19,8 @@ from hpc_rl.errors import RunError
 from hpc_rl.rollout.controller.controller import ReplicaChannel, ReplicaHead, Switchboard
 from hpc_rl.rollout.controller.server import ControllerServer, views_of
 from hpc_rl.rollout.controller.task_queue import QueuedTask, TaskQueue
+from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import Presence, Process
 from hpc_rl.rundir.state import Ending, Slot, State
 from hpc_rl.weights.disk import cleanup
 
@@ -140,12 +140,12 @@ class ControllerThread(Switchboard[bytes]):
             log.exception("The RolloutController can no longer look after its replicas.")
             self._fail(RunError(repr(error)))
 
-    def _presence(self, front: ControllerServer) -> Presence:
-        return Presence(
+    def _presence(self, front: ControllerServer) -> Heartbeat:
+        return Heartbeat(
             address=front.address,
             beat=0,
             job_id="",
-            trainer=Process(socket.gethostname(), os.getpid()),
+            trainer=HostProcess(socket.gethostname(), os.getpid()),
             activity="a program of your own",
             replicas=views_of(self.backlog),
         )

@@ -15,13 +15,13 @@ from hpc_rl.lm.prepare import prepare
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
 from hpc_rl.lm.sample import Sample
 from hpc_rl.roles.intake import Show
-from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures
+from hpc_rl.rundir.scores import EvaluationSize, evaluation_metrics
 from hpc_rl.scripting.rollout_controller import RolloutController
 from hpc_rl.spec.job import Job
-from hpc_rl.stats import Figures, Stats, merge
+from hpc_rl.stats import MetricValues, Stats, merge
 
 
-def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Figures]:
+def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], MetricValues]:
     """On `data.eval`, or else `data.train`. `limit` is for each data set."""
     if not job.rollout.reward and job.rollout.workflow == "rlvr":
         raise BadInput("rollout.reward is missing. Name gsm8k, math, or your own file.py:name.")
@@ -48,7 +48,7 @@ def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Figure
             parts.append(evaluation_stats(rollouts, row.dataset, job.eval))
     samples = [sample for result in results for sample in result or ()]
     size = EvaluationSize(Counter(row.dataset for row in rows), job.eval.samples, job.eval.pass_at)
-    figures = evaluation_figures(merge(parts), size, {})
+    figures = evaluation_metrics(merge(parts), size, {})
     return samples, figures | {"rejected": results.count(None)}
 
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 
 import msgspec
 
-from hpc_rl.fs.atomic import write_whole
+from hpc_rl.fs.atomic import write_atomic
 from hpc_rl.fs.lines import encode
 from hpc_rl.rollout.controller.task_queue import QueuedTask
+from hpc_rl.rundir.heartbeat import ReplicaInfo
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import ReplicaView
 
 
 def write_targets(
-    run: RunDir, servers: Mapping[ReplicaView, str], role: str, provided: bool
+    run: RunDir, servers: Mapping[ReplicaInfo, str], role: str, provided: bool
 ) -> None:
     """In the form of Prometheus's file-based discovery."""
     labels = {"role": role, "source": "provided" if provided else "started"}
@@ -20,7 +20,7 @@ def write_targets(
         {"targets": [address], "labels": labels | {"replica": str(each.index), "host": each.host}}
         for each, address in servers.items()
     ]
-    write_whole(run.targets, msgspec.json.encode(targets), durable=False)
+    write_atomic(run.targets, msgspec.json.encode(targets), durable=False)
 
 
 def write_timeline(run: RunDir, ticket: QueuedTask) -> None:

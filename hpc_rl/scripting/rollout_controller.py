@@ -28,16 +28,16 @@ from hpc_rl.rollout.controller.server import views_of
 from hpc_rl.rollout.controller.task_queue import Lane, QueuedTask, TaskQueue
 from hpc_rl.rollout.protocol.requests import CallResults
 from hpc_rl.rollout.replica.weight_loader import STARTING_MODEL
-from hpc_rl.rundir.presence import ReplicaView
-from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.rundir.heartbeat import ReplicaInfo
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.scripting.arguments import JobLike, job_of, recipe_for, request_for
 from hpc_rl.scripting.controller_thread import ControllerThread
 from hpc_rl.scripting.records import write_targets, write_timeline
 from hpc_rl.scripting.results import BatchPrefetcher, Result, ResultQueue, result_of
-from hpc_rl.spec import paths
-from hpc_rl.spec.backend import parse_backend
-from hpc_rl.spec.rollout import Sampling
-from hpc_rl.stats import Figures, Stats, figures_of, merge
+from hpc_rl.spec.parsing import paths
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.rollout import Sampling
+from hpc_rl.stats import MetricValues, Stats, merge, metrics_of
 from hpc_rl.weights.disk import cleanup, version_folders
 
 if TYPE_CHECKING:
@@ -243,7 +243,7 @@ class RolloutController:
     # The replicas.
 
     @property
-    def workers(self) -> list[ReplicaView]:
+    def workers(self) -> list[ReplicaInfo]:
         return self._pool.do(lambda: views_of(self._backlog)) if self._pool else []
 
     def pause(self) -> None:
@@ -286,10 +286,10 @@ class RolloutController:
         held_up = backlog.enqueued("paced") and not (backlog.running or self.get_capacity())
         return f"{line}; the staleness window is full until the version rises" if held_up else line
 
-    def export_stats(self) -> Figures:
+    def export_stats(self) -> MetricValues:
         """What workflows have recorded since the last call, merged over the replicas."""
         parts = self.call("take_stats").values.values()
-        return figures_of(merge(msgspec.convert(part, Stats) for part in parts))
+        return metrics_of(merge(msgspec.convert(part, Stats) for part in parts))
 
     def _require_pool(self) -> ControllerThread:
         if not self._pool:

@@ -15,7 +15,7 @@ from hpc_rl.roles.process_setup import apply_run_settings
 from hpc_rl.rollout.protocol.wire import Disconnected
 from hpc_rl.rundir.state import Ending
 from hpc_rl.spec.job import Job
-from hpc_rl.stats import Figures
+from hpc_rl.stats import MetricValues
 
 
 class Trainer:
@@ -52,7 +52,7 @@ class Trainer:
     def done(self) -> bool:
         return self._loop.outcome != "go on"
 
-    def step(self, timeout: float | None = None) -> Figures | None:
+    def step(self, timeout: float | None = None) -> MetricValues | None:
         """Train one step. Returns None, with no update, if no batch comes or the run is done."""
         try:
             return self._loop.step(timeout)

@@ -15,10 +15,10 @@ from hpc_rl.lm.model.files import empty_network
 from hpc_rl.lm.training.hf_export import TensorRecipe, export_pieces, tensor_recipes
 from hpc_rl.rollout.controller.broadcasts import Broadcasts
 from hpc_rl.rollout.controller.replica_pool import Replica
-from hpc_rl.rundir.records import Weights
+from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.scripting.controller_thread import ControllerThread
-from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.weights.broadcast.group_spec import configure_nccl
 from hpc_rl.weights.broadcast.sender import Sender
 from hpc_rl.weights.buckets import Bucket, gathered, plan_buckets, whole_shape

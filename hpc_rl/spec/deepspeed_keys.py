@@ -7,8 +7,8 @@ that we don't make or divide the model in ways that our checkpoints can't hold.
 from collections.abc import Iterator
 from typing import Any
 
-from hpc_rl.spec.suggest import did_you_mean
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.errors import did_you_mean
+from hpc_rl.spec.sections.trainer import TrainerSettings
 
 _ZERO = "zero_optimization"
 _WITHOUT_ZERO = ["prescale_gradients", "gradient_predivide_factor"]
@@ -40,7 +40,7 @@ _INSTEAD = {
 }
 
 
-def unused_deepspeed_keys(trainer: Trainer) -> Iterator[tuple[str, str]]:
+def unused_deepspeed_keys(trainer: TrainerSettings) -> Iterator[tuple[str, str]]:
     """Of those in `trainer.deepspeed`: each dotted key, and the rest of a sentence about it."""
     for name, value in trainer.deepspeed.items():
         key = f"trainer.deepspeed.{name}"
@@ -54,7 +54,9 @@ def unused_deepspeed_keys(trainer: Trainer) -> Iterator[tuple[str, str]]:
             yield from _of_zero(trainer, key, value)
 
 
-def _of_zero(trainer: Trainer, section: str, settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _of_zero(
+    trainer: TrainerSettings, section: str, settings: dict[str, Any]
+) -> Iterator[tuple[str, str]]:
     # Offloading and bfloat16 raise stage 0 to 1, and whether `auto` is bfloat16 is not known yet.
     stage = trainer.zero or int(trainer.offload != "none" or trainer.precision != "float32")
     for name, value in settings.items():

@@ -18,9 +18,8 @@ from itertools import takewhile
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from hpc_rl.errors import BadInput
-from hpc_rl.spec.section import Section, values_of_kind
-from hpc_rl.spec.suggest import did_you_mean
+from hpc_rl.errors import BadInput, did_you_mean
+from hpc_rl.spec.sections.base import Section, values_of_kind
 
 _COPIES_VARIABLE = "HPC_RL_SOURCE_COPIES"
 _loading = threading.RLock()
@@ -98,7 +97,7 @@ def _is_dotted_name(text: str) -> bool:
 
 
 def _load_module(name: str) -> ModuleType:
-    with _blaming(name):
+    with _import_errors_as_bad_input(name):
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:
@@ -122,8 +121,8 @@ def _load_file(file: Path) -> ModuleType:
         module = importlib.util.module_from_spec(_spec(name, str(file)))
         sys.modules[name] = module
         try:
-            with _blaming(str(file)):
-                _Loader(name, str(file)).exec_module(module)
+            with _import_errors_as_bad_input(str(file)):
+                _CopyLoader(name, str(file)).exec_module(module)
         except BaseException:
             del sys.modules[name]
             raise
@@ -167,12 +166,12 @@ def _file_of(top_level_name: str) -> str | None:
 
 
 def _spec(name: str, file: str) -> ModuleSpec:
-    spec = importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=_CopyLoader(name, file))
     assert spec, "a loader was given"
     return spec
 
 
-class _Loader(SourceFileLoader):
+class _CopyLoader(SourceFileLoader):
     """Compiles the copy, if there is one, and neither trusts nor leaves cached bytecode."""
 
     def get_code(self, fullname: str) -> CodeType:
@@ -213,7 +212,7 @@ class _CopyFinder:
 
 
 @contextmanager
-def _blaming(source: str) -> Iterator[None]:
+def _import_errors_as_bad_input(source: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -1,12 +1,10 @@
-"""A whole job: the typed form of a job file."""
+"""The settings of how weights reach the replicas."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.control import Env, Module, WarmStart
-from hpc_rl.spec.data import Data as Data
-from hpc_rl.spec.rollout import Rollout, Sampling
-from hpc_rl.spec.section import (
+from msgspec import Meta
+
+from hpc_rl.spec.sections.base import (
     Bytes,
     ImportString,
     LocalPath,
@@ -16,11 +14,32 @@ from hpc_rl.spec.section import (
     Seconds,
     Section,
 )
-from hpc_rl.spec.trainer import Trainer
-from hpc_rl.spec.weights import Weights
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from hpc_rl.spec.sections.control import EnvSettings, ModuleSettings, WarmStartSettings
+from hpc_rl.spec.sections.data import DataSettings as Data
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
+from hpc_rl.spec.sections.trainer import TrainerSettings
+
+TransferMethod = Literal["disk", "delta", "broadcast"]
 
 
-class Checkpoint(Section, kw_only=True, frozen=True):
+class WeightsSettings(Section, kw_only=True, frozen=True):
+    via: TransferMethod = "disk"
+    bucket_size: Bytes = 512 * 2**20
+    # Not a LocalPath: it is on the compute nodes, and may hold their variables.
+    scratch: str | None = None
+    timeout: Seconds = 120
+    probe_tolerance: Annotated[float, Meta(gt=0)] | None = None
+
+
+# The keys that a control job refuses.
+LANGUAGE_ONLY = ["bucket_size", "timeout", "probe_tolerance"]
+
+
+# MERGED: A whole job: the typed form of a job file.
+
+
+class CheckpointSettings(Section, kw_only=True, frozen=True):
     every: Natural = 50
     interval: Seconds = 900
     keep: Positive = 2
@@ -29,7 +48,7 @@ class Checkpoint(Section, kw_only=True, frozen=True):
     keep_rollouts: Bytes = 256 * 2**20
 
 
-class Eval(Section, kw_only=True, frozen=True):
+class EvalSettings(Section, kw_only=True, frozen=True):
     every: Natural | None = None
     samples: Positive = 1
     pass_at: list[Positive] = []
@@ -40,7 +59,7 @@ class Eval(Section, kw_only=True, frozen=True):
     sampling: Sampling | None = None
 
 
-class Wandb(Section, kw_only=True, frozen=True):
+class WandbSettings(Section, kw_only=True, frozen=True):
     project: str = "hpc-rl"
     entity: str | None = None
     offline: bool = False
@@ -53,17 +72,17 @@ class Job(Section, kw_only=True, frozen=True):
     model: PathOrHubName | None = None
     trust_remote_code: bool = False
     data: Data | None = None
-    env: Env | None = None
-    modules: dict[str, Module] = {}
-    warm_start: WarmStart | None = None
-    rollout: Rollout = Rollout()
-    trainer: Trainer = Trainer()
-    weights: Weights = Weights()
-    checkpoint: Checkpoint = Checkpoint()
-    eval: Eval = Eval()
+    env: EnvSettings | None = None
+    modules: dict[str, ModuleSettings] = {}
+    warm_start: WarmStartSettings | None = None
+    rollout: RolloutSettings = RolloutSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    weights: WeightsSettings = WeightsSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    eval: EvalSettings = EvalSettings()
     callbacks: list[ImportString] = []
-    wandb: Wandb | None = None
-    cluster: Cluster = Cluster()
+    wandb: WandbSettings | None = None
+    cluster: ClusterSettings = ClusterSettings()
 
     @property
     def family(self) -> Literal["lm", "control"]:

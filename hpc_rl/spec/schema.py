@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import inspect
 
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.sbatch import OPTIONS
-from hpc_rl.spec.section import dotted, kind_of
+from hpc_rl.spec.parsing.sbatch import OPTIONS
+from hpc_rl.spec.sections.base import dotted, kind_of
 
 Schema = dict[str, Any]
 

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
-from hpc_rl.spec.checks import FOREIGN_KEYS
-from hpc_rl.spec.layers import Layer
-from hpc_rl.spec.sbatch import displaced
+from hpc_rl.spec.checks.job import FOREIGN_KEYS
+from hpc_rl.spec.parsing.layers import Layer
+from hpc_rl.spec.parsing.sbatch import overridden_options
 
 SITE_VARIABLE = "HPC_RL_SITE"
 SYSTEM_SITE = "/etc/hpc-rl/site.yaml"
@@ -43,5 +43,5 @@ def _overruled(site: Layer, given: Layer) -> list[str]:
     return [
         f"{key}.{name}"
         for key in ("cluster.sbatch", "trainer.sbatch", "rollout.sbatch")
-        for name in displaced(site.get(key) or {}, for_both | (given.get(key) or {}))
+        for name in overridden_options(site.get(key) or {}, for_both | (given.get(key) or {}))
     ]

@@ -6,8 +6,8 @@ from pathlib import Path
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.protocol.client import ControllerClient
 from hpc_rl.rollout.protocol.requests import Restored, ShareSaved
-from hpc_rl.rundir.checkpoints import damage, draft_name, seal_share
-from hpc_rl.rundir.records import Checkpointed
+from hpc_rl.rundir.checkpoints import draft_name, find_damage, write_rank_manifest
+from hpc_rl.rundir.journal.records import Checkpointed
 from hpc_rl.train.background_sender import BackgroundSender
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import Ranks
@@ -27,7 +27,7 @@ class Checkpointer:
         files = learner.save(draft := self._root / draft_name(name))
 
         def seal() -> ShareSaved:
-            seal_share(draft, files, ranks.rank, ranks.size)
+            write_rank_manifest(draft, files, ranks.rank, ranks.size)
             return ShareSaved(Checkpointed(step, name, time.perf_counter() - began), ranks.size)
 
         self._courier.send(seal)
@@ -54,7 +54,7 @@ class Checkpointer:
         return self._root / whole.folder if whole else None
 
     def write(self, learner: Learner, folder: Path) -> None:
-        seal_share(folder, learner.save(folder), self._ranks.rank, self._ranks.size)
+        write_rank_manifest(folder, learner.save(folder), self._ranks.rank, self._ranks.size)
         self._ranks.barrier()
 
     def read(self, learner: Learner, folder: Path) -> None:
@@ -63,5 +63,5 @@ class Checkpointer:
         learner.load(folder)
 
     def _damage(self, folder: Path) -> str:
-        mine = damage(folder, self._ranks.rank, self._ranks.size) or ""
+        mine = find_damage(folder, self._ranks.rank, self._ranks.size) or ""
         return max(self._ranks.gather(mine, str))

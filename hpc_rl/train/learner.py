@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpc_rl.algorithms.schedules import lr_share
-from hpc_rl.spec.trainer import Trainer
-from hpc_rl.stats import Figures, merge
+from hpc_rl.spec.sections.trainer import TrainerSettings, lr_factor
+from hpc_rl.stats import MetricValues, merge
 from hpc_rl.train import checkpoint_files
 from hpc_rl.train.backends.base import TrainBackend
 from hpc_rl.train.backends.deepspeed.backend import DeepSpeedBackend
@@ -25,7 +24,7 @@ class Learner:
     """Every method but `await_readers` is a collective."""
 
     def __init__(
-        self, objective: Objective[Any], settings: Trainer, ranks: Ranks, seed: int
+        self, objective: Objective[Any], settings: TrainerSettings, ranks: Ranks, seed: int
     ) -> None:
         self.objective = objective.to(ranks.device)
         # The steps done, which is the version of the weights.
@@ -43,12 +42,12 @@ class Learner:
             else SingleDeviceBackend(self.objective, settings)
         )
 
-    def update(self, groups: list[bytes]) -> Figures:
+    def update(self, groups: list[bytes]) -> MetricValues:
         """Train one step on this rank's share of the batch. All ranks return the same figures."""
         seed = int(np.random.SeedSequence([self._seed, self.step]).generate_state(1)[0])
         torch.manual_seed(seed + self._ranks.rank)
         plan = self.objective.plan(RankBatch(groups, self.step, seed, self._ranks))
-        share = lr_share(self.step + 1, self._settings)
+        share = lr_factor(self.step + 1, self._settings)
         norms, parts = [], [plan.stats]
         for micro_batches in plan.updates:
             filled = self._filled(micro_batches)

@@ -23,7 +23,7 @@ from hpc_rl.rollout.protocol.requests import (
 from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
-from hpc_rl.stats import Figures
+from hpc_rl.stats import MetricValues
 from hpc_rl.train.callbacks import Callbacks, Metrics, Replicas
 from hpc_rl.train.checkpointer import Checkpointer
 from hpc_rl.train.learner import Learner
@@ -65,7 +65,7 @@ class TrainingLoop:
         while self.outcome == "go on":
             self.step()
 
-    def step(self, timeout: float | None = None) -> Figures | None:
+    def step(self, timeout: float | None = None) -> MetricValues | None:
         """Train one step. Returns None, with no update, if no batch came."""
         began = time.perf_counter()
         groups = self._next_batch(timeout)

@@ -8,9 +8,9 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hpc_rl.rundir.records import Probe
-from hpc_rl.spec.trainer import Precision
-from hpc_rl.stats import Figures, Stats, figures_of
+from hpc_rl.rundir.journal.records import LogprobProbe
+from hpc_rl.spec.sections.trainer import Precision
+from hpc_rl.stats import MetricValues, Stats, metrics_of
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.export import Export
 
@@ -78,16 +78,16 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
         """A small part of that, if replicas can make the rest from it and the starting model."""
         return None
 
-    def prober(self) -> Callable[[], Probe | None]:
+    def prober(self) -> Callable[[], LogprobProbe | None]:
         """A collective. The result gives what a replica with these weights must find for an input.
 
         It is called on another thread, beside the next step, but before any weight changes.
         """
         return lambda: None
 
-    def figures(self, stats: Stats) -> Figures:
+    def figures(self, stats: Stats) -> MetricValues:
         """A step's figures, from the statistics of all ranks."""
-        return figures_of(stats)
+        return metrics_of(stats)
 
 
 def standardised(values: Tensor, ranks: Ranks) -> Tensor:

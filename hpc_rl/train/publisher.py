@@ -7,7 +7,7 @@ from torch import nn
 
 from hpc_rl.rollout.protocol.client import ControllerClient
 from hpc_rl.rollout.protocol.requests import BeginPublish, PublishTarget, SharePublished
-from hpc_rl.rundir.records import Form
+from hpc_rl.rundir.journal.records import Form
 from hpc_rl.spec.job import Job
 from hpc_rl.train.background_sender import BackgroundSender
 from hpc_rl.train.learner import Learner

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpc_rl.fs.atomic import make_folder, make_room_for
+from hpc_rl.fs.atomic import make_folder, make_parents
 from hpc_rl.weights.export import Export, ExportPart
 from hpc_rl.weights.tensor_layout import TensorSpec, header, spans
 
@@ -122,7 +122,7 @@ def unpacked(entries: Sequence[TensorSpec], payload: Tensor) -> dict[str, Tensor
 
 def write_file(folder: Path, name: str, *parts: bytes | memoryview) -> int:
     """Returns its size."""
-    with make_room_for(folder, name).open("wb") as file:
+    with make_parents(folder, name).open("wb") as file:
         file.writelines(parts)
     return sum(map(len, parts))
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hpc_rl.algorithms.losses import Actions, cispo, clipped, gspo, kl_estimates
-from hpc_rl.spec.trainer import Trainer
-from hpc_rl.stats import figures_of
+from hpc_rl.spec.sections.trainer import TrainerSettings
+from hpc_rl.stats import metrics_of
 
 
 @pytest.mark.parametrize(
@@ -27,13 +27,13 @@ def test_the_loss_and_its_slope_are_the_formulas(
     known = torch.tensor([behaviour]).log(), torch.tensor([float(advantage)]), torch.tensor([0])
     actions = Actions(*logs, *known)
 
-    losses, stats = clipped(actions, Trainer(over_cap=over_cap))
+    losses, stats = clipped(actions, TrainerSettings(over_cap=over_cap))
     losses.sum().backward()
 
     assert losses.tolist() == pytest.approx([loss])
     assert logs[0].grad.item() == pytest.approx(slope)
     assert logs[1].grad is None
-    assert {name for name, share in figures_of(stats).items() if share} == {figure} - {None}
+    assert {name for name, share in metrics_of(stats).items() if share} == {figure} - {None}
 
 
 def evaluate(loss, ratios, advantages, sequences, **settings):
@@ -43,9 +43,9 @@ def evaluate(loss, ratios, advantages, sequences, **settings):
     actions = Actions(
         logprobs, proximal, behaviour, torch.tensor(advantages), torch.tensor(sequences)
     )
-    losses, stats = loss(actions, Trainer(**settings))
+    losses, stats = loss(actions, TrainerSettings(**settings))
     losses.sum().backward()
-    return losses.tolist(), logprobs.grad.tolist(), figures_of(stats)["clipped_share"]
+    return losses.tolist(), logprobs.grad.tolist(), metrics_of(stats)["clipped_share"]
 
 
 def test_the_upper_bound_can_be_higher_than_the_lower():

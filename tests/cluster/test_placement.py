@@ -10,9 +10,9 @@ from hpc_rl.cluster.inside import Place
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.node import share_out
 from hpc_rl.roles.replica_supervisor import gpus_of
-from hpc_rl.rundir.state import TRAINER, Farewell, Origin, Slot
+from hpc_rl.rundir.state import TRAINER, ExitReason, Slot, SubmitOrigin
 from hpc_rl.spec.load import job_layers
-from tests.rundir.making import make_state
+from tests.rundir.builders import make_state
 
 COLOCATED = "cluster.layout=colocated trainer.sbatch.nodes=2 trainer.sbatch.gpus-per-node=4"
 
@@ -22,7 +22,7 @@ def job(backend, settings=""):
 
 
 def machine(gpus=""):
-    return Origin("", "", 8, list(gpus))
+    return SubmitOrigin("", "", 8, list(gpus))
 
 
 def state_of(job):
@@ -143,7 +143,9 @@ def test_a_colocated_replica_has_the_gpus_of_its_ranks():
 def test_a_job_of_several_replicas_is_wanted_until_the_last_of_them_is_given_up():
     state = state_of(job("torch:d3", "cluster.replicas_per_node=2"))
     for index, missing in ((0, (0, 2)), (1, (2,)), (2, ())):
-        state = plan.after_fault(state, Slot("rollout", index), "", Farewell("gave up", "no CUDA"))
+        state = plan.after_fault(
+            state, Slot("rollout", index), "", ExitReason("gave up", "no CUDA")
+        )
         state = plan.review(state, {}, {}, now=0)
         assert plan.needs(state, {}, queues=True).replicas == missing
     assert state.ending.state == "failed" and "no CUDA" in state.ending.reason

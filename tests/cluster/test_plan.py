@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executor import Sighting
 from hpc_rl.cluster.plan import Needs
-from hpc_rl.rundir.state import TRAINER, Ending, Farewell, Slot
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Trainer
-from tests.rundir.making import make_state
+from hpc_rl.rundir.state import TRAINER, Ending, ExitReason, Slot
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.trainer import TrainerSettings
+from tests.rundir.builders import make_state
 
 FIRST, SECOND, SURPLUS = (Slot("rollout", index) for index in range(3))
 PHASES = ["queued", "held", "running", "ending", "cancelled", "stopped", "failed", "unknown"]
@@ -22,8 +22,8 @@ class Queue:
     """A run of two replicas, and a scheduler that starts whatever it is asked for."""
 
     def __init__(self):
-        rollout = Rollout(backend="torch:d2", restarts=1)
-        trainer, cluster = Trainer(max_crashes=3), Cluster(executor="slurm")
+        rollout = RolloutSettings(backend="torch:d2", restarts=1)
+        trainer, cluster = TrainerSettings(max_crashes=3), ClusterSettings(executor="slurm")
         self.state = make_state(rollout=rollout, trainer=trainer, cluster=cluster)
         self.seen, self.farewells, self._ids = {}, {}, itertools.count(8)
         self.now = 0
@@ -72,7 +72,7 @@ def test_reconciling_twice_changes_nothing_and_no_replica_runs_twice(jobs):
         if known:
             queue.state = replace(queue.state, jobs=queue.state.jobs | {job_id: slot})
             if cause and phase in PHASES[4:]:
-                queue.farewells[job_id] = Farewell(cause)
+                queue.farewells[job_id] = ExitReason(cause)
     queue.reconcile()
     once = queue.state
     assert queue.reconcile() == Needs() and queue.state == once
@@ -91,7 +91,7 @@ def test_the_jobs_of_a_submitter_that_died_are_adopted_oldest_first():
 @pytest.mark.parametrize(("phase", "word"), [("cancelled", "notice"), ("unknown", "cancelled")])
 def test_a_cancelled_trainer_is_final_and_takes_its_successor_with_it(queue, phase, word):
     assert queue.reconcile(queues=True) == Needs(successor=True)
-    queue.becomes(TRAINER, phase, Farewell(word))
+    queue.becomes(TRAINER, phase, ExitReason(word))
     assert queue.reconcile(queues=True) == Needs()
     assert queue.state.ending.state == "cancelled" and queue.state.jobs == {}
 
@@ -128,13 +128,13 @@ def test_held_jobs_stay_held(queue):
 @pytest.mark.parametrize(("phase", "word"), [("stopped", "crash"), ("failed", "notice")])
 def test_there_is_no_limit_on_preemptions(queue, slot, phase, word):
     for _ in range(50):
-        queue.becomes(slot, phase, Farewell(word))
+        queue.becomes(slot, phase, ExitReason(word))
         assert queue.reconcile() == (Needs(True) if slot == TRAINER else Needs(replicas=(0,)))
 
 
 def test_crashes_without_progress_fail_the_run_with_the_error(queue):
     def crash():
-        queue.becomes(TRAINER, "failed", Farewell("crash", "KeyError: 'answer'"))
+        queue.becomes(TRAINER, "failed", ExitReason("crash", "KeyError: 'answer'"))
         return queue.reconcile().trainer
 
     assert crash() and crash()
@@ -159,7 +159,7 @@ def test_only_a_node_where_a_job_did_no_work_is_avoided_and_only_for_a_while(que
     queue.state = plan.after_work(queue.state, first, now=0)
     queue.becomes(FIRST, "failed", nodes="n1")
     queue.becomes(SECOND, "stopped", nodes="n2")
-    queue.becomes(TRAINER, "failed", Farewell("crash", node="n4"), nodes="n[3-4]")
+    queue.becomes(TRAINER, "failed", ExitReason("crash", node="n4"), nodes="n[3-4]")
     queue.reconcile()
     assert bad_nodes(queue) == ["n4"]
     queue.now = 3601
@@ -196,18 +196,18 @@ def test_a_job_that_was_queued_before_its_node_was_known_to_be_bad_costs_no_cras
 
 def test_a_replica_that_gives_up_at_its_start_is_tried_on_one_more_node(queue):
     for node, needs in (("n1", Needs(replicas=(0,))), ("n2", Needs())):
-        queue.becomes(FIRST, "failed", Farewell("gave up", "no CUDA", node=node))
+        queue.becomes(FIRST, "failed", ExitReason("gave up", "no CUDA", node=node))
         assert queue.reconcile() == needs
 
 
 def test_a_hung_job_is_replaced_although_it_runs(queue):
-    queue.becomes(FIRST, "running", Farewell("crash", "never reached the controller"))
+    queue.becomes(FIRST, "running", ExitReason("crash", "never reached the controller"))
     assert queue.reconcile() == Needs(replicas=(0,))
 
 
 def test_an_idle_half_is_queued_again_and_waits_longer_next_time(queue):
     patience = queue.state.idle_limit
-    queue.becomes(FIRST, "failed", Farewell("idle", missed=1))
+    queue.becomes(FIRST, "failed", ExitReason("idle", missed=1))
     assert queue.reconcile() == Needs(replicas=(0,))
     assert queue.state.idle_limit == 2 * patience
 

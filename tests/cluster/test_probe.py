@@ -2,9 +2,9 @@ import sys
 
 from hpc_rl.cluster.inside import PLACE_VARIABLE
 from hpc_rl.doctor.probe import Probe
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.weights import Weights
-from tests.rundir.making import make_run
+from hpc_rl.spec.job import WeightsSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from tests.rundir.builders import make_run
 
 
 def test_the_doctor_finds_two_releases_of_nccl_before_a_broadcast_would(tmp_path, monkeypatch):
@@ -18,6 +18,9 @@ def test_the_doctor_finds_two_releases_of_nccl_before_a_broadcast_would(tmp_path
         )
         python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "trainer/python"))
-    sections = {"rollout": Rollout(python=str(python)), "weights": Weights(via="broadcast")}
+    sections = {
+        "rollout": RolloutSettings(python=str(python)),
+        "weights": WeightsSettings(via="broadcast"),
+    }
     *_, finding = Probe(make_run(tmp_path / "run", **sections), ["rollout"]).checks()["SGLang"]()
     assert finding.verdict == "fault" and "--no-deps nvidia-nccl-cu13==2.28.9" in finding.mend

@@ -11,11 +11,11 @@ from hpc_rl.cluster import reconcile
 from hpc_rl.cluster.reconcile import Reconciler
 from hpc_rl.cluster.slurm import Slurm
 from hpc_rl.roles import failure, launch
-from hpc_rl.rundir.journal import Journal
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.state import Ending
-from hpc_rl.spec.changes import override
 from hpc_rl.spec.load import job_layers
-from tests.rundir.making import make_run, write_step
+from hpc_rl.spec.overrides import override
+from tests.rundir.builders import make_run, write_step
 
 COMMANDS = {
     "sbatch": 'cp "$1" $$; echo Submitted batch job $$',

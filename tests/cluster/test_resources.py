@@ -3,12 +3,12 @@ import pytest
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.resources import local_share, options_for, trainer_ranks
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import TRAINER, Origin, Slot
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.control import Env
+from hpc_rl.rundir.state import TRAINER, Slot, SubmitOrigin
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from hpc_rl.spec.sections.control import EnvSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.trainer import TrainerSettings
 
 ONE_TASK = {"nodes": "1", "ntasks": "1"}
 
@@ -18,16 +18,19 @@ def job(trainer=(), rollout=(), both=(), backend="sglang:d2t2", staleness=1, env
         name="test",
         run_dir="/run",
         env=env,
-        trainer=Trainer(sbatch=dict(trainer)),
-        rollout=Rollout(backend=backend, max_staleness=staleness, sbatch=dict(rollout)),
-        cluster=Cluster(sbatch=dict(both)),
+        trainer=TrainerSettings(sbatch=dict(trainer)),
+        rollout=RolloutSettings(backend=backend, max_staleness=staleness, sbatch=dict(rollout)),
+        cluster=ClusterSettings(sbatch=dict(both)),
     )
 
 
 def test_each_replica_asks_for_its_gpus_and_nothing_else():
     assert options_for(job(), "rollout") == ONE_TASK | {"gpus-per-node": "2"}
     assert options_for(job(rollout={"gpus-per-node": "0"}), "rollout") == ONE_TASK
-    assert options_for(job(backend="torch:d2", env=Env(id="CartPole-v1")), "rollout") == ONE_TASK
+    assert (
+        options_for(job(backend="torch:d2", env=EnvSettings(id="CartPole-v1")), "rollout")
+        == ONE_TASK
+    )
 
 
 @pytest.mark.parametrize("gpus", [{"gres": "gpu:a100:2"}, {"gpus": "2"}, {"gpus-per-task": "2"}])
@@ -40,7 +43,7 @@ def test_a_sites_own_way_to_ask_for_gpus_gets_no_second_one(gpus):
 )
 def test_a_replica_that_could_not_run_in_its_allocation_is_refused(options):
     with pytest.raises(BadInput, match="replica"):
-        check_fit(job(rollout=options), Origin("", "", 1, []))
+        check_fit(job(rollout=options), SubmitOrigin("", "", 1, []))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +86,7 @@ def test_a_role_displaces_or_takes_away_what_both_were_given():
 
 
 def shares(job, gpus, cores=8):
-    machine = Origin("", "", cores, list(gpus))
+    machine = SubmitOrigin("", "", cores, list(gpus))
     return [local_share(job, s, machine) for s in (TRAINER, Slot("rollout", 0), Slot("rollout", 1))]
 
 

@@ -7,7 +7,7 @@ import pytest
 import hpc_rl
 from hpc_rl.errors import BadInput
 from tests.conftest import missing
-from tests.rundir.making import make_run
+from tests.rundir.builders import make_run
 
 
 @pytest.mark.parametrize(

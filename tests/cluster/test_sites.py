@@ -14,10 +14,9 @@ from hpc_rl.cluster.resources import options_for
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.preview import scripts_for
 from hpc_rl.spec import site
-from hpc_rl.spec.changes import dump_job
-from hpc_rl.spec.load import load_job
+from hpc_rl.spec.load import load_job, load_sweep
+from hpc_rl.spec.overrides import dump_job
 from hpc_rl.spec.schema import job_schema
-from hpc_rl.spec.sweep import load_sweep
 from tests.conftest import CHECKOUT
 from tests.runs.trial import COMMAND
 

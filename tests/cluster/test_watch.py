@@ -3,8 +3,8 @@ import time
 
 from hpc_rl.cluster.slurm import Slurm
 from hpc_rl.cluster.watch import Watch
-from hpc_rl.spec.cluster import Cluster
-from tests.rundir.making import make_run
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from tests.rundir.builders import make_run
 
 SQUEUE = """#!/bin/sh
 echo >> "$0.asked"
@@ -18,7 +18,10 @@ def test_forty_replicas_without_a_trainer_ask_slurm_no_more_than_one_would(tmp_p
     (tmp_path / "squeue").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
     monkeypatch.setattr(Slurm, "pace", 0.2)
-    run, began = make_run(tmp_path / "run", cluster=Cluster(executor="slurm")), time.monotonic()
+    run, began = (
+        make_run(tmp_path / "run", cluster=ClusterSettings(executor="slurm")),
+        time.monotonic(),
+    )
     watches = [Watch(run) for _ in range(40)]
     while run.state.serial() < 6:
         for watch in watches:

@@ -1,9 +1,9 @@
 import numpy as np
 from gymnasium.spaces import Box
 
-from hpc_rl.control.fragment import Episode, Fragment, Trails, encode_fragment
-from hpc_rl.control.modules import ActorCritic
-from hpc_rl.control.objective import PpoObjective
+from hpc_rl.control.fragment import Episode, Fragment, PackedTrajectories, encode_fragment
+from hpc_rl.control.policies.actor_critic import ActorCritic
+from hpc_rl.control.training.objective import PpoObjective
 
 NAMES = ("default", "seldom", "frozen")
 
@@ -22,8 +22,8 @@ def random_fragment(task, reward=1.0):
     def numbers(*shape):
         return random.standard_normal(shape, dtype=np.float32)
 
-    def trails():
-        return Trails(
+    def trajectories():
+        return PackedTrajectories(
             lengths=random.permutation([1, 2, 3, 6]),
             terminated=random.random(4) < 0.5,
             observations=[numbers(16, 3)],
@@ -39,7 +39,7 @@ def random_fragment(task, reward=1.0):
         task=task,
         version=0,
         env_steps=12,
-        trails={name: trails() for name in NAMES[: 2 - task % 2]},
+        trajectories={name: trajectories() for name in NAMES[: 2 - task % 2]},
         episodes=[Episode(each, dict.fromkeys(NAMES, each)) for each in returns],
     )
     return encode_fragment(fragment)

@@ -76,10 +76,15 @@ class Rig:
         return minibatch[name].steps
 
 
-def trails_of(trails):
+def trails_of(trajectories):
     """Each as the first entries of its vectors, its rewards and whether it was terminated."""
-    seen, rewards = iter(trails.observations[0][:, 0].tolist()), iter(trails.rewards.tolist())
+    seen, rewards = (
+        iter(trajectories.observations[0][:, 0].tolist()),
+        iter(trajectories.rewards.tolist()),
+    )
     return [
         ([next(seen) for _ in range(length + 1)], [next(rewards) for _ in range(length)], ended)
-        for length, ended in zip(trails.lengths, trails.terminated.tolist(), strict=True)
+        for length, ended in zip(
+            trajectories.lengths, trajectories.terminated.tolist(), strict=True
+        )
     ]

@@ -12,14 +12,14 @@ import torch
 from gymnasium.spaces import Box
 
 from hpc_rl import ActorCritic, Policy
-from hpc_rl.control import actor as actor_module
 from hpc_rl.control import family
-from hpc_rl.control.cast import read_cast
 from hpc_rl.control.fragment import decode_fragment
-from hpc_rl.control.runner import Runner
+from hpc_rl.control.rollout import actor as actor_module
+from hpc_rl.control.rollout.policy_mapping import read_mapping
+from hpc_rl.control.rollout.runner import EnvRunner
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Task
-from hpc_rl.stats import figures_of
+from hpc_rl.stats import metrics_of
 from tests.control import envs
 from tests.control.rig import PLAIN, Rig, env, trails_of
 
@@ -29,9 +29,9 @@ CLASSIC = ["Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum
 
 def test_episodes_go_on_across_fragments_and_no_step_is_spent_on_a_reset(tmp_path):
     first, second = Rig(tmp_path, env("Counter", end="truncated")).fragments(0, 1)
-    assert trails_of(first.trails["default"]) == [([0, 1, 2, 3, 4], [1, 2, 3, 4], False)] * 2
+    assert trails_of(first.trajectories["default"]) == [([0, 1, 2, 3, 4], [1, 2, 3, 4], False)] * 2
     after = [([4, 5], [5], False), ([0, 1, 2, 3], [1, 2, 3], False)]
-    assert trails_of(second.trails["default"]) == after * 2
+    assert trails_of(second.trajectories["default"]) == after * 2
     assert (first.episodes, [each.reward for each in second.episodes]) == ([], [15, 15])
 
 
@@ -71,11 +71,13 @@ def test_the_replica_and_the_trainer_agree_on_log_probabilities(tmp_path, name, 
     # Training on one group gives the module statistics to normalise by.
     rig.steps(*rig.run(Task(0, 0)))
     (fragment,) = rig.fragments(1)
-    trails, module = fragment.trails["default"], rig.modules["default"]
-    acted_on = np.delete(np.arange(len(trails.observations[0])), (trails.lengths + 1).cumsum() - 1)
-    observations = [torch.tensor(each[acted_on]) for each in trails.observations]
-    logprobs = module.judge(observations, torch.tensor(trails.actions)).logprobs
-    torch.testing.assert_close(logprobs, torch.tensor(trails.logprobs), atol=1e-4, rtol=1e-4)
+    trajectories, module = fragment.trajectories["default"], rig.modules["default"]
+    acted_on = np.delete(
+        np.arange(len(trajectories.observations[0])), (trajectories.lengths + 1).cumsum() - 1
+    )
+    observations = [torch.tensor(each[acted_on]) for each in trajectories.observations]
+    logprobs = module.judge(observations, torch.tensor(trajectories.actions)).logprobs
+    torch.testing.assert_close(logprobs, torch.tensor(trajectories.logprobs), atol=1e-4, rtol=1e-4)
     assert fragment.version == 3
 
 
@@ -92,7 +94,7 @@ def test_actions_are_drawn_from_the_trainers_distribution(tmp_path, name):
 
 def test_nested_observations_become_one_vector_and_images_with_their_channels_first(tmp_path):
     (fragment,) = Rig(tmp_path, env("Nested")).fragments(0)
-    vectors, images = fragment.trails["default"].observations
+    vectors, images = fragment.trajectories["default"].observations
     assert vectors[3].tolist() == [0, 1, 0, 0, 1, 0, 1, 3, 7]
     assert (images.dtype, images.shape[1:]) == (np.uint8, (3, 5, 7))
     assert images[3, 1, 4, 6] == images[3].sum() == 150
@@ -100,10 +102,10 @@ def test_nested_observations_become_one_vector_and_images_with_their_channels_fi
 
 def test_stacked_frames_are_channels_and_a_tuple_masks_each_choice(tmp_path):
     (fragment,) = Rig(tmp_path, env("Film")).fragments(0)
-    trails = fragment.trails["default"]
-    image = trails.observations[1][0]
+    trajectories = fragment.trajectories["default"]
+    image = trajectories.observations[1][0]
     assert image.shape == (6, 5, 7) and np.argwhere(image).tolist() == [[4, 4, 6]]
-    assert trails.actions.tolist() == [[1, 0]] * 8
+    assert trajectories.actions.tolist() == [[1, 0]] * 8
 
 
 def test_continuous_actions_span_their_bounds_where_they_have_any():
@@ -120,7 +122,7 @@ def test_statistics_are_those_of_all_replicas_and_steps_together(tmp_path):
     rig.updates(*groups[:2])
     steps, module = rig.steps(groups[2]), rig.modules["default"]
 
-    made = [decode_fragment(group.data).trails["default"] for group in groups]
+    made = [decode_fragment(group.data).trajectories["default"] for group in groups]
     seen = np.concatenate([each.observations[0] for each in made]).astype(float)
     assert module.seen.mean.tolist() == pytest.approx(seen.mean(0))
     assert module.seen.variance.tolist() == pytest.approx(seen.var(0))
@@ -144,9 +146,12 @@ def test_a_stale_step_counts_by_its_importance_weight_up_to_the_cap(tmp_path):
     for parameter in rig.objective.parameters():
         torch.nn.init.normal_(parameter)
     (minibatch,) = rig.updates(group)
-    steps, trails = minibatch["default"].steps, decode_fragment(group.data).trails["default"]
+    steps, trajectories = (
+        minibatch["default"].steps,
+        decode_fragment(group.data).trajectories["default"],
+    )
     now = rig.modules["default"].judge(steps.observations, steps.actions).logprobs
-    weights = (now - torch.tensor(trails.logprobs)).exp()
+    weights = (now - torch.tensor(trajectories.logprobs)).exp()
     assert (weights - 1).abs().max() > 0.3
     expected = -(weights.clamp(max=2) * steps.advantages).mean()
     torch.testing.assert_close(rig.objective(minibatch)[0], expected)
@@ -163,7 +168,7 @@ def test_the_cnn_learns_to_see(tmp_path):
             rig.objective(minibatch)[0].backward()
             adam.step()
     episodes = rig.run(*(Task(0, number, eval_step=0) for number in range(40)))
-    assert sum(figures_of(each.stats)["reward"] for each in episodes) >= 36
+    assert sum(metrics_of(each.stats)["reward"] for each in episodes) >= 36
 
 
 def test_a_rank_without_steps_reaches_every_parameter_of_a_users_network(tmp_path):
@@ -174,7 +179,7 @@ def test_a_rank_without_steps_reaches_every_parameter_of_a_users_network(tmp_pat
 
 def test_replicas_share_no_random_stream_and_a_seed_repeats(tmp_path):
     rig = Rig(tmp_path, env("Pendulum-v1"))
-    first, again, other = (rig.fragments(task)[0].trails["default"] for task in (0, 0, 1))
+    first, again, other = (rig.fragments(task)[0].trajectories["default"] for task in (0, 0, 1))
     assert np.array_equal(first.actions, again.actions)
     assert len({seen[0] for each in (first, other) for seen, _, _ in trails_of(each)}) == 4
     assert not np.allclose(first.logprobs, other.logprobs)
@@ -183,7 +188,7 @@ def test_replicas_share_no_random_stream_and_a_seed_repeats(tmp_path):
 def test_an_evaluation_is_one_episode_and_leaves_training_episodes_alone(tmp_path):
     rig = Rig(tmp_path, env("Counter"))
     _, evaluation, after = rig.run(Task(0, 0), Task(0, 0, eval_step=3), Task(1, 0))
-    assert figures_of(evaluation.stats) == {"reward": 15, "count": 1}
+    assert metrics_of(evaluation.stats) == {"reward": 15, "count": 1}
     assert (rig.inputs.eval_items, rig.inputs.train_items) == (10, None)
     (described,) = family.describe(after.data)
     assert (described["returns"], described["reward"], described["version"]) == ([15, 15], 22, 3)
@@ -191,7 +196,7 @@ def test_an_evaluation_is_one_episode_and_leaves_training_episodes_alone(tmp_pat
 
 def test_an_evaluation_cuts_an_endless_episode_short(tmp_path):
     rig = Rig(tmp_path, env("Counter", length=-1), eval={"max_steps": 10})
-    assert figures_of(rig.run(Task(0, 0, eval_step=0))[0].stats)["reward"] == 55
+    assert metrics_of(rig.run(Task(0, 0, eval_step=0))[0].stats)["reward"] == 55
 
 
 def test_an_environment_that_raises_breaks_the_actor_with_its_exception(tmp_path):
@@ -210,8 +215,8 @@ def test_a_reward_that_is_not_a_number_never_reaches_a_group(tmp_path):
 
 def test_the_steps_of_a_cancelled_fragment_do_not_enter_the_next(tmp_path):
     job, stop = Rig(tmp_path, env("Counter", length=-1) | {"copies": 1}).job, Event()
-    cast = read_cast(tmp_path / "inputs")
-    runner = Runner(job, cast)
+    cast = read_mapping(tmp_path / "inputs")
+    runner = EnvRunner(job, cast)
     runner.open()
 
     def outputs(batch):
@@ -223,7 +228,7 @@ def test_the_steps_of_a_cancelled_fragment_do_not_enter_the_next(tmp_path):
     with pytest.raises(CancelledError):
         runner.fragment(policies, 0, 0, stop)
     fragment = runner.fragment(policies, 5, 1, Event())
-    assert trails_of(fragment.trails["default"]) == [([2, 3, 4, 5, 6], [3, 4, 5, 6], False)]
+    assert trails_of(fragment.trajectories["default"]) == [([2, 3, 4, 5, 6], [3, 4, 5, 6], False)]
 
 
 def test_cancelling_an_endless_episode_frees_the_replica(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from hpc_rl import ActorCritic, Callback, ModuleSet, Trainer, load_job
 from tests.control.rig import ENVS
-from tests.control.starts import SHAPES, THREE_AGENTS, saved_set, tensors_of
+from tests.control.saved_modules import SHAPES, THREE_AGENTS, saved_set, tensors_of
 from tests.runs.trial import CARTPOLE, Trial, merged
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hpc_rl.fs.atomic import is_disk_full, is_listed, listing, remove, staged, write_whole
+from hpc_rl.fs.atomic import is_disk_full, is_listed, listing, remove, staged, write_atomic
 
 KILLED_HALF_WAY = """
 import os, pathlib, sys
@@ -18,7 +18,7 @@ with staged(pathlib.Path(sys.argv[1])) as draft:
 
 
 def test_a_killed_writer_leaves_the_old_file_and_nothing_that_is_listed(tmp_path):
-    write_whole(tmp_path / "file", b"old")
+    write_atomic(tmp_path / "file", b"old")
     killed = subprocess.run([sys.executable, "-c", KILLED_HALF_WAY, tmp_path / "file"])
     assert killed.returncode == -signal.SIGKILL
     assert (tmp_path / "file").read_bytes() == b"old"
@@ -34,7 +34,7 @@ def test_a_write_that_fails_leaves_no_draft(tmp_path):
 
 
 def test_a_private_file_is_its_owners_alone(tmp_path):
-    write_whole(tmp_path / "secret", b"x", mode=0o600)
+    write_atomic(tmp_path / "secret", b"x", mode=0o600)
     assert (tmp_path / "secret").stat().st_mode & 0o077 == 0
 
 

@@ -5,14 +5,13 @@ from msgspec.structs import replace
 
 from hpc_rl.fs.lines import LineReader, every_line, last_lines
 from hpc_rl.rundir.audit import audit_run
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.rundir.journal import Journal
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.results import Results
-from hpc_rl.rundir.state import Ending
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.rundir.metrics import MetricsWriter
+from hpc_rl.rundir.state import Ending, Inputs
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from tests.fs.mounts import stale_view
-from tests.rundir.making import make_run, write_step
+from tests.rundir.builders import make_run, write_step
 
 
 @pytest.fixture
@@ -38,10 +37,10 @@ def test_added_lines_are_seen_at_once(hosts, read):
 
 
 def test_an_audit_sees_the_steps_that_another_host_has_just_trained(hosts):
-    run = make_run(hosts[0], steps=3, trainer=Trainer(batch_size=1))
+    run = make_run(hosts[0], steps=3, trainer=TrainerSettings(batch_size=1))
     run.state.update(lambda state: replace(state, inputs=Inputs(folder=str(run.inputs))))
     journal = Journal(run.journal)
-    results = Results(run, journal.ledger)
+    results = MetricsWriter(run, journal.ledger)
     for step in (1, 2, 3):
         results.add(write_step(journal, step)[-1])
         if step == 3:

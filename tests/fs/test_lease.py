@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from hpc_rl.fs.lease import Held, Lease
+from hpc_rl.fs.lease import Lease, LeaseHeld
 from tests.fs.mounts import stale_view
 
 # Each says that it is on a host of its own, so none can tell from a process id that another died.
@@ -56,7 +56,7 @@ def views(tmp_path):
 
 def test_a_holder_that_dies_on_another_host_is_taken_over(views, start):
     start(HOLDER, views[0], "n1", 2).kill()
-    with Lease(views[1] / "lease", 2).hold(60), pytest.raises(Held, match="holds"):
+    with Lease(views[1] / "lease", 2).hold(60), pytest.raises(LeaseHeld, match="holds"):
         Lease(views[0] / "lease", 2).hold(0).__enter__()
 
 
@@ -67,14 +67,14 @@ def test_hosts_never_hold_it_together(views, start, tmp_path):
 
 def test_a_live_holder_keeps_it_beyond_the_leases_time(start, tmp_path):
     holder = start(HOLDER, tmp_path, "n1", 0.5)
-    with pytest.raises(Held, match=f"Process {holder.pid} on n1"):
+    with pytest.raises(LeaseHeld, match=f"Process {holder.pid} on n1"):
         Lease(tmp_path / "lease", 3).hold(4).__enter__()
 
 
 def test_a_holder_that_died_on_this_host_is_not_waited_for(start, tmp_path):
     (holder := start(HOLDER, tmp_path, "", 3600)).kill()
     holder.wait()
-    with Lease(tmp_path / "lease", 3600).hold(0), pytest.raises(Held):
+    with Lease(tmp_path / "lease", 3600).hold(0), pytest.raises(LeaseHeld):
         Lease(tmp_path / "lease", 3600).hold(0).__enter__()
 
 
@@ -83,7 +83,7 @@ def test_a_holder_that_wakes_does_not_free_its_successors_lease(start, tmp_path)
     with Lease(tmp_path / "lease", 0.2).hold(60):
         frozen.stdin.close()
         assert frozen.wait() == 0
-        with pytest.raises(Held):
+        with pytest.raises(LeaseHeld):
             Lease(tmp_path / "lease", 3600).hold(0).__enter__()
 
 

@@ -40,29 +40,29 @@ def node(monkeypatch):
 @pytest.mark.parametrize("named", ["127.0.1.1", "127.0.0.1", None])
 def test_a_name_that_resolves_to_loopback_or_not_at_all_does_no_harm(node, named):
     node.named = named
-    assert addresses.candidates() == ["192.0.2.1", "198.51.100.1", "2001:db8::1"]
+    assert addresses.own_addresses() == ["192.0.2.1", "198.51.100.1", "2001:db8::1"]
 
 
 @pytest.mark.parametrize("named", ["198.51.100.1", "2001:db8::1"])
 def test_the_address_of_the_hosts_name_comes_first_and_the_others_follow(node, named):
     node.named = named
-    assert addresses.candidates()[0] == named and len(addresses.candidates()) == 3
+    assert addresses.own_addresses()[0] == named and len(addresses.own_addresses()) == 3
 
 
 def test_a_setting_names_the_interface(node):
-    assert addresses.candidates("ib0") == ["198.51.100.1"]
+    assert addresses.own_addresses("ib0") == ["198.51.100.1"]
     assert addresses.interface_of("::ffff:198.51.100.1") == "ib0"
 
 
 @pytest.mark.parametrize("name", ["ib9", "down0"])
 def test_an_interface_without_an_address_is_refused_with_the_choices(node, name):
     with pytest.raises(RunError, match=f'"{name}".*eth0, ib0, lo'):
-        addresses.candidates(name)
+        addresses.own_addresses(name)
 
 
 def test_a_machine_without_a_network_uses_loopback(node):
     del node.interfaces["eth0"], node.interfaces["ib0"]
-    assert addresses.candidates() == ["127.0.0.1"]
+    assert addresses.own_addresses() == ["127.0.0.1"]
 
 
 @pytest.mark.parametrize("loopback", [True, False])

@@ -8,7 +8,7 @@ import pytest
 
 from hpc_rl.lm.sample import NO_VERSION, Sample, SampleError, Status, decode_group, encode_group
 from hpc_rl.lm.training.objective import kept_set_stats
-from hpc_rl.stats import figures_of
+from hpc_rl.stats import metrics_of
 
 
 def one_token_response():
@@ -176,5 +176,5 @@ def test_the_mean_kept_set_is_over_the_trained_tokens_of_samples_that_remain():
     removed = Sample(kept_offsets=np.int32([0, 100]), removed=True)
     unlimited = Sample(kept_offsets=np.int32([0, 0]), loss_mask=[1])
     stats = kept_set_stats([masked, unmasked, removed, unlimited])
-    assert figures_of(stats) == {"top_p_kept_vocab_per_token": 3.5}
+    assert metrics_of(stats) == {"top_p_kept_vocab_per_token": 3.5}
     assert kept_set_stats([removed, one_token_response()]) == {}

@@ -15,24 +15,24 @@ from msgspec.structs import replace
 
 from hpc_rl.cli import starting, steering
 from hpc_rl.errors import BadInput
-from hpc_rl.host.owner import Failed, as_owner
+from hpc_rl.host.owner import OwnerCallFailed, as_owner
 from hpc_rl.monitor import fleet
 from hpc_rl.monitor.finding import Search
 from hpc_rl.monitor.reclaim import delete_litter, find_litter
-from hpc_rl.rundir.checkpoints import checkpoint_name, seal_share
-from hpc_rl.rundir.journal import Journal
-from hpc_rl.rundir.records import Checkpointed
+from hpc_rl.rundir.checkpoints import checkpoint_name, write_rank_manifest
+from hpc_rl.rundir.heartbeat import GpuTime, Usage
+from hpc_rl.rundir.journal.records import Checkpointed
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.state import TRAINER
-from hpc_rl.rundir.usage import GpuTime, Usage
-from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.weights.disk.version_folders import folder_name
 from tests.conftest import missing
 from tests.monitor.tools import ADMIN, call, cli, ended_run, live_run, program, write_steps
-from tests.rundir.making import commit, make_run
+from tests.rundir.builders import commit, make_run
 from tests.runs.trial import COMMAND
 
 HOUR = 3600
-LOCAL = Cluster(executor="local")
+LOCAL = ClusterSettings(executor="local")
 ODD = "a \"b\" 'c' %j $HOME\nd"
 
 
@@ -66,7 +66,7 @@ def saved(run, steps, days_ago=30):
     for step in steps:
         (folder := run.checkpoints / checkpoint_name(step, 1, 1)).mkdir()
         (folder / "weights").write_bytes(bytes(1000))
-        seal_share(folder, [folder / "weights"], 0, 1)
+        write_rank_manifest(folder, [folder / "weights"], 0, 1)
         journal.append(Checkpointed(step, folder.name, 0))
     commit(journal)
     run.usage.publish(2, 0, Usage(time=time.time() - 30 * 24 * HOUR))
@@ -108,7 +108,7 @@ def test_no_comment_in_the_queue_hides_a_run(tmp_path, monkeypatch):
 
 
 def test_a_reader_that_is_stopped_is_given_up(tmp_path):
-    with pytest.raises(Failed, match="no answer in 1 s"):
+    with pytest.raises(OwnerCallFailed, match="no answer in 1 s"):
         as_owner(tmp_path, lambda: signal.raise_signal(signal.SIGSTOP), int, 1)
 
 
@@ -118,7 +118,7 @@ def test_a_folder_that_goes_or_becomes_a_link_wins_no_other_identity(public):
     os.lchown(public / "link", 61002, 61002)
     assert as_owner(run.control, os.getuid, int, 20) == 61001
     for name in ("link", "gone"):
-        with pytest.raises(Failed, match="can't be opened"):
+        with pytest.raises(OwnerCallFailed, match="can't be opened"):
             as_owner(public / name / "state", os.getuid, int, 20)
 
 
@@ -147,7 +147,7 @@ def test_no_damaged_run_hides_another(tmp_path, monkeypatch):
 
 def test_slurm_is_asked_once_for_all_runs_and_its_silence_hides_none(tmp_path):
     for name in "abc":
-        live_run(tmp_path / name, cluster=Cluster(executor="slurm"))
+        live_run(tmp_path / name, cluster=ClusterSettings(executor="slurm"))
     (tmp_path / "squeue").write_text(f"#!/bin/sh\necho >> {tmp_path}/asked\nexit 1\n")
     (tmp_path / "squeue").chmod(0o755)
     done = cli("runs", tmp_path, PATH=str(tmp_path))

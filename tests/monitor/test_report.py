@@ -6,10 +6,10 @@ from hpc_rl.monitor.report.charts import chart, curves_of
 from hpc_rl.monitor.report.page import render
 from hpc_rl.monitor.report.timeline import Span, Timeline
 from hpc_rl.monitor.rollouts import Rollouts
-from hpc_rl.rundir import records
-from hpc_rl.rundir.journal import Journal
+from hpc_rl.rundir.journal import records
+from hpc_rl.rundir.journal.writer import Journal
 from tests.monitor.tools import HOSTILE, cli, ended_run, is_inert, live_run, opened_in_chromium
-from tests.rundir.making import commit
+from tests.rundir.builders import commit
 
 
 def train(run, step, response):
@@ -17,8 +17,8 @@ def train(run, step, response):
     journal, task = Journal(run.journal), records.Task(step, step)
     chat = [{"role": "user", "content": f"Prompt {step}."}]
     group = [Sample(prompt=chat, response=response, reward=reward) for reward in (0.5, 1.0, 0.0)]
-    journal.append(records.Issued(task, 0, 0))
-    journal.append(records.Finished(task, 0, 1, extent := journal.store(encode_group(group))))
+    journal.append(records.IssuedTask(task, 0, 0))
+    journal.append(records.FinishedTask(task, 0, 1, extent := journal.store(encode_group(group))))
     journal.append(records.Batched(step, [task]))
     journal.append(records.Trained(step, {}))
     commit(journal)

@@ -16,12 +16,12 @@ from hpc_rl.cli import admin, reading, watching
 from hpc_rl.host.owner import as_owner
 from hpc_rl.monitor.wandb_upload import upload
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Ending, Farewell
-from hpc_rl.spec.job import Job, Wandb
-from hpc_rl.spec.sbatch import OPTIONS
-from hpc_rl.spec.section import kind_of
+from hpc_rl.rundir.state import Ending, ExitReason
+from hpc_rl.spec.job import Job, WandbSettings
+from hpc_rl.spec.parsing.sbatch import OPTIONS
+from hpc_rl.spec.sections.base import kind_of
 from tests.conftest import missing
-from tests.rundir.making import make_state
+from tests.rundir.builders import make_state
 from tests.runs.trial import CARTPOLE, Trial, merged
 
 MARKER = "hush-7f3a"
@@ -136,7 +136,7 @@ def assert_kept_secret(run, public):
     owners = all_commands(run, public)
     assert files_with_the_marker(run)
     assert not any(MARKER in sent for sent in owners[-2:])
-    upload(RunDir(run), Wandb(offline=True), goes_on=lambda: False)
+    upload(RunDir(run), WandbSettings(offline=True), goes_on=lambda: False)
     assert list(run.glob("wandb/*/*.wandb")) and not files_with_the_marker(run / "wandb")
     assert as_owner(home, partial(files_with_the_marker, run), list[str], 60) == []
     strangers = as_owner(home, partial(all_commands, run, home), list[str], 60)
@@ -153,7 +153,7 @@ def test_a_marker_in_every_free_form_setting_stays_the_owners(public):
     job = msgspec.convert(settings, Job)
     (run := RunDir(job.run_dir)).make_folders()
     run.state.create(msgspec.structs.replace(make_state(), job=job))
-    run.say_farewell("7", Farewell("crash", f"TypeError: {job}"))
+    run.write_exit_reason("7", ExitReason("crash", f"TypeError: {job}"))
     run.end(Ending("failed", f"TypeError: {job}"))
     (owners, _), (strangers, _) = assert_kept_secret(run.path, public)
     assert MARKER in owners and "TypeError" in strangers

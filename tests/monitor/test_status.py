@@ -11,12 +11,12 @@ from hpc_rl.cluster.reconcile import Survey
 from hpc_rl.monitor.advice import advice
 from hpc_rl.monitor.status import status_of
 from hpc_rl.monitor.wording import duration
+from hpc_rl.rundir.heartbeat import RecentLoad
 from hpc_rl.rundir.state import TRAINER
-from hpc_rl.rundir.usage import Balance
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.rollout import Rollout
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
 from tests.monitor.tools import call, cli, ended_run, live_run, write_steps
-from tests.rundir.making import make_state
+from tests.rundir.builders import make_state
 
 
 def status(run, seen=None):
@@ -67,9 +67,9 @@ def test_a_silent_controller_is_not_believed(tmp_path):
     ],
 )
 def test_advice_says_what_to_change_and_by_how_much(rollout, training, present, generating, words):
-    rollout = Rollout(backend="sglang:d4t2", **rollout)
-    state = make_state(rollout=rollout, cluster=Cluster(executor="slurm"))
-    recent = Balance(100, training, present, generating)
+    rollout = RolloutSettings(backend="sglang:d4t2", **rollout)
+    state = make_state(rollout=rollout, cluster=ClusterSettings(executor="slurm"))
+    recent = RecentLoad(100, training, present, generating)
     assert words in advice(state, recent, 9) if words else not advice(state, recent, 9)
     assert not advice(state, recent, 1)
 

@@ -10,12 +10,11 @@ from html.parser import HTMLParser
 from msgspec.structs import replace
 
 from hpc_rl.fs.lines import encode
-from hpc_rl.rundir.presence import Address, Presence, Process
+from hpc_rl.rundir.heartbeat import Address, Heartbeat, HostProcess, Usage
 from hpc_rl.rundir.state import TRAINER, Ending
-from hpc_rl.rundir.usage import Usage
-from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.sections.cluster import ClusterSettings
 from tests.conftest import CHECKOUT, missing
-from tests.rundir.making import make_run
+from tests.rundir.builders import make_run
 from tests.runs.trial import COMMAND
 
 ADMIN = CHECKOUT / "templates/admin"
@@ -38,17 +37,17 @@ def cli(*arguments, **options):
 
 
 def ended_run(path, ending="completed", reason="", **sections):
-    run = make_run(path, **{"cluster": Cluster(executor="local")} | sections)
+    run = make_run(path, **{"cluster": ClusterSettings(executor="local")} | sections)
     run.end(Ending(ending, reason))
     return run
 
 
 def live_run(path, activity="training step 1", usage=None, warnings=(), **sections):
     """As one that runs on another host looks from here."""
-    run = make_run(path, **{"cluster": Cluster(executor="local")} | sections)
+    run = make_run(path, **{"cluster": ClusterSettings(executor="local")} | sections)
     run.state.update(lambda state: replace(state, jobs={"7": TRAINER}))
-    where = {"address": Address(1, "7.0", [], 0), "trainer": Process("n1", 1), "job_id": "7"}
-    run.names.publish(1, 0, Presence(**where, beat=0, activity=activity, warnings=list(warnings)))
+    where = {"address": Address(1, "7.0", [], 0), "trainer": HostProcess("n1", 1), "job_id": "7"}
+    run.names.publish(1, 0, Heartbeat(**where, beat=0, activity=activity, warnings=list(warnings)))
     now = {"incarnation": 1, "time": time.time(), "progress_at": time.time()}
     run.usage.publish(1, 0, Usage(**now | (usage or {})))
     return run

@@ -7,7 +7,7 @@ from dataclasses import fields
 import msgspec
 import pytest
 
-from hpc_rl.control.fragment import Fragment, Trails
+from hpc_rl.control.fragment import Fragment, PackedTrajectories
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.protocol import messages
@@ -56,7 +56,12 @@ def test_a_state_with_keys_from_a_later_release_says_to_upgrade():
 
 def test_the_protocol_number_follows_what_is_sent():
     """If this fails, raise `PROTOCOL`, and then put the new number and digest here."""
-    kinds = [*messages.FromReplica.__args__, *messages.ToReplica.__args__, Fragment, Trails]
+    kinds = [
+        *messages.FromReplica.__args__,
+        *messages.ToReplica.__args__,
+        Fragment,
+        PackedTrajectories,
+    ]
     shapes = {each.__name__: [f.name for f in msgspec.structs.fields(each)] for each in kinds}
     shapes["Sample"] = [each.name for each in fields(Sample)]
     digest = hashlib.sha256(json.dumps(shapes, sort_keys=True).encode()).hexdigest()

@@ -8,21 +8,23 @@ import pytest
 
 from hpc_rl.roles.replica import _until_needless
 from hpc_rl.rollout.replica.worker import Worker
-from hpc_rl.rundir.presence import Address, Presence, Process
-from hpc_rl.spec.cluster import Cluster
-from tests.rundir.making import make_run
+from hpc_rl.rundir.heartbeat import Address, Heartbeat, HostProcess
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from tests.rundir.builders import make_run
 
 
 @pytest.mark.parametrize(("dials", "cause"), [(True, "crash"), (False, "idle")])
 def test_only_dials_that_fail_put_the_blame_on_the_interface(tmp_path, dials, cause):
     """One that is held up by the filesystem makes none."""
-    run = make_run(tmp_path, cluster=Cluster(executor="slurm", silence_limit=2, idle_limit=12))
+    run = make_run(
+        tmp_path, cluster=ClusterSettings(executor="slurm", silence_limit=2, idle_limit=12)
+    )
     state = run.state.read()
 
     async def show_life(port):
-        address, trainer = Address(1, "7.0", ["127.0.0.1"], port), Process("n1", 1)
+        address, trainer = Address(1, "7.0", ["127.0.0.1"], port), HostProcess("n1", 1)
         for beat in itertools.count():
-            record = Presence(address=address, beat=beat, job_id="7", trainer=trainer, activity="")
+            record = Heartbeat(address=address, beat=beat, job_id="7", trainer=trainer, activity="")
             run.names.publish(1, beat, record)
             await asyncio.sleep(0.1)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpc_rl.algorithms.balance import share_out
+from hpc_rl.algorithms.balance import balance_by_cost
 from hpc_rl.rollout.admission import AdmissionWindow
 
 quick = settings(derandomize=True, database=None, deadline=None)
@@ -56,7 +56,7 @@ def test_a_step_waits_only_if_no_batch_leaves_the_rest_a_step_in_time(size, stal
 @quick
 @given(st.lists(st.integers(0, 100), min_size=1), st.integers(1, 8))
 def test_each_group_goes_to_one_rank_and_no_rank_leads_by_more_than_a_group(costs, ranks):
-    shares = share_out(costs, ranks)
+    shares = balance_by_cost(costs, ranks)
     assert sorted(itertools.chain(*shares)) == list(range(len(costs)))
     loads = [sum(costs[index] for index in share) for share in shares]
     assert len(loads) == ranks and max(loads) - min(loads) <= max(costs)

@@ -1,12 +1,12 @@
 import pytest
 
 from hpc_rl.rollout import schedule
-from hpc_rl.rundir.journal import Journal
-from hpc_rl.rundir.ledger import Ledger
-from hpc_rl.rundir.records import Checkpointed
-from hpc_rl.spec.job import Checkpoint, Eval
-from hpc_rl.spec.trainer import Trainer
-from tests.rundir.making import commit, make_state
+from hpc_rl.rundir.journal.ledger import Ledger
+from hpc_rl.rundir.journal.records import Checkpointed
+from hpc_rl.rundir.journal.writer import Journal
+from hpc_rl.spec.job import CheckpointSettings, EvalSettings
+from hpc_rl.spec.sections.trainer import TrainerSettings
+from tests.rundir.builders import commit, make_state
 
 
 @pytest.mark.parametrize("saving", [1, 60, 900])
@@ -21,7 +21,7 @@ def test_the_last_checkpoint_begins_early_enough_judged_by_the_one_before(steppi
 
 def test_checkpoints_fall_due_by_steps_or_by_time_and_zero_is_never():
     def due(since, **settings):
-        state = make_state(checkpoint=Checkpoint(**settings))
+        state = make_state(checkpoint=CheckpointSettings(**settings))
         return [n for n in range(1, 7) if schedule.checkpoint_due(n, state, Ledger(), since)]
 
     assert due(59, every=3, interval=60) == [3, 6]
@@ -52,13 +52,13 @@ def test_incarnations_that_save_nothing_are_noticed_and_save_at_once(tmp_path):
     ],
 )
 def test_evaluations_fall_at_the_start_the_end_and_between_once_each(every, items, done, steps):
-    state = make_state(steps=5, eval_items=items, eval=Eval(every=every))
+    state = make_state(steps=5, eval_items=items, eval=EvalSettings(every=every))
     ledger = Ledger(last_evaluation=done)
     assert [n for n in range(6) if schedule.evaluation_due(n, state, ledger)] == steps
 
 
 def test_a_replay_does_not_stop_at_a_reward_that_a_later_step_reached():
-    state = make_state(steps=9, trainer=Trainer(stop_at_reward=450))
+    state = make_state(steps=9, trainer=TrainerSettings(stop_at_reward=450))
     ledger = Ledger(batched=3, trained=3, figures={"reward": 450})
     assert [schedule.is_last(step, state, ledger) for step in (2, 3)] == [False, True]
     assert not schedule.is_last(3, state, Ledger(batched=3, trained=3, figures={"reward": None}))

@@ -1,15 +1,18 @@
 import pytest
 
-from hpc_rl.rundir.journal import Journal
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Trainer
-from tests.rundir.making import make_run
+from hpc_rl.rundir.journal.writer import Journal
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.trainer import TrainerSettings
+from tests.rundir.builders import make_run
 
 
 @pytest.fixture
 def run(tmp_path):
     """Two steps of one group each, over four rows."""
-    sections = {"trainer": Trainer(batch_size=1), "rollout": Rollout(max_staleness=0)}
+    sections = {
+        "trainer": TrainerSettings(batch_size=1),
+        "rollout": RolloutSettings(max_staleness=0),
+    }
     return make_run(tmp_path, steps=2, items=4, **sections)
 
 

@@ -1,29 +1,29 @@
 import pytest
 
 from hpc_rl.rundir.audit import audit_run
-from hpc_rl.rundir.ledger import Ledger
-from hpc_rl.rundir.records import (
+from hpc_rl.rundir.journal.ledger import Ledger
+from hpc_rl.rundir.journal.records import (
     Batched,
     Extent,
-    Finished,
-    Issued,
-    Lost,
-    Rejected,
+    FinishedTask,
+    IssuedTask,
+    LostTask,
+    RejectedTask,
     Task,
     Trained,
 )
-from hpc_rl.rundir.segments import FORMAT, Header, Position, entry
+from hpc_rl.rundir.journal.segments import FORMAT, Position, SegmentHeader, entry
 from hpc_rl.rundir.state import Ending
 
 A, B, C = Task(0, 3), Task(1, 1), Task(2, 0)
 
 
 def issued(task):
-    return Issued(task, 0, 0)
+    return IssuedTask(task, 0, 0)
 
 
 def finished(task, version):
-    return Finished(task, version, 1, Extent("gone", 0, 0, 0))
+    return FinishedTask(task, version, 1, Extent("gone", 0, 0, 0))
 
 
 def made(task, version):
@@ -43,8 +43,8 @@ def audited(run):
     """Writes the files by hand, since the journal's writer refuses most of these records."""
 
     def audited(records, lines=(1, 2), completed=True):
-        sealed = b"".join(map(entry, [Header(FORMAT, None, Ledger()), *records]))
-        last = Header(FORMAT, Position("000001/000001.ledger", len(sealed)), Ledger())
+        sealed = b"".join(map(entry, [SegmentHeader(FORMAT, None, Ledger()), *records]))
+        last = SegmentHeader(FORMAT, Position("000001/000001.ledger", len(sealed)), Ledger())
         (run.journal / "000001").mkdir()
         (run.journal / "000001/000001.ledger").write_bytes(sealed)
         (run.journal / "000001/000002.ledger").write_bytes(entry(last))
@@ -57,7 +57,7 @@ def audited(run):
 
 
 def test_an_honest_record_passes_with_its_reissues_and_rejections_counted(audited):
-    lost = [issued(B), Lost(B), issued(B), Rejected(B, "too easy")]
+    lost = [issued(B), LostTask(B), issued(B), RejectedTask(B, "too easy")]
     result = audited([*FIRST, *lost, *made(C, 1), *step(2, C)])
     assert result.ok and result.problems == []
     assert (result.steps, result.trained, result.reissued, result.rejected) == (2, 2, 1, 1)
@@ -69,7 +69,7 @@ def test_a_live_run_may_have_tasks_on_their_way_and_a_line_still_to_write(audite
 
 def test_a_row_may_be_trained_again_in_the_next_pass(audited):
     others = [Task(number, number - 1) for number in (1, 2, 3)]
-    rejections = [record for task in others for record in (issued(task), Rejected(task, "no"))]
+    rejections = [record for task in others for record in (issued(task), RejectedTask(task, "no"))]
     again = Task(4, A.item)
     assert audited([*FIRST, *rejections, *made(again, 1), *step(2, again)]).ok
 
@@ -78,7 +78,7 @@ DOCTORED = {
     "never issued": ([*FIRST, *made(C, 1), *step(2, C)], "1 tasks were skipped"),
     "left running": ([*FIRST, *SECOND, issued(C)], "1 tasks were skipped"),
     "discarded": ([*FIRST, *SECOND, *made(C, 2)], "1 tasks were skipped"),
-    "no reason": ([*FIRST, *SECOND, issued(C), Rejected(C, "")], "1 tasks were skipped"),
+    "no reason": ([*FIRST, *SECOND, issued(C), RejectedTask(C, "")], "1 tasks were skipped"),
     "task twice": ([*FIRST, *step(2, A)], "trained twice"),
     "row twice": ([*FIRST, *made(Task(1, 3), 1), *step(2, Task(1, 3))], "trained twice"),
     "issued again": ([*FIRST, issued(A), *SECOND], "made again"),

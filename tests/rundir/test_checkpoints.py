@@ -1,20 +1,20 @@
 import pytest
 
-from hpc_rl.rundir.checkpoints import damage, seal_share
+from hpc_rl.rundir.checkpoints import find_damage, write_rank_manifest
 
 
 @pytest.fixture
 def checkpoint(tmp_path):
     for rank in range(3):
         (tmp_path / f"share-{rank}").write_text("state")
-        seal_share(tmp_path, [tmp_path / f"share-{rank}"], rank, 3)
+        write_rank_manifest(tmp_path, [tmp_path / f"share-{rank}"], rank, 3)
     return tmp_path
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 5])
 def test_any_number_of_ranks_checks_every_share_once(checkpoint, ranks):
     def faults():
-        return [fault for rank in range(ranks) if (fault := damage(checkpoint, rank, ranks))]
+        return [fault for rank in range(ranks) if (fault := find_damage(checkpoint, rank, ranks))]
 
     assert faults() == []
     for share in range(3):
@@ -26,4 +26,4 @@ def test_any_number_of_ranks_checks_every_share_once(checkpoint, ranks):
 
 def test_a_checkpoint_that_a_rank_did_not_finish_is_not_whole(checkpoint):
     (checkpoint / "manifest-1-of-3.json").unlink()
-    assert damage(checkpoint) and damage(checkpoint / "absent")
+    assert find_damage(checkpoint) and find_damage(checkpoint / "absent")

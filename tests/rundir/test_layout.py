@@ -9,21 +9,21 @@ import msgspec
 import pytest
 
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.fs.owned import note_files
+from hpc_rl.fs.owned import record_files
+from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.segments import read_tip
-from hpc_rl.rundir.state import Ending, Farewell
-from tests.rundir.making import make_run
+from hpc_rl.rundir.state import Ending, ExitReason
+from tests.rundir.builders import make_run
 
 
 def submitted(path):
     run = make_run(path)
     (inputs := run.inputs / "0123abcd").mkdir()
     (inputs / "train.rows").write_text("ours")
-    note_files(inputs)
+    record_files(inputs)
     run.job_file.write_text("ours")
     (run.logs("trainer") / "12_0_log.out").write_text("ours")
-    run.say_farewell("12", Farewell("crash", "ValueError: no"))
+    run.write_exit_reason("12", ExitReason("crash", "ValueError: no"))
     return run
 
 
@@ -78,4 +78,4 @@ def test_a_later_releases_setting_or_record_asks_for_an_upgrade(run, open_journa
     with next(run.journal.glob("*/*.ledger")).open("ab") as file:
         file.write(struct.pack("<II", len(record), zlib.crc32(record)) + record)
     with pytest.raises(RunError, match="Upgrade"):
-        read_tip(run.journal)
+        read_tail(run.journal)

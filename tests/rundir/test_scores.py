@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpc_rl.rundir import records
-from hpc_rl.rundir.ledger import Ledger
-from hpc_rl.rundir.records import Task, Weights
-from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures, rank_of, reward_stats
+from hpc_rl.rundir.journal import records
+from hpc_rl.rundir.journal.ledger import Ledger
+from hpc_rl.rundir.journal.records import Task, Weights
+from hpc_rl.rundir.scores import EvaluationSize, evaluation_metrics, ranking_key, reward_stats
 from hpc_rl.stats import Count, Mean, merge
 
 
@@ -19,7 +19,7 @@ def prompt(*rewards):
 @given(st.lists(st.lists(st.integers(-9, 9), min_size=1, max_size=4), min_size=1, max_size=5))
 def test_a_failed_rollout_counts_as_zero_or_the_lowest_reward(prompts):
     stats = merge(prompt(*rewards) for rewards in prompts)
-    figures = evaluation_figures(stats, EvaluationSize({"": 6}, samples=4), {})
+    figures = evaluation_metrics(stats, EvaluationSize({"": 6}, samples=4), {})
     scored = [reward for rewards in prompts for reward in rewards]
     failed, worst = 24 - len(scored), min(0, *scored)
     reward = (sum(scored) + failed * worst) / 24
@@ -34,9 +34,9 @@ def test_an_episode_that_timed_out_is_as_bad_as_the_worst_for_each_module():
     )
     ledger = Ledger()
     ledger.apply(records.EvaluationOpened(Weights(0, "", ""), 1))
-    ledger.apply(records.Issued(Task(0, 0, 0), 0, 0))
-    ledger.apply(records.Scored(Task(0, 0, 0), {"reward": Mean(-190), "a/reward": Mean(-380)}))
-    figures = evaluation_figures(stats, EvaluationSize({"": 3}), ledger.lowest)
+    ledger.apply(records.IssuedTask(Task(0, 0, 0), 0, 0))
+    ledger.apply(records.ScoredTask(Task(0, 0, 0), {"reward": Mean(-190), "a/reward": Mean(-380)}))
+    figures = evaluation_metrics(stats, EvaluationSize({"": 3}), ledger.lowest)
     assert figures == {"reward": -120, "count": 3, "failed": 1, "failed_reward": -190} | {
         "a/reward": -260,
         "b/reward": 20,
@@ -46,7 +46,7 @@ def test_an_episode_that_timed_out_is_as_bad_as_the_worst_for_each_module():
 def test_a_set_that_failed_whole_keeps_its_figures_and_parts_count_failures_too():
     own = prompt(1) | {"pass@1": Mean(1), "reward/format": Mean(1)}
     stats = own | {f"easy/{name}": stat for name, stat in own.items()}
-    figures = evaluation_figures(stats, EvaluationSize({"easy": 1, "hard": 3}, 1, [1]), {})
+    figures = evaluation_metrics(stats, EvaluationSize({"easy": 1, "hard": 3}, 1, [1]), {})
     hard = {name: value for name, value in figures.items() if name.startswith("hard/")}
     assert hard == {"hard/reward": 0, "hard/count": 3, "hard/failed": 3, "hard/pass@1": 0}
     assert [figures[name] for name in ("reward", "pass@1", "reward/format")] == [0.25] * 3
@@ -54,7 +54,7 @@ def test_a_set_that_failed_whole_keeps_its_figures_and_parts_count_failures_too(
 
 
 def test_with_nothing_scored_there_is_no_reward():
-    figures = evaluation_figures({}, EvaluationSize({"": 2}, 4, [2]), {})
+    figures = evaluation_metrics({}, EvaluationSize({"": 2}, 4, [2]), {})
     assert figures == {"reward": None, "count": 8, "failed": 8, "pass@2": 0}
 
 
@@ -68,8 +68,8 @@ def test_with_nothing_scored_there_is_no_reward():
 )
 def test_failures_lose_to_a_later_evaluation_that_shows_how_low_a_reward_can_be(early):
     later = {"reward": 0.25, "count": 4, "failed": 0}
-    assert rank_of(early, 4, {"reward": -1}) == (0, 2)
-    assert rank_of(later, 4, {"reward": -1}) == (0.25, 4)
+    assert ranking_key(early, 4, {"reward": -1}) == (0, 2)
+    assert ranking_key(later, 4, {"reward": -1}) == (0.25, 4)
 
 
 def test_a_ledger_that_was_stored_without_the_lowest_rewards_opens():
@@ -78,7 +78,7 @@ def test_a_ledger_that_was_stored_without_the_lowest_rewards_opens():
     stats["count"] = {"type": "count", "total": 2}
     stored = msgspec.msgpack.encode({"evaluations": {0: opened | {"stats": stats}}})
     ledger = msgspec.msgpack.decode(stored, type=Ledger)
-    figures = evaluation_figures(
+    figures = evaluation_metrics(
         ledger.evaluations[0].stats, EvaluationSize({"": 4}), ledger.lowest
     )
     assert figures == {"reward": -2, "count": 4, "failed": 2, "failed_reward": -2}

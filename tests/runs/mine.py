@@ -74,7 +74,7 @@ def cartpole(crash_at=None):
 
 def uneven(slow_task, staleness):
     """One task lasts as long as the bound lets training go on, and replica 1 is slow to load."""
-    from hpc_rl.control.actor import ControlActor
+    from hpc_rl.control.rollout.actor import ControlActor
 
     if not hasattr(ControlActor, "patched"):
         run, load, ControlActor.patched = ControlActor.run, ControlActor.load, True
@@ -101,7 +101,7 @@ def uneven(slow_task, staleness):
 
 def faulty_update(fault):
     """Replica 1 has one fault, in the first update after version 2."""
-    from hpc_rl.control.actor import ControlActor
+    from hpc_rl.control.rollout.actor import ControlActor
 
     if not hasattr(ControlActor, "patched"):
         load, ControlActor.patched = ControlActor.load, True

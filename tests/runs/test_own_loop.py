@@ -9,7 +9,7 @@ import pytest
 
 from hpc_rl import Callback, Trainer, load_job, submit
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.segments import read_tip
+from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.train.callbacks import HOOKS, Callbacks
 
 
@@ -158,7 +158,7 @@ def test_after_a_load_no_rollout_of_the_replaced_weights_is_trained(llama, job_o
         trainer.save("start")
         trainer.step(), trainer.step()
         # The next step's groups are finished, from the weights that are about to go.
-        trial.until(lambda: read_tip(trial.run / "journal").ledger.finished)
+        trial.until(lambda: read_tail(trial.run / "journal").ledger.finished)
         trainer.load("start")
         while not trainer.done:
             trainer.step()

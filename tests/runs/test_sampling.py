@@ -137,14 +137,14 @@ def test_a_models_code_is_never_run_or_asked_about_unless_it_is_trusted(
     from hpc_rl.lm.engines import build_engine
     from hpc_rl.lm.training.lora import check_targets
     from hpc_rl.lm.training.objective import LanguageObjective
-    from hpc_rl.spec.rollout import Rollout, Sampling
-    from hpc_rl.spec.trainer import Lora, Trainer
+    from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
+    from hpc_rl.spec.sections.trainer import LoraSettings, TrainerSettings
 
     monkeypatch.setattr("builtins.input", lambda *_: "y")
     for load in (
-        lambda: build_engine(own_model, Rollout(), "float32"),
-        lambda: LanguageObjective(own_model, Trainer(), Sampling()),
-        lambda: check_targets(Lora(), own_model),
+        lambda: build_engine(own_model, RolloutSettings(), "float32"),
+        lambda: LanguageObjective(own_model, TrainerSettings(), Sampling()),
+        lambda: check_targets(LoraSettings(), own_model),
     ):
         with pytest.raises(ValueError, match="trust_remote_code"):
             load()

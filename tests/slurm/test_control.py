@@ -6,7 +6,7 @@ import pytest
 
 from hpc_rl import ModuleSet
 from tests.control.rig import ENVS
-from tests.control.starts import THREE_AGENTS, saved_set, tensors_of
+from tests.control.saved_modules import THREE_AGENTS, saved_set, tensors_of
 from tests.control.test_own_environments import MYENV
 from tests.slurm.cluster import job_ids
 

@@ -8,7 +8,7 @@ import pytest
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.imports import load, python_files, use_copies
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Rollout
+from hpc_rl.spec.sections.rollout import RolloutSettings
 
 
 @pytest.fixture(autouse=True)
@@ -86,7 +86,7 @@ def test_copies_outlive_edits_and_deletion_here_and_in_children(tmp_path):
 
 
 def test_python_files_are_those_the_job_names():
-    rollout = Rollout(reward="/a/r.py:f", workflow="pkg.mod:w")
+    rollout = RolloutSettings(reward="/a/r.py:f", workflow="pkg.mod:w")
     job = Job(name="x", run_dir="/x", rollout=rollout, callbacks=["/a/r.py:g", "/b/h.py:H"])
     assert python_files(job) == [Path("/a/r.py"), Path("/b/h.py")]
 

@@ -270,5 +270,5 @@ def test_any_value_loads_or_is_refused_without_a_crash(read, key, value):
 
 
 def test_loading_imports_nothing_heavy():
-    code = "import sys, hpc_rl.spec.changes; print({'torch', 'numpy'} & set(sys.modules))"
+    code = "import sys, hpc_rl.spec.overrides; print({'torch', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

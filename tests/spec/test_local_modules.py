@@ -1,6 +1,6 @@
 import pytest
 
-from hpc_rl.host.apart import call_apart
+from hpc_rl.host.isolated import call_isolated
 from hpc_rl.spec.local_modules import local_modules
 
 FILES = ["a.py", "b.py", "tasks/one.py", "tasks/two.py"]
@@ -22,5 +22,5 @@ def test_what_a_function_imports_when_it_runs_is_found(tmp_path, line, expected)
     for name in FILES:
         (tmp_path / name).touch()
     (main := tmp_path / "main.py").write_text(f"def f(name):\n    {line}")
-    found = call_apart("", local_modules, [f"{main}:Any-v0"], "/")
+    found = call_isolated("", local_modules, [f"{main}:Any-v0"], "/")
     assert found == sorted([main, *(tmp_path / name for name in expected)])

@@ -4,9 +4,9 @@ import re
 
 from msgspec import inspect
 
-from hpc_rl.spec.changes import override
-from hpc_rl.spec.checks import FOREIGN_KEYS
+from hpc_rl.spec.checks.job import FOREIGN_KEYS
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.overrides import override
 from tests.conftest import CHECKOUT
 
 PAGES = "\n".join(page.read_text() for page in CHECKOUT.glob("docs/*.md"))

@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from hpc_rl.lm.sample import encode_group
 from hpc_rl.lm.training import logprobs
 from hpc_rl.lm.training.objective import LanguageObjective
-from hpc_rl.spec.rollout import Sampling
-from hpc_rl.spec.trainer import Lora, Trainer
+from hpc_rl.spec.sections.rollout import Sampling
+from hpc_rl.spec.sections.trainer import LoraSettings, TrainerSettings
 from hpc_rl.stats import Count
 from hpc_rl.train import checkpoint_files
 from hpc_rl.train.learner import Learner
@@ -46,7 +46,7 @@ SETTINGS = {
         "loss": "gspo",
         "kl_weight": 0.1,
         "entropy_weight": 0.01,
-        "lora": Lora(rank=2),
+        "lora": LoraSettings(rank=2),
         "minibatches": 2,
         "warmup_steps": 4,
         "activation_checkpointing": True,
@@ -128,7 +128,7 @@ class Cases:
         self.ranks.close()
 
     def learner(self, family, **settings):
-        settings = Trainer(
+        settings = TrainerSettings(
             **{
                 "precision": "float32",
                 "lr": 1e-3,

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.model.probe import score_probe
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.train.checkpoint_files import saved_values
 from hpc_rl.weights.buckets import write_export
 from tests.lm.training.plain_grpo import distance, plain_gradients, random_groups
@@ -303,7 +303,7 @@ def test_a_checkpoint_is_exported_through_a_model_that_has_no_memory(
     root, model, tmp_path, precision
 ):
     with torch.device("meta"):
-        objective = objective_for("lm", model, Trainer(precision=precision))
+        objective = objective_for("lm", model, TrainerSettings(precision=precision))
     assert all(each.is_meta for each in objective.parameters())
     values = saved_values(objective, root / f"2/second-lm-3-{precision}")
     write_export(objective.export(), tmp_path, 100_000, values)
@@ -326,11 +326,11 @@ def test_a_damaged_checkpoint_is_refused(root, tmp_path, damage, message):
     folder = shutil.copytree(root / "1/first-control-0-float32", tmp_path / "checkpoint")
     damage(folder)
     with pytest.raises(RunError, match=message):
-        saved_values(objective_for("control", None, Trainer()), folder)
+        saved_values(objective_for("control", None, TrainerSettings()), folder)
 
 
 def test_a_checkpoint_of_another_model_is_refused(root):
-    objective = objective_for("control", None, Trainer())
+    objective = objective_for("control", None, TrainerSettings())
     with pytest.raises(RunError, match="is of another model"):
         saved_values(objective, root / "1/first-lm-0-float32")
     objective.policy["default"].log_std = torch.nn.Parameter(torch.zeros(5))

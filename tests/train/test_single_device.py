@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.train.backends.single_device import SingleDeviceBackend
 from tests.conftest import CHECKOUT
 
@@ -36,7 +36,9 @@ class Regression(torch.nn.Module):
 )
 def test_a_lone_rank_steps_as_torchs_adamw_does_after_clipping(max_grad_norm, keys, arguments):
     ours, plain = Regression(), Regression()
-    settings = Trainer(lr=0.1, critic_lr=0.3, weight_decay=0.2, max_grad_norm=max_grad_norm, **keys)
+    settings = TrainerSettings(
+        lr=0.1, critic_lr=0.3, weight_decay=0.2, max_grad_norm=max_grad_norm, **keys
+    )
     optimizer = SingleDeviceBackend(ours, settings)
     groups = [{"params": each.parameters()} for each in plain.policy.values()]
     adam = torch.optim.AdamW(groups, weight_decay=0.2, foreach=False, **arguments)
@@ -56,7 +58,7 @@ def test_a_lone_rank_steps_as_torchs_adamw_does_after_clipping(max_grad_norm, ke
 def test_a_lone_control_learner_imports_neither_deepspeed_nor_the_compiler():
     program = """
 import sys
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import Trainer
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import Ranks
 from tests.control.fragments import random_fragment, small_objective

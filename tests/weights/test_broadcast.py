@@ -6,9 +6,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.job import Job
-from hpc_rl.spec.weights import Weights
+from hpc_rl.spec.job import Job, WeightsSettings
+from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, GroupMember, GroupSpec
 from hpc_rl.weights.broadcast.process_group import digest
 from hpc_rl.weights.broadcast.receiver import Receiver
@@ -36,8 +35,8 @@ class Station:
 
 @contextmanager
 def station_for(export, folder, timeout=60, bucket_size=50_000, keep_copies=False, device="cpu"):
-    cluster = Cluster(executor="local")
-    job = Job(name="j", run_dir="", cluster=cluster, weights=Weights(timeout=timeout))
+    cluster = ClusterSettings(executor="local")
+    job = Job(name="j", run_dir="", cluster=cluster, weights=WeightsSettings(timeout=timeout))
     with ThreadPoolExecutor(1) as thread:
         sender = Sender(job, folder, torch.device(device), thread)
         yield Station(sender, export, timeout, bucket_size, keep_copies)

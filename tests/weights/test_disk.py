@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from hpc_rl.fs.manifest import Damaged
+from hpc_rl.fs.checksums import Damaged
 from hpc_rl.weights.disk import version_folders
 
 

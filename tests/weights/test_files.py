@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from hpc_rl.errors import RunError
-from hpc_rl.fs.manifest import Damaged
-from hpc_rl.rundir.records import Weights
+from hpc_rl.fs.checksums import Damaged
+from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.weights.disk import delta, version_folders
 from hpc_rl.weights.disk.node_cache import NodeCache
 from hpc_rl.weights.disk.writer import Writer

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, closest
 from hpc_rl.lm.agents.chat_format import ChatFormat
 from hpc_rl.lm.agents.parsers import resolve_parser
 from hpc_rl.lm.agents.tools import Toolbox
@@ -20,10 +20,9 @@ from hpc_rl.lm.rewards.functions import TRL_KEYWORDS, VERL_KEYWORDS, RewardFunct
 from hpc_rl.lm.rewards.plain_numbers import expected_number
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.user_code import resolve_function
-from hpc_rl.spec.backend import parse_backend
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.suggest import closest
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.rollout import RolloutSettings
 
 _KEYWORDS_OF = {
     "workflow": "workflow_kwargs",
@@ -32,7 +31,7 @@ _KEYWORDS_OF = {
 }
 
 
-def import_functions(rollout: Rollout) -> None:
+def import_functions(rollout: RolloutSettings) -> None:
     """Those that run in a replica's own process."""
     resolve_workflow(rollout.workflow)
     if rollout.agent:

@@ -21,8 +21,8 @@ from hpc_rl.lm.rollout.actor import group_settings_for
 from hpc_rl.lm.rollout.group_runner import GroupRunner
 from hpc_rl.lm.sample import Sample, decode_group, encode_group
 from hpc_rl.rollout.actor import Task
-from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.data import DataSettings
 
 # A workflow may go on until it hears what a script never says.
 MAX_REPLIES = 100
@@ -106,7 +106,7 @@ class ScriptedRunner:
         self._recipe = recipe._replace(group_size=1, sampling=sampling, filter=None)
         self._run(self.maker.start())
 
-    def roll_out(self, row: Row, data: Data, replies: Sequence[str]) -> list[Sample]:
+    def roll_out(self, row: Row, data: DataSettings, replies: Sequence[str]) -> list[Sample]:
         """Raises what the workflow or a reward does."""
         self.engine.script(replies)
         recipe = self._recipe._replace(data=data)

@@ -18,9 +18,9 @@ from hpc_rl.lm.rewards.answers import final_part
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.spec.data import Data, Part
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.data import DataSettings, Part
 
 # The ways in which models are asked to answer. A reward is tried until it knows one of them.
 _FORMS = [
@@ -92,7 +92,7 @@ class _Trial:
     """One data set's first rows, through the workflow and the rewards."""
 
     def __init__(
-        self, job: Job, data: Data, rehearsal: ScriptedRunner, report: TrialReport
+        self, job: Job, data: DataSettings, rehearsal: ScriptedRunner, report: TrialReport
     ) -> None:
         self._data = data
         self._job = job

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.lm.data.columns import (
     ABSENT,
     VERL_LABEL,
@@ -29,8 +29,7 @@ from hpc_rl.lm.data.prompts import (
 )
 from hpc_rl.lm.data.rows import Row, encode_row
 from hpc_rl.lm.data.sources import read_raw_rows
-from hpc_rl.spec.data import Data, DataSet
-from hpc_rl.spec.suggest import did_you_mean
+from hpc_rl.spec.sections.data import DataSet, DataSettings
 
 # The engines keep a few tokens of the context to themselves, and a response needs one.
 _LEAST_ROOM = 8
@@ -130,7 +129,7 @@ class Ingester:
         except BadInput as error:
             raise BadInput(f"{record.place}: {error}") from None
 
-    def _settings_for(self, columns: Mapping[str, Any]) -> Data:
+    def _settings_for(self, columns: Mapping[str, Any]) -> DataSettings:
         """For a reward in verl's form, verl's own column wins over our default one."""
         is_verls = self._needs.verl_label and self._data.answer_key == "answer"
         if is_verls and value_at(columns, VERL_LABEL) is not ABSENT:
@@ -155,7 +154,7 @@ class Ingester:
         self.tally.skipped += 1
 
 
-def row_of(columns: Mapping[str, Any], data: Data, dataset: str = "") -> Row:
+def row_of(columns: Mapping[str, Any], data: DataSettings, dataset: str = "") -> Row:
     """With no tokens yet."""
     prompt, label = value_at(columns, data.prompt_key), value_at(columns, data.answer_key)
     fields = list(map(normalized_name, template_fields(data.template)))
@@ -183,7 +182,7 @@ def row_of(columns: Mapping[str, Any], data: Data, dataset: str = "") -> Row:
     return Row(without_last_reply(prompt, data), label, metadata, [], dataset)
 
 
-def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: Data) -> None:
+def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: DataSettings) -> None:
     if _is_empty(prompt):
         raise BadInput(f'The prompt, "{data.prompt_key}", is empty. Fill it or remove the row.')
     if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
@@ -195,7 +194,9 @@ def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: Data) -> None:
         raise BadInput("The prompt has an image, and hpc-rl trains on text only. Remove the row.")
 
 
-def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: RowRequirements) -> None:
+def _check_needs(
+    row: Row, columns: Mapping[str, Any], data: DataSettings, needs: RowRequirements
+) -> None:
     if needs.answer_column and not _has_answer(columns, data):
         raise _no_answer(columns, data)
     if needs.label_checks and _is_empty(row.label):
@@ -220,11 +221,11 @@ def _check_needs(row: Row, columns: Mapping[str, Any], data: Data, needs: RowReq
             )
 
 
-def _has_answer(columns: Mapping[str, Any], data: Data) -> bool:
+def _has_answer(columns: Mapping[str, Any], data: DataSettings) -> bool:
     return value_at(columns, data.answer_key) is not ABSENT
 
 
-def _no_answer(columns: Mapping[str, Any], data: Data) -> BadInput:
+def _no_answer(columns: Mapping[str, Any], data: DataSettings) -> BadInput:
     keys = [
         key
         for key in scalar_keys(columns)
@@ -246,7 +247,7 @@ def _is_empty(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
-def _limit_of(data: Data, context: int | None) -> tuple[float, str]:
+def _limit_of(data: DataSettings, context: int | None) -> tuple[float, str]:
     """The most tokens that a prompt may have, and why."""
     limits = [(math.inf, "")]
     if own := data.max_prompt_tokens:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from hpc_rl.rollout.data_order import shuffled
-from hpc_rl.rundir.records import Task
+from hpc_rl.rundir.journal.records import Task
 
 
 class Mixture:

@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, closest
 from hpc_rl.lm.data.columns import ABSENT, value_at
 from hpc_rl.lm.model.chat_template import ChatTemplate, Message
 from hpc_rl.lm.model.vocabulary import Vocabulary
-from hpc_rl.spec.data import Data
-from hpc_rl.spec.suggest import closest
+from hpc_rl.spec.sections.data import DataSettings
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 # ShareGPT's, Gemini's and OpenAI's words for them.
@@ -113,7 +112,7 @@ def fill_template(template: str, columns: Mapping[str, Any]) -> str:
 class PromptRenderer:
     """Shapes prompts as a job's `data` section says. Raises BadInput for one that it can't."""
 
-    def __init__(self, data: Data, vocabulary: Vocabulary) -> None:
+    def __init__(self, data: DataSettings, vocabulary: Vocabulary) -> None:
         tokenizer = self._tokenizer = vocabulary.tokenizer
         options = {
             k: v for k, v in data.chat_template_kwargs.items() if k != "continue_final_message"
@@ -209,7 +208,7 @@ class PromptRenderer:
         )
 
 
-def without_last_reply(prompt: Any, data: Data) -> Any:
+def without_last_reply(prompt: Any, data: DataSettings) -> Any:
     """The prompt as given, less the closing assistant messages if the job drops them."""
     if data.last_assistant_message != "drop" or not isinstance(prompt, list):
         return prompt

@@ -16,7 +16,7 @@ import msgspec
 
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import staged, sync
-from hpc_rl.spec.data import Part
+from hpc_rl.spec.sections.data import Part
 
 TRAIN_FILE = "train.rows"
 EVAL_FILE = "eval.rows"

@@ -10,7 +10,7 @@ from typing import Any
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.columns import RawRow
 from hpc_rl.lm.data.text_files import COMPRESSIONS, format_of, read_json, read_table
-from hpc_rl.spec.paths import matches_of
+from hpc_rl.spec.parsing.paths import glob_matches
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")
@@ -32,7 +32,7 @@ def read_raw_rows(
         return
 
     def read(name: str) -> Iterator[RawRow]:
-        for path in matches_of(source):
+        for path in glob_matches(source):
             files = _files_of_split(path, config, name) if path.is_dir() else [path]
             if not files:
                 yield from _read_dataset(str(path), config, name)

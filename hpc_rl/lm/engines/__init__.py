@@ -4,16 +4,16 @@ from pathlib import Path
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.engine import Engine, ServedModel
-from hpc_rl.spec.backend import parse_backend
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Precision
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.trainer import Precision
 
 __all__ = ["Engine", "build_engine"]
 
 
 def build_engine(
     folder: Path,
-    rollout: Rollout,
+    rollout: RolloutSettings,
     precision: Precision,
     replica: int = 0,
     trust_remote_code: bool = False,

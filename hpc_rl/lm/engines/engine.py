@@ -18,8 +18,8 @@ from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, Growin
 from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.rollout import Sampling
-from hpc_rl.spec.trainer import Precision
+from hpc_rl.spec.sections.rollout import Sampling
+from hpc_rl.spec.sections.trainer import Precision
 from hpc_rl.weights.broadcast.group_spec import GroupMember
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 
 # Below this SGLang takes the likeliest token, and reports log-probabilities at temperature 1.
 GREEDY_BELOW = 1e-6
@@ -27,12 +27,12 @@ class Recording(NamedTuple):
 NO_RECORDING = Recording()
 
 
-def recording_for(rollout: Rollout, sampling: Sampling) -> Recording:
+def recording_for(rollout: RolloutSettings, sampling: Sampling) -> Recording:
     leaves_out_tokens = sampling.top_p < 1 or sampling.min_p > 0 or sampling.top_k is not None
     return Recording(rollout.top_p_replay and leaves_out_tokens, rollout.routing_replay)
 
 
-def top_k_error(rollout: Rollout, sampling: Sampling) -> str | None:
+def top_k_error(rollout: RolloutSettings, sampling: Sampling) -> str | None:
     """Why tokens that are sampled in this way could not be replayed, if they could not."""
     if rollout.top_p_replay and (sampling.top_k or 0) > MAX_KEPT_TOKENS:
         return (

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import is_listed
-from hpc_rl.fs.stamps import Stamp, stamp_of
+from hpc_rl.fs.checksums import Stamp, stamp_of
 from hpc_rl.lm.model.vocabulary import Vocabulary
 
 TEMPLATE_FILE = "chat_template.jinja"

@@ -12,8 +12,7 @@ from typing import Protocol
 
 import msgspec
 
-from hpc_rl.host.children import Child
-from hpc_rl.host.offspring import descendants, kill_all
+from hpc_rl.host.children import Child, descendants, kill_all
 from hpc_rl.lm.rewards import process
 from hpc_rl.lm.rewards.functions import RewardSetup
 from hpc_rl.lm.rewards.process import HEADER_BYTES, ScoreReply, ScoreRequest, frame

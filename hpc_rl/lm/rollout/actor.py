@@ -18,10 +18,10 @@ from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.rollout.actor import ActorBroken, Group, Task
 from hpc_rl.rollout.schedule import takes_turns
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.rundir.records import Weights
+from hpc_rl.rundir.journal.records import Weights
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.trainer import ADVANTAGES, Trainer
+from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupMember, configure_nccl
 
@@ -182,7 +182,7 @@ def group_settings_for(job: Job, is_eval: bool) -> GroupSettings:
     )
 
 
-def _cost_of(samples: list[Sample], trainer: Trainer) -> int:
+def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:
     """An estimate. The trainer computes each distinct prompt once, and only reads a flat group."""
     prompts = {tuple(sample.prompt_tokens) for sample in samples}
     tokens = sum(map(len, prompts)) + sum(sample.response_length for sample in samples)

@@ -8,13 +8,13 @@ from statistics import fmean
 from hpc_rl.lm.data.rows import EVAL_FILE, RowFile
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.sample import Sample
-from hpc_rl.rundir.inputs import Inputs
 from hpc_rl.rundir.scores import EvaluationSize, reward_stats
-from hpc_rl.spec.job import Eval
+from hpc_rl.rundir.state import Inputs
+from hpc_rl.spec.job import EvalSettings
 from hpc_rl.stats import Count, Mean, Stats
 
 
-def evaluation_size(inputs: Inputs, settings: Eval) -> EvaluationSize:
+def evaluation_size(inputs: Inputs, settings: EvalSettings) -> EvaluationSize:
     rows = RowFile(Path(inputs.folder, EVAL_FILE))
     sizes = {"": len(rows)}
     if rows[0].dataset:
@@ -22,7 +22,7 @@ def evaluation_size(inputs: Inputs, settings: Eval) -> EvaluationSize:
     return EvaluationSize(sizes, settings.samples, settings.pass_at)
 
 
-def evaluation_stats(rollouts: list[list[Sample]], dataset: str, settings: Eval) -> Stats:
+def evaluation_stats(rollouts: list[list[Sample]], dataset: str, settings: EvalSettings) -> Stats:
     """A rollout counts once, with the mean of its siblings. A named set also counts by itself."""
     rewards = [fmean(as_score(sample.reward) for sample in siblings) for siblings in rollouts]
     stats = reward_stats("reward", rewards) | {"count": Count(len(rewards))}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.host.offspring import killing_offspring_on_failure
+from hpc_rl.host.children import kill_subprocesses_on_failure
 from hpc_rl.lm.check.job_checks import import_functions
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.rewards.functions import reward_setups
@@ -22,9 +22,9 @@ from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.sample import Sample, SampleError
 from hpc_rl.lm.user_code import call_off_loop
 from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
-from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Sampling
+from hpc_rl.spec.sections.data import DataSettings
+from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.stats import Stats
 
 if TYPE_CHECKING:
@@ -46,9 +46,9 @@ class GroupSettings(NamedTuple):
     # Without it, a sample that nothing scores keeps None for its reward.
     needs_reward: bool = True
     # How the row's named data set shapes prompts. None is as the job's `data` section does.
-    data: Data | None = None
+    data: DataSettings | None = None
 
-    def for_row(self, row: Row, data: Data) -> "GroupSettings":
+    def for_row(self, row: Row, data: DataSettings) -> "GroupSettings":
         """`hpc-rl eval` takes the training sets where there are no others."""
         sets = (self.is_eval and data.sets("eval")) or data.sets("train")
         if not row.dataset:
@@ -152,7 +152,7 @@ class GroupRunner:
         running = resolve_workflow(recipe.workflow)(engine, sample, **recipe.workflow_kwargs)
         if not inspect.isawaitable(running):
             raise WorkflowRuleError("it must be an async function")
-        with killing_offspring_on_failure():
+        with kill_subprocesses_on_failure():
             siblings = checked_siblings(await running, index, task.id)
         for sibling in siblings:
             # An engine reports experts at the end, which a stream that was left never reached.

@@ -16,7 +16,7 @@ from hpc_rl.lm.engines.generation import NO_RECORDING, Recording, recording_for,
 from hpc_rl.lm.model.chat_template import Message, Tools
 from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.rollout import Sampling
+from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.stats import Count, Distribution, Mean
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rewards.scores import as_score, score_of
 from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.data import Data
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.data import DataSettings
 from hpc_rl.stats import Count, Distribution, Mean, Stats, merge
 
 
@@ -38,12 +38,12 @@ class Workshop:
         await self.endpoint.close()
         await self.engine.close()
 
-    def tokens_of(self, sample: Sample, data: Data | None) -> list[int]:
+    def tokens_of(self, sample: Sample, data: DataSettings | None) -> list[int]:
         """Its prompt, shaped like the rows of its data set, or else of the job's `data`."""
         data = data or self._data
         return self._prompter_for(data).tokens(sample.prompt, _columns_of(sample, data))
 
-    def messages_of(self, sample: Sample, data: Data | None) -> list[Message]:
+    def messages_of(self, sample: Sample, data: DataSettings | None) -> list[Message]:
         data = data or self._data
         messages = self._prompter_for(data).messages(sample.prompt, _columns_of(sample, data))
         if messages[-1]["role"] == "assistant":
@@ -77,12 +77,12 @@ class Workshop:
             raise WorkflowRuleError(f"the figure {name} must always be of one kind")
         self.stats = merge([self.stats, {name: stat}])
 
-    def _prompter_for(self, data: Data) -> PromptRenderer:
+    def _prompter_for(self, data: DataSettings) -> PromptRenderer:
         key = (data.prompt_key, data.system, data.template)
         if key not in self._prompters:
             self._prompters[key] = PromptRenderer(data, self.engine.model.vocabulary)
         return self._prompters[key]
 
 
-def _columns_of(sample: Sample, data: Data) -> dict[str, Any]:
+def _columns_of(sample: Sample, data: DataSettings) -> dict[str, Any]:
     return {data.answer_key: sample.label, **sample.metadata}

@@ -17,19 +17,19 @@ from hpc_rl.algorithms.advantages import (
     leave_one_out_advantages,
     overlong_penalty,
 )
-from hpc_rl.algorithms.own_functions import load_function
+from hpc_rl.algorithms.user_functions import load_function
 from hpc_rl.errors import RunError
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.training.attention import model_inputs
 from hpc_rl.lm.training.packing import TokenLayout
-from hpc_rl.spec.trainer import ADVANTAGES, Trainer
+from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
 from hpc_rl.stats import Mean, Stats, merge
 
 
 class AdvantageEstimator:
     """It sees one group at a time, so that how ranks share a batch makes no difference."""
 
-    def __init__(self, settings: Trainer, max_new_tokens: int) -> None:
+    def __init__(self, settings: TrainerSettings, max_new_tokens: int) -> None:
         self._settings = settings
         self._limit = max_new_tokens
         self._own = None

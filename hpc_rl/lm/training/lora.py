@@ -11,19 +11,18 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.lm.model.files import empty_network
 from hpc_rl.lm.model.lora_merge import ADAPTER_CONFIG, ADAPTER_FILE, PEFT_PREFIX, merged_weight
 from hpc_rl.lm.training.hf_export import TensorRecipe, tensor_recipes
-from hpc_rl.spec.suggest import did_you_mean
-from hpc_rl.spec.trainer import Lora
+from hpc_rl.spec.sections.trainer import LoraSettings
 from hpc_rl.weights.export import Export, ExportPart
 
 
 class LoraAdapter:
     """Freezes a network and puts the adapter into it. The network is still called as before."""
 
-    def __init__(self, network: Any, settings: Lora) -> None:
+    def __init__(self, network: Any, settings: LoraSettings) -> None:
         config = LoraConfig(
             r=settings.rank,
             lora_alpha=settings.alpha,  # type: ignore[arg-type]
@@ -78,12 +77,12 @@ def _named(layer: str, down: Tensor, up: Tensor) -> dict[str, Tensor]:
     return {f"{PEFT_PREFIX}{layer}.lora_A.weight": down, f"{PEFT_PREFIX}{layer}.lora_B.weight": up}
 
 
-def check_targets(settings: Lora, model: Path, trust_remote_code: bool = False) -> None:
+def check_targets(settings: LoraSettings, model: Path, trust_remote_code: bool = False) -> None:
     """The model has the layers that the job names. No weights are read."""
     _layers_to_adapt(empty_network(model, trust_remote_code), settings)
 
 
-def _layers_to_adapt(network: Any, settings: Lora) -> list[str]:
+def _layers_to_adapt(network: Any, settings: LoraSettings) -> list[str]:
     """By their full names, since peft takes a short one to mean fused experts as well."""
     head = network.get_output_embeddings()
     short_names = {

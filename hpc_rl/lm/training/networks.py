@@ -15,7 +15,7 @@ from transformers.utils import logging
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.model.files import empty_network
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.train.backends.deepspeed.config import blaming_own_settings, deepspeed_config
 from hpc_rl.train.objective import dtype_for
 
@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from hpc_rl.lm.training.lora import LoraAdapter
 
 
-def load_frozen(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
+def load_frozen(model: Path, settings: TrainerSettings, trust_remote_code: bool) -> Any:
     return _load(model, settings, trust_remote_code).requires_grad_(False)
 
 
 def load_trainable(
-    model: Path, settings: Trainer, trust_remote_code: bool
+    model: Path, settings: TrainerSettings, trust_remote_code: bool
 ) -> tuple[Any, "LoraAdapter | None"]:
     network = _load(model, settings, trust_remote_code)
     if settings.activation_checkpointing:
@@ -41,7 +41,7 @@ def load_trainable(
     return network, LoraAdapter(network, settings.lora)
 
 
-def _load(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
+def _load(model: Path, settings: TrainerSettings, trust_remote_code: bool) -> Any:
     logging.disable_progress_bar()
     dtype = dtype_for(settings.precision)
     if torch.get_default_device().type == "meta":
@@ -53,7 +53,7 @@ def _load(model: Path, settings: Trainer, trust_remote_code: bool) -> Any:
 
 
 @contextmanager
-def _scattered(settings: Trainer) -> Iterator[None]:
+def _scattered(settings: TrainerSettings) -> Iterator[None]:
     """Under ZeRO 3, each parameter is divided among the ranks as it is made and read."""
     is_scattered = settings.zero == 3 and torch.distributed.is_initialized()
     # `transformers` looks for a live object of this class.

@@ -30,11 +30,11 @@ from hpc_rl.lm.training.packing import (
     packed_layouts,
     padded_layouts,
 )
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.rundir.records import Probe
+from hpc_rl.rundir.journal.records import LogprobProbe
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Sampling
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.rollout import Sampling
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Mean, Stats, merge
 from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
 from hpc_rl.train.ranks import Ranks
@@ -74,7 +74,7 @@ class LanguageObjective(Objective[MicroBatch]):
     def __init__(
         self,
         model: Path,
-        settings: Trainer,
+        settings: TrainerSettings,
         sampling: Sampling,
         trust_remote_code: bool = False,
         chat_template: str | None = None,
@@ -88,7 +88,7 @@ class LanguageObjective(Objective[MicroBatch]):
         self._adapter = adapter
         self._model = model
         self._trusts_code = trust_remote_code
-        self._twin: Callable[[], Probe] | None = None
+        self._twin: Callable[[], LogprobProbe] | None = None
         self._credit = AdvantageEstimator(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = LogprobScorer(network)
@@ -206,19 +206,19 @@ class LanguageObjective(Objective[MicroBatch]):
         can_merge = len(fused) != 1 and len(locate_weights(self._model, layers)) == len(layers)
         return self._adapter.export() if can_merge else None
 
-    def prober(self) -> Callable[[], Probe]:
+    def prober(self) -> Callable[[], LogprobProbe]:
         self.eval()
         self._scorer.prepare()
         precision = str(self.network.dtype).removeprefix("torch.")
         if self._settings.zero == 3 or self.network.device.type == "cuda":
             # Under ZeRO 3 a pass is a collective, and on a GPU it is over at once.
-            found = Probe(score_probe(self.network), precision)
+            found = LogprobProbe(score_probe(self.network), precision)
             return lambda: found
         # The same weights, in modules whose hooks and switches a step leaves alone.
         if not self._twin:
             shared = [*self.network.parameters(), *self.network.buffers()]
             twin = copy.deepcopy(self.network, {id(each): each for each in shared})
-            self._twin = lambda: Probe(score_probe(twin), precision)
+            self._twin = lambda: LogprobProbe(score_probe(twin), precision)
         return self._twin
 
     def _credited(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:

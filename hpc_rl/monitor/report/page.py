@@ -20,9 +20,9 @@ from hpc_rl.monitor.status import Status, status_of
 from hpc_rl.monitor.tables import shares
 from hpc_rl.monitor.wording import NEWS, duration, failures, gist, number, plain, told, turns_of
 from hpc_rl.rundir.events import every_event
+from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.public import public_state
-from hpc_rl.rundir.usage import Usage
 
 # After the reward, these are in view. All other figures are folded away.
 _CHIEF = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from hpc_rl.rollout.controller.replica_pool import Replica, ReplicaPool
 from hpc_rl.rollout.protocol import messages
-from hpc_rl.rundir.records import Weights
+from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
 

@@ -1,7 +1,7 @@
 """Tell a bad prompt, which is rejected, from a bug, which fails the run."""
 
 from hpc_rl.errors import RunError
-from hpc_rl.rundir.records import Task
+from hpc_rl.rundir.journal.records import Task
 
 
 class FailureCounter:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from hpc_rl.rollout.protocol import messages
-from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.stats import Mean, Stats, merge
 
 # A group's data, or where it lies.

@@ -15,19 +15,21 @@ from hpc_rl.cluster.watch import beat_interval
 from hpc_rl.host import addresses
 from hpc_rl.rollout.controller.replica_pool import ReplicaPool
 from hpc_rl.rollout.protocol import wire
+from hpc_rl.rundir.heartbeat import Address, Heartbeat, ReplicaInfo
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import Address, Presence, ReplicaView
-from hpc_rl.spec.cluster import Cluster
+from hpc_rl.spec.sections.cluster import ClusterSettings
 
 Serve = Callable[[wire.Socket], Awaitable[None]]
 
 
 class ControllerServer:
-    def __init__(self, run: RunDir, cluster: Cluster, incarnation: int, launch: str) -> None:
+    def __init__(
+        self, run: RunDir, cluster: ClusterSettings, incarnation: int, launch: str
+    ) -> None:
         self._run = run
         self._cluster = cluster
         local = cluster.executor == "local"
-        hosts = [addresses.LOOPBACK] if local else addresses.candidates(cluster.interface)
+        hosts = [addresses.LOOPBACK] if local else addresses.own_addresses(cluster.interface)
         addresses.allow_many_connections()
         self._listener = addresses.listener(loopback=local)
         self.address = Address(incarnation, launch, hosts, self._listener.getsockname()[1])
@@ -48,7 +50,7 @@ class ControllerServer:
         await web.SockSite(runner, self._listener, backlog=socket.SOMAXCONN).start()
         return runner
 
-    async def show(self, presence: Callable[[], Presence], pace: float) -> None:
+    async def show(self, presence: Callable[[], Heartbeat], pace: float) -> None:
         """Runs until it is cancelled. A change is shown sooner where the executor is quick."""
         longest = beat_interval(self._cluster.silence_limit)
         shown, shown_at = None, 0.0
@@ -73,8 +75,8 @@ class ControllerServer:
             await asyncio.Future()
 
 
-def views_of(roster: ReplicaPool[Any]) -> list[ReplicaView]:
+def views_of(roster: ReplicaPool[Any]) -> list[ReplicaInfo]:
     return [
-        ReplicaView(index, r.hello.host, r.hello.pid, r.held.version if r.held else None, r.load)
+        ReplicaInfo(index, r.hello.host, r.hello.pid, r.held.version if r.held else None, r.load)
         for index, r in sorted(roster.replicas.items())
     ]

@@ -13,7 +13,7 @@ from hpc_rl.rollout.admission import AdmissionWindow
 from hpc_rl.rollout.controller.failure_counter import FailureCounter
 from hpc_rl.rollout.controller.replica_pool import ReplicaPool, least_loaded
 from hpc_rl.rollout.protocol import messages
-from hpc_rl.rundir.records import Task
+from hpc_rl.rundir.journal.records import Task
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from hpc_rl.rollout.controller.broadcasts import Broadcasts
 from hpc_rl.rollout.controller.replica_pool import same_weights
 from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.protocol import requests
-from hpc_rl.rundir.records import Form, Weights
-from hpc_rl.spec.backend import parse_backend
+from hpc_rl.rundir.journal.records import Form, Weights
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.weights.disk import version_folders
 
 # A new node reads a whole version and every delta since. Past this many, or once they are as

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from hpc_rl.rollout.protocol import requests, wire
-from hpc_rl.rundir.presence import Address
+from hpc_rl.rundir.heartbeat import Address
 
 Reply = TypeVar("Reply")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 

@@ -8,8 +8,8 @@ Each rank also has couriers, with connections of their own, which send `FromBack
 from typing import Any, Literal
 
 from hpc_rl.rollout.protocol.messages import Message
-from hpc_rl.rundir.records import Checkpointed, Evaluated, Form, Probe
-from hpc_rl.stats import Figures
+from hpc_rl.rundir.journal.records import Checkpointed, Evaluated, Form, LogprobProbe
+from hpc_rl.stats import MetricValues
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
 
@@ -52,7 +52,7 @@ class SharePublished(Message, frozen=True):
     checksums: dict[str, str]
     deltas: list[str] = []
     size: int = 0
-    probe: Probe | None = None
+    probe: LogprobProbe | None = None
 
 
 class BackgroundFailure(Message, frozen=True):
@@ -62,7 +62,7 @@ class BackgroundFailure(Message, frozen=True):
 class ReportStep(Message, frozen=True):
     step: int
     # None where the trainer starts at this step, and has not just trained it.
-    figures: Figures | None
+    figures: MetricValues | None
     # Why updates of the step were not applied, if any were not.
     skip_reason: str = ""
 
@@ -156,7 +156,7 @@ class StepPlan(Message, frozen=True):
     # The name of a checkpoint to write now.
     checkpoint: str | None = None
     # The line of a step that has been trained for the first time.
-    figures: Figures | None = None
+    figures: MetricValues | None = None
     recreated: list[int] = []
     evaluated: list[Evaluated] = []
     # Publish the same weights again, and then report once more.

@@ -18,7 +18,7 @@ import msgspec
 from aiohttp import web
 
 from hpc_rl.rollout.protocol.messages import Message
-from hpc_rl.rundir.presence import Address
+from hpc_rl.rundir.heartbeat import Address
 
 # As much as asyncio reads at once. It stays in the processor's cache through every copy.
 CHUNK_BYTES = 2**18

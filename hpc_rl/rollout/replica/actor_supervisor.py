@@ -15,8 +15,8 @@ from hpc_rl.rollout.protocol import messages
 from hpc_rl.rollout.replica.blocking import interruptible
 from hpc_rl.rollout.replica.weight_loader import WeightLoader
 from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import Task, Weights
 from hpc_rl.spec import imports
 from hpc_rl.spec.job import Job
 

@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from hpc_rl.fs.atomic import entries_like, write_whole
+from hpc_rl.fs.atomic import entries_matching, write_atomic
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.protocol import wire
 from hpc_rl.rollout.protocol.messages import Message
+from hpc_rl.rundir.heartbeat import Address
 from hpc_rl.rundir.layout import HEAD_NAME, RunDir
-from hpc_rl.rundir.presence import Address
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class NodeGroup:
 
     async def listen(self, run: RunDir, index: int, launch: str, interface: str | None) -> None:
         listener = addresses.listener(loopback=False)
-        address = Address(0, launch, addresses.candidates(interface), listener.getsockname()[1])
+        address = Address(0, launch, addresses.own_addresses(interface), listener.getsockname()[1])
         accept = partial(wire.accept, secret=run.secret(), address=address, serve=self._serve)
         application = web.Application()
         application.router.add_get("/crew", accept)
@@ -104,7 +104,7 @@ class NodeGroup:
         for old in _records(run, index):
             (run.heads / old).unlink(missing_ok=True)
         # A new name each time: another host may read a rewritten file with its old length.
-        write_whole(run.heads / f"{index}.{time.time_ns()}", msgspec.json.encode(address))
+        write_atomic(run.heads / f"{index}.{time.time_ns()}", msgspec.json.encode(address))
 
     async def gather(self, port: int, options: dict[str, Any]) -> Followers:
         """Waits until every follower has ended its part of the start before."""
@@ -166,7 +166,7 @@ async def _take_part(
 
 
 def _records(run: RunDir, index: int) -> list[str]:
-    names = (path.name for path in entries_like(run.heads, HEAD_NAME))
+    names = (path.name for path in entries_matching(run.heads, HEAD_NAME))
     return [name for name in names if name.startswith(f"{index}.")]
 
 

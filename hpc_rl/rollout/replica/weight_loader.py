@@ -10,12 +10,12 @@ from pathlib import Path
 import msgspec
 
 from hpc_rl.cluster.resources import replica_nodes
-from hpc_rl.fs.manifest import Damaged
+from hpc_rl.fs.checksums import Damaged
 from hpc_rl.rollout.actor import Actor, ActorBroken, EngineActor
 from hpc_rl.rollout.protocol import messages
 from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import Weights
 from hpc_rl.spec.job import Job
 from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, GroupMember
 from hpc_rl.weights.disk.node_cache import NodeCache

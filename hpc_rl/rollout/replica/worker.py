@@ -14,9 +14,9 @@ from hpc_rl.rollout.actor import Actor
 from hpc_rl.rollout.protocol import messages, wire
 from hpc_rl.rollout.replica.actor_supervisor import ActorSupervisor, describe_error
 from hpc_rl.rollout.schedule import width_of
+from hpc_rl.rundir.heartbeat import Address
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.presence import Address
-from hpc_rl.rundir.records import Task
 from hpc_rl.spec.job import Job
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Stats, merge
 from hpc_rl.train.objective import Objective
 
@@ -18,7 +18,7 @@ MOMENTS: tuple[Part, ...] = ("exp_avg", "exp_avg_sq")
 class TrainBackend(ABC):
     """Every method is a collective."""
 
-    def __init__(self, objective: Objective[Any], settings: Trainer) -> None:
+    def __init__(self, objective: Objective[Any], settings: TrainerSettings) -> None:
         self._settings = settings
         # One group of parameters for each module.
         self._groups = [
@@ -78,7 +78,7 @@ class TrainBackend(ABC):
         return [each.grad for each in self._parameters if each.grad is not None]
 
 
-def _lr_of(module: str, settings: Trainer) -> float:
+def _lr_of(module: str, settings: TrainerSettings) -> float:
     if module == "critic" and settings.critic_lr is not None:
         return settings.critic_lr
     return settings.lr

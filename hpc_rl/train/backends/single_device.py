@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
 from hpc_rl.train.objective import Objective
 
 
 class SingleDeviceBackend(TrainBackend):
-    def __init__(self, objective: Objective[Any], settings: Trainer) -> None:
+    def __init__(self, objective: Objective[Any], settings: TrainerSettings) -> None:
         super().__init__(objective, settings)
         self._objective = objective
         for module in objective.modules():

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from hpc_rl.host import addresses
-from hpc_rl.spec.cluster import Cluster
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.weights.tensor_layout import TensorSpec
 
 
@@ -46,10 +46,10 @@ class GroupMember(NamedTuple):
     buckets: list[list[TensorSpec]]
 
 
-def interface_for(cluster: Cluster) -> str:
+def interface_for(cluster: ClusterSettings) -> str:
     """Left alone, gloo goes by the host's name, which may resolve to loopback."""
     local = cluster.executor == "local"
-    address = addresses.LOOPBACK if local else addresses.candidates(cluster.interface)[0]
+    address = addresses.LOOPBACK if local else addresses.own_addresses(cluster.interface)[0]
     return addresses.interface_of(address)
 
 

@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hpc_rl.fs.atomic import write_whole
+from hpc_rl.fs.atomic import write_atomic
 from hpc_rl.host import addresses
 from hpc_rl.spec.job import Job
 from hpc_rl.weights.broadcast.group_spec import (
@@ -46,7 +46,7 @@ class Sender:
         """With copies, the caller need not wait for any bucket to be sent."""
         text = msgspec.json.encode([bucket.entries for bucket in buckets])
         self._buckets, self._layout = buckets, f"layout-{xxhash.xxh3_64_hexdigest(text)}.json"
-        write_whole(self._root / self._layout, text)
+        write_atomic(self._root / self._layout, text)
         self._copies = {bucket: self._room_for(bucket) for bucket in buckets if keep_copies}
 
     def store_address(self) -> StoreAddress:

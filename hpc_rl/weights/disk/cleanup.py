@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from hpc_rl.fs.atomic import entries_like
-from hpc_rl.fs.owned import OwnFiles, files_below, noted_files
+from hpc_rl.fs.atomic import entries_matching
+from hpc_rl.fs.owned import OwnFiles, files_below, recorded_files
 from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, checkpoint_files, draft_name
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.weights.disk import version_folders
@@ -19,21 +19,24 @@ _COPIES = r"copies-\d+"
 
 def versions(run: RunDir) -> list[Path]:
     """Oldest first."""
-    return entries_like(run.weights, version_folders.VERSION_NAME)
+    return entries_matching(run.weights, version_folders.VERSION_NAME)
 
 
 def published(run: RunDir) -> list[Path]:
     """All that was written for the replicas."""
-    return [*versions(run), *entries_like(run.weights, rf"layout-[0-9a-f]{{16}}\.json|{_COPIES}")]
+    return [
+        *versions(run),
+        *entries_matching(run.weights, rf"layout-[0-9a-f]{{16}}\.json|{_COPIES}"),
+    ]
 
 
 def drafts(run: RunDir) -> list[Path]:
     """What killed writers left half-written."""
     return [
-        *entries_like(run.checkpoints, re.escape(draft_name("")) + CHECKPOINT_NAME),
-        *entries_like(run.exports, _DRAFT.format(KEPT_NAME)),
-        *entries_like(run.best, _DRAFT.format(KEPT_NAME)),
-        *entries_like(run.path, _DRAFT.format(run.final.name)),
+        *entries_matching(run.checkpoints, re.escape(draft_name("")) + CHECKPOINT_NAME),
+        *entries_matching(run.exports, _DRAFT.format(KEPT_NAME)),
+        *entries_matching(run.best, _DRAFT.format(KEPT_NAME)),
+        *entries_matching(run.path, _DRAFT.format(run.final.name)),
     ]
 
 
@@ -44,8 +47,10 @@ def own_files(path: Path) -> list[OwnFiles]:
     if re.fullmatch(version_folders.VERSION_NAME, path.name):
         return [version_folders.version_files(path)]
     if re.fullmatch(_COPIES, path.name):
-        roots = [root for root in entries_like(path, ".*") if (root / STAGING).is_dir()]
-        copies = [noted_files(copy) for root in roots for copy in entries_like(root, COPY_NAME)]
+        roots = [root for root in entries_matching(path, ".*") if (root / STAGING).is_dir()]
+        copies = [
+            recorded_files(copy) for root in roots for copy in entries_matching(root, COPY_NAME)
+        ]
         benches = [OwnFiles(root / STAGING, files_below(root / STAGING)) for root in roots]
         return [*copies, *benches, *(OwnFiles(folder, []) for folder in (*roots, path))]
     # A hidden draft, whose name is random.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from hpc_rl.fs.manifest import Damaged
+from hpc_rl.fs.checksums import Damaged
 
 Bytes = NDArray[np.uint8]
 

@@ -18,22 +18,22 @@ import msgspec
 
 from hpc_rl.fs.atomic import (
     draft_of,
-    entries_like,
+    entries_matching,
     is_listed,
     make_folder,
-    make_room_for,
+    make_parents,
+    read_fresh,
     remove,
     sync,
-    write_whole,
+    write_atomic,
 )
-from hpc_rl.fs.fresh import read_fresh
+from hpc_rl.fs.checksums import Stamp, is_unchanged, stamp_of
 from hpc_rl.fs.lines import every_line
 from hpc_rl.fs.owned import OwnFiles, files_below
 from hpc_rl.fs.private import PRIVATE_FILE, PRIVATE_FOLDER, restrict
-from hpc_rl.fs.stamps import Stamp, is_unchanged, stamp_of
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
-from hpc_rl.stats import Figures
+from hpc_rl.stats import MetricValues
 from hpc_rl.weights.disk import version_folders
 
 # A number follows where the plain name was taken.
@@ -47,7 +47,7 @@ class _KeptRecord(msgspec.Struct, frozen=True):
     step: int | None
     files: dict[str, Stamp]
     # Of its evaluation, for a folder in best/.
-    figures: Figures | None = None
+    figures: MetricValues | None = None
 
 
 def has_private_weights(job: Job) -> bool:
@@ -80,13 +80,13 @@ class KeptWeights:
     def add_export(self, version: Path, step: int) -> None:
         self._export(version, version_folders.file_names(version), step, replaces_own=True)
 
-    def add_best(self, version: Path, step: int, figures: Figures) -> None:
+    def add_best(self, version: Path, step: int, figures: MetricValues) -> None:
         names = version_folders.file_names(version)
         self._record_older_best(names)
         target = next(t for t in _names(self._run.best, step) if self._vacate(t, names))
         self._fill(target, version, names, _KeptRecord(step, {}, figures))
 
-    def trim_best(self, count: int, rank: Callable[[Figures], tuple[float, float]]) -> None:
+    def trim_best(self, count: int, rank: Callable[[MetricValues], tuple[float, float]]) -> None:
         records = {folder: self._record(folder) for folder in self._folders(self._run.best)}
         ranks = {f: rank(each.figures) for f, each in records.items() if each and each.figures}
         for folder in sorted(ranks, key=ranks.__getitem__)[:-count]:
@@ -143,7 +143,7 @@ class KeptWeights:
         try:
             draft.mkdir(PRIVATE_FOLDER if self._private else 0o777)
             for name in names:
-                version_folders.link_or_copy(source / name, make_room_for(draft, name))
+                version_folders.link_or_copy(source / name, make_parents(draft, name))
             if record.figures:
                 score = msgspec.json.encode({"step": record.step, **record.figures})
                 (draft / _SCORE).write_bytes(score)
@@ -179,7 +179,7 @@ class KeptWeights:
         return ends[-1]["step"] if ends else None
 
     def _folders(self, parent: Path) -> list[Path]:
-        return entries_like(parent, KEPT_NAME)
+        return entries_matching(parent, KEPT_NAME)
 
     def _record(self, folder: Path) -> _KeptRecord | None:
         if not is_listed(path := self._record_path(folder)):
@@ -188,7 +188,7 @@ class KeptWeights:
 
     def _write_record(self, folder: Path, record: _KeptRecord) -> None:
         make_folder(self._run.kept, 0o755)
-        write_whole(self._record_path(folder), msgspec.json.encode(record))
+        write_atomic(self._record_path(folder), msgspec.json.encode(record))
 
     def _record_path(self, folder: Path) -> Path:
         return self._run.kept / f"{'.'.join(folder.relative_to(self._run.path).parts)}.json"
@@ -224,7 +224,7 @@ def _move_in(draft: Path, target: Path) -> None:
         for name in files_below(draft):
             for part in (*reversed(Path(name).parents), Path(name)):
                 _move_link_aside(target / part)
-            shutil.move(draft / name, make_room_for(target, name))
+            shutil.move(draft / name, make_parents(target, name))
 
 
 def _move_link_aside(path: Path) -> None:

@@ -15,10 +15,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import entries_like, make_folder, make_room_for, remove, staged
-from hpc_rl.fs.manifest import Damaged, checksum
-from hpc_rl.fs.owned import OwnFiles, note_files, noted_files
-from hpc_rl.rundir.records import Weights
+from hpc_rl.fs.atomic import entries_matching, make_folder, make_parents, remove, staged
+from hpc_rl.fs.checksums import Damaged, checksum
+from hpc_rl.fs.owned import OwnFiles, record_files, recorded_files
+from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.weights.disk import delta, version_folders
 
 log = logging.getLogger(__name__)
@@ -100,10 +100,10 @@ class NodeCache:
             with staged(target, within=self._bench) as draft:
                 draft.mkdir()
                 for name, expected in chain[-1][1].files.items():
-                    self._assemble(name, chain, base, make_room_for(draft, name))
+                    self._assemble(name, chain, base, make_parents(draft, name))
                     _verify(draft / name, expected, chain[-1][0] / name)
                 (draft / _WHOLE).touch()
-                note_files(draft)
+                record_files(draft)
         finally:
             # The base has given up its files, or may be what is damaged.
             _remove_unused(self._root, but=target)
@@ -192,14 +192,14 @@ def _is_unused(folder: Path) -> bool:
 
 
 def _remove_unused(root: Path, but: Path | None = None) -> None:
-    for copy in entries_like(root, version_folders.COPY_NAME):
+    for copy in entries_matching(root, version_folders.COPY_NAME):
         if copy != but and _is_unused(copy):
             (copy / _WHOLE).unlink(missing_ok=True)
-            noted_files(copy).delete()
+            recorded_files(copy).delete()
 
 
 def _remove_unused_runs(home: Path) -> None:
-    for root in entries_like(home, ".*"):
+    for root in entries_matching(home, ".*"):
         if (root / version_folders.STAGING).is_dir() and _is_unused(root):
             _remove_unused(root)
             remove(root / version_folders.STAGING)

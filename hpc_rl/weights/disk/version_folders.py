@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from hpc_rl.fs.atomic import entries_like, is_listed, make_room_for, staged, sync, write_whole
-from hpc_rl.fs.manifest import Damaged, checksum
+from hpc_rl.fs.atomic import entries_matching, is_listed, make_parents, staged, sync, write_atomic
+from hpc_rl.fs.checksums import Damaged, checksum
 from hpc_rl.fs.owned import OwnFiles, files_below
-from hpc_rl.rundir.records import Weights
+from hpc_rl.rundir.journal.records import Weights
 
 FORMAT = 1
 # A trainer's, or a RolloutController's.
@@ -52,7 +52,7 @@ def seal_of(checksums: Mapping[str, str]) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_whole(folder / _MANIFEST, msgspec.json.encode(manifest), durable=False)
+    write_atomic(folder / _MANIFEST, msgspec.json.encode(manifest), durable=False)
 
 
 def read_manifest(folder: Path, seal: str) -> Manifest:
@@ -84,7 +84,7 @@ def version_files(folder: Path) -> OwnFiles:
     except (OSError, ValueError):
         usual = rf"(?:[^/]+/|adapter_)?{SHARD_NAME}(?:{DELTA_SUFFIX})?|\.{_MANIFEST}\.[0-9a-f]{{8}}"
         names = [name for name in files_below(folder) if re.fullmatch(usual, name)]
-        for other in entries_like(folder.parent, VERSION_NAME):
+        for other in entries_matching(folder.parent, VERSION_NAME):
             with suppress(OSError, ValueError):
                 names += file_names(other)
     stored = (name + suffix for name in names for suffix in ("", DELTA_SUFFIX))
@@ -104,7 +104,7 @@ def keep_copy(source: Path, target: Path) -> None:
         draft.mkdir()
         for file in _files(source):
             if file.name != _MANIFEST:
-                link_or_copy(file, copy := make_room_for(draft, str(file.relative_to(source))))
+                link_or_copy(file, copy := make_parents(draft, str(file.relative_to(source))))
                 sync(copy)
 
 

@@ -14,7 +14,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from hpc_rl.algorithms.balance import share_out
+from hpc_rl.algorithms.balance import balance_by_cost
 from hpc_rl.weights.buckets import Bucket, gathered, other_files, plan_buckets, write_file
 from hpc_rl.weights.disk import delta
 from hpc_rl.weights.disk.version_folders import DELTA_SUFFIX
@@ -48,7 +48,7 @@ class Writer:
         self.lent = lent
         self._buckets = plan_buckets(export, bucket_size)
         self._files = other_files(export, self._buckets) if rank == 0 else {}
-        shares = share_out([bucket.size for bucket in self._buckets], ranks)
+        shares = balance_by_cost([bucket.size for bucket in self._buckets], ranks)
         self._own = [self._buckets[index] for index in shares[rank]]
         self._copies = {
             bucket: torch.empty(bucket.size, dtype=torch.uint8, pin_memory=pinned)

@@ -8,7 +8,7 @@ from hpc_rl.lm.engines.generation import Chunk, Token
 from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.rollout.actor import Task
 from hpc_rl.spec.job import Data, Job
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from tests.lm.engines.models import TOKENIZER_EOS, save_llama
 
 MINE = Path(__file__).with_name("mine.py")
@@ -76,7 +76,7 @@ def bench(model):
             "group_size": 1,
             "sampling": Sampling(max_new_tokens=max_new_tokens, top_p=top_p),
         }
-        benches.append(Bench(runner.run, folder, Rollout(**defaults | settings)))
+        benches.append(Bench(runner.run, folder, RolloutSettings(**defaults | settings)))
         runner.run(benches[-1].maker.start())
         return benches[-1]
 

@@ -11,8 +11,8 @@ from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.load import load_job
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.stats import Count, figures_of
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.stats import Count, metrics_of
 from tests.lm.agents.conftest import MINE
 from tests.lm.tiny_moe import save_tiny_moe
 
@@ -36,7 +36,7 @@ def test_a_workflow_knows_its_task_and_reports_figures(bench):
     replica = bench(group_size=3)
     replica.within(workflow)
     replica.within(workflow, is_eval=True)
-    figures = figures_of(replica.maker.take_stats())
+    figures = metrics_of(replica.maker.take_stats())
     assert figures == {"size": 3, "calls": 3, "eval/size": 13, "eval/calls": 3}
     assert replica.maker.take_stats() == {}
 
@@ -137,4 +137,6 @@ def test_settings_that_contradict_each_other_are_refused(tmp_path, settings, mes
 )
 def test_a_function_that_could_never_be_called_is_refused_before_submission(settings, message):
     with pytest.raises(BadInput, match=message):
-        check_functions(Job(name="a", run_dir="b", data=Data(), rollout=Rollout(**settings)))
+        check_functions(
+            Job(name="a", run_dir="b", data=Data(), rollout=RolloutSettings(**settings))
+        )

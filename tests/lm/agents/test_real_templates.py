@@ -25,7 +25,7 @@ from hpc_rl.lm.rewards import gsm8k
 from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.rollout.actor import Task
 from hpc_rl.spec.job import Data, Job
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from tests.conftest import CHECKOUT
 from tests.lm.agents.conftest import MINE
 from tests.lm.templates import NAMES, chat_for, stops_of, vocabulary_for
@@ -84,7 +84,7 @@ class Reciter(ScriptedEngine):
 
 
 def job_with(**rollout):
-    rollout = Rollout(**{"workflow": "tools", "tools": TOOLS} | rollout)
+    rollout = RolloutSettings(**{"workflow": "tools", "tools": TOOLS} | rollout)
     return Job(name="a", run_dir="b", data=Data(train="c"), rollout=rollout)
 
 

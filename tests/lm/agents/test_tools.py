@@ -10,8 +10,8 @@ from hpc_rl.lm.agents.tools import Toolbox
 from hpc_rl.lm.check.job_checks import check_chat, check_model
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.spec.job import Data, Job
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.stats import figures_of
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.stats import metrics_of
 from tests.lm.agents.conftest import MINE
 from tests.lm.engines.models import reference_logprobs
 
@@ -42,7 +42,7 @@ def test_only_the_models_own_words_are_trained_and_the_tools_are_described(bench
     assert '{"name": "add", "description": "The sum."' in seen
     assert (sample.response, sample.status, sample.reward) == ("It is 5.", "completed", 8)
     assert [each["role"] for each in sample.messages] == ["user", "assistant", "tool", "assistant"]
-    assert figures_of(replica.maker.take_stats()) == {"turns": 2, "tool_error_rate": 0}
+    assert metrics_of(replica.maker.take_stats()) == {"turns": 2, "tool_error_rate": 0}
 
 
 def test_a_template_that_knows_tools_is_left_to_show_them(bench, model, tmp_path):
@@ -88,7 +88,7 @@ def test_the_model_is_shown_its_mistakes_and_goes_on(bench):
         [sample] = replica.script(mistake, "Sorry.").samples()
         assert error in replica.texts(sample)[0]
         assert sample.response == "Sorry."
-    assert figures_of(replica.maker.take_stats())["tool_error_rate"] == 1
+    assert metrics_of(replica.maker.take_stats())["tool_error_rate"] == 1
 
 
 def test_the_budget_holds_over_all_turns_with_tool_output_counted(bench):
@@ -137,7 +137,7 @@ def test_a_tool_that_a_model_could_not_call_is_refused(names, message):
     ],
 )
 def test_a_model_that_can_not_do_what_is_asked_is_refused(model, settings, template, message):
-    job = Job(name="a", run_dir="b", data=Data(train="c"), rollout=Rollout(**settings))
+    job = Job(name="a", run_dir="b", data=Data(train="c"), rollout=RolloutSettings(**settings))
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = template
     with pytest.raises(BadInput, match=message):
@@ -146,7 +146,9 @@ def test_a_model_that_can_not_do_what_is_asked_is_refused(model, settings, templ
 
 
 def test_a_model_that_sglang_would_serve_wrongly_is_refused():
-    job = Job(name="a", run_dir="b", data=Data(train="c"), rollout=Rollout(backend="sglang"))
+    job = Job(
+        name="a", run_dir="b", data=Data(train="c"), rollout=RolloutSettings(backend="sglang")
+    )
     check_model(job, AutoConfig.for_model("qwen3_moe"))
     with pytest.raises(BadInput, match="has dense layers"):
         check_model(job, AutoConfig.for_model("qwen3_moe", mlp_only_layers=[0]))

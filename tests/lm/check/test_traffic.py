@@ -3,11 +3,10 @@ import pytest
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.model.files import count_parameters
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Lora, Trainer
-from hpc_rl.spec.weights import Weights
+from hpc_rl.spec.job import Job, WeightsSettings
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.trainer import LoraSettings, TrainerSettings
 
 
 @pytest.mark.parametrize(
@@ -18,17 +17,17 @@ from hpc_rl.spec.weights import Weights
         ("delta", {"precision": "float32"}, "read 12.3 TB", "broadcast"),
         ("delta", {}, "only what changes", None),
         ("broadcast", {}, "are broadcast", None),
-        ("disk", {"lora": Lora()}, "only the LoRA adapter", None),
+        ("disk", {"lora": LoraSettings()}, "only the LoRA adapter", None),
     ],
 )
 def test_heavy_traffic_gets_the_way_that_spares_the_filesystem(via, trainer, estimate, advice):
     job = Job(
         name="j",
         run_dir="",
-        rollout=Rollout(backend="sglang:d96t8"),
-        trainer=Trainer(**trainer),
-        weights=Weights(via=via),
-        cluster=Cluster(executor="slurm"),
+        rollout=RolloutSettings(backend="sglang:d96t8"),
+        trainer=TrainerSettings(**trainer),
+        weights=WeightsSettings(via=via),
+        cluster=ClusterSettings(executor="slurm"),
     )
     found, advised = estimate_traffic(job, 32 * 10**9)
     assert estimate in found

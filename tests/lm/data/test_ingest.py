@@ -13,7 +13,7 @@ from hpc_rl.lm.rewards import gsm8k
 from hpc_rl.lm.rewards.answers import label_text
 from hpc_rl.lm.rewards.plain_numbers import expected_number
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.data import Data
+from hpc_rl.spec.sections.data import DataSettings
 from tests.tiny_llama import byte_tokenizer
 
 NUMBER, ONE_VALUE = RowRequirements([expected_number]), RowRequirements([label_text])
@@ -35,7 +35,7 @@ def ingest(tmp_path, tokenizer):
     def ingest(*rows, needs=None, **settings):
         source = tmp_path / "a.jsonl"
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        data = Data(train=str(source), **settings)
+        data = DataSettings(train=str(source), **settings)
         prompter = PromptRenderer(data, Vocabulary(tokenizer, frozenset()))
         ingester = Ingester(
             "", data.sets("train")[""], prompter, needs or RowRequirements(), context=200
@@ -148,7 +148,9 @@ def test_plain_text_begins_with_one_start_token():
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
-    prompter = PromptRenderer(Data(train="x", chat=False), Vocabulary(tokenizer, frozenset()))
+    prompter = PromptRenderer(
+        DataSettings(train="x", chat=False), Vocabulary(tokenizer, frozenset())
+    )
     letter = tokenizer.convert_tokens_to_ids("a")
     assert prompter.tokens("a") == prompter.tokens("<|im_start|>a") == [1, letter]
 
@@ -157,7 +159,7 @@ def test_model_without_a_chat_template_is_refused():
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = None
     with pytest.raises(BadInput, match="chat: false"):
-        PromptRenderer(Data(train="x"), Vocabulary(tokenizer, frozenset()))
+        PromptRenderer(DataSettings(train="x"), Vocabulary(tokenizer, frozenset()))
 
 
 @pytest.mark.parametrize(

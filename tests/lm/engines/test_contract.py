@@ -27,9 +27,9 @@ from hpc_rl.lm.model.probe import distance, score_probe
 from hpc_rl.lm.rollout.actor import ServedWeights
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.rundir.records import Probe, Weights
+from hpc_rl.rundir.journal.records import LogprobProbe, Weights
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, GroupSpec
 from tests.lm.engines.models import (
     CONFIG_EOS,
@@ -56,7 +56,7 @@ RECITAL = f"01<|im_start|>é{string.ascii_letters}{string.punctuation}23456789".
 
 @pytest.fixture(scope="module")
 def torch_engine(run, weights):
-    engine = build_engine(weights[0], Rollout(), "float32")
+    engine = build_engine(weights[0], RolloutSettings(), "float32")
     run(engine.start())
     yield engine
     run(engine.close())
@@ -80,7 +80,7 @@ def sglang_host(sglang_python, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sglang_engine(run, weights, sglang_host):
-    rollout = Rollout(
+    rollout = RolloutSettings(
         backend="sglang:d1t2", python=str(sglang_host.python), server_args={"random_seed": 7}
     )
     engine = build_engine(weights[0], rollout, "float32")
@@ -266,7 +266,7 @@ def test_a_tensor_under_an_unknown_name_is_never_passed_over(run, engine, weight
     tensors = {k.replace("1.mlp.up_proj", "1.mlp.lift"): v for k, v in network.state_dict().items()}
     save_file(tensors, tmp_path / "model.safetensors")
     network.config.save_pretrained(tmp_path)
-    published = Weights(1, "", "", probe=Probe(score_probe(network), "float32"))
+    published = Weights(1, "", "", probe=LogprobProbe(score_probe(network), "float32"))
     actor = SimpleNamespace(engine=engine, _job=Job(name="j", run_dir=""))
     with pytest.raises((RunError, ActorBroken), match=r"lack tensor|names it doesn't know"):
         run(engine.load(tmp_path, 1))
@@ -576,7 +576,7 @@ class TestSGLangServer:
         with ExitStack() as stack:
 
             def join(folder=weights[0], **settings):
-                rollout = Rollout(backend="sglang:d2", servers=servers, **settings)
+                rollout = RolloutSettings(backend="sglang:d2", servers=servers, **settings)
                 engine = build_engine(folder, rollout, "float32", replica=1)
                 stack.callback(lambda: run(engine.close()))
                 run(engine.start())
@@ -633,7 +633,7 @@ class TestSGLangServer:
 )
 def test_sglang_settings_that_can_never_work_end_the_run(run, weights, settings, message):
     async def start():
-        engine = build_engine(weights[0], Rollout(backend="sglang", **settings), "auto")
+        engine = build_engine(weights[0], RolloutSettings(backend="sglang", **settings), "auto")
         try:
             await engine.start()
         finally:

@@ -15,7 +15,7 @@ from hpc_rl.lm.engines.generation import Recording
 from hpc_rl.lm.engines.sglang.client import SGLangClient
 from hpc_rl.lm.engines.text_stream import StopFinder, TextStream
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 
 KEPT = Recording(kept_sets=True)
 
@@ -54,7 +54,7 @@ class Repeater(SGLangClient):
 
 @pytest.fixture(scope="module")
 def engine(weights):
-    rollout = Rollout(backend="sglang", server_args={"context_length": 10_000})
+    rollout = RolloutSettings(backend="sglang", server_args={"context_length": 10_000})
     return build_engine(weights[0], rollout, "float32")
 
 

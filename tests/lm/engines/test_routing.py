@@ -11,7 +11,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.lm.engines import build_engine
 from hpc_rl.lm.engines.generation import Recording
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from tests.lm.engines.models import assert_sampled_from
 from tests.lm.tiny_moe import ALL_LAYERS, EXPERTS_A_TOKEN, LAYERS, SPARSE_LAYERS, save_tiny_moe
 
@@ -31,7 +31,7 @@ def experts(tmp_path_factory):
 @pytest.fixture(scope="module", params=["torch", pytest.param("sglang", marks=pytest.mark.sglang)])
 def engine(request, run, experts):
     python = request.getfixturevalue("sglang_python") if request.param == "sglang" else None
-    rollout = Rollout(backend=request.param, python=python, routing_replay=True)
+    rollout = RolloutSettings(backend=request.param, python=python, routing_replay=True)
     engine = build_engine(experts[0], rollout, "float32")
     try:
         run(engine.start())
@@ -105,7 +105,7 @@ def test_experts_can_be_recorded_afterwards(run, engine, experts):
 
 
 def test_a_dense_layer_keeps_its_place_among_the_others(run, tmp_path):
-    engine = build_engine(save_tiny_moe(tmp_path), Rollout(routing_replay=True), "float32")
+    engine = build_engine(save_tiny_moe(tmp_path), RolloutSettings(routing_replay=True), "float32")
     run(engine.start())
     sample = run(engine.generate(Sample(tokens=PROMPT), Sampling(max_new_tokens=3), 0, ROUTING))
     run(engine.close())
@@ -113,7 +113,7 @@ def test_a_dense_layer_keeps_its_place_among_the_others(run, tmp_path):
 
 
 def test_a_dense_model_is_refused_at_the_start(run, weights):
-    engine = build_engine(weights[0], Rollout(routing_replay=True), "float32")
+    engine = build_engine(weights[0], RolloutSettings(routing_replay=True), "float32")
     with pytest.raises(RunError, match="which experts a llama model uses"):
         run(engine.start())
     run(engine.close())

@@ -13,7 +13,7 @@ from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rewards.scores import Score, score_of
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.job import Data, Job
-from hpc_rl.spec.rollout import Reward, Rollout
+from hpc_rl.spec.sections.rollout import RewardSettings, RolloutSettings
 
 VERL = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_info": {"index": 3}}
 ASKED = [{"role": "user", "content": "3+4?"}]
@@ -70,7 +70,7 @@ def scores(name, *samples, **setup):
 def given_by(rewards, samples):
     """Through real processes."""
     data = Data(train="unused", answer_key="solution")
-    job = Job(name="a", run_dir="b", data=data, rollout=Rollout(reward=rewards))
+    job = Job(name="a", run_dir="b", data=data, rollout=RolloutSettings(reward=rewards))
 
     async def score():
         scorer = RewardScorer(
@@ -129,8 +129,8 @@ def test_trls_own_rewards_run_unchanged():
 def test_several_rewards_are_weighted_and_each_is_reported():
     rewards = {
         "right": "gsm8k",
-        "brief": Reward(function=f"{__file__}:shortest_of_group", weight=0.5),
-        "parts": Reward(function=f"{__file__}:in_parts", weight=0),
+        "brief": RewardSettings(function=f"{__file__}:shortest_of_group", weight=0.5),
+        "parts": RewardSettings(function=f"{__file__}:in_parts", weight=0),
         "level": f"{__file__}:in_messages",
     }
     first, second = given_by(

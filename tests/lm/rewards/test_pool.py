@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from hpc_rl.host.offspring import killing_offspring_on_failure
+from hpc_rl.host.children import kill_subprocesses_on_failure
 from hpc_rl.lm.rewards.functions import RewardSetup
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool
 from hpc_rl.lm.sample import Sample
@@ -127,7 +127,7 @@ def test_a_failed_rollout_leaves_the_shared_process_that_it_caused(run, start):
     pool.close()
 
     async def rollout():
-        with killing_offspring_on_failure():
+        with kill_subprocesses_on_failure():
             pids.extend(await pool.score(saying("pid")))
             raise KeyError
 

@@ -9,10 +9,10 @@ from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, encode_row, write_ro
 from hpc_rl.lm.rollout.actor import _with_server_options
 from hpc_rl.lm.sample import decode_group
 from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.spec.job import Data, Eval, Job
-from hpc_rl.spec.rollout import Rollout, Sampling
-from hpc_rl.stats import figures_of
+from hpc_rl.rundir.state import Inputs
+from hpc_rl.spec.job import Data, EvalSettings, Job
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
+from hpc_rl.stats import metrics_of
 from tests.lm.engines.models import save_llama
 from tests.lm.waiting import is_gone, until
 
@@ -62,8 +62,8 @@ def start(run, inputs):
             run_dir=inputs.folder,
             seed=seed,
             data=Data(train="unused"),
-            rollout=Rollout(**defaults | rollout),
-            eval=Eval(samples=2, sampling=Sampling(max_new_tokens=1)),
+            rollout=RolloutSettings(**defaults | rollout),
+            eval=EvalSettings(samples=2, sampling=Sampling(max_new_tokens=1)),
         )
         actors.append(family.build_actor(job, inputs))
         run(actors[-1].start())
@@ -125,7 +125,7 @@ def test_an_evaluation_has_its_own_rows_and_sampling_and_returns_only_figures(ru
     actor = start(reward=f"{USER_CODE}:evaluated_reward")
     group = run(actor.run(Task(id=1, item=0, eval_step=3)))
     assert (group.data, group.version) == (b"", 3)
-    assert figures_of(group.stats) == {"reward": 2.5, "count": 2}
+    assert metrics_of(group.stats) == {"reward": 2.5, "count": 2}
 
 
 def test_rejected_rollouts_are_dropped_and_an_empty_group_is_rejected(samples_of):
@@ -242,7 +242,9 @@ def test_code_that_does_not_load_ends_the_run(start, key):
 def test_sglang_gets_the_sampler_in_which_min_p_leaves_top_p_alone(
     inputs, training, evaluation, sampler
 ):
-    rollout = Rollout(backend="sglang", sampling=training)
-    job = Job(name="test", run_dir="unused", rollout=rollout, eval=Eval(sampling=evaluation))
+    rollout = RolloutSettings(backend="sglang", sampling=training)
+    job = Job(
+        name="test", run_dir="unused", rollout=rollout, eval=EvalSettings(sampling=evaluation)
+    )
     options = _with_server_options(job, inputs).rollout.server_options
     assert options.get("sampling-backend") == sampler

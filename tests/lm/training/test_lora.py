@@ -7,7 +7,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.lm.engines.torch.network import read_weights
 from hpc_rl.lm.model.lora_merge import merge_adapter
 from hpc_rl.lm.training.lora import check_targets
-from hpc_rl.spec.trainer import Lora
+from hpc_rl.spec.sections.trainer import LoraSettings
 from hpc_rl.weights.buckets import write_export
 from tests.lm.training.plain_grpo import plain_logprobs, random_groups
 from tests.lm.training.test_objective import SMALL, backward, objective_for, plan_for
@@ -35,7 +35,7 @@ def test_the_merged_model_and_the_adapter_are_both_the_trained_policy(tmp_path, 
     base, saved = tmp_path / "base", tmp_path / "saved"
     config = AutoConfig.for_model(kind, **SMALL, **settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(base)
-    objective = trained_objective(base, lora=Lora(rank=4)).eval()
+    objective = trained_objective(base, lora=LoraSettings(rank=4)).eval()
     expected = objective.network(TOKENS).logits
 
     write_export(objective.export(), saved, 2**29)
@@ -56,7 +56,7 @@ def test_the_merged_model_and_the_adapter_are_both_the_trained_policy(tmp_path, 
 
 
 def test_the_reference_is_the_base_and_only_the_targets_are_trained(tiny_llama):
-    objective = trained_objective(tiny_llama, lora=Lora(targets=["v_proj"]), kl_weight=0.1)
+    objective = trained_objective(tiny_llama, lora=LoraSettings(targets=["v_proj"]), kl_weight=0.1)
     base, (group,) = AutoModelForCausalLM.from_pretrained(tiny_llama), random_groups(1)
 
     ((micro_batch,),) = plan_for(objective, [group]).updates
@@ -74,6 +74,6 @@ def test_the_reference_is_the_base_and_only_the_targets_are_trained(tiny_llama):
 
 
 def test_a_target_that_the_model_lacks_is_refused(tiny_llama):
-    check_targets(Lora(targets=["q_proj"]), tiny_llama)
+    check_targets(LoraSettings(targets=["q_proj"]), tiny_llama)
     with pytest.raises(BadInput, match=r'"qproj".*Did you mean q_proj.*among down_proj'):
-        check_targets(Lora(targets=["qproj"]), tiny_llama)
+        check_targets(LoraSettings(targets=["qproj"]), tiny_llama)

@@ -14,7 +14,7 @@ from hpc_rl.weights.buckets import write_export
 from tests.lm.training.plain_grpo import TEMPERATURE, distance, plain_logprobs, random_groups
 from tests.lm.training.test_objective import MAX_NEW_TOKENS, backward, objective_for, plan_for
 
-OWN = "tests.algorithms.own"
+OWN = "tests.algorithms.user_functions"
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.lm.training import attention, logprobs
 from hpc_rl.lm.training.attention import model_inputs
 from hpc_rl.lm.training.objective import LanguageObjective
-from hpc_rl.spec.rollout import Sampling
-from hpc_rl.spec.trainer import Trainer
-from hpc_rl.stats import figures_of, merge
+from hpc_rl.spec.sections.rollout import Sampling
+from hpc_rl.spec.sections.trainer import TrainerSettings
+from hpc_rl.stats import merge, metrics_of
 from hpc_rl.train.objective import RankBatch
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.buckets import write_export
@@ -42,7 +42,7 @@ SMALL = {
 
 def objective_for(model, temperature=TEMPERATURE, **settings):
     sampling = Sampling(temperature=temperature, max_new_tokens=MAX_NEW_TOKENS)
-    return LanguageObjective(model, Trainer(precision="float32", **settings), sampling)
+    return LanguageObjective(model, TrainerSettings(precision="float32", **settings), sampling)
 
 
 def plan_for(objective, groups, version=0):
@@ -58,7 +58,7 @@ def backward(objective, groups, version=0):
         loss.backward()
         parts.append(stats)
     gradients = {name: each.grad for name, each in objective.network.named_parameters()}
-    return gradients, figures_of(merge(parts))
+    return gradients, metrics_of(merge(parts))
 
 
 @pytest.mark.parametrize(

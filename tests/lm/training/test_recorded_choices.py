@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.training import logprobs
-from hpc_rl.spec.trainer import Lora
+from hpc_rl.spec.sections.trainer import LoraSettings
 from tests.lm.tiny_moe import EXPERTS, EXPERTS_A_TOKEN, LAYERS, SPARSE_LAYERS, save_tiny_moe
 from tests.lm.training.plain_grpo import TEMPERATURE, distance, plain_gradients, random_groups
 from tests.lm.training.test_objective import SMALL, backward, objective_for
@@ -68,7 +68,7 @@ def test_a_token_is_normalised_over_its_kept_set_and_entropy_over_everything(
 
 
 @each_layout
-@pytest.mark.parametrize("lora", [None, Lora()])
+@pytest.mark.parametrize("lora", [None, LoraSettings()])
 def test_policy_reference_and_entropy_are_at_each_tokens_own_temperature(
     tiny_llama, monkeypatch, share_prompts, lora
 ):

@@ -5,11 +5,11 @@ from hpc_rl.fs.atomic import listing
 from hpc_rl.fs.lines import encode
 from hpc_rl.rollout.controller.training.checkpoints import Archive
 from hpc_rl.rundir.checkpoints import checkpoint_name
-from hpc_rl.rundir.journal import Journal, Superseded
-from hpc_rl.rundir.records import CheckpointDropped, Checkpointed, Evaluated
-from hpc_rl.spec.job import Checkpoint
+from hpc_rl.rundir.journal.records import CheckpointDropped, Checkpointed, Evaluated
+from hpc_rl.rundir.journal.writer import Journal, Superseded
+from hpc_rl.spec.job import CheckpointSettings
 from hpc_rl.weights.disk.version_folders import keep_copy
-from tests.rundir.making import commit, make_run
+from tests.rundir.builders import commit, make_run
 from tests.weights.test_disk import publish
 
 
@@ -20,7 +20,7 @@ def run(tmp_path):
 
 @pytest.fixture
 def archive(run):
-    return Archive(run, Journal(run.journal), Checkpoint(keep=2, keep_best=2))
+    return Archive(run, Journal(run.journal), CheckpointSettings(keep=2, keep_best=2))
 
 
 def test_a_long_run_keeps_only_what_it_was_told_to(run, archive):
@@ -128,7 +128,7 @@ def test_checkpoints_that_a_kill_left_go_and_those_of_another_run_stay(run):
     for name in (dropped, unrecorded, foreign):
         (run.checkpoints / name).mkdir()
         (run.checkpoints / name / "learner.json").write_text("{}")
-    successor = Archive(run, Journal(run.journal), Checkpoint())
+    successor = Archive(run, Journal(run.journal), CheckpointSettings())
     successor.delete(successor.find_spent_checkpoints()())
     assert listing(run.checkpoints) == [foreign]
 

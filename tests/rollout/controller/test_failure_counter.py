@@ -2,7 +2,7 @@ import pytest
 
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.controller.failure_counter import FailureCounter
-from hpc_rl.rundir.records import Task
+from hpc_rl.rundir.journal.records import Task
 
 TASK, EVALUATION = Task(0, 0), Task(0, 0, eval_step=0)
 

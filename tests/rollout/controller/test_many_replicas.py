@@ -8,8 +8,8 @@ import pytest
 from benchmarks.speed.simulated import new_run, replicas, trainer_of
 from hpc_rl.rollout.protocol.wire import CHUNK_BYTES
 from hpc_rl.rundir.audit import audit_run
-from hpc_rl.rundir.records import Issued
-from hpc_rl.rundir.segments import history
+from hpc_rl.rundir.journal.records import IssuedTask
+from hpc_rl.rundir.journal.segments import history
 
 SIZES = [1, 8192, CHUNK_BYTES, CHUNK_BYTES + 1, 3 * CHUNK_BYTES]
 
@@ -40,5 +40,7 @@ def test_more_replicas_than_a_process_has_files_all_deliver_every_byte(tmp_path,
         for _ in range(2):
             trainer.train(received.extend)
     assert received == [data_of(task) for task in range(300)]
-    assert len({each.replica for each in history(run.journal) if isinstance(each, Issued)}) == 150
+    assert (
+        len({each.replica for each in history(run.journal) if isinstance(each, IssuedTask)}) == 150
+    )
     assert audit_run(run).ok

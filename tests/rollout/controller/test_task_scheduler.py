@@ -10,9 +10,9 @@ from hpc_rl.rollout.controller.replica_pool import Replica, least_loaded
 from hpc_rl.rollout.controller.training.task_scheduler import TaskScheduler
 from hpc_rl.rollout.data_order import DataOrder
 from hpc_rl.rollout.protocol import messages
-from hpc_rl.rundir import records
-from hpc_rl.rundir.journal import Journal
-from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.rundir.journal import records
+from hpc_rl.rundir.journal.records import Task, Weights
+from hpc_rl.rundir.journal.writer import Journal
 
 OLD, NEW = Weights(0, "old", "0"), Weights(1, "new", "1")
 TASK = Task(0, 0)

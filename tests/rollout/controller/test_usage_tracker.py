@@ -14,20 +14,20 @@ from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.controller.training.usage_tracker import UsageTracker
 from hpc_rl.rollout.protocol import messages
-from hpc_rl.rundir.records import Weights
-from hpc_rl.rundir.state import Origin
-from hpc_rl.rundir.usage import Balance, GpuTime
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.rundir.heartbeat import GpuTime, RecentLoad
+from hpc_rl.rundir.journal.records import Weights
+from hpc_rl.rundir.state import SubmitOrigin
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from tests.monitor.tools import live_run
-from tests.rundir.making import make_state
+from tests.rundir.builders import make_state
 
 WEIGHTS = Weights(0, "sum", "v0")
 SHAPE = {
-    "trainer": Trainer(batch_size=1, sbatch={"nodes": "2", "gpus-per-node": "4"}),
-    "rollout": Rollout(backend="sglang:d2t2"),
-    "cluster": Cluster(executor="slurm"),
+    "trainer": TrainerSettings(batch_size=1, sbatch={"nodes": "2", "gpus-per-node": "4"}),
+    "rollout": RolloutSettings(backend="sglang:d2t2"),
+    "cluster": ClusterSettings(executor="slurm"),
 }
 
 
@@ -102,7 +102,7 @@ def test_status_names_what_holds_a_step_up(run, begin):
     reason = status_of(run, Survey(run.state.read(), {})).reason
     assert "No progress for 5m. 0 group(s) are finished, of 1 a step, and 1 task(s) run" in reason
     assert "the oldest for 5m" in reason and reason.endswith("The last: KeyError: 'down'")
-    assert run.usage.resolve().recent == Balance(300, 0, 300, 300)
+    assert run.usage.resolve().recent == RecentLoad(300, 0, 300, 300)
 
 
 @pytest.mark.parametrize(
@@ -116,4 +116,4 @@ def test_status_names_what_holds_a_step_up(run, begin):
 )
 def test_no_layout_counts_a_gpu_twice(cluster, gpus):
     state = make_state(**SHAPE | {"cluster": replace(SHAPE["cluster"], **cluster)})
-    assert gpus_of(replace(state, origin=Origin("", "", 1, list("01234567")))) == gpus
+    assert gpus_of(replace(state, origin=SubmitOrigin("", "", 1, list("01234567")))) == gpus

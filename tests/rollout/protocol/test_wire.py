@@ -10,8 +10,8 @@ import pytest
 from aiohttp import web
 
 from hpc_rl.rollout.protocol import messages, wire
-from hpc_rl.rundir.presence import Address
-from hpc_rl.rundir.records import Task, Weights
+from hpc_rl.rundir.heartbeat import Address
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.stats import Mean
 
 SECRET = b"the run's secret"

@@ -6,7 +6,7 @@ import pytest
 from hpc_rl.host.children import Child
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.replica.node_group import NodeGroup, follow
-from tests.rundir.making import make_run
+from tests.rundir.builders import make_run
 
 
 def test_each_start_of_an_engine_begins_and_ends_on_all_its_nodes(tmp_path):

@@ -7,19 +7,19 @@ import msgspec
 import numpy as np
 import xxhash
 
-from hpc_rl.fs.manifest import Damaged
+from hpc_rl.fs.checksums import Damaged
 from hpc_rl.rollout.actor import Group
 from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.protocol import requests, wire
 from hpc_rl.rollout.replica.worker import Worker
-from hpc_rl.rundir import presence
-from hpc_rl.rundir.records import Checkpointed, Probe
+from hpc_rl.rundir import heartbeat
+from hpc_rl.rundir.journal.records import Checkpointed, LogprobProbe
 from hpc_rl.stats import Count, Mean
 from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, StoreAddress
 from hpc_rl.weights.disk import delta, version_folders
 from tests.rollout.simulation.event_loop import Process
-from tests.rundir.making import read
+from tests.rundir.builders import read
 
 checksum_of = xxhash.xxh3_128_hexdigest
 
@@ -153,9 +153,9 @@ class TrainerProcess(Process):
         self._form = state.job.weights.via.replace("disk", "whole")
         self._copy = np.zeros(64, np.uint8)
         self._courier = self._sealer = None
-        address = presence.Address(self.incarnation, "", [], 0)
-        record = presence.Presence(
-            address=address, beat=0, job_id="", trainer=presence.Process("", 0), activity=""
+        address = heartbeat.Address(self.incarnation, "", [], 0)
+        record = heartbeat.Heartbeat(
+            address=address, beat=0, job_id="", trainer=heartbeat.HostProcess("", 0), activity=""
         )
         run.names.publish(self.incarnation, 0, record)
         self.spawn(self.controller.pump())
@@ -221,7 +221,7 @@ class TrainerProcess(Process):
             (folder / "weights").write_bytes(weights)
         deltas = ["weights"] if commission.form == "delta" else []
         size = 1 if deltas else 3
-        probe = Probe((), "")
+        probe = LogprobProbe((), "")
         await self._ask(
             requests.SharePublished({"weights": checksum_of(weights)}, deltas, size, probe)
         )

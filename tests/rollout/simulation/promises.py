@@ -6,8 +6,8 @@ from collections import Counter
 import msgspec
 
 from hpc_rl.rollout.protocol import messages, wire
-from hpc_rl.rundir.records import Rejected
-from hpc_rl.rundir.segments import history
+from hpc_rl.rundir.journal.records import RejectedTask
+from hpc_rl.rundir.journal.segments import history
 from tests.rollout.simulation.processes import Made
 
 _decoder = msgspec.msgpack.Decoder(messages.FromReplica | messages.ToReplica)
@@ -55,7 +55,7 @@ class Witness:
         trained = [group for batch in self.batches.values() for group in batch]
         assert set(self._groups.values()) <= set(trained), "a group was discarded"
 
-        rejections = [r for r in history(self._run.journal) if isinstance(r, Rejected)]
+        rejections = [r for r in history(self._run.journal) if isinstance(r, RejectedTask)]
         rejected = [rejection.task for rejection in rejections]
         unscored = {
             r.task for r in rejections if r.task.eval_step is not None and "damaged" in r.reason

@@ -29,19 +29,18 @@ from hpc_rl.rollout.actor import ActorBroken, RolloutRejected
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.protocol import wire
 from hpc_rl.rollout.replica import actor_supervisor, weight_loader
-from hpc_rl.rundir import group_files, journal
 from hpc_rl.rundir.audit import audit_run
+from hpc_rl.rundir.journal import group_files, writer
 from hpc_rl.rundir.state import Ending
-from hpc_rl.spec.cluster import Cluster
-from hpc_rl.spec.job import Checkpoint, Eval
-from hpc_rl.spec.rollout import Rollout
-from hpc_rl.spec.trainer import Trainer
-from hpc_rl.spec.weights import Weights
+from hpc_rl.spec.job import CheckpointSettings, EvalSettings, WeightsSettings
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.weights.broadcast.group_spec import BroadcastFailed
 from tests.rollout.simulation.event_loop import connect
 from tests.rollout.simulation.processes import Engine, ReplicaProcess, TrainerProcess
 from tests.rollout.simulation.promises import Witness
-from tests.rundir.making import make_run
+from tests.rundir.builders import make_run
 
 EXAMPLES = int(os.environ.get("HPC_RL_TEST_EXAMPLES", "0"))
 KINDS = ["disk", "network", "sending", "loading", "rollout", "training", "broadcast", "probe"]
@@ -61,7 +60,7 @@ class Run(RuleBasedStateMachine):
         self.serials = itertools.count()
         self.patches = pytest.MonkeyPatch()
         self.patches.setattr(wire, "dial", self.dial)
-        self.patches.setattr(journal, "LEDGER_SEGMENT_BYTES", 400)
+        self.patches.setattr(writer, "LEDGER_SEGMENT_BYTES", 400)
         self.patches.setattr(group_files, "SEGMENT_BYTES", 100)
         self.patches.setattr(os, "fsync", lambda descriptor: None)
         clock = SimpleNamespace(monotonic=lambda: asyncio.get_running_loop().time())
@@ -88,16 +87,16 @@ class Run(RuleBasedStateMachine):
             steps=7,
             items=5,
             eval_items=2,
-            rollout=Rollout(
+            rollout=RolloutSettings(
                 max_staleness=staleness, max_concurrent=concurrent, retries=1, restarts=-1
             ),
-            trainer=Trainer(batch_size=size),
-            weights=Weights(
+            trainer=TrainerSettings(batch_size=size),
+            weights=WeightsSettings(
                 via=way.replace("colocated", "delta"), scratch=str(self.folder / "node")
             ),
-            cluster=Cluster(layout="colocated" if way == "colocated" else "array"),
-            eval=Eval(every=evaluate),
-            checkpoint=Checkpoint(every=save, keep=keep, keep_best=1, keep_rollouts=0),
+            cluster=ClusterSettings(layout="colocated" if way == "colocated" else "array"),
+            eval=EvalSettings(every=evaluate),
+            checkpoint=CheckpointSettings(every=save, keep=keep, keep_best=1, keep_rollouts=0),
         )
         self.witness = Witness(self.run)
         self.start_trainer()
@@ -265,7 +264,7 @@ class Run(RuleBasedStateMachine):
     def settle(self, process):
         try:
             process.settle()
-        except journal.Superseded:
+        except writer.Superseded:
             assert process in self.frozen
             self.end(process)
         except RunError as error:

@@ -24,7 +24,7 @@ from hpc_rl.lm.engines.sglang.server import PortTaken, SGLangServer, server_opti
 from hpc_rl.lm.model.probe import probe_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.weights.broadcast.group_spec import GroupMember
 
 KEY_VARIABLE = "SGLANG_API_KEY"
@@ -42,7 +42,9 @@ class SGLangEngine(Engine):
 
     server: SGLangClient
 
-    def __init__(self, model: ServedModel, rollout: Rollout, url: str | None = None) -> None:
+    def __init__(
+        self, model: ServedModel, rollout: RolloutSettings, url: str | None = None
+    ) -> None:
         """With a `url`, that server is used, and is left running at the end."""
         if context_length := server_options(rollout).get("context-length"):
             model = dataclasses.replace(model, context_length=int(context_length))

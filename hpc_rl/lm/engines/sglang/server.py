@@ -22,16 +22,16 @@ from msgspec.structs import replace
 from hpc_rl.errors import RunError
 from hpc_rl.host.addresses import interface_of
 from hpc_rl.host.children import Child
-from hpc_rl.host.ports import PORTS_A_SERVER, NoPort, reserved_port
+from hpc_rl.host.ports import PORTS_A_SERVER, NoFreePort, reserved_port
 from hpc_rl.lm.engines.engine import ServedModel
 from hpc_rl.lm.engines.sglang.client import SGLangClient, SGLangError
 from hpc_rl.lm.engines.sglang.launcher import OPTIONS_VARIABLE
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rollout.replica.node_group import CREW, FollowerLauncher, Followers, StartEngine
-from hpc_rl.rundir.inputs import Inputs
-from hpc_rl.spec.backend import parse_backend
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.rollout import Rollout
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.rollout import RolloutSettings
 
 _PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE", re.IGNORECASE)
 _PROBE_TIMEOUT = aiohttp.ClientTimeout(total=5)
@@ -46,7 +46,7 @@ class PortTaken(Exception):
 
 
 class SGLangServer(SGLangClient):
-    def __init__(self, model: ServedModel, rollout: Rollout) -> None:
+    def __init__(self, model: ServedModel, rollout: RolloutSettings) -> None:
         self._model = model
         self._rollout = rollout
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
@@ -56,7 +56,7 @@ class SGLangServer(SGLangClient):
             try:
                 self._port = held.enter_context(reserved_port())
                 self._rendezvous = held.enter_context(reserved_port())
-            except NoPort as error:
+            except NoFreePort as error:
                 raise ActorBroken(
                     f"{error} A server needs {PORTS_A_SERVER}: widen cluster.ports."
                 ) from None
@@ -167,7 +167,11 @@ def _multi_node_options(start: StartEngine, node: int) -> dict[str, Any]:
 
 @contextmanager
 def _process(
-    model: ServedModel, rollout: Rollout, launch: dict[str, Any], address: str, **streams: int
+    model: ServedModel,
+    rollout: RolloutSettings,
+    launch: dict[str, Any],
+    address: str,
+    **streams: int,
 ) -> Iterator[Child]:
     command = server_command(model, rollout, launch)
     # A killed server would leave the files behind in which it keeps its metrics.
@@ -216,14 +220,16 @@ _RESERVED_OPTIONS = {
 }
 
 
-def server_options(rollout: Rollout) -> dict[str, Any]:
+def server_options(rollout: RolloutSettings) -> dict[str, Any]:
     options = rollout.server_options
     for name in options.keys() & _RESERVED_OPTIONS.keys():
         raise RunError(f"Take {name} out of rollout.server_args: {_RESERVED_OPTIONS[name]}.")
     return options
 
 
-def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, Any]) -> list[str]:
+def server_command(
+    model: ServedModel, rollout: RolloutSettings, launch: Mapping[str, Any]
+) -> list[str]:
     """`launch` holds the options that differ from one start to the next.
 
     Any user can read a command line, so the job's own options go through the environment.
@@ -248,7 +254,9 @@ def server_command(model: ServedModel, rollout: Rollout, launch: Mapping[str, An
     return [rollout.python or sys.executable, "-P", "-c", launcher, *words]
 
 
-def server_environment(model: ServedModel, rollout: Rollout, address: str) -> dict[str, str]:
+def server_environment(
+    model: ServedModel, rollout: RolloutSettings, address: str
+) -> dict[str, str]:
     """`address` is where the server's other nodes, if it has any, reach this one."""
     # Without an address, SGLang finds its own by opening a socket towards the internet.
     defaults = {

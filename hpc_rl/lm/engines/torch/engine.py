@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from hpc_rl.fs.manifest import Damaged
+from hpc_rl.fs.checksums import Damaged
 from hpc_rl.lm.engines.engine import Engine, ServedModel
 from hpc_rl.lm.engines.generation import Chunk, Generation
 from hpc_rl.lm.engines.torch.decoder import Decoder, DecodeRequest

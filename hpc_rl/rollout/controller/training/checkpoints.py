@@ -5,14 +5,20 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from hpc_rl.fs.atomic import entries_like, make_folder, sync
+from hpc_rl.fs.atomic import entries_matching, make_folder, sync
 from hpc_rl.fs.private import PRIVATE_FOLDER
 from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, draft_name, written_by_run
-from hpc_rl.rundir.journal import Journal
+from hpc_rl.rundir.journal.records import (
+    BatchesReleased,
+    CheckpointDropped,
+    Checkpointed,
+    Evaluated,
+    Weights,
+)
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import CheckpointDropped, Checkpointed, Evaluated, Released, Weights
-from hpc_rl.rundir.scores import rank_of
-from hpc_rl.spec.job import Checkpoint
+from hpc_rl.rundir.scores import ranking_key
+from hpc_rl.spec.job import CheckpointSettings
 from hpc_rl.weights.disk import cleanup
 from hpc_rl.weights.disk.kept import KeptWeights
 from hpc_rl.weights.disk.version_folders import Manifest, write_manifest
@@ -25,7 +31,7 @@ class Archive:
     """
 
     def __init__(
-        self, run: RunDir, journal: Journal, settings: Checkpoint, *, private: bool = False
+        self, run: RunDir, journal: Journal, settings: CheckpointSettings, *, private: bool = False
     ) -> None:
         self._run = run
         self._journal = journal
@@ -59,7 +65,7 @@ class Archive:
             for old in surplus:
                 self._journal.append(CheckpointDropped(old.folder))
             # Until one is dropped, the starting model is the checkpoint to fall back on.
-            self._journal.append(Released(ledger.checkpoints[0].step))
+            self._journal.append(BatchesReleased(ledger.checkpoints[0].step))
 
     def keep_export(self, weights: Weights) -> None:
         self._kept.add_export(self._source(weights), weights.version)
@@ -71,7 +77,7 @@ class Archive:
         with suppress(FileNotFoundError):
             self._kept.add_best(self._source(weights), result.step, result.figures)
         rollouts, lowest = int(result.figures["count"] or 1), self._journal.ledger.lowest
-        rank = partial(rank_of, rollouts=rollouts, lowest=lowest)
+        rank = partial(ranking_key, rollouts=rollouts, lowest=lowest)
         self._kept.trim_best(self._settings.keep_best, rank)
 
     def keep_final(self, weights: Weights) -> None:
@@ -93,7 +99,7 @@ class Archive:
         spent_files = self._journal.find_spent_files(self._settings.keep_rollouts)
 
         def search() -> list[Path]:
-            present = entries_like(self._run.checkpoints, CHECKPOINT_NAME)
+            present = entries_matching(self._run.checkpoints, CHECKPOINT_NAME)
             names = [folder.name for folder in present if folder.name not in kept]
             if unknown := [name for name in names if name not in self._is_own]:
                 own = written_by_run(self._journal.folder, unknown)

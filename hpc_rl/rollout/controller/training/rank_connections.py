@@ -8,12 +8,12 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
 from typing import NamedTuple
 
-from hpc_rl.algorithms.balance import share_out
+from hpc_rl.algorithms.balance import balance_by_cost
 from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.trainer_service import Decision, TrainerService
 from hpc_rl.rollout.protocol import requests, wire
-from hpc_rl.rundir.journal import Journal
-from hpc_rl.rundir.records import Extent, Finished
+from hpc_rl.rundir.journal.records import Extent, FinishedTask
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.state import State
 
 RankChannel = wire.Channel[requests.Request]
@@ -24,7 +24,7 @@ _READ_GROUPS = 256
 
 
 class _Dealt(NamedTuple):
-    groups: list[Finished]
+    groups: list[FinishedTask]
     # Each rank's indices into them.
     shares: list[list[int]]
 
@@ -127,7 +127,7 @@ class RankConnections:
         await self._send_groups(channel, [decision.groups[n] for n in decision.shares[join.rank]])
         await channel.send(requests.BatchEnd())
 
-    async def _send_groups(self, channel: RankChannel, groups: list[Finished]) -> None:
+    async def _send_groups(self, channel: RankChannel, groups: list[FinishedTask]) -> None:
         extents = [group.data for group in groups]
         async with aclosing(_read_ahead(self._controller.journal, extents)) as chunks:
             for extent in extents:
@@ -191,5 +191,5 @@ def _turns(
 
 def _dealt(decision: Decision, ranks: int) -> Answer:
     if isinstance(decision, list):
-        return _Dealt(decision, share_out([group.cost for group in decision], ranks))
+        return _Dealt(decision, balance_by_cost([group.cost for group in decision], ranks))
     return decision

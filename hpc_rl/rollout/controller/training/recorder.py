@@ -16,12 +16,12 @@ from hpc_rl.rollout.controller.training.step_checks import LogprobGapMonitor, Sk
 from hpc_rl.rollout.controller.training.task_scheduler import TaskScheduler
 from hpc_rl.rollout.data_order import DataOrder
 from hpc_rl.rollout.schedule import takes_turns
-from hpc_rl.rundir.group_files import Room
-from hpc_rl.rundir.journal import Journal
+from hpc_rl.rundir.journal.group_files import GroupWriter
+from hpc_rl.rundir.journal.records import Evaluated, Extent, Trained
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import Evaluated, Extent, Trained
-from hpc_rl.rundir.results import Results
-from hpc_rl.rundir.scores import EvaluationSize, evaluation_figures
+from hpc_rl.rundir.metrics import MetricsWriter
+from hpc_rl.rundir.scores import EvaluationSize, evaluation_metrics
 from hpc_rl.rundir.state import State
 from hpc_rl.weights.disk.kept import has_private_weights
 
@@ -37,7 +37,7 @@ class Controller(Switchboard[bytes | Extent]):
         self._evaluation_size = size or EvaluationSize({"": state.inputs.eval_items})
         self.journal = Journal(run.journal)
         self.ledger = self.journal.ledger
-        self.results = Results(run, self.ledger)
+        self.results = MetricsWriter(run, self.ledger)
         self.archive = Archive(run, self.journal, job.checkpoint, private=has_private_weights(job))
         batch_size = job.trainer.batch_size
         # Where they take turns, stale rollouts would save no time.
@@ -121,7 +121,7 @@ class Controller(Switchboard[bytes | Extent]):
             await channel.pour(head, partial(self._store, room))
         return room.extent
 
-    async def _store(self, room: Room, chunk: bytes) -> None:
+    async def _store(self, room: GroupWriter, chunk: bytes) -> None:
         if chunk:
             await self._timed(partial(room.add, chunk))
 
@@ -148,7 +148,7 @@ class Controller(Switchboard[bytes | Extent]):
             if not evaluation.stats and (error := self.dispatcher.streaks.last_evaluation_error):
                 raise RunError(f"Every task of the evaluation at step {step} failed:\n{error}")
             self.dispatcher.streaks.last_evaluation_error = ""
-            figures = evaluation_figures(
+            figures = evaluation_metrics(
                 evaluation.stats, self._evaluation_size, self.ledger.lowest
             )
             result = Evaluated(step, figures)

@@ -9,11 +9,11 @@ from hpc_rl.rollout.controller.failure_counter import FailureCounter
 from hpc_rl.rollout.controller.replica_pool import Replica, ReplicaPool, least_loaded, same_weights
 from hpc_rl.rollout.data_order import DataOrder
 from hpc_rl.rollout.protocol import messages
-from hpc_rl.rundir import records
-from hpc_rl.rundir.journal import Journal
-from hpc_rl.rundir.ledger import Evaluation
+from hpc_rl.rundir.journal import records
+from hpc_rl.rundir.journal.ledger import OpenEvaluation
+from hpc_rl.rundir.journal.records import Extent, FinishedTask, Task, Weights
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.public import public_error
-from hpc_rl.rundir.records import Extent, Finished, Task, Weights
 from hpc_rl.stats import Stats, merge
 
 # The least number of an evaluation's tasks that a replica may run at once.
@@ -58,7 +58,7 @@ class TaskScheduler(ReplicaPool[bytes | Extent]):
         self._journal.append(records.Published(weights, oldest))
         self.serving, self.broadcasting = weights, False
 
-    def batch_for(self, step: int) -> list[Finished] | None:
+    def batch_for(self, step: int) -> list[FinishedTask] | None:
         """The journal's batch for a step that is replayed, or else a new one if there can be."""
         ledger = self._ledger
         if step > ledger.batched:
@@ -128,14 +128,16 @@ class TaskScheduler(ReplicaPool[bytes | Extent]):
         )
         return bool(self.serving) and is_lost
 
-    def _abandon(self, evaluation: Evaluation, replica: Replica) -> None:
+    def _abandon(self, evaluation: OpenEvaluation, replica: Replica) -> None:
         step = evaluation.weights.version
         for task in [Task(number, number, step) for number in evaluation.open]:
             if task not in self._ledger.running:
-                self._journal.append(records.Issued(task, replica.index, step))
-                self._journal.append(records.Rejected(task, "its weights are damaged"))
+                self._journal.append(records.IssuedTask(task, replica.index, step))
+                self._journal.append(records.RejectedTask(task, "its weights are damaged"))
 
-    def _issue_evaluation(self, evaluation: Evaluation, present: list[Replica], width: int) -> bool:
+    def _issue_evaluation(
+        self, evaluation: OpenEvaluation, present: list[Replica], width: int
+    ) -> bool:
         """Returns whether any of its tasks still wait."""
         step = evaluation.weights.version
         every = (Task(number, number, step) for number in sorted(evaluation.open, reverse=True))
@@ -167,7 +169,7 @@ class TaskScheduler(ReplicaPool[bytes | Extent]):
             running += 1
 
     def _issue(self, task: Task, replica: Replica, version: int) -> None:
-        self._journal.append(records.Issued(task, replica.index, version))
+        self._journal.append(records.IssuedTask(task, replica.index, version))
         self._hand_out(task, replica, version)
 
     def _issued_to(self, index: int) -> list[tuple[Task, int]]:
@@ -175,37 +177,37 @@ class TaskScheduler(ReplicaPool[bytes | Extent]):
         return [(issued.task, issued.version) for issued in running if issued.replica == index]
 
     def _lose(self, task: Task) -> None:
-        self._journal.append(records.Lost(task))
+        self._journal.append(records.LostTask(task))
 
     def _settle(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         task, journal = outcome.task, self._journal
         match outcome:
             case messages.ContractBroken(error=error):
                 raise RunError(error)
-            case messages.TaskDone() if task in self._ledger.void:
-                journal.append(records.Lost(task))
+            case messages.TaskDone() if task in self._ledger.obsolete:
+                journal.append(records.LostTask(task))
             case messages.TaskDone(version=version) if version < self._ledger.running[task].version:
                 raise RunError(f"A replica made {task} with weights older than it had been given.")
             case messages.TaskDone(_, version, cost, stats) if task.eval_step is None:
                 extent = data if isinstance(data, Extent) else journal.store(data)
-                journal.append(records.Finished(task, version, cost, extent))
+                journal.append(records.FinishedTask(task, version, cost, extent))
                 self.reported = merge([self.reported, stats])
                 self.streaks.succeeded(task)
             case messages.TaskDone(stats=stats):
-                journal.append(records.Scored(task, stats))
+                journal.append(records.ScoredTask(task, stats))
                 self.streaks.succeeded(task)
             case messages.TaskRejected(reason=reason):
-                journal.append(records.Rejected(task, reason))
+                journal.append(records.RejectedTask(task, reason))
                 self.streaks.declined(task, reason)
             case messages.TaskFailed(error=error):
                 attempt = self._ledger.failures.get(task, 0) + 1
                 self._event("rollout_failed", task=str(task), attempt=attempt, error=error)
                 if attempt <= self._retries:
-                    journal.append(records.Lost(task, failed=True))
+                    journal.append(records.LostTask(task, failed=True))
                 else:
                     self.streaks.failed(task, error)
                     # Anyone may audit the journal. The event above has the whole text.
-                    journal.append(records.Rejected(task, public_error(error)))
+                    journal.append(records.RejectedTask(task, public_error(error)))
 
     def _running_versions(self) -> Iterator[int]:
         running = self._ledger.running.values()

@@ -14,14 +14,14 @@ from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.weight_versions import WeightVersions
 from hpc_rl.rollout.protocol import requests
 from hpc_rl.rollout.protocol.requests import StepPlan
-from hpc_rl.rundir import records
 from hpc_rl.rundir.checkpoints import checkpoint_name
-from hpc_rl.rundir.records import Checkpointed, Finished
+from hpc_rl.rundir.journal import records
+from hpc_rl.rundir.journal.records import Checkpointed, FinishedTask
 from hpc_rl.rundir.state import State
-from hpc_rl.stats import Figures, figures_of
+from hpc_rl.stats import MetricValues, metrics_of
 
 Stop = Literal["notice", "cancelled", "time limit", "idle", "asked to", "the run has ended"]
-Decision = StepPlan | requests.PublishTarget | list[Finished]
+Decision = StepPlan | requests.PublishTarget | list[FinishedTask]
 
 
 class TrainerService:
@@ -46,7 +46,7 @@ class TrainerService:
         self._saving: dict[str, int] = {}
         self._shares: Counter[str] = Counter()
         # Callbacks hear of a step only once its weights have been exported, if they are to be.
-        self._untold_line: Figures | None = None
+        self._untold_line: MetricValues | None = None
         self._saved_at = time.monotonic()
         self._step_began = time.monotonic()
         self._step_seconds = 0.0
@@ -78,7 +78,7 @@ class TrainerService:
             case requests.ReplaceWeights(step):
                 # Or the old weights, still on their way, would be trusted again.
                 await self.publishing.finish()
-                self._controller.journal.append(records.Replaced(step))
+                self._controller.journal.append(records.WeightsReplaced(step))
                 self._controller.event("weights_replaced", step=step)
                 decision = StepPlan(checkpoint=self._begin_checkpoint(step))
             case requests.Stop(step):
@@ -87,7 +87,7 @@ class TrainerService:
             case requests.ShareSaved(checkpoint, ranks):
                 await self._saved(checkpoint, ranks)
             case requests.RecordSums(sums):
-                self._controller.journal.append(records.Summed(sums))
+                self._controller.journal.append(records.CallbackSums(sums))
         self._controller.stir()
         await self._controller.commit()
         return decision
@@ -112,7 +112,7 @@ class TrainerService:
             told = dispatcher.untold or self._controller.evaluated
             return bool(self.stop or told or self.publishing.is_owed)
 
-        def batch() -> list[Finished] | None:
+        def batch() -> list[FinishedTask] | None:
             return dispatcher.batch_for(step) if self._may_train() else None
 
         await self._wait(
@@ -154,7 +154,7 @@ class TrainerService:
         await self._controller.wait_until(ready, patience)
         self.waiting, self.waited_until = False, time.monotonic()
 
-    async def _report(self, step: int, figures: Figures | None, skip_reason: str) -> StepPlan:
+    async def _report(self, step: int, figures: MetricValues | None, skip_reason: str) -> StepPlan:
         ledger, controller = self._ledger, self._controller
         if figures is not None:
             self._step_seconds = time.monotonic() - self._step_began
@@ -199,16 +199,16 @@ class TrainerService:
             await asyncio.to_thread(controller.archive.keep_export, weights)
         return True
 
-    def _record(self, step: int, figures: Figures) -> Figures:
+    def _record(self, step: int, figures: MetricValues) -> MetricValues:
         controller = self._controller
         oldest = min(group.version for group in self._ledger.batches[step])
         line = {"time": time.time(), **figures, "staleness_max": step - 1 - oldest}
         line["journal_s"], controller.journal_seconds = controller.journal_seconds, 0
-        reported, self._dispatcher.reported = figures_of(self._dispatcher.reported), {}
+        reported, self._dispatcher.reported = metrics_of(self._dispatcher.reported), {}
         line |= {f"rollout/{name}": value for name, value in reported.items()}
         line["weights_bytes"], self.publishing.bytes_moved = self.publishing.bytes_moved, 0
         pauses, self._dispatcher.pauses = self._dispatcher.pauses, {}
-        line |= figures_of(pauses)
+        line |= metrics_of(pauses)
         gap = figures.get("logprob_gap")
         if gap is not None and controller.drift.is_alarming(step, gap):
             controller.event("logprob_gap_high", step=step, reason=controller.drift.warning)
@@ -220,7 +220,7 @@ class TrainerService:
         """Only of new steps, so that a resume after the fix gets past those that were skipped."""
         controller = self._controller
         if reason:
-            controller.journal.append(records.Skipped(step, reason))
+            controller.journal.append(records.UpdateSkipped(step, reason))
             controller.event("update_skipped", step=step, reason=reason)
         if failure := controller.skips.add(step, reason):
             await controller.commit()
@@ -249,7 +249,7 @@ class TrainerService:
         step: int,
         outcome: requests.Outcome = "go on",
         save: bool = False,
-        figures: Figures | None = None,
+        figures: MetricValues | None = None,
     ) -> StepPlan:
         if self.stop and outcome == "go on":
             outcome, save = "stop", True

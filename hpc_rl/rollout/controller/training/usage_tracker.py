@@ -11,10 +11,10 @@ from hpc_rl.cluster.gpus import gpus_of
 from hpc_rl.rollout.controller.replica_pool import Replica
 from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
+from hpc_rl.rundir.heartbeat import IDLE_PHASES, LOST_PHASES, PendingWork, Phase, RecentLoad, Usage
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.records import Task
 from hpc_rl.rundir.state import State
-from hpc_rl.rundir.usage import IDLE, LOST, Backlog, Balance, Phase, Usage
 
 _TICK_SECONDS = 0.1
 # "Recent" is the longer of these.
@@ -69,14 +69,18 @@ class UsageTracker:
             if replica.held:
                 usage.boots[replica.index] = replica.boot
         trainer, phases = self._trainer_phase(), [self._phase_of(each) for each in replicas]
-        lent = gpus.shared and trainer in IDLE and any(phase not in IDLE for phase in phases)
+        lent = (
+            gpus.shared
+            and trainer in IDLE_PHASES
+            and any(phase not in IDLE_PHASES for phase in phases)
+        )
         usage.trainer[trainer] = usage.trainer.get(trainer, 0) + seconds
         self._charge("generating" if lent else trainer, seconds * gpus.trainer)
         for phase in phases:
             self._add_replica(phase, seconds)
         usage.gpus = gpus.trainer + gpus.replica * len(phases)
-        usage.idle_gpus = gpus.replica * sum(phase in IDLE for phase in phases)
-        usage.idle_gpus += gpus.trainer * (trainer in IDLE and not lent)
+        usage.idle_gpus = gpus.replica * sum(phase in IDLE_PHASES for phase in phases)
+        usage.idle_gpus += gpus.trainer * (trainer in IDLE_PHASES and not lent)
         if trainer in ("training", "waiting") and not ledger.evaluations:
             self._weigh(seconds, trainer)
         progress = ledger.trained, ledger.evaluated, trainer == "replaying" and self._desk.activity
@@ -90,8 +94,8 @@ class UsageTracker:
     def _charge(self, phase: Phase, gpu_seconds: float) -> None:
         gpu_time = self.usage.gpu_time
         gpu_time.used += gpu_seconds
-        gpu_time.idle += gpu_seconds * (phase in IDLE)
-        gpu_time.lost += gpu_seconds * (phase in LOST)
+        gpu_time.idle += gpu_seconds * (phase in IDLE_PHASES)
+        gpu_time.lost += gpu_seconds * (phase in LOST_PHASES)
 
     def _trainer_phase(self) -> Phase:
         if self._desk.waiting:
@@ -117,7 +121,7 @@ class UsageTracker:
         step_seconds = self._controller.ledger.figures.get("step_s") or 0
         kept = math.exp(-seconds / max(_RECENT_SECONDS, _RECENT_STEPS * step_seconds))
         busy = sum(bool(replica.load or replica.loading) for replica in makers)
-        self.usage.recent = Balance(
+        self.usage.recent = RecentLoad(
             seconds=kept * old.seconds + seconds,
             training=kept * old.training + seconds * (trainer == "training"),
             present=kept * old.present + seconds * len(makers),
@@ -128,7 +132,7 @@ class UsageTracker:
         ledger, now = self._controller.ledger, self.usage.time
         self._issued_at = {task: self._issued_at.get(task, now) for task in ledger.running}
         self.usage.step, self.usage.reward = ledger.trained, ledger.figures.get("reward")
-        self.usage.backlog = Backlog(
+        self.usage.backlog = PendingWork(
             finished=len(ledger.finished),
             running=len(ledger.running),
             longest_s=now - min(self._issued_at.values(), default=now),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
 from hpc_rl.train.backends.deepspeed.config import blaming_own_settings, deepspeed_config
@@ -15,7 +15,7 @@ from hpc_rl.weights.buckets import whole_shape
 
 
 class DeepSpeedBackend(TrainBackend):
-    def __init__(self, objective: Objective[Any], settings: Trainer, ranks: Ranks) -> None:
+    def __init__(self, objective: Objective[Any], settings: TrainerSettings, ranks: Ranks) -> None:
         # Not before `join_ranks`, which tells DeepSpeed what the device is.
         import deepspeed
 

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from hpc_rl.errors import RunError
-from hpc_rl.spec.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.train.objective import dtype_for
 
 # In elements. DeepSpeed's default, ten times as many, takes 2 GB in float32.
 _BUCKET = 50_000_000
 
 
-def needs_deepspeed(settings: Trainer, ranks: int) -> bool:
+def needs_deepspeed(settings: TrainerSettings, ranks: int) -> bool:
     return bool(ranks > 1 or settings.deepspeed or _stage_of(settings))
 
 
-def deepspeed_config(settings: Trainer, elements: int = _BUCKET) -> dict[str, Any]:
+def deepspeed_config(settings: TrainerSettings, elements: int = _BUCKET) -> dict[str, Any]:
     """`elements` is how many are trained."""
     stage = _stage_of(settings)
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": min(_BUCKET, elements)}
@@ -49,7 +49,7 @@ def deepspeed_config(settings: Trainer, elements: int = _BUCKET) -> dict[str, An
 
 
 @contextmanager
-def blaming_own_settings(settings: Trainer) -> Iterator[None]:
+def blaming_own_settings(settings: TrainerSettings) -> Iterator[None]:
     """DeepSpeed checks them only here. Its errors for them are pydantic's, and assertions."""
     try:
         yield
@@ -59,12 +59,12 @@ def blaming_own_settings(settings: Trainer) -> Iterator[None]:
         raise RunError(f"DeepSpeed did not start with trainer.deepspeed: {error}") from error
 
 
-def _stage_of(settings: Trainer) -> int:
+def _stage_of(settings: TrainerSettings) -> int:
     """Only from stage 1 on are there master weights, to be offloaded, or read and set by name."""
     return max(settings.zero, int(_is_bfloat16(settings) or settings.offload != "none"))
 
 
-def _is_bfloat16(settings: Trainer) -> bool:
+def _is_bfloat16(settings: TrainerSettings) -> bool:
     return dtype_for(settings.precision) == torch.bfloat16
 
 

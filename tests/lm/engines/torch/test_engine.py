@@ -14,7 +14,7 @@ from hpc_rl.lm.engines.generation import Generation, Recording
 from hpc_rl.lm.engines.torch.sampler import sample_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.spec.rollout import Rollout, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from tests.lm.engines.models import assert_sampled_from
 from tests.lm.waiting import until
 
@@ -41,7 +41,7 @@ def start(run):
     engines = []
 
     def start(folder, precision="auto", **rollout):
-        engine, shapes = build_engine(folder, Rollout(**rollout), precision), []
+        engine, shapes = build_engine(folder, RolloutSettings(**rollout), precision), []
         engines.append(engine)
         run(engine.start())
         run(engine.load(folder, 0))

@@ -1,0 +1,70 @@
+"""`hpc-rl eval`: the episodes of saved modules, played in this process."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from threading import Event
+
+from hpc_rl.control.initial_weights import (
+    WeightsSource,
+    naming_key,
+    read_matching_description,
+    source_in,
+    source_of,
+    write_initial_module,
+)
+from hpc_rl.control.policies.policy import Policy
+from hpc_rl.control.policies.spaces import Spaces
+from hpc_rl.control.rollout.environment import as_bad_input
+from hpc_rl.control.rollout.policy_mapping import resolve_mapping
+from hpc_rl.control.rollout.runner import EnvRunner
+from hpc_rl.fs.atomic import is_listed
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.scores import EvaluationSize, evaluation_metrics
+from hpc_rl.spec.job import Job
+from hpc_rl.stats import MetricValues, merge, metrics_of
+
+Show = Callable[[str], None]
+
+
+def score(
+    job: Job, weights: Path | None, count: int | None, show: Show
+) -> tuple[list[MetricValues], MetricValues]:
+    """The figures of each episode and of all. A run of the job evaluates on the same ones."""
+    assert job.env
+    cast, policies = resolve_mapping(job), {}
+    for name, source in _sources(job, weights, show).items():
+        show(f"{name}: {source.folder if source else 'fresh weights'}")
+        policies[name] = _policy(job, name, cast.spaces[name], source)
+    runner, numbers = EnvRunner(job, cast), range(count or job.eval.episodes)
+    with as_bad_input(f"An episode of {job.env.id} failed."):
+        episodes = [runner.episode(policies, number, Event()) for number in numbers]
+    parts = [runner.stats(episode) for episode in episodes]
+    rewards = ({name: each for name, each in part.items() if name != "count"} for part in parts)
+    size = EvaluationSize({"": len(episodes)})
+    return list(map(metrics_of, rewards)), evaluation_metrics(merge(parts), size, {})
+
+
+def _sources(job: Job, weights: Path | None, show: Show) -> dict[str, WeightsSource | None]:
+    """`weights`, or else those that the job starts from, or else those that its run ended with."""
+    final = RunDir(job.run_dir).final
+    if not weights:
+        starts = {name: source_of(job, name) for name in job.modules}
+        if not is_listed(final):
+            return starts
+        if any(starts.values()):
+            show(f"This is the job's start. For its run's end, add --weights {final}")
+            return starts
+    saved = WeightsSource("--weights", weights) if weights else WeightsSource("run_dir", final)
+    mend = "Name a set with all the job's modules in --weights."
+    return {name: source_in(saved, name, mend) for name in job.modules}
+
+
+def _policy(job: Job, name: str, spaces: Spaces, source: WeightsSource | None) -> Policy:
+    if not source:
+        with tempfile.TemporaryDirectory(prefix="hpc-rl-eval-") as folder:
+            write_initial_module(job, name, spaces, None, Path(folder))
+            return Policy.load(folder)
+    read_matching_description(source, name, spaces)
+    with naming_key(source), as_bad_input(f"The network of {source.folder} failed."):
+        return Policy.load(source.folder, job.modules[name].network)

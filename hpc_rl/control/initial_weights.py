@@ -1,0 +1,116 @@
+"""Where a job's modules start from: their own `load_from`, the `warm_start`, or afresh."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from hpc_rl.control.policies.saved import ModuleDescription, is_module, modules_in, read_description
+from hpc_rl.control.policies.spaces import Spaces
+from hpc_rl.control.rollout.environment import as_bad_input
+from hpc_rl.errors import BadInput
+from hpc_rl.spec.job import Job
+
+
+class WeightsSource(NamedTuple):
+    # The key or the option that names it.
+    key: str
+    folder: Path
+
+
+def source_of(job: Job, name: str) -> WeightsSource | None:
+    if own := job.modules[name].load_from:
+        return WeightsSource(f"modules.{name}.load_from", Path(own))
+    start = job.warm_start
+    if start and (start.modules is None or name in start.modules):
+        mend = "List those that it has in warm_start.modules, or give this one a load_from."
+        return source_in(WeightsSource("warm_start.path", Path(start.path)), name, mend)
+    return None
+
+
+def source_in(saved: WeightsSource, name: str, mend: str) -> WeightsSource:
+    """In a saved set, the module of that name. A single saved module serves any name."""
+    key, folder = saved
+    if is_module(folder):
+        return saved
+    if not (names := modules_in(folder)):
+        final = folder / "final"
+        example = final if modules_in(final) else "a folder such as RUN/final"
+        raise BadInput(f"{key} {folder} holds no saved module. Name {example}.")
+    if name not in names:
+        raise BadInput(f"{key} {folder} has {', '.join(names)}, but no module {name}. {mend}")
+    return WeightsSource(key, folder / name)
+
+
+def read_matching_description(
+    source: WeightsSource, name: str, spaces: Spaces
+) -> ModuleDescription:
+    """The saved description, if it is of a module for these spaces."""
+    with naming_key(source):
+        saved = read_description(source.folder)
+        if saved.spaces.unscaled() != spaces.unscaled():
+            alike = ", with other keys, bounds or types" * (str(saved.spaces) == str(spaces))
+            raise BadInput(
+                f"{source.folder} has {saved.spaces}, but the agents of {name} have {spaces}"
+                f"{alike}. Name a module that was made for this environment."
+            )
+    return saved
+
+
+def write_initial_module(
+    job: Job, name: str, spaces: Spaces, source: WeightsSource | None, folder: Path
+) -> None:
+    """Build the module, try it and save it with its first weights."""
+    import torch
+
+    from hpc_rl.control.policies.actor_critic import ActorCritic
+
+    description = ModuleDescription(spaces=spaces, shape=job.modules[name].shape)
+    if source:
+        saved = read_matching_description(source, name, spaces)
+        _require_same_shape(saved, description, name, source)
+        # Its outputs mean what they meant when it was saved.
+        description = ModuleDescription(spaces=saved.spaces, shape=description.shape)
+    problem = f"The network of the module {name} failed. See its class in docs/control.md."
+    with torch.random.fork_rng(devices=[]), as_bad_input(problem):
+        torch.default_generator.manual_seed(zlib.crc32(name.encode(), job.seed))
+        module = ActorCritic(description)
+        found, wanted = list(module.outputs(spaces.blank(2)).shape), [2, spaces.actions.outputs]
+    if found != wanted:
+        raise BadInput(
+            f"modules.{name}.network gives outputs of shape {found} for a batch of 2, not "
+            f"{wanted}. Make it return (outputs, values), with as many outputs as it is given."
+        )
+    if not (job.modules[name].frozen or any(each.requires_grad for each in module.parameters())):
+        raise BadInput(
+            f"modules.{name}.network has no parameter to train. Set modules.{name}.frozen: true."
+        )
+    if source:
+        with naming_key(source):
+            module.take_weights(source.folder)
+    module.save(folder)
+
+
+@contextmanager
+def naming_key(source: WeightsSource) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{source.key}: {error}") from None
+
+
+def _require_same_shape(
+    saved: ModuleDescription, wanted: ModuleDescription, name: str, source: WeightsSource
+) -> None:
+    """A class of the user's may have moved or changed its arguments: its tensors have to fit."""
+    old, new = saved.with_network(wanted.shape.network).shape, wanted.shape
+    settings = ["network", "hidden", "normalize_observations", "normalize_returns"]
+    for setting in settings + ["conv"] * bool(wanted.spaces.images):
+        had, has = (json.dumps(getattr(each, setting)) for each in (old, new))
+        if had != has:
+            raise BadInput(
+                f"{source.key}: {source.folder} was saved with {setting} {had}, but "
+                f"modules.{name}.{setting} is {has}. Set that to {had}, or name another module."
+            )

@@ -1,0 +1,148 @@
+"""A small value that processes on any host can change without losing each other's changes.
+
+Each value is a numbered folder. Renaming onto a folder that has content fails on every
+filesystem, so of two writers who read the same number one wins, and the other starts again.
+A value is drafted inside its predecessor's folder, while that has its value, and old values go
+oldest first. So a writer that was frozen for long can't win a number that has been cleared away.
+"""
+
+import errno
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+
+from hpc_rl.fs.atomic import entries_matching, is_listed, listing, staged
+from hpc_rl.fs.private import (
+    PRIVATE_FILE,
+    public_copy_of,
+    read_or_public_copy,
+    restrict,
+    write_with_public_copy,
+)
+
+Value = TypeVar("Value")
+
+_KEPT = 8
+_FILE = "value.json"
+_OVERTAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE)
+# The longest that NFS remembers a failed lookup.
+_MISS_SECONDS = 60
+
+
+class SharedValue(Generic[Value]):
+    """Unless it is `durable`, a host's crash may leave the last value empty.
+
+    Other users read what `public` makes of a value.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        decode: Callable[[bytes], Value],
+        *,
+        durable: bool = True,
+        public: Callable[[Value], Value] = lambda value: value,
+    ) -> None:
+        self._folder = folder
+        self._durable = durable
+        self._public = public
+        # The number that another writer won last, and when. This host may remember it as missing.
+        self._lost = -1, 0.0
+        self._decode = decode
+        self._cached: tuple[int, Value] | None = None
+
+    def serial(self) -> int:
+        """How many values there have been."""
+        return max(self._serials(), default=0)
+
+    def changed_at(self) -> float:
+        """In Unix time."""
+        return (self._entry(self.serial()) / _FILE).stat().st_mtime
+
+    def create(self, value: Value) -> bool:
+        """Write the first value. False if somebody else has."""
+        return not self.serial() and self._write(1, value)
+
+    def read(self) -> Value:
+        return self._read()[1]
+
+    def update(self, change: Callable[[Value], Value]) -> Value:
+        """Apply `change`, which may be called again if another writer gets in between."""
+        while True:
+            serial, old = self._read()
+            new = change(old)
+            if new is old or self._write(serial + 1, new):
+                return new
+
+    def hide_past(self) -> None:
+        """Make the values before the current one the owner's alone."""
+        for serial in self._serials()[:-1]:
+            restrict(self._entry(serial) / _FILE, PRIVATE_FILE)
+
+    def erase(self) -> None:
+        """A folder that somebody else's file keeps is renamed, so that it counts no more."""
+        self._clear(self._serials())
+        for folder in map(self._entry, self._serials()):
+            folder.rename(folder.with_suffix(f".erased-{secrets.token_hex(4)}"))
+        self._cached = None
+
+    def _read(self) -> tuple[int, Value]:
+        while True:
+            serial = self.serial()
+            if (cached := self._cached) and cached[0] == serial:
+                return cached
+            try:
+                cached = serial, self._decode(read_or_public_copy(self._entry(serial) / _FILE))
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
+                if self.serial() == serial:
+                    lost, when = self._lost
+                    if lost != serial or time.monotonic() - when > _MISS_SECONDS:
+                        raise
+                    time.sleep(0.1)
+            else:
+                self._cached = cached
+                return cached
+
+    def _write(self, serial: int, value: Value) -> bool:
+        within = self._entry(serial - 1) if serial > 1 else self._folder
+        try:
+            with staged(self._entry(serial), within) as draft:
+                draft.mkdir()
+                if serial > 1 and not is_listed(within / _FILE):
+                    raise FileNotFoundError(errno.ENOENT, "cleared away", str(within))
+                whole, public = map(msgspec.json.encode, (value, self._public(value)))
+                write_with_public_copy(draft / _FILE, whole, public, durable=self._durable)
+        except OSError as error:
+            if error.errno in _OVERTAKEN:
+                self._lost = serial, time.monotonic()
+                return False
+            raise
+        self._clear(self._serials()[:-_KEPT])
+        return True
+
+    def _clear(self, serials: list[int]) -> None:
+        # It stops at the first failure, so that no value goes before an older one has.
+        with suppress(OSError):
+            for folder in map(self._entry, serials):
+                for file in (folder / _FILE, public_copy_of(folder / _FILE)):
+                    file.unlink(missing_ok=True)
+                for draft in entries_matching(folder, r"\.\d{9}\.[0-9a-f]{8}"):
+                    shutil.rmtree(draft)
+                # Somebody else's file may keep it.
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def _serials(self) -> list[int]:
+        return [int(name) for name in listing(self._folder) if re.fullmatch(r"\d{9}", name)]
+
+    def _entry(self, serial: int) -> Path:
+        return self._folder / f"{serial:09d}"

@@ -1,0 +1,127 @@
+"""The state that the journal's records add up to."""
+
+from msgspec import Struct, field
+
+from hpc_rl.rundir.journal import records
+from hpc_rl.rundir.journal.records import (
+    Checkpointed,
+    FinishedTask,
+    IssuedTask,
+    Record,
+    Task,
+    Weights,
+)
+from hpc_rl.rundir.scores import with_lowest
+from hpc_rl.stats import MetricValues, Stats, merge
+
+
+class OpenEvaluation(Struct):
+    weights: Weights
+    # The ids of the tasks that have no outcome yet.
+    open: set[int]
+    stats: Stats = {}
+
+
+class Ledger(Struct):
+    """Changed only by `apply`, so that a live controller and a recovered one can't differ.
+
+    Its size depends on the window and the checkpoints kept, not on the run's length.
+    """
+
+    # The id of the next new training task.
+    cursor: int = 0
+    running: dict[Task, IssuedTask] = {}
+    lost: set[Task] = set()
+    failures: dict[Task, int] = {}
+    finished: dict[Task, FinishedTask] = {}
+    # Running on weights that have been replaced, so to be issued again when they finish.
+    obsolete: set[Task] = field(default_factory=set, name="void")
+
+    # The last step that has a batch, and the last one that was trained and reported.
+    batched: int = 0
+    trained: int = 0
+    figures: MetricValues = {}
+    # The batches after step `released`.
+    batches: dict[int, list[FinishedTask]] = {}
+    released: int = 0
+
+    weights: dict[int, Weights] = {}
+    checkpoints: list[Checkpointed] = []
+    # How many incarnations have begun since the last checkpoint.
+    unsaved_starts: int = 0
+
+    evaluations: dict[int, OpenEvaluation] = {}
+    last_evaluation: int = -1
+    evaluated: int = 0
+    # By figure, the lowest value below 0 that any evaluation has seen.
+    lowest: dict[str, float] = {}
+    sums: dict[str, float] = {}
+    # The name of the folder of inputs whose acceptance was last recorded.
+    inputs: str = ""
+
+    def apply(self, record: Record) -> None:
+        match record:
+            case records.IssuedTask(task):
+                self.running[task] = record
+                self.lost.discard(task)
+                if task.eval_step is None:
+                    self.cursor = max(self.cursor, task.id + 1)
+            case records.FinishedTask(task):
+                self._settle(task)
+                self.finished[task] = record
+            case records.ScoredTask(task, stats):
+                self._settle(task, stats)
+                self.lowest = with_lowest(self.lowest, stats)
+            case records.RejectedTask(task):
+                self._settle(task)
+            case records.LostTask(task, failed):
+                del self.running[task]
+                self.obsolete.discard(task)
+                if task.eval_step is None:
+                    self.lost.add(task)
+                if failed:
+                    self.failures[task] = self.failures.get(task, 0) + 1
+            case records.Batched(step, tasks):
+                self.batched = step
+                self.batches[step] = [self.finished.pop(task) for task in tasks]
+            case records.Published(weights, oldest):
+                self.weights = {v: kept for v, kept in self.weights.items() if v >= oldest}
+                self.weights[weights.version] = weights
+                # They are published again when a folder is found damaged.
+                judged = self.evaluations.get(weights.version)
+                is_copy = judged and judged.weights.checksum == weights.checksum
+                if judged and is_copy and weights.form == "whole":
+                    judged.weights = weights
+            case records.Trained(step, figures):
+                self.trained, self.figures = step, figures
+            case records.WeightsReplaced():
+                self.obsolete = {task for task in self.running if task.eval_step is None}
+                self.lost.update(self.finished)
+                self.finished, self.weights = {}, {}
+            case records.InputsAccepted(_, folder):
+                self.inputs = folder
+            case records.EvaluationOpened(weights, count):
+                self.evaluations[weights.version] = OpenEvaluation(weights, set(range(count)))
+                self.last_evaluation = weights.version
+            case records.Evaluated(step):
+                del self.evaluations[step]
+                self.evaluated += 1
+            case records.Checkpointed():
+                self.checkpoints.append(record)
+                self.unsaved_starts = 0
+            case records.CheckpointDropped(folder):
+                self.checkpoints = [kept for kept in self.checkpoints if kept.folder != folder]
+            case records.BatchesReleased(step):
+                self.batches = {n: batch for n, batch in self.batches.items() if n > step}
+                self.released = step
+            case records.CallbackSums(sums):
+                self.sums = sums
+
+    def _settle(self, task: Task, stats: Stats | None = None) -> None:
+        del self.running[task]
+        self.obsolete.discard(task)
+        self.failures.pop(task, None)
+        if task.eval_step is not None:
+            evaluation = self.evaluations[task.eval_step]
+            evaluation.open.remove(task.id)
+            evaluation.stats = merge([evaluation.stats, stats or {}])

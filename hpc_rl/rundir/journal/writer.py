@@ -1,0 +1,168 @@
+"""The writing end of the journal. `segments` describes the files."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+from hpc_rl.errors import RunError
+from hpc_rl.fs.atomic import sync
+from hpc_rl.rundir.journal.group_files import GroupFiles, GroupReader
+from hpc_rl.rundir.journal.records import Extent, FinishedTask, Record
+from hpc_rl.rundir.journal.segments import (
+    FORMAT,
+    Position,
+    SegmentHeader,
+    entry,
+    group_file_sizes,
+    incarnations,
+    read_tail,
+)
+
+LEDGER_SEGMENT_BYTES = 2**20
+
+
+class Superseded(Exception):
+    """A later incarnation has begun, or the journal is gone. Nothing more may be committed."""
+
+
+class Journal:
+    """Opening it claims the next incarnation, recovers the ledger and seals what came before.
+
+    The claim comes before the reading, and a commit checks for a successor after its writing.
+    So whatever an earlier incarnation has acknowledged is in the ledger that this one recovers.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.incarnation = _claim(folder)
+        self.ledger, self._position, self.torn_bytes = read_tail(folder)
+        self.ledger.unsaved_starts += 1
+        self._serial = 0
+        self._pending: list[bytes] = []
+        self.groups = GroupFiles(folder, partial(self._next_name, ".groups"))
+        self._unsynced: set[str] = set()
+        self._failure: OSError | None = None
+        self._begin_segment(self._next_name(".ledger"), self._header(self._position))
+
+    def append(self, record: Record) -> None:
+        """Takes effect in the ledger at once, and on the disk at the next commit."""
+        self.ledger.apply(record)
+        self._pending.append(entry(record))
+        if isinstance(record, FinishedTask):
+            self._unsynced.add(record.data.file)
+
+    def store(self, data: bytes) -> Extent:
+        """It is on the disk after the next commit."""
+        return self.groups.store(data)
+
+    @contextmanager
+    def reading(self) -> Iterator[GroupReader]:
+        """For groups that have been committed by now."""
+        try:
+            with closing(GroupReader(self.folder)) as reader:
+                yield reader
+        except RunError:
+            self.check_current()
+            raise
+
+    def has_pending(self) -> bool:
+        return bool(self._pending)
+
+    def prepare_commit(self) -> Callable[[], None]:
+        """The slow half of a commit of all that was appended so far, to be run in any thread.
+
+        Appending may go on meanwhile. Another commit may not.
+        """
+        assert self._position
+        records, self._pending = b"".join(self._pending), []
+        groups, self._unsynced = self._unsynced, set()
+        flush_groups = self.groups.prepare_flush()
+        end = Position(self._position.segment, self._position.length + len(records))
+        # A header grows with the batches that are kept, and must not be most of what is written.
+        room = max(LEDGER_SEGMENT_BYTES, self._header_size // 2)
+        full = records and end.length > self._header_size + room
+        following = (self._next_name(".ledger"), self._header(end)) if full else None
+
+        def commit() -> None:
+            try:
+                # Records that followed the ones lost in a failed commit could not be recovered.
+                if self._failure:
+                    raise self._failure
+                # Data first, so that no record on the disk points at bytes that are not.
+                flush_groups()
+                for name in groups:
+                    sync(self.folder / name)
+                if records:
+                    self._write(end.segment, records)
+                self._position = end
+                if following:
+                    self._begin_segment(*following)
+            except OSError as error:
+                self._failure = error
+                raise
+            finally:
+                # Also after a failure: a successor may have cleared this one's files away.
+                self.check_current()
+
+        return commit
+
+    def check_current(self) -> None:
+        found = list(map(int, incarnations(self.folder)))
+        if self.incarnation not in found:
+            raise Superseded(f"{self.folder} has been deleted or moved.")
+        if max(found) > self.incarnation:
+            raise Superseded(f"Incarnation {self.incarnation} has been replaced.")
+
+    def find_spent_files(self, keep_bytes: int) -> Callable[[], list[Path]]:
+        """A search, for any thread, for the data files that no replay needs as of now.
+
+        It leaves out the newest `keep_bytes` of them.
+        """
+        batched = (group for batch in self.ledger.batches.values() for group in batch)
+        needed = {group.data.file for group in (*self.ledger.finished.values(), *batched)}
+        needed |= self.groups.open.keys()
+        unborn = f"{self.incarnation:06d}/{self._serial + 1:06d}"
+
+        def search() -> list[Path]:
+            spent, room = [], keep_bytes
+            for name, size in reversed(group_file_sizes(self.folder).items()):
+                if name < unborn and name not in needed and (room := room - size) < 0:
+                    spent.append(self.folder / name)
+            return spent
+
+        return search
+
+    def close(self) -> None:
+        self.groups.close()
+
+    def _header(self, previous: Position | None) -> bytes:
+        return entry(SegmentHeader(FORMAT, previous, self.ledger))
+
+    def _next_name(self, suffix: str) -> str:
+        self._serial += 1
+        return f"{self.incarnation:06d}/{self._serial:06d}{suffix}"
+
+    def _begin_segment(self, name: str, header: bytes) -> None:
+        self._write(name, header)
+        sync((self.folder / name).parent)
+        self._position, self._header_size = Position(name, len(header)), len(header)
+
+    def _write(self, name: str, data: bytes) -> None:
+        with (self.folder / name).open("ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _claim(folder: Path) -> int:
+    incarnation = int(max(incarnations(folder), default=0))
+    while True:
+        incarnation += 1
+        try:
+            (folder / f"{incarnation:06d}").mkdir()
+        except FileExistsError:
+            continue
+        sync(folder)
+        return incarnation

@@ -1,0 +1,121 @@
+"""What the `rollout` section of a language job must satisfy beyond its types."""
+
+import re
+from urllib.parse import urlsplit
+
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.parsing.layers import Layer
+from hpc_rl.spec.sections.backend import parse_backend
+
+
+def check_rollout(job: Job, layer: Layer) -> None:
+    rollout = job.rollout
+    has_own_workflow = ":" in rollout.workflow or "." in rollout.workflow
+    if not rollout.reward and not has_own_workflow and rollout.workflow != "agent":
+        raise layer.error(
+            "", "rollout.reward is missing. Name gsm8k, math, or your own as in reward.py:score."
+        )
+    if rollout.sampling.temperature == 0:
+        raise layer.error(
+            "rollout.sampling.temperature",
+            "rollout.sampling.temperature must be above 0, or a group's rollouts are all alike. "
+            "For greedy evaluation set eval.sampling.temperature.",
+        )
+    for key in ("rollout.sampling.top_k", "rollout.sampling.min_p"):
+        if layer.get(key) == 1:
+            raise layer.error(
+                key,
+                f"{key} is 1, so a group's rollouts are all alike. Change it, and for greedy "
+                "evaluation set eval.sampling.temperature: 0.",
+            )
+    if rollout.filter == "mixed_rewards" and rollout.group_size == 1 and not has_own_workflow:
+        raise layer.error(
+            "rollout.group_size",
+            "rollout.filter mixed_rewards would reject every group of one. "
+            "Raise rollout.group_size.",
+        )
+    _check_rewards(job, layer)
+    _check_built_in_workflow(job, layer, has_own_workflow)
+    check_servers(job, layer)
+
+
+def check_servers(job: Job, layer: Layer) -> None:
+    servers = job.rollout.servers
+    if not servers:
+        return
+    if not all(map(_is_server_url, servers)):
+        raise layer.error(
+            "rollout.servers",
+            "Each of rollout.servers must be like http://node17:30000. A key goes into the "
+            "variable SGLANG_API_KEY.",
+        )
+    if len({url.rstrip("/") for url in servers}) < len(servers):
+        raise layer.error("rollout.servers", "rollout.servers names a server twice. Remove one.")
+    backend = parse_backend(job.rollout.backend)
+    if (backend.engine, backend.replicas) != ("sglang", len(servers)):
+        raise layer.error(
+            "rollout.servers",
+            "rollout.servers needs one SGLang replica for each server. "
+            f"Set rollout.backend: sglang:d{len(servers)}.",
+        )
+
+
+def _check_rewards(job: Job, layer: Layer) -> None:
+    given, rewards = job.rollout.reward, job.rollout.rewards
+    if not given or isinstance(given, str):
+        return
+    if job.rollout.reward_kwargs:
+        raise layer.error(
+            "rollout.reward_kwargs",
+            "rollout.reward_kwargs is for a single reward. Give each of several its own, as in "
+            "reward: {format: {function: mine.py:format, kwargs: {strict: true}}}.",
+        )
+    if len(rewards) < len(given):
+        raise layer.error(
+            "rollout.reward",
+            "rollout.reward has two functions of one name. Name them, as in "
+            "{right: a.py:score, short: b.py:score}.",
+        )
+    for name in rewards:
+        if not re.fullmatch(r"[\w-]+", name):
+            key = f"rollout.reward.{name}"
+            raise layer.error(key, f"{key} also names a metric. Use letters, digits, _ and -.")
+    if not any(reward.weight for reward in rewards.values()):
+        raise layer.error("rollout.reward", "Every reward has the weight 0. Give one a weight.")
+
+
+def _check_built_in_workflow(job: Job, layer: Layer, has_own_workflow: bool) -> None:
+    rollout = job.rollout
+    for name, example in {"tools": "[tools.py:search]", "agent": "agent.py:solve"}.items():
+        if rollout.workflow == name and not getattr(rollout, name):
+            raise layer.error(
+                "rollout.workflow", f"Workflow {name} needs rollout.{name}, as in {example}."
+            )
+        may_be_read = rollout.workflow == name or (name == "tools" and has_own_workflow)
+        if getattr(rollout, name) and not may_be_read:
+            raise layer.error(
+                f"rollout.{name}",
+                f"Workflow {rollout.workflow} doesn't use rollout.{name}. "
+                f"Set rollout.workflow: {name}.",
+            )
+    if rollout.workflow != "tools":
+        return
+    if job.data and not job.data.chat:
+        raise layer.error("data.chat", "Workflow tools holds a chat. Remove data.chat: false.")
+    if job.data and job.data.last_assistant_message == "continue":
+        key = "data.last_assistant_message"
+        raise layer.error(key, f"Workflow tools begins a new reply, so {key} can't be continue.")
+    turns = rollout.workflow_kwargs.get("max_turns", 1)
+    if not isinstance(turns, int) or turns < 1:
+        raise layer.error(
+            "rollout.workflow_kwargs", f"max_turns must be a whole number from 1, not {turns!r}."
+        )
+
+
+def _is_server_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        is_plain = url.port != 0 and not (url.username or url.password or url.query)
+    except ValueError:
+        return False
+    return is_plain and url.scheme in ("http", "https") and bool(url.hostname)

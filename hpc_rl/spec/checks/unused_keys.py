@@ -1,0 +1,240 @@
+"""The keys that would do nothing in a job, given its other keys."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from hpc_rl.errors import BadInput
+from hpc_rl.spec.deepspeed_keys import unused_deepspeed_keys
+from hpc_rl.spec.defaults import preset
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.parsing.document import COMMAND_LINE
+from hpc_rl.spec.parsing.layers import Layer
+from hpc_rl.spec.parsing.sbatch import names_gpus
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.control import CONTROL_DEFAULTS
+from hpc_rl.spec.sections.trainer import LOSSES, TrainerSettings
+
+# A dotted key, and the rest of the sentence that begins with it, which ends with the fix.
+Unused = Iterator[tuple[str, str]]
+
+# They tell us about a server that already runs. All its other options were given when it started.
+_DESCRIBE_A_SERVER = ("context-length", "dtype", "load-format")
+# Writing out a default is harmless, but for these, where it would promise what does not happen.
+_MISLEADING_DEFAULTS = (
+    *("trainer.scale_advantages", "trainer.skip_flat_groups"),
+    *("rollout.max_sequences", "rollout.max_staleness"),
+)
+
+
+def unused_keys(job: Job) -> dict[str, str]:
+    """Whoever set them. A value that says what happens anyway is not among them."""
+    found = [*_of_optimizer(job.trainer), *_of_evaluation(job), *_of_placement(job)]
+    if job.family == "control":
+        found += _of_control(job)
+    else:
+        found += [*_of_advantages(job.trainer), *unused_deepspeed_keys(job.trainer)]
+        found += _of_publishing(job)
+    return _without_defaults(job, found) | unused_replica_keys(job)
+
+
+def unused_replica_keys(job: Job) -> dict[str, str]:
+    """Those that would do nothing even where there is no trainer."""
+    return _without_defaults(job, [*_of_engine(job), *_of_cluster(job)])
+
+
+def _without_defaults(job: Job, found: list[tuple[str, str]]) -> dict[str, str]:
+    values, defaults = (
+        Layer(msgspec.to_builtins(each)) for each in (job, Job(name="", run_dir=""))
+    )
+    return {
+        key: reason
+        for key, reason in found
+        if key in _MISLEADING_DEFAULTS or values.get(key) != defaults.get(key)
+    }
+
+
+def _without(needed: str) -> str:
+    return f"does nothing without {needed}. Add that, or remove it."
+
+
+def _of_optimizer(trainer: TrainerSettings) -> Unused:
+    if trainer.lr_schedule == "constant":
+        for name in ("decay_until", "lr_floor"):
+            yield f"trainer.{name}", _without("trainer.lr_schedule")
+    if trainer.passes * trainer.minibatches == 1 and trainer.loss in LOSSES:
+        reason = (
+            "does nothing with one update a step, in which the policy ratio is always 1. "
+            "Raise trainer.minibatches or trainer.passes, or remove it."
+        )
+        yield from ((f"trainer.{name}", reason) for name in ("clip", "clip_high"))
+
+
+def _of_advantages(trainer: TrainerSettings) -> Unused:
+    if trainer.advantage != "gae":
+        for name in ("gamma", "gae_lambda", "value_weight", "critic_lr"):
+            yield f"trainer.{name}", _without("a critic, as with trainer.algorithm ppo")
+    if trainer.scale_advantages and trainer.advantage not in ("group", "gae"):
+        reason = (
+            f"does nothing with trainer.advantage {trainer.advantage}, whose advantages are used "
+            "as they are. Remove it, or use trainer.advantage: group."
+        )
+        yield "trainer.scale_advantages", reason
+    if trainer.skip_flat_groups and not trainer.skips_flat_groups:
+        reason = (
+            "does nothing with a critic, kl_weight, entropy_weight or a loss of your own, under "
+            "which a flat group may have a gradient. Remove it."
+        )
+        yield "trainer.skip_flat_groups", reason
+
+
+def _of_evaluation(job: Job) -> Unused:
+    settings = job.eval
+    if job.data and not job.data.eval:
+        yield "checkpoint.keep_best", _without("data.eval, on which the steps are compared")
+    elif settings.every == 0:
+        yield "checkpoint.keep_best", "does nothing while eval.every is 0. Remove one of them."
+    if not settings.pass_at:
+        yield "eval.pass_reward", _without("eval.pass_at, as in [1]")
+    own = settings.sampling
+    if own and own.temperature == 0 and own.top_p not in (1, job.rollout.sampling.top_p):
+        yield "eval.sampling.top_p", "does nothing at temperature 0, which is greedy. Remove it."
+
+
+def _of_publishing(job: Job) -> Unused:
+    if job.trainer.lora:
+        reason = "does nothing with trainer.lora, whose adapter goes through the disk. Remove it."
+        yield "weights.via", reason
+    if job.weights.via != "broadcast":
+        yield "weights.timeout", _without("weights.via: broadcast")
+
+
+def _of_control(job: Job) -> Unused:
+    yield "cluster.gpu_memory", "is only for the estimates of a language job. Remove it."
+    start, own = job.warm_start, {name for name, each in job.modules.items() if each.load_from}
+    if start and own.issuperset(start.modules or job.modules):
+        yield "warm_start", "does nothing, since each of its modules has a load_from. Remove one."
+
+
+def _of_placement(job: Job) -> Unused:
+    cluster = job.cluster
+    if cluster.layout != "colocated":
+        return
+    colocated = "does nothing with cluster.layout colocated"
+    inside = f"{colocated}, where the replicas run inside the trainer's job"
+    if job.family == "lm" and job.rollout.max_staleness:
+        reason = f"{colocated}, where the trainer and the engines take turns. Remove it."
+        yield "rollout.max_staleness", reason
+    # `hpc-rl submit` gives its flags to both roles.
+    if job.rollout.sbatch.items() - job.trainer.sbatch.items():
+        yield "rollout.sbatch", f"{inside}. Move its options to trainer.sbatch."
+    yield "cluster.replicas_per_node", f"{inside}. Remove it."
+    yield "cluster.container.rollout_image", f"{inside}. Use one image for both."
+
+
+def _of_engine(job: Job) -> Unused:
+    rollout = job.rollout
+    if rollout.restarts == 0 and rollout.restart_delay:
+        yield "rollout.restart_delay", "does nothing while rollout.restarts is 0. Remove it."
+    starting = ["rollout.python", "cluster.ports"]
+    if parse_backend(rollout.backend).engine != "sglang":
+        for key in [*starting, "rollout.server_args"]:
+            yield key, "is only for SGLang's servers. Set rollout.backend: sglang, or remove it."
+        return
+    reason = (
+        "is only for the torch engine. Remove it. SGLang's limit is "
+        "rollout.server_args.max-running-requests."
+    )
+    yield "rollout.max_sequences", reason
+    if rollout.servers:
+        for name in rollout.server_args:
+            if name.lstrip("-").replace("_", "-") not in _DESCRIBE_A_SERVER:
+                starting.append(f"rollout.server_args.{name}")
+        for key in starting:
+            yield key, "does nothing with rollout.servers, which already run. Remove it."
+
+
+def _of_cluster(job: Job) -> Unused:
+    cluster = job.cluster
+    if cluster.runs and Path(job.run_dir).parent != Path(cluster.runs):
+        yield "cluster.runs", "does nothing in a job that has its own run_dir. Remove it."
+    if cluster.spares and cluster.jobs_may_submit and not cluster.container:
+        yield "cluster.spares", _without("cluster.jobs_may_submit: false")
+    if cluster.executor == "local":
+        yield "cluster.container", "does nothing with cluster.executor local. Remove one of them."
+    spans_nodes = job.rollout.sbatch.get("nodes") not in (None, False, "1")
+    if spans_nodes:
+        reason = "does nothing where a replica has several rollout.sbatch.nodes. Remove it."
+        yield "cluster.replicas_per_node", reason
+    if job.rollout.servers or (spans_nodes and cluster.executor != "local"):
+        reason = (
+            "does nothing with rollout.servers or a replica across nodes, which read the weights "
+            "from the run directory. Remove it."
+        )
+        yield "weights.scratch", reason
+    if not _asks_for_gpus_by_count(job):
+        reason = (
+            "does nothing unless GPUs are asked for with gpus-per-node, gpus or gpus-per-task. "
+            "Use one of those sbatch options, or remove it."
+        )
+        yield "cluster.gpu_type", reason
+        if cluster.gpu_option != "gres":
+            yield "cluster.gpu_option", reason
+
+
+def _asks_for_gpus_by_count(job: Job) -> bool:
+    """A language job's replicas do so by themselves, unless their options have a gres for it."""
+    sections = (job.cluster.sbatch, job.rollout.sbatch, job.trainer.sbatch)
+    if any(each.keys() & {"gpus-per-node", "gpus", "gpus-per-task"} for each in sections):
+        return True
+    gres = (job.cluster.sbatch | job.rollout.sbatch).get("gres")
+    return job.family == "lm" and job.cluster.layout != "colocated" and not names_gpus(gres)
+
+
+# MERGED: Refusing a key that a person has set and that would do nothing.
+
+# A run's own job.yaml, which spells out every default, is known by having all of these.
+_SPELT_OUT = ("name", "run_dir", "seed", "callbacks", "wandb", "cluster.drop_options")
+
+
+def refuse_unused(job: Job, layer: Layer, unused_in: Callable[[Job], dict[str, str]]) -> None:
+    """Only an override or a key of the job file: not a site's, a preset's or a stored run's.
+
+    A key of the file may be switched off from outside it, as `server_args` is by the override
+    `rollout.backend=torch`. So it is refused only if the file by itself has no use for it either.
+    """
+    unused = {key: why for key, why in unused_in(job).items() if key in layer.places}
+    for key, why in unused.items():
+        # Its options have no places of their own, so a site's can't be told from an override's.
+        is_mixed = key == "rollout.sbatch" and job.cluster.site
+        if layer.places[key] == COMMAND_LINE and not is_mixed:
+            raise layer.error(key, f"{key} {why}")
+    if not (unused and "" in layer.places and Path(layer.places[""]).is_file()):
+        return
+    file = Layer.from_file(Path(layer.places[""]))
+    beneath = _defaults_beneath(file, job)
+    try:
+        unused_in_file = unused_in((beneath | file).to_job())
+    except BadInput:
+        # The file makes sense only with the overrides or the site profile.
+        unused_in_file = unused
+    for key, why in unused.items():
+        if key in unused_in_file and _is_set(key, file, beneath):
+            raise file.error(key, f"{key} {why}")
+
+
+def _defaults_beneath(file: Layer, job: Job) -> Layer:
+    run_dir = str(Path(file.get("cluster.runs") or "", job.name))
+    family = preset(file)
+    if job.family == "control":
+        family = Layer(CONTROL_DEFAULTS).without(["modules"] if file.get("modules") else [])
+    return Layer({"name": job.name, "run_dir": run_dir}) | family
+
+
+def _is_set(key: str, file: Layer, beneath: Layer) -> bool:
+    if key not in file.places:
+        return False
+    if not all(each in file.places for each in _SPELT_OUT):
+        return True
+    return bool(file.get(key) != Layer(msgspec.to_builtins(beneath.to_job())).get(key))

@@ -1,0 +1,74 @@
+"""A job that already exists: changing it, writing it out, and comparing it with another."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import yaml
+
+from hpc_rl.spec.checks.job import FOREIGN_KEYS, checked_job
+from hpc_rl.spec.checks.unused_keys import unused_keys
+from hpc_rl.spec.defaults import with_fixed_decay
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.load import with_eval_sampling
+from hpc_rl.spec.parsing import scalars
+from hpc_rl.spec.parsing.layers import Layer
+from hpc_rl.spec.sections.base import dotted
+
+_ABSENT = object()
+
+
+def override(job: Job, overrides: Sequence[str]) -> Job:
+    """Checked like a loaded job, but only the paths that are overridden need exist."""
+    changes = Layer.from_overrides(overrides)
+    if changes.get("cluster.site") not in (None, job.cluster.site):
+        raise changes.error(
+            "cluster.site",
+            "cluster.site was merged into the job when the run began. "
+            "Override the profile's keys themselves, as in cluster.sbatch.partition=gpu.",
+        )
+    if changes.get("trainer.algorithm") not in (None, job.trainer.algorithm):
+        raise changes.error(
+            "trainer.algorithm",
+            "trainer.algorithm set the job's other keys when it was loaded, and can't change now. "
+            "For another algorithm, start a new run from the job file.",
+        )
+    if changes.get("run_dir") not in (None, job.run_dir):
+        raise changes.error(
+            "run_dir", "run_dir can't change a run's folder. Move the folder, and resume it there."
+        )
+    return checked_job(with_fixed_decay(with_eval_sampling(Layer(_values(job)) | changes)))
+
+
+def dump_job(job: Job) -> str:
+    """A job file that loads as the same job from any folder. Only unused keys are left out."""
+    values = Layer(_values(job)).without([*FOREIGN_KEYS[job.family], *unused_keys(job)]).values
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
+
+
+def differences(old: Job, new: Job) -> list[str]:
+    """The dotted keys whose values differ."""
+    return list(_differing(_values(old), _values(new), ""))
+
+
+def _values(job: Job) -> dict[str, Any]:
+    return dict(msgspec.json.decode(msgspec.json.encode(job)))
+
+
+def _differing(old: Any, new: Any, key: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differing(old.get(name, _ABSENT), new.get(name, _ABSENT), dotted(key, name))
+    elif old != new:
+        yield key
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that YAML 1.2 would read as a number, such as 1e-6; PyYAML knows only 1.1."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        needs_quotes = scalars.looks_like_number(text) or "\x85" in text
+        return self.represent_scalar("tag:yaml.org,2002:str", text, '"' if needs_quotes else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,0 +1,94 @@
+"""A job is layers of plain values: defaults, a site profile, the file, and each override."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hpc_rl.errors import BadInput, did_you_mean
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.parsing.document import read_document, read_override
+from hpc_rl.spec.parsing.reader import SettingsReader
+from hpc_rl.spec.sections.base import dotted
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: dict[str, Any]
+    # Where each dotted key was typed. The empty key is the whole job.
+    places: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Layer":
+        reader = SettingsReader(path.absolute().parent)
+        return cls(reader.read(read_document(path)), reader.places | {"": str(path)})
+
+    @classmethod
+    def from_overrides(cls, overrides: Sequence[str]) -> "Layer":
+        layer = cls({})
+        for override in overrides:
+            reader = SettingsReader(Path.cwd())
+            layer |= cls(reader.read(read_override(override)), reader.places)
+        return layer.without([""])
+
+    def __or__(self, above: "Layer") -> "Layer":
+        """Mappings merge key by key. Anything else, a list too, replaces what is beneath."""
+        return Layer(_merged(self.values, above.values), self.places | above.places)
+
+    def get(self, key: str) -> Any:
+        value: Any = self.values
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def without(self, keys: Sequence[str]) -> "Layer":
+        places = {key: place for key, place in self.places.items() if key not in keys}
+        return Layer(_without(self.values, keys, ""), places)
+
+    def error(self, key: str, message: str) -> BadInput:
+        """At the key's place, or else at the job's."""
+        place = self.places.get(key) or self.places.get("")
+        return BadInput(f"{place}: {message}" if place else message)
+
+    def missing_path(self, key: str, path: str) -> BadInput:
+        folder, name = os.path.split(path)
+        neighbours = (
+            os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+        )
+        mend = did_you_mean(name, neighbours) or (
+            " A path in a file is relative to that file, and on the command line to the working "
+            "directory."
+        )
+        return self.error(key, f"{key} names {path}, which does not exist.{mend}")
+
+    def to_job(self) -> Job:
+        try:
+            return msgspec.convert(self.values, Job)
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).partition(" - at `$.")
+            section = path.rstrip("`")
+            if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+                message = f"{dotted(section, missing[1])} is missing. Add it."
+            else:
+                message = f"{section or 'the job'} is wrong: {problem}"
+            raise self.error(section, message) from None
+
+
+def _merged(beneath: Any, above: Any) -> Any:
+    if not isinstance(beneath, dict) or not isinstance(above, dict):
+        return above
+    return beneath | {name: _merged(beneath.get(name), value) for name, value in above.items()}
+
+
+def _without(values: Any, keys: Sequence[str], parent: str) -> Any:
+    if not isinstance(values, dict):
+        return values
+    return {
+        name: _without(value, keys, key)
+        for name, value in values.items()
+        if (key := dotted(parent, name)) not in keys
+    }

@@ -1,0 +1,123 @@
+"""The settings of the trainer."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from hpc_rl.spec.sections.base import (
+    Fraction,
+    ImportString,
+    Natural,
+    Positive,
+    SbatchOptions,
+    Seconds,
+    Section,
+)
+
+Precision = Literal["auto", "float32", "bfloat16"]
+NonNegative = Annotated[float, Meta(ge=0)]
+Beta = Annotated[float, Meta(ge=0, lt=1)]
+Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo"]
+
+# The built-in names.
+ADVANTAGES = ("group", "leave_one_out", "gae")
+LOSSES = ("clipped", "gspo", "cispo")
+
+
+class LoraSettings(Section, kw_only=True, frozen=True):
+    rank: Positive = 16
+    alpha: Annotated[float, Meta(gt=0)] = 32.0
+    targets: list[str] = []
+
+
+class TrainerSettings(Section, kw_only=True, frozen=True):
+    # Only the name of the preset that was laid beneath the job. The defaults here are GRPO.
+    algorithm: Algorithm = "grpo"
+    steps: Positive | None = None
+    epochs: Positive | None = None
+    stop_at_reward: float | None = None
+    batch_size: Positive = 8
+    zero: Literal[0, 1, 2, 3] = 0
+    offload: Literal["none", "optimizer", "all"] = "none"
+    deepspeed: dict[str, Any] = {}
+    precision: Precision = "auto"
+    step_timeout: Seconds = 3600
+    max_crashes: Positive = 3
+    sbatch: SbatchOptions = {}
+
+    # The optimizer.
+    lr: NonNegative = 1e-6
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Natural = 0
+    decay_until: Positive | None = None
+    lr_floor: Fraction = 0.1
+    weight_decay: NonNegative = 0.0
+    adam_beta1: Beta = 0.9
+    adam_beta2: Beta = 0.999
+    # AdamW computes in float32, where less is 0, and a weight with no gradient would become NaN.
+    adam_epsilon: Annotated[float, Meta(ge=1e-37)] = 1e-8
+    max_grad_norm: Annotated[float, Meta(gt=0)] = 1.0
+    passes: Positive = 1
+    minibatches: Positive = 1
+
+    # Advantages.
+    advantage: ImportString = "group"
+    scale_advantages: bool = True
+    overlong_buffer: Fraction = 0.0
+    gamma: Fraction = 1.0
+    gae_lambda: Fraction = 0.95
+    value_weight: NonNegative = 0.5
+    critic_lr: NonNegative | None = None
+
+    # The loss.
+    loss: ImportString = "clipped"
+    clip: Fraction = 0.2
+    clip_high: NonNegative | None = None
+    importance_cap: Annotated[float, Meta(ge=1)] = 2.0
+    over_cap: Literal["truncate", "mask"] = "truncate"
+    average: Literal["token", "rollout", "constant"] = "rollout"
+    kl_weight: NonNegative = 0.0
+    entropy_weight: NonNegative = 0.0
+
+    # How a language model is held and run.
+    lora: LoraSettings | None = None
+    micro_batch_tokens: Positive | None = None
+    share_prompts: bool = True
+    skip_flat_groups: bool = True
+    activation_checkpointing: bool = False
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        return 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high)
+
+    @property
+    def skips_flat_groups(self) -> bool:
+        """Only where a group whose advantages are all zero can have no gradient."""
+        has_other_terms = self.kl_weight or self.entropy_weight or self.advantage == "gae"
+        return self.skip_flat_groups and self.loss in LOSSES and not has_other_terms
+
+
+# The keys that a control job refuses.
+LANGUAGE_ONLY = [
+    *("epochs", "advantage", "overlong_buffer", "critic_lr", "average", "kl_weight", "lora"),
+    *("micro_batch_tokens", "share_prompts", "activation_checkpointing", "offload", "deepspeed"),
+    "skip_flat_groups",
+]
+
+
+# MERGED: The learning rate, as a function of the step alone, so that a replay repeats it.
+
+
+def lr_factor(step: int, settings: TrainerSettings) -> float:
+    """The share of `trainer.lr` that a step uses. Steps count from 1."""
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+    if settings.lr_schedule == "constant":
+        return 1.0
+    assert settings.decay_until
+    done = min(
+        (step - 1 - settings.warmup_steps) / (settings.decay_until - settings.warmup_steps), 1
+    )
+    left = 1 - done if settings.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return settings.lr_floor + (1 - settings.lr_floor) * left

@@ -1,0 +1,55 @@
+import pytest
+
+from hpc_rl.errors import BadInput
+from hpc_rl.spec.defaults import PRESETS
+from hpc_rl.spec.overrides import differences, dump_job, override
+from hpc_rl.spec.sections.trainer import LoraSettings
+
+CONTROL = "env: {id: CartPole-v1}\ntrainer:\n  steps: 3\n"
+
+
+def test_a_preset_lies_beneath_the_file_and_the_overrides(read):
+    job = read("  algorithm: dapo\n  clip: 0.1", "trainer.average=rollout")
+    assert job.trainer.clip_range == (0.9, 1.28)
+    assert (job.trainer.average, job.rollout.filter) == ("rollout", "mixed_rewards")
+    assert read("", "trainer.algorithm=dapo", "rollout.filter=null").rollout.filter is None
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_runs_own_job_file_holds_the_same_algorithm(read, name):
+    job = read("  lr_schedule: linear", f"trainer.algorithm={name}")
+    assert read(base=dump_job(job)) == job
+
+
+def test_a_loaded_job_takes_no_other_preset(read):
+    with pytest.raises(BadInput, match="start a new run"):
+        override(read(), ["trainer.algorithm=dapo"])
+
+
+def test_an_empty_section_turns_lora_on(read):
+    assert read().trainer.lora is None
+    assert (
+        read("  lora: {}").trainer.lora
+        == read("", "trainer.lora.rank=16").trainer.lora
+        == LoraSettings()
+    )
+
+
+def test_a_control_job_takes_only_ppo_and_its_own_defaults(read, refusal):
+    trainer = read("  lr_schedule: cosine", base=CONTROL).trainer
+    assert (trainer.passes, trainer.gamma, trainer.decay_until) == (8, 0.99, 3)
+    assert "Use ppo" in refusal("  algorithm: gspo", base=CONTROL)
+    assert "no meaning in a control job" in refusal("  kl_weight: 0.1", base=CONTROL)
+
+
+def test_lengthening_a_run_leaves_its_schedule_as_it_was(read):
+    job = read("  lr_schedule: cosine")
+    longer = override(job, ["trainer.steps=9"])
+    assert longer.trainer.decay_until == 3
+    assert differences(job, longer) == ["trainer.steps"]
+
+
+def test_a_decay_needs_an_end_that_lies_after_the_warmup(refusal):
+    assert "no room for a decay" in refusal("  lr_schedule: linear\n  warmup_steps: 3")
+    in_epochs = refusal("  lr_schedule: linear\n  epochs: 2", "trainer.steps=null")
+    assert "Set trainer.decay_until" in in_epochs
