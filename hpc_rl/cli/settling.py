@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Exit
 
 from hpc_rl.cli.output import note, result
+from hpc_rl.cli.starters import write_site, write_starter
 
 _MARKS = {"ok": "ok  ", "note": "note", "fault": "FAIL"}
 
@@ -19,7 +20,6 @@ def init(
     folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
 ) -> None:
     """Write a job file to start from, or draft a site profile from what Slurm says."""
-    from hpc_rl.cli.starters import write_site, write_starter
     from hpc_rl.spec.site import SITE_VARIABLE, default_site
 
     if starter == "site":

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
-from hpc_rl.cluster.appetite import appetite
 from hpc_rl.errors import BadInput
+from hpc_rl.roles.forecast import appetite
 from hpc_rl.roles.intake import take_in
 from hpc_rl.spec.load import job_layers
 
