@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from hpc_rl.launch import lifecycle
 from hpc_rl.monitor.follow import follow
-from hpc_rl.monitor.status import Status, status_of
-from hpc_rl.roles import launch
+from hpc_rl.monitor.status import RunStatus, status_of
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending
 from hpc_rl.spec.job import Job
@@ -19,24 +19,24 @@ class Run:
         self._run = RunDir.open(path)
         self.path = self._run.path
 
-    def status(self) -> Status:
+    def status(self) -> RunStatus:
         return status_of(self._run)
 
-    def wait(self) -> Status:
+    def wait(self) -> RunStatus:
         for _ in follow(self._to_steer()):
             pass
         return self.status()
 
     def cancel(self) -> None:
-        launch.stop(self._to_steer(), Ending("cancelled", "It was cancelled from Python."))
+        lifecycle.stop(self._to_steer(), Ending("cancelled", "It was cancelled from Python."))
 
     def resume(self, overrides: Sequence[str] = (), *, accept_changes: bool = False) -> None:
         run = self._to_steer()
         job = override(run.state.read().job, overrides)
-        launch.resume(run, job, accept_changes=accept_changes)
+        lifecycle.resume(run, job, accept_changes=accept_changes)
 
     def scale(self, replicas: int) -> None:
-        launch.scale(self._to_steer(), replicas)
+        lifecycle.scale(self._to_steer(), replicas)
 
     def _to_steer(self) -> RunDir:
         return RunDir.open_to_steer(self.path)
@@ -44,4 +44,4 @@ class Run:
 
 def submit(job: Job) -> Run:
     """Start the job, or go on with the run in its directory. Raises BadInput."""
-    return Run(launch.start(job).path)
+    return Run(lifecycle.start(job).path)

@@ -16,7 +16,7 @@ from benchmarks.speed.bench import HPC_RL, Bench
 from benchmarks.speed.fleet import Instant
 from benchmarks.speed.rows import Row, Series, share
 from benchmarks.speed.simulated import new_run, replicas, trainer_of
-from hpc_rl.roles import launch
+from hpc_rl.launch import lifecycle
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending
 
@@ -72,4 +72,4 @@ def _resume(folder: Path, steps: int) -> tuple[float, float]:
 
 
 def _interrupt(run: RunDir) -> None:
-    launch.stop(run, Ending("interrupted", "The benchmark has stopped it."))
+    lifecycle.stop(run, Ending("interrupted", "The benchmark has stopped it."))

@@ -18,9 +18,9 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from hpc_rl import load_job
-from hpc_rl.cluster.inside import Place
+from hpc_rl.cluster.job_env import Placement
 from hpc_rl.host.addresses import allow_many_connections
-from hpc_rl.roles import launch
+from hpc_rl.launch import lifecycle
 from hpc_rl.roles.trainer import start_controller
 from hpc_rl.rollout.protocol import messages, requests, wire
 from hpc_rl.rollout.protocol.client import ControllerClient
@@ -46,13 +46,13 @@ def new_run(folder: Path, *settings: str) -> RunDir:
     ours = [f"run_dir={folder / 'run'}", "cluster.layout=colocated", "eval.every=0"]
     ours += ["rollout.backend=torch:d1", "trainer.stop_at_reward=null", "trainer.steps=1000000"]
     job = load_job(SHIPPED_JOBS / "cartpole.yaml", [*ours, *settings])
-    return launch.start(job, "local", attached=True, show=lambda text: None)
+    return lifecycle.start(job, "local", attached=True, show=lambda text: None)
 
 
 class Trainer:
     def __init__(self, run: RunDir, controller: psutil.Process, launch: str) -> None:
         self.run, self.controller = run, controller
-        while not ((presence := run.names.resolve()) and presence.address.launch == launch):
+        while not ((presence := run.names.resolve()) and presence.address.launch == lifecycle):
             assert controller.status() != psutil.STATUS_ZOMBIE, "The controller did not start."
             time.sleep(0.005)
         self.address = presence.address
@@ -92,7 +92,7 @@ class Trainer:
 def trainer_of(run: RunDir) -> Iterator[Trainer]:
     """The controller has one core, and whatever is simulated has the others."""
     first, *others = cores = sorted(os.sched_getaffinity(0))
-    place = Place("simulated", secrets.token_hex(4))
+    place = Placement("simulated", secrets.token_hex(4))
     os.sched_setaffinity(0, [first])
     with _logging_to(run.path.with_name("log")):
         controller = start_controller(run, place)

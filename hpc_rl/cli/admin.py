@@ -12,10 +12,10 @@ from typer import Argument, BadParameter, Exit, Option
 from hpc_rl.cli.arguments import AsJson
 from hpc_rl.cli.output import aligned, note, result, result_json
 from hpc_rl.errors import BadInput
-from hpc_rl.monitor.wording import duration, gist, number, one_line
+from hpc_rl.monitor.formatting import duration, number, one_line, summary_line
 
 if TYPE_CHECKING:
-    from hpc_rl.monitor.fleet import Fleet, Summary
+    from hpc_rl.monitor.listing import RunListing, Summary
 
 
 class StateName(StrEnum):
@@ -98,9 +98,9 @@ def exporter(
     """Serve the runs' figures to Prometheus."""
     from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
 
-    from hpc_rl.monitor.prometheus import Snapshot
+    from hpc_rl.monitor.prometheus import RunCollector
 
-    roots, registry, snapshot = _checked(roots, queued), CollectorRegistry(), Snapshot()
+    roots, registry, snapshot = _checked(roots, queued), CollectorRegistry(), RunCollector()
     registry.register(snapshot)
     snapshot.take(_look(roots, depth, queued))
     try:
@@ -127,21 +127,21 @@ def gc(
     depth: Depth = _DEPTH,
 ) -> None:
     """Reclaim the space of ended runs. Each keeps its results and its last checkpoint."""
-    from hpc_rl.cluster.appetite import amount
+    from hpc_rl.cluster.resources import format_bytes
     from hpc_rl.host.owner import OwnerCallFailed
-    from hpc_rl.monitor.finding import Search
-    from hpc_rl.monitor.reclaim import delete_litter, find_litter
+    from hpc_rl.monitor.listing import RunSearch
+    from hpc_rl.monitor.reclaim import delete_reclaimable, find_reclaimable
 
-    search, total, complete = Search(_checked(roots, queued=False), depth), 0, True
+    search, total, complete = RunSearch(_checked(roots, queued=False), depth), 0, True
     for gap in search.gaps:
         note(gap)
     for path in dict.fromkeys(search.runs):
         try:
-            litter = find_litter(path, older_than)
+            litter = find_reclaimable(path, older_than)
             for name, size in litter.sizes.items():
-                result(f"{amount(size):>10}  {one_line(path / name)}")
+                result(f"{format_bytes(size):>10}  {one_line(path / name)}")
             if delete and litter.sizes:
-                listed, litter = litter, delete_litter(path, litter, older_than)
+                listed, litter = litter, delete_reclaimable(path, litter, older_than)
                 if litter != listed:
                     raise OwnerCallFailed(
                         "It was resumed meanwhile, or some files can't be deleted."
@@ -149,11 +149,11 @@ def gc(
             total += sum(litter.sizes.values())
         except OwnerCallFailed as error:
             complete = False
-            note(f"{one_line(path)} is passed over. {gist(str(error))}")
+            note(f"{one_line(path)} is passed over. {summary_line(str(error))}")
     if delete:
-        note(f"Freed {amount(total)}.")
+        note(f"Freed {format_bytes(total)}.")
     elif total:
-        note(f"Nothing was deleted. --delete frees these {amount(total)}.")
+        note(f"Nothing was deleted. --delete frees these {format_bytes(total)}.")
     else:
         note(f"No run that ended over {duration(older_than)} ago has space to spare.")
     raise Exit(0 if complete else 1)
@@ -168,10 +168,10 @@ def _checked(roots: list[Path] | None, queued: bool) -> list[Path]:
     return roots or []
 
 
-def _look(roots: list[Path], depth: int, queued: bool) -> "Fleet":
-    from hpc_rl.monitor.fleet import Fleet
+def _look(roots: list[Path], depth: int, queued: bool) -> "RunListing":
+    from hpc_rl.monitor.listing import RunListing
 
-    fleet = Fleet(roots, depth, queued)
+    fleet = RunListing(roots, depth, queued)
     for gap in fleet.gaps:
         note(gap)
     return fleet
@@ -198,5 +198,5 @@ def _print_runs(found: list["Summary"], why: bool) -> None:
     result("\n".join(aligned(rows, numbers=range(2, 9))))
     for run in found:
         if why or run.state == "unreadable":
-            remarks = filter(None, map(gist, [run.reason, *run.warnings, run.advice]))
+            remarks = filter(None, map(summary_line, [run.reason, *run.warnings, run.advice]))
             result("\n  ".join([f"\n{run.path}", *remarks]))

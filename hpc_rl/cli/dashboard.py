@@ -1,37 +1,105 @@
-"""One screen of `hpc-rl top`, as lines. Nothing that a run holds is read as markup."""
+"""The loop behind `hpc-rl top`. It only reads, and asks the scheduler twice a minute."""
 
 import math
+import os
+import select
+import sys
+import termios
 import textwrap
 import time
-from collections.abc import Sequence
+import tty
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from statistics import fmean
 
+from rich.console import Console
+from rich.live import Live
 from rich.text import Text
 
 from hpc_rl.cli.output import aligned
+from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
 from hpc_rl.fs.lines import Line, last_lines, sample_lines
-from hpc_rl.monitor.status import Status
-from hpc_rl.monitor.tables import job_rows, shares
-from hpc_rl.monitor.wording import duration, failures, gist, number, plain, told
+from hpc_rl.monitor.formatting import (
+    describe_event,
+    duration,
+    failed_suffix,
+    number,
+    printable,
+    summary_line,
+)
+from hpc_rl.monitor.status import RunStatus, job_rows, shares, status_of
 from hpc_rl.rundir.events import last_events
 from hpc_rl.rundir.heartbeat import IDLE_PHASES, LOST_PHASES, Phase, Usage
 from hpc_rl.rundir.layout import RunDir
 
+
+def show(run: RunDir, once: bool) -> None:
+    """The last screen stays on the terminal."""
+    console, statuses = Console(highlight=False), _statuses(run)
+    status = next(statuses)
+    if console.is_terminal and not once:
+        live = Live(console=console, screen=True, auto_refresh=False)
+        with suppress(KeyboardInterrupt), _single_keys(), live:
+            while status.state in ("pending", "running"):
+                live.update(dashboard(run, status, *console.size), refresh=True)
+                if _quits_within(1):
+                    break
+                status = next(statuses)
+    console.print(
+        dashboard(run, status, console.width, console.height if console.is_terminal else 60)
+    )
+
+
+def _statuses(run: RunDir) -> Iterator[RunStatus]:
+    reconciler, asked = Reconciler(run), -math.inf
+    survey = RunSnapshot(run.state.read(), {})
+    while True:
+        if (state := run.state.read()).ending:
+            survey = RunSnapshot(state, {})
+        elif time.monotonic() - asked > 2 * reconciler.executor.pace:
+            asked = time.monotonic()
+            with suppress(SchedulerUnavailable):
+                survey = reconciler.take_snapshot()
+        yield status_of(run, survey)
+
+
+@contextmanager
+def _single_keys() -> Iterator[None]:
+    if not sys.stdin.isatty():
+        yield
+        return
+    before = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
+
+
+def _quits_within(seconds: float) -> bool:
+    keyboards = [sys.stdin] if sys.stdin.isatty() else []
+    pressed = select.select(keyboards, [], [], seconds)[0]
+    return bool(pressed) and os.read(sys.stdin.fileno(), 1) in (b"q", b"Q", b"")
+
+
+# MERGED: One screen of `hpc-rl top`, as lines. Nothing that a run holds is read as markup.
+
 _BLOCKS = " ▁▂▃▄▅▆▇█"
 _STATES = {"running": "green", "completed": "blue", "failed": "red"}
-_FIGURES = ("loss", "entropy", "grad_norm", "logprob_gap", "response_length", "staleness_max")
-_FIGURES_SHOWN = 6
+_METRICS = ("loss", "entropy", "grad_norm", "logprob_gap", "response_length", "staleness_max")
+_METRICS_SHOWN = 6
 _LABEL = 9
 
 
-def dashboard(run: RunDir, status: Status, width: int, height: int) -> Text:
+def dashboard(run: RunDir, status: RunStatus, width: int, height: int) -> Text:
     """What does not fit is left out: events first, then the rows of jobs."""
     lines = sample_lines(run.metrics, 2 * width)
     parts = [
         [_title(status, width), *_remarks(status, width)],
         _reward(lines, last_lines(run.evaluations), width, max(3, min(9, height - 22))),
-        _figures(lines, width),
+        _metrics(lines, width),
         _time_spent(run.usage.resolve(), width),
     ]
     for rows in (_jobs(status), _events(run)):
@@ -45,9 +113,9 @@ def dashboard(run: RunDir, status: Status, width: int, height: int) -> Text:
     return Text("\n", no_wrap=True).join(shown)
 
 
-def _title(status: Status, width: int) -> Text:
+def _title(status: RunStatus, width: int) -> Text:
     state = (f" {status.state} ", f"reverse {_STATES.get(status.state, 'yellow')}")
-    left = Text.assemble((plain(status.name), "bold"), "  ", state, "  ")
+    left = Text.assemble((printable(status.name), "bold"), "  ", state, "  ")
     right = f"  step {status.step:,} of {status.steps:,}"
     right += f", {duration(status.time_left)} left" if status.time_left else ""
     room = max(0, width - len(left) - len(right))
@@ -55,12 +123,12 @@ def _title(status: Status, width: int) -> Text:
     return Text.assemble(left, ("━" * done, "cyan"), ("─" * (room - done), "dim"), right)
 
 
-def _remarks(status: Status, width: int) -> list[Text]:
+def _remarks(status: RunStatus, width: int) -> list[Text]:
     styled = [(status.reason, ""), *((each, "yellow") for each in status.warnings[:3])]
     return [
         Text(line, style)
         for text, style in [*styled, (status.advice, "cyan")]
-        for line in textwrap.wrap(plain(gist(text)), width, max_lines=3)
+        for line in textwrap.wrap(printable(summary_line(text)), width, max_lines=3)
     ]
 
 
@@ -70,7 +138,7 @@ def _reward(lines: list[Line], evaluations: list[Line], width: int, height: int)
     title = Text.assemble(("reward ", "bold"), number(values[-1]))
     if scores := [each for each in evaluations if each.get("reward") is not None][-4:]:
         title.append("   eval ", "bold")
-        shown = [f"{number(e['reward'])}{failures(e)} at step {e['step']}" for e in scores]
+        shown = [f"{number(e['reward'])}{failed_suffix(e)} at step {e['step']}" for e in scores]
         # The oldest give way, so that no score is shown without its failures.
         while len(shown) > 1 and len(title) + len(", ".join(shown)) > width:
             del shown[0]
@@ -81,13 +149,13 @@ def _reward(lines: list[Line], evaluations: list[Line], width: int, height: int)
     return [title, *(Text.assemble((f"{n:>{_LABEL}} ", "dim"), (row, "cyan")) for n, row in rows)]
 
 
-def _figures(lines: list[Line], width: int) -> list[Text]:
+def _metrics(lines: list[Line], width: int) -> list[Text]:
     """Side by side, each with its latest value and its course over the run."""
-    found = {name: values for name in ("step_s", *_FIGURES) if (values := _column(lines, name))}
+    found = {name: values for name in ("step_s", *_METRICS) if (values := _column(lines, name))}
     across = max(1, min(3, width // 40))
     room = (width + 3) // across - 3
     cells = []
-    for name, values in list(found.items())[:_FIGURES_SHOWN]:
+    for name, values in list(found.items())[:_METRICS_SHOWN]:
         course = _bars(_fitted(values, max(1, room - 26)), 1)[0]
         cells.append(
             Text.assemble((f"{name:<15}", "dim"), f"{number(values[-1]):>10} ", (course, "blue"))
@@ -120,18 +188,18 @@ def _colour(phase: Phase) -> str:
     return "green" if phase in ("training", "generating") else "blue"
 
 
-def _jobs(status: Status) -> list[Text]:
+def _jobs(status: RunStatus) -> list[Text]:
     header, *rows = aligned(job_rows(status))
     return [Text(header, "dim"), *map(Text, rows)] if rows else []
 
 
 def _events(run: RunDir) -> list[Text]:
     """The newest first."""
-    events = [event for event in reversed(last_events(run)) if told(event)][:6]
+    events = [event for event in reversed(last_events(run)) if describe_event(event)][:6]
     return [
         Text.assemble(
             (time.strftime("%H:%M:%S  ", time.localtime(event["time"])), "dim"),
-            plain(gist(told(event))),
+            printable(summary_line(describe_event(event))),
         )
         for event in events
     ]

@@ -5,16 +5,7 @@ import sys
 
 from typer import Typer
 
-from hpc_rl.cli import (
-    admin,
-    evaluating,
-    reading,
-    settling,
-    starting,
-    steering,
-    submitting,
-    watching,
-)
+from hpc_rl.cli import admin, check, init, run, status
 from hpc_rl.cli.output import note
 from hpc_rl.errors import BadInput, RunError
 
@@ -26,14 +17,14 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(settling.init, settling.doctor, starting.check, starting.run, submitting.submit),
-    *(steering.wait, reading.status, reading.logs, watching.top, watching.report, watching.wandb),
-    *(steering.cancel, starting.resume, steering.scale),
-    *(reading.audit, reading.rollouts, steering.export, settling.schema),
+    *(init.init, init.doctor, run.check, run.run, run.submit),
+    *(run.wait, status.status, status.logs, status.top, status.report, status.wandb),
+    *(run.cancel, run.resume, run.scale),
+    *(status.audit, status.rollouts, run.export, init.schema),
     *(admin.runs, admin.exporter, admin.gc),
 ):
     app.command()(command)
-app.command("eval")(evaluating.evaluate)
+app.command("eval")(check.evaluate)
 
 
 def main() -> None:

@@ -7,15 +7,14 @@ from typing import Any
 
 import msgspec
 
-from hpc_rl.monitor.wording import number as number
-from hpc_rl.monitor.wording import one_line, plain, turns_of
+from hpc_rl.monitor.formatting import number, one_line, printable, turns_of
 
 # JSON lets these through, and some terminals obey them.
 _RAW_CONTROLS = re.compile(r"[\x7f-\x9f]")
 
 
 def result(text: object) -> None:
-    print(plain(text), flush=True)
+    print(printable(text), flush=True)
 
 
 def result_json(value: object) -> None:
@@ -45,4 +44,4 @@ def result_rollout(rollout: dict[str, Any]) -> None:
 
 
 def note(text: object) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)

@@ -9,12 +9,19 @@ from rich.table import Column
 
 from hpc_rl.cli.output import note, result
 from hpc_rl.fs.lines import Line
-from hpc_rl.monitor.follow import News, follow
-from hpc_rl.monitor.status import Status
-from hpc_rl.monitor.wording import NEWS, duration, evaluated, number, plain, told
+from hpc_rl.monitor.follow import RunUpdate, follow
+from hpc_rl.monitor.formatting import (
+    LIVE_EVENTS,
+    describe_evaluation,
+    describe_event,
+    duration,
+    number,
+    printable,
+)
+from hpc_rl.monitor.status import RunStatus
 from hpc_rl.rundir.layout import RunDir
 
-_FIGURES = ("reward", "loss", "grad_norm", "logprob_gap", "env_steps", "staleness_max", "step_s")
+_METRICS = ("reward", "loss", "grad_norm", "logprob_gap", "env_steps", "staleness_max", "step_s")
 # In a file, a line a step would bury the rest.
 _LEAST_SECONDS_BETWEEN_STEPS = 1.0
 
@@ -26,7 +33,7 @@ def show_until_end(run: RunDir) -> int:
         "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
     )
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), activity)
-    narrator = _Narrator(live=console.is_terminal)
+    narrator = _ProgressPrinter(live=console.is_terminal)
     with Progress(
         *columns, console=console, expand=True, transient=True, disable=not console.is_terminal
     ) as bar:
@@ -34,14 +41,14 @@ def show_until_end(run: RunDir) -> int:
         for news in follow(run):
             narrator.tell(news)
             status = news.status
-            headline = plain(status.reason.partition("\n")[0])
+            headline = printable(status.reason.partition("\n")[0])
             if status.time_left is not None:
                 headline = f"{duration(status.time_left)} left. {headline}"
             bar.update(task, description=headline, completed=status.step, total=status.steps)
     return _conclude(run, status)
 
 
-def _conclude(run: RunDir, status: Status) -> int:
+def _conclude(run: RunDir, status: RunStatus) -> int:
     if status.state == "completed":
         if status.advice:
             note(status.advice)
@@ -53,7 +60,7 @@ def _conclude(run: RunDir, status: Status) -> int:
     return 1
 
 
-class _Narrator:
+class _ProgressPrinter:
     def __init__(self, live: bool) -> None:
         self._live = live
         self._said: set[str] = set()
@@ -61,7 +68,7 @@ class _Narrator:
         self._unshown_step: Line | None = None
         self._step_shown_at = 0.0
 
-    def tell(self, news: News) -> None:
+    def tell(self, news: RunUpdate) -> None:
         status = news.status
         for event in news.events:
             self._tell_event(event)
@@ -71,7 +78,7 @@ class _Narrator:
         if self._unshown_step and (overdue or ended or news.evaluations):
             self._tell_step(self._unshown_step, status.steps)
         for line in news.evaluations:
-            note(evaluated(line))
+            note(describe_evaluation(line))
         if status.state == "pending" and not self._live and status.reason != self._standing:
             self._standing = status.reason
             note(status.reason)
@@ -80,15 +87,15 @@ class _Narrator:
                 note(warning)
 
     def _tell_step(self, line: Line, steps: int) -> None:
-        names = [_FIGURES[0], *(name for name in line if name.endswith("/reward")), *_FIGURES[1:]]
+        names = [_METRICS[0], *(name for name in line if name.endswith("/reward")), *_METRICS[1:]]
         figures = "  ".join(f"{name} {number(line[name])}" for name in names if name in line)
         note(f"step {line['step']}/{steps}  {figures}")
         self._unshown_step, self._step_shown_at = None, time.monotonic()
 
     def _tell_event(self, event: Line) -> None:
         """The same error, from the same place, is shown once."""
-        if event["event"] in NEWS and self._is_new(event.get("error", str(event))):
-            note(told(event))
+        if event["event"] in LIVE_EVENTS and self._is_new(event.get("error", str(event))):
+            note(describe_event(event))
 
     def _is_new(self, text: str) -> bool:
         kind = "".join(character for character in text if not character.isdigit())

@@ -1,9 +1,9 @@
 """Whether a job's replicas fit where it puts them. Asked before anything is submitted."""
 
 from hpc_rl.cluster import resources
-from hpc_rl.cluster.allocation import check_room
-from hpc_rl.cluster.options import given_options, gpu_total, in_force, number
-from hpc_rl.cluster.trainer_tasks import binds_gpus
+from hpc_rl.cluster.slurm.allocation import check_allocation
+from hpc_rl.cluster.slurm.options import effective, given_options, gpu_total, int_option
+from hpc_rl.cluster.slurm.shapes import binds_gpus
 from hpc_rl.errors import BadInput
 from hpc_rl.host.ports import PORTS_A_SERVER
 from hpc_rl.rundir.state import TRAINER, SubmitOrigin
@@ -21,7 +21,7 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
         for slot in [TRAINER, *resources.rollout_slots(job)[-1:]]:
             resources.local_share(job, slot, origin)
     elif job.cluster.executor == "allocation":
-        check_room(job, origin)
+        check_allocation(job, origin)
     if job.cluster.executor != "local":
         _check_cluster(job, origin)
         _check_folders(job, origin)
@@ -57,9 +57,9 @@ def _check_cluster(job: Job, origin: SubmitOrigin) -> None:
 
 def _check_nodes(job: Job) -> None:
     own, backend = job.rollout.sbatch, f'rollout.backend "{job.rollout.backend}"'
-    tp, nodes = parse_backend(job.rollout.backend).tp, number(own, "nodes")
+    tp, nodes = parse_backend(job.rollout.backend).tp, int_option(own, "nodes")
     for name, allowed in {"ntasks": nodes, "ntasks-per-node": 1}.items():
-        if own.get(name) and number(own, name) != allowed:
+        if own.get(name) and int_option(own, name) != allowed:
             raise BadInput(
                 f"rollout.sbatch.{name} is {own[name]}, but hpc-rl starts the replicas' processes "
                 "itself. Remove it. For several replicas a node, set cluster.replicas_per_node."
@@ -107,12 +107,12 @@ def _check_colocated(job: Job) -> None:
             f"{subject} needs the GPUs of {replicas * tp} trainer ranks for {replicas} replica(s), "
             f"but trainer.sbatch gives {ranks}. Lower its d or t, or ask for more ranks."
         )
-    if number(job.rollout.sbatch, "nodes") > 1 or (per_node % tp and replicas * tp > per_node):
+    if int_option(job.rollout.sbatch, "nodes") > 1 or (per_node % tp and replicas * tp > per_node):
         raise BadInput(
             f"{subject} would spread a replica over nodes, which have {per_node} rank(s) each. "
             f"Use a t that divides {per_node} and no rollout.sbatch.nodes, or another layout."
         )
-    if tp > 1 and binds_gpus(in_force(given_options(job, "trainer"))):
+    if tp > 1 and binds_gpus(effective(given_options(job, "trainer"))):
         raise BadInput(
             f"{subject} needs one rank to see {tp} GPUs, but trainer.sbatch binds each to its own. "
             "Use gpus-per-node, with no gpu-bind."

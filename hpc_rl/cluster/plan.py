@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hpc_rl.cluster.executor import LIVE, Request, Sighting
+from hpc_rl.cluster.executors.base import LIVE_PHASES, JobRequest, JobStatus
 from hpc_rl.cluster.resources import replica_count, rollout_slots
 from hpc_rl.rundir.state import TRAINER, BadNode, CrashRecord, Ending, ExitReason, Slot, State
 
-Seen = Mapping[str, Sighting]
+JobStatuses = Mapping[str, JobStatus]
 
 # How long new jobs stay away from a node where one failed to start.
 _AVOIDING_SECONDS = 3600
 
 
-class Needs(NamedTuple):
+class MissingJobs(NamedTuple):
     trainer: bool = False
     # A second trainer job, queued behind the one that runs. It starts however that one ends.
     successor: bool = False
@@ -23,7 +23,9 @@ class Needs(NamedTuple):
     replicas: tuple[int, ...] = ()
 
 
-def review(state: State, seen: Seen, farewells: Mapping[str, ExitReason], now: float) -> State:
+def review(
+    state: State, seen: JobStatuses, farewells: Mapping[str, ExitReason], now: float
+) -> State:
     """Take in the jobs that have ended, adopt strays, and let go of those that aren't wanted.
 
     A job that is alive and not in the result's `jobs` is to be cancelled. One that has a farewell
@@ -32,13 +34,13 @@ def review(state: State, seen: Seen, farewells: Mapping[str, ExitReason], now: f
     jobs: dict[str, Slot] = {}
     state = replace(state, bad_nodes=[bad for bad in state.bad_nodes if bad.until > now])
     for job_id, slot in state.jobs.items():
-        if job_id not in seen or (seen[job_id].phase in LIVE and job_id not in farewells):
+        if job_id not in seen or (seen[job_id].phase in LIVE_PHASES and job_id not in farewells):
             jobs[job_id] = slot
         # A successor that was cancelled while its forerunner lives is simply queued again.
         elif not state.ending and slot not in jobs.values():
             state = _after_end(state, job_id, seen[job_id], farewells.get(job_id), now)
     strays = sorted(seen.keys() - state.jobs.keys(), key=lambda job_id: (len(job_id), job_id))
-    jobs |= {stray: seen[stray].slot for stray in strays if seen[stray].phase in LIVE[:-1]}
+    jobs |= {stray: seen[stray].slot for stray in strays if seen[stray].phase in LIVE_PHASES[:-1]}
     state = replace(state, ending=state.ending or _ending(state))
     jobs = _wanted(state, jobs)
     productive = {
@@ -49,10 +51,10 @@ def review(state: State, seen: Seen, farewells: Mapping[str, ExitReason], now: f
     return replace(state, jobs=jobs, productive=productive)
 
 
-def needs(state: State, seen: Seen, queues: bool) -> Needs:
+def missing_jobs(state: State, seen: JobStatuses, queues: bool) -> MissingJobs:
     """Of a state that has been reviewed."""
     if state.ending:
-        return Needs()
+        return MissingJobs()
     trainers = [seen[job_id].phase for job_id, slot in state.jobs.items() if slot == TRAINER]
     filled, wanted = set(state.jobs.values()), wanted_replicas(state)
     missing = tuple(
@@ -60,7 +62,7 @@ def needs(state: State, seen: Seen, queues: bool) -> Needs:
         for slot in rollout_slots(state.job)
         if slot not in filled and not wanted.isdisjoint(slot.replicas)
     )
-    return Needs(
+    return MissingJobs(
         trainer=not trainers and not state.attached,
         successor=queues and trainers == ["running"],
         # Until it has ended, there is no telling which job they should wait for.
@@ -68,7 +70,7 @@ def needs(state: State, seen: Seen, queues: bool) -> Needs:
     )
 
 
-def next_spares(state: State) -> Request | None:
+def next_spares(state: State) -> JobRequest | None:
     """Jobs that can't submit have their successors queued for them, each behind the last."""
     chains: dict[Slot, list[str]] = {}
     for job_id, slot in state.jobs.items():
@@ -81,10 +83,10 @@ def next_spares(state: State) -> Request | None:
         return None
     first = min(short, key=lambda slot: (len(chains[slot]), slot != TRAINER))
     indices = tuple(slot.index for slot, last in short.items() if last == short[first])
-    return Request(first.role, indices, after_end=short[first])
+    return JobRequest(first.role, indices, after_end=short[first])
 
 
-def spare_jobs(state: State, seen: Seen) -> list[str]:
+def spare_jobs(state: State, seen: JobStatuses) -> list[str]:
     """Those that are queued behind another of their slot, the latest first."""
     firsts = {slot: job_id for job_id, slot in reversed(state.jobs.items())}
     return [
@@ -94,7 +96,7 @@ def spare_jobs(state: State, seen: Seen) -> list[str]:
     ]
 
 
-def head_trainer(state: State) -> str | None:
+def current_trainer(state: State) -> str | None:
     return next((job_id for job_id, slot in state.jobs.items() if slot == TRAINER), None)
 
 
@@ -107,13 +109,13 @@ def expected_replicas(state: State) -> int:
     return len(wanted_replicas(state))
 
 
-def trouble_of(state: State, slot: Slot) -> CrashRecord:
+def crash_record_of(state: State, slot: Slot) -> CrashRecord:
     return next(
         (trouble for trouble in state.crash_records if trouble.slot == slot), CrashRecord(slot)
     )
 
 
-def forgiven(state: State, slot: Slot) -> State:
+def reset_crash_count(state: State, slot: Slot) -> State:
     """The trainer or a replica has made progress, so its crashes were not a bug that stops it."""
 
     def is_its(other: Slot) -> bool:
@@ -127,23 +129,23 @@ def forgiven(state: State, slot: Slot) -> State:
     return replace(state, missed=0, crash_records=crash_records)
 
 
-def after_work(state: State, job_id: str, now: float) -> State:
+def record_progress(state: State, job_id: str, now: float) -> State:
     """The job has trained a step or handed in a group. It may be a stray, not yet adopted."""
     return replace(state, productive=state.productive | {job_id: now})
 
 
-def may_move(state: State, job_id: str) -> bool:
+def may_retry_elsewhere(state: State, job_id: str) -> bool:
     """Whether a replicas' job that gives up is tried once more, since its node may be at fault."""
     slot, job = state.jobs.get(job_id, TRAINER), state.job
     can_choose = job.cluster.executor == "slurm" and not job.cluster.is_confined
     if slot == TRAINER or not (can_choose and job.rollout.restarts):
         return False
-    return job_id not in state.productive and not trouble_of(state, slot).moved
+    return job_id not in state.productive and not crash_record_of(state, slot).moved
 
 
-def after_fault(state: State, slot: Slot, how: str, farewell: ExitReason | None) -> State:
+def record_crash(state: State, slot: Slot, how: str, farewell: ExitReason | None) -> State:
     """The slot's job or process has crashed or given up. `how` says how it ended."""
-    before, subject = trouble_of(state, slot), str(slot).capitalize()
+    before, subject = crash_record_of(state, slot), str(slot).capitalize()
     crashes = before.crashes
     if farewell and farewell.cause == "gave up":
         reason = f"{subject} gave up:\n{farewell.reason}"
@@ -157,11 +159,14 @@ def after_fault(state: State, slot: Slot, how: str, farewell: ExitReason | None)
 
 
 def _after_end(
-    state: State, job_id: str, sighting: Sighting, farewell: ExitReason | None, now: float
+    state: State, job_id: str, sighting: JobStatus, farewell: ExitReason | None, now: float
 ) -> State:
     slot, cause = sighting.slot, farewell.cause if farewell else None
     if sighting.phase == "cancelled" or (sighting.phase, cause) == ("unknown", "cancelled"):
-        crashes, reason = trouble_of(state, slot).crashes, f"Job {job_id}, {slot}, was cancelled."
+        crashes, reason = (
+            crash_record_of(state, slot).crashes,
+            f"Job {job_id}, {slot}, was cancelled.",
+        )
         return _with(state, CrashRecord(slot, crashes, reason, "cancelled"))
     if cause == "gave up" or (sighting.phase != "stopped" and cause in ("crash", None)):
         return _after_failure(state, job_id, sighting, farewell, now)
@@ -169,19 +174,21 @@ def _after_end(
 
 
 def _after_failure(
-    state: State, job_id: str, sighting: Sighting, farewell: ExitReason | None, now: float
+    state: State, job_id: str, sighting: JobStatus, farewell: ExitReason | None, now: float
 ) -> State:
     """A job that fails before it has done any work may have had a bad node."""
     slot, nodes = sighting.slot, (farewell and farewell.node) or sighting.nodes
     how = "" if sighting.phase == "running" else f" as {sighting.state}"
-    after = after_fault(state, slot, f"Job {job_id} ended{how}", farewell)
+    after = record_crash(state, slot, f"Job {job_id} ended{how}", farewell)
     if not nodes or job_id in state.productive or state.job.cluster.executor != "slurm":
         return after
     known = next((bad for bad in state.bad_nodes if bad.names == nodes), None)
     if known and job_id in known.excused:
         return state
-    if farewell and farewell.cause == "gave up" and may_move(state, job_id):
-        after = _with(after, CrashRecord(slot, reason=trouble_of(after, slot).reason, moved=True))
+    if farewell and farewell.cause == "gave up" and may_retry_elsewhere(state, job_id):
+        after = _with(
+            after, CrashRecord(slot, reason=crash_record_of(after, slot).reason, moved=True)
+        )
     reason = f"Job {job_id}, {slot}, failed there before it had done any work."
     excused = known.excused if known else list(state.jobs)
     others = [bad for bad in state.bad_nodes if bad is not known]
@@ -190,7 +197,7 @@ def _after_failure(
     )
 
 
-def _is_requeued(sighting: Sighting | None, seconds: float) -> bool:
+def _is_requeued(sighting: JobStatus | None, seconds: float) -> bool:
     """Within so many seconds. A job keeps its id then, and runs its set-up lines again."""
     if not sighting or sighting.time_used is None:
         return False
@@ -209,7 +216,7 @@ def _given_up(state: State) -> dict[int, CrashRecord]:
 
 
 def _ending(state: State) -> Ending | None:
-    if (trainer := trouble_of(state, TRAINER)).final:
+    if (trainer := crash_record_of(state, TRAINER)).final:
         return Ending(trainer.final, trainer.reason)
     given_up, makers = _given_up(state), range(state.job.eval.replicas, replica_count(state.job))
     if not all(index in given_up for index in makers):

@@ -2,21 +2,23 @@
 
 from typing import NamedTuple
 
-from hpc_rl.cluster.options import (
+from hpc_rl.cluster import resources
+from hpc_rl.cluster.slurm.options import (
     Options,
+    effective,
     given_options,
+    gpu_total,
     gpus_per_node,
     gpus_per_task,
-    in_force,
-    in_sites_words,
+    int_option,
     mentions_gpus,
     node_count,
-    number,
     task_count,
+    with_site_gpu_option,
 )
-from hpc_rl.cluster.trainer_tasks import trainer_tasks
+from hpc_rl.cluster.slurm.shapes import trainer_tasks
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import TRAINER, Role, Slot, SubmitOrigin
+from hpc_rl.rundir.state import TRAINER, Role, Slot, State, SubmitOrigin
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.cluster import JobLayout
@@ -35,7 +37,7 @@ def layout_of(job: Job) -> JobLayout:
 
 def replica_nodes(job: Job) -> int:
     """How many nodes one replica spans."""
-    return 1 if job.cluster.executor == "local" else number(job.rollout.sbatch, "nodes")
+    return 1 if job.cluster.executor == "local" else int_option(job.rollout.sbatch, "nodes")
 
 
 def replicas_per_node(job: Job) -> int:
@@ -72,11 +74,13 @@ def slot_at(job: Job, first_replica: int) -> Slot:
 def options_for(job: Job, role: Role) -> Options:
     """The user's sbatch options for a role, and the least that its shape needs besides."""
     if role == "trainer":
-        given = in_sites_words(in_force(given_options(job, role)), job.cluster)
-        return in_sites_words(in_force(given | trainer_tasks(given, job.cluster)), job.cluster)
+        given = with_site_gpu_option(effective(given_options(job, role)), job.cluster)
+        return with_site_gpu_option(
+            effective(given | trainer_tasks(given, job.cluster)), job.cluster
+        )
     given = _replica_options(job)
     shape = (_component_shape if layout_of(job) == "het" else _task_shape)(job, given)
-    return in_sites_words(in_force(given | shape), job.cluster)
+    return with_site_gpu_option(effective(given | shape), job.cluster)
 
 
 def slurm_cluster(job: Job, origin: SubmitOrigin) -> str:
@@ -113,7 +117,7 @@ def _replica_options(job: Job) -> Options:
     """A replica is one task however many GPUs it has, so it gets the CPUs of all their tasks."""
     given = given_options(job, "rollout")
     if given.get("ntasks-per-gpu") and given.get("cpus-per-task"):
-        cpus = number(given, "ntasks-per-gpu") * number(given, "cpus-per-task")
+        cpus = int_option(given, "ntasks-per-gpu") * int_option(given, "cpus-per-task")
         given |= {"cpus-per-gpu": str(cpus), "cpus-per-task": False}
     return given | {"ntasks-per-gpu": False}
 
@@ -130,7 +134,7 @@ def _component_shape(job: Job, given: Options) -> Options:
     """Of all the replicas at once. They share nodes, unless the options count by the node."""
     tasks = rollout_nodes(job)
     by_the_node = (
-        gpus_per_node(given, 1) or "exclusive" in in_force(given) or job.cluster.gpu_option
+        gpus_per_node(given, 1) or "exclusive" in effective(given) or job.cluster.gpu_option
     )
     if by_the_node or replica_nodes(job) * replicas_per_node(job) > 1:
         shape = _task_shape(job, given) | _one_process_a_node(tasks)
@@ -148,14 +152,14 @@ def _one_process_a_node(nodes: int) -> Options:
     return {"nodes": str(nodes), "ntasks": str(nodes), "ntasks-per-node": nodes > 1 and "1"}
 
 
-class Share(NamedTuple):
+class LocalShare(NamedTuple):
     """What each process of a local job gets of the machine."""
 
     threads: int
     gpus: list[str]
 
 
-def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> Share:
+def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> LocalShare:
     """Ranks take the first GPUs and replicas the next, going round again if there are too few."""
     ranks, backend = trainer_ranks(job), parse_backend(job.rollout.backend)
     alike = ranks if slot.role == "trainer" else replica_count(job)
@@ -166,7 +170,7 @@ def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> Share:
     options = options_for(job, slot.role)
     wants_gpus = mentions_gpus(options) or (job.family == "lm" and slot.role == "trainer")
     if not (machine.gpus and wants_gpus):
-        return Share(threads, [])
+        return LocalShare(threads, [])
     first, count = (
         (0, ranks) if slot.role == "trainer" else (ranks + slot.index * backend.tp, backend.tp)
     )
@@ -175,7 +179,7 @@ def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> Share:
             f"The job gives {slot} {count} GPUs, but this machine has {len(machine.gpus)}. Lower "
             "trainer.sbatch.nodes, gpus-per-node or the t of rollout.backend, or use `submit`."
         )
-    return Share(
+    return LocalShare(
         threads, [machine.gpus[n % len(machine.gpus)] for n in range(first, first + count)]
     )
 
@@ -188,3 +192,42 @@ def shares_gpus(job: Job, origin: SubmitOrigin) -> bool:
     slots = [TRAINER, *rollout_slots(job)]
     gpus = [gpu for slot in slots for gpu in local_share(job, slot, origin).gpus]
     return bool(gpus) if colocated else len(set(gpus)) < len(gpus)
+
+
+# MERGED: How many GPUs a run's halves hold, for its accounts.
+
+
+class GpuCounts(NamedTuple):
+    trainer: int
+    # Each one's share of its job's. None of its own where it takes turns on the trainer's.
+    replica: float
+    shared: bool = False
+
+
+def gpu_counts(state: State) -> GpuCounts:
+    job, origin = state.job, state.origin
+    if job.cluster.executor == "local":
+        slots = (TRAINER, resources.slot_at(job, 0))
+        trainer, each = (len(resources.local_share(job, slot, origin).gpus) for slot in slots)
+        together = min(len(origin.gpus), trainer + each * resources.replica_count(job))
+        if resources.shares_gpus(job, origin):
+            return GpuCounts(
+                trainer if job.cluster.layout == "colocated" else together, 0, shared=True
+            )
+        return GpuCounts(trainer, each)
+    trainer = gpu_total(resources.options_for(job, "trainer"))
+    if job.cluster.layout == "colocated":
+        return GpuCounts(trainer, 0, shared=True)
+    is_het = resources.layout_of(job) == "het"
+    in_one_job = resources.replica_count(job) if is_het else resources.replicas_per_node(job)
+    return GpuCounts(trainer, gpu_total(resources.options_for(job, "rollout")) / in_one_job)
+
+
+# MERGED: Sizes, for reading.
+
+_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6))
+
+
+def format_bytes(size: float) -> str:
+    unit, scale = next((each for each in _UNITS if size >= each[1]), _UNITS[-1])
+    return f"{size / scale:.3g} {unit}"

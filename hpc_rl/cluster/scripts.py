@@ -4,7 +4,7 @@ import os
 import shlex
 from pathlib import Path
 
-from hpc_rl.cluster.inside import JOB_VARIABLE, PLACE_VARIABLE, TIME_VARIABLE
+from hpc_rl.cluster.job_env import JOB_VARIABLE, PLACEMENT_VARIABLE, TIME_VARIABLE
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import ExitReason, Role, State
 
@@ -18,7 +18,7 @@ _INHERITED_PREFIXES = (
 _INHERITED = {
     "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
     "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "DS_ACCELERATOR",
-    JOB_VARIABLE, PLACE_VARIABLE, TIME_VARIABLE,
+    JOB_VARIABLE, PLACEMENT_VARIABLE, TIME_VARIABLE,
 }  # fmt: skip
 # These say how to reach Slurm and whom to bill, not what shape a job has.
 _KEPT = {
@@ -31,7 +31,7 @@ def job_name(state: State, role: Role) -> str:
     return f"{state.label}-{role}"
 
 
-def preamble(state: State) -> list[str]:
+def setup_lines(state: State) -> list[str]:
     cluster = state.job.cluster
     exports = {name: value for name, value in cluster.env.items() if value is not None}
     return [
@@ -41,7 +41,7 @@ def preamble(state: State) -> list[str]:
     ]
 
 
-def program(run: RunDir, name: str) -> list[str]:
+def role_arguments(run: RunDir, name: str) -> list[str]:
     """Python's arguments. But for the trainer's, the index of a replica comes after them."""
     # -P, so that a random.py in the working directory can't stand in for a library.
     return ["-uPm", _ENTRY, name, str(run.path)]
@@ -76,7 +76,7 @@ def log_tail(path: Path) -> str:
         return ""
 
 
-def last_words(path: Path) -> ExitReason:
+def crash_from_log(path: Path) -> ExitReason:
     """For a process that ended without a farewell, from its log."""
     guess, tail = "It gave no reason: it may have been killed, or out of memory.", log_tail(path)
     return ExitReason("crash", f"{guess} {path} ends:\n{tail}" if tail.strip() else guess)

@@ -1,7 +1,4 @@
-"""What the doctor's job runs on each of its nodes: `python -m hpc_rl.doctor.probe RUN ROLE…`.
-
-The nodes talk through files, so that a broken network spoils only its own checks.
-"""
+"""What the doctor says of one thing that it tried."""
 
 import math
 import os
@@ -16,25 +13,37 @@ from contextlib import suppress
 from datetime import timedelta
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from filelock import FileLock
 from msgspec import Struct
 
-from hpc_rl.cluster.batch import batch_for
-from hpc_rl.cluster.executor import Refused, Request, SchedulerSilent
-from hpc_rl.cluster.inside import my_place
-from hpc_rl.cluster.options import mentions_gpus
+from hpc_rl.cluster.executors.base import JobRefused, JobRequest, SchedulerUnavailable
+from hpc_rl.cluster.job_env import current_placement
 from hpc_rl.cluster.resources import options_for
-from hpc_rl.cluster.sbatch import try_only
-from hpc_rl.doctor.findings import Finding
+from hpc_rl.cluster.slurm.options import mentions_gpus
+from hpc_rl.cluster.slurm.sbatch import forecast_start
+from hpc_rl.cluster.slurm.script import batch_script
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import is_listed, listing, write_atomic
 from hpc_rl.host import addresses
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.weights.broadcast.group_spec import configure_nccl
+
+
+class Finding(Struct, frozen=True):
+    # A note is a limit that runs can live with.
+    verdict: Literal["ok", "note", "fault"]
+    topic: str
+    text: str
+    mend: str = ""
+
+
+# MERGED: What the doctor's job runs on each of its nodes: `python -m hpc_rl.doctor.probe RUN ROLE…`.
+# MERGED:
+# MERGED: The nodes talk through files, so that a broken network spoils only its own checks.
 
 _PATIENCE_SECONDS = 120
 _CONTESTED_NAMES = 50
@@ -45,21 +54,21 @@ print(*(f"{d.name}=={d.version}" for d in distributions() if str(d.name).startsw
 """
 
 
-class Report(Struct):
+class ProbeReport(Struct):
     findings: list[Finding] = []
     complete: bool = False
 
 
-def report_of(run: RunDir, rank: int) -> Report:
+def report_of(run: RunDir, rank: int) -> ProbeReport:
     names = [name for name in listing(run.inputs) if name.startswith(f"report-{rank}-")]
     return (
-        msgspec.json.decode((run.inputs / names[-1]).read_bytes(), type=Report)
+        msgspec.json.decode((run.inputs / names[-1]).read_bytes(), type=ProbeReport)
         if names
-        else Report()
+        else ProbeReport()
     )
 
 
-class Probe:
+class NodeProbe:
     """Each check yields its findings. Those that two nodes do together are told by the first."""
 
     def __init__(self, run: RunDir, roles: list[str]) -> None:
@@ -67,7 +76,7 @@ class Probe:
         self._roles = roles
         self._state = run.state.read()
         self._job = self._state.job
-        self._place = my_place()
+        self._place = current_placement()
         self._host = socket.gethostname()
         # Ours and the first node's, once each has reached the other.
         self._addresses: tuple[str, str] | None = None
@@ -147,9 +156,9 @@ class Probe:
         if self._job.cluster.is_confined or self._place.rank:
             return
         try:
-            try_only(batch_for(self._run, self._state, Request("trainer")))
+            forecast_start(batch_script(self._run, self._state, JobRequest("trainer")))
             yield Finding("ok", "sbatch", "Compute nodes can submit jobs.")
-        except (Refused, SchedulerSilent) as error:
+        except (JobRefused, SchedulerUnavailable) as error:
             text = f"{self._host} can't submit jobs: {error}"
             yield Finding("fault", "sbatch", text, "Set cluster.jobs_may_submit: false.")
 
@@ -286,8 +295,8 @@ class Probe:
 
 def main() -> None:
     path, *roles = sys.argv[1:]
-    run, report, rank = RunDir(path), Report(), my_place().rank
-    checks = Probe(run, roles).checks()
+    run, report, rank = RunDir(path), ProbeReport(), current_placement().rank
+    checks = NodeProbe(run, roles).checks()
     for serial, (topic, check) in enumerate(checks.items(), 1):
         try:
             report.findings += check()

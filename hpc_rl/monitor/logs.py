@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpc_rl.fs.atomic import fresh_size, is_listed, listing
 from hpc_rl.fs.lines import complete_lines, parse
-from hpc_rl.monitor.wording import told
+from hpc_rl.monitor.formatting import describe_event
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role
 
@@ -49,8 +49,8 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _told(events: str) -> Iterator[str]:
-    for event in filter(told, parse(events.encode())):
-        yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event['time']))} {told(event)}"
+    for event in filter(describe_event, parse(events.encode())):
+        yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event['time']))} {describe_event(event)}"
 
 
 def _new_text(path: Path, offsets: dict[Path, int], last: int | None) -> str:

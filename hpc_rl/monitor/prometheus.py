@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hpc_rl.monitor.fleet import Fleet, Summary
+from hpc_rl.monitor.listing import RunListing, Summary
 from hpc_rl.monitor.status import RunState
 
 _LABELS = ["run", "name", "user"]
@@ -35,20 +35,20 @@ _COUNTERS = {
 }
 
 
-class Snapshot(Collector):
+class RunCollector(Collector):
     """A scrape gets the last look, so no number of scrapes adds load to Slurm or the filesystem."""
 
     def __init__(self) -> None:
         self._metrics: list[Metric] = []
 
-    def take(self, fleet: Fleet) -> None:
+    def take(self, fleet: RunListing) -> None:
         self._metrics = list(_metrics(fleet))
 
     def collect(self) -> list[Metric]:
         return self._metrics
 
 
-def _metrics(fleet: Fleet) -> Iterator[Metric]:
+def _metrics(fleet: RunListing) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "hpc_rl_look_timestamp_seconds", "When the runs were read.", time.time()
     )

@@ -5,15 +5,14 @@ from pathlib import Path
 
 from msgspec import Struct
 
-# The executors are imported here, since a run's owner may not be able to read them.
-from hpc_rl.cluster import allocation as allocation
-from hpc_rl.cluster import slurm as slurm
-from hpc_rl.cluster.executor import LIVE
+from hpc_rl.cluster.executors.base import LIVE_PHASES
 from hpc_rl.cluster.reconcile import Reconciler
+
+# The executors are imported here, since a run's owner may not be able to read them.
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import entries_matching
 from hpc_rl.host.owner import as_owner
-from hpc_rl.monitor.fleet import PATIENCE_SECONDS
+from hpc_rl.monitor.listing import READ_TIMEOUT_SECONDS
 from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, find_damage, written_by_run
 from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
@@ -23,50 +22,54 @@ from hpc_rl.weights.disk import cleanup
 _DELETING_SECONDS = 6 * 3600
 
 
-class Litter(Struct, frozen=True):
+class Reclaimable(Struct, frozen=True):
     # Bytes, by path within the run.
     sizes: dict[str, int]
 
 
-def find_litter(path: Path, least_age: float) -> Litter:
+def find_reclaimable(path: Path, least_age: float) -> Reclaimable:
     """Raises Failed."""
 
-    def find() -> Litter:
+    def find() -> Reclaimable:
         run = RunDir.open(path)
-        spent = _litter(run, least_age)
-        return Litter({str(each.relative_to(run.path)): _size(each) for each in spent})
+        spent = _reclaimable_paths(run, least_age)
+        return Reclaimable({str(each.relative_to(run.path)): _size(each) for each in spent})
 
-    return as_owner(RunDir(path).control, find, Litter, PATIENCE_SECONDS)
+    return as_owner(RunDir(path).control, find, Reclaimable, READ_TIMEOUT_SECONDS)
 
 
-def delete_litter(path: Path, litter: Litter, least_age: float) -> Litter:
+def delete_reclaimable(path: Path, litter: Reclaimable, least_age: float) -> Reclaimable:
     """Of what was listed, what still is litter. Returns what was deleted. Raises Failed."""
 
-    def delete() -> Litter:
+    def delete() -> Reclaimable:
         run = RunDir.open(path)
         kept = read_tail(run.journal).ledger.checkpoints
         if kept and (fault := find_damage(run.checkpoints / kept[-1].folder)):
             raise RunError(f"Its last checkpoint is damaged, so everything is kept: {fault}")
         # A resume waits, from the look to the end of the deletion.
         with Reconciler(run).exclusive():
-            spent = _litter(run, least_age)
+            spent = _reclaimable_paths(run, least_age)
             gone = {name: size for name, size in litter.sizes.items() if run.path / name in spent}
             cleanup.delete([run.path / name for name in gone])
-        return Litter({name: n for name, n in gone.items() if not _is_left(run.path / name)})
+        return Reclaimable({name: n for name, n in gone.items() if not _is_left(run.path / name)})
 
-    return as_owner(RunDir(path).control, delete, Litter, _DELETING_SECONDS)
+    return as_owner(RunDir(path).control, delete, Reclaimable, _DELETING_SECONDS)
 
 
-def _litter(run: RunDir, least_age: float) -> list[Path]:
+def _reclaimable_paths(run: RunDir, least_age: float) -> list[Path]:
     """A run whose jobs have all died has no ending, and cron may be about to revive it."""
     if not run.state.read().ending or time.time() - run.state.changed_at() < least_age:
         return []
-    if not (spent := _spent(run)):
+    if not (spent := _unneeded_paths(run)):
         return []
-    return [] if any(job.phase in LIVE for job in Reconciler(run).look().seen.values()) else spent
+    return (
+        []
+        if any(job.phase in LIVE_PHASES for job in Reconciler(run).take_snapshot().seen.values())
+        else spent
+    )
 
 
-def _spent(run: RunDir) -> list[Path]:
+def _unneeded_paths(run: RunDir) -> list[Path]:
     """Only what the run wrote: a person may have put their own files beside it, or into it."""
     ledger, spent = read_tail(run.journal).ledger, []
     present = [folder.name for folder in entries_matching(run.checkpoints, CHECKPOINT_NAME)]

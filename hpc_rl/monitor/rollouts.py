@@ -11,10 +11,10 @@ from hpc_rl.rundir.journal.records import Batched, Extent, FinishedTask, Task, T
 from hpc_rl.rundir.journal.segments import history, journal_files
 from hpc_rl.rundir.layout import RunDir
 
-Rollout = dict[str, Any]
+RolloutFields = dict[str, Any]
 
 
-class Rollouts:
+class TrainedRollouts:
     def __init__(self, run: RunDir, step: int | None = None) -> None:
         # How many groups were passed over because their data had been cleared away.
         self.cleared = 0
@@ -22,19 +22,19 @@ class Rollouts:
         self._step = step
         self._describe = family_of(run.state.read().job).describe
 
-    def __iter__(self) -> Iterator[Rollout]:
+    def __iter__(self) -> Iterator[RolloutFields]:
         for step, batch in self._kept_batches():
             for extent in batch:
                 yield from self._group(step, extent)
 
-    def samples(self, groups: int) -> list[list[Rollout]]:
+    def samples(self, groups: int) -> list[list[RolloutFields]]:
         """Some groups of the last step, of the first that is kept, and of one between them."""
         kept = [(step, batch[:groups]) for step, batch in self._kept_batches() if batch]
         chosen = dict(kept[-1:] + kept[len(kept) // 2 :][:1] + kept[:1])
         found = (self._group(step, extent) for step, batch in chosen.items() for extent in batch)
         return list(filter(None, found))
 
-    def _group(self, step: int, extent: Extent) -> list[Rollout]:
+    def _group(self, step: int, extent: Extent) -> list[RolloutFields]:
         try:
             data = read_group(self._run.journal, extent)
         except RunError:

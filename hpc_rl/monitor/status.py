@@ -3,19 +3,18 @@
 import time
 from itertools import pairwise
 from statistics import mean
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import LIVE, Elsewhere, SchedulerSilent
-from hpc_rl.cluster.local import SLACK_SECONDS, is_elsewhere
-from hpc_rl.cluster.reconcile import Reconciler, Survey
+from hpc_rl.cluster.executors.base import LIVE_PHASES, RunOnOtherHost, SchedulerUnavailable
+from hpc_rl.cluster.executors.local import CLOCK_SLACK_SECONDS, is_on_other_host
+from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
 from hpc_rl.fs.lines import Line, last_lines
-from hpc_rl.monitor.advice import advice
-from hpc_rl.monitor.waits import holdup, why_queued
-from hpc_rl.monitor.wording import duration
-from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, ReplicaInfo, Usage
+from hpc_rl.monitor.advice import advice, why_overdue, why_queued
+from hpc_rl.monitor.formatting import duration, number
+from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, Phase, ReplicaInfo, Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, BadNode, Role, State
 
@@ -25,7 +24,7 @@ RunState = Literal["pending", "running", "interrupted", "completed", "failed", "
 _SUSPENDED = ("SUSPENDED", "STOPPED")
 
 
-class JobView(Struct, frozen=True):
+class JobSummary(Struct, frozen=True):
     role: Role
     id: str
     state: str
@@ -35,7 +34,7 @@ class JobView(Struct, frozen=True):
     time_left: float | None
 
 
-class Status(Struct, frozen=True, kw_only=True):
+class RunStatus(Struct, frozen=True, kw_only=True):
     name: str
     state: RunState
     step: int
@@ -46,31 +45,31 @@ class Status(Struct, frozen=True, kw_only=True):
     reason: str
     warnings: list[str]
     advice: str
-    jobs: list[JobView]
+    jobs: list[JobSummary]
     replicas: list[ReplicaInfo]
     trainer: HostProcess | None
     # The last line of eval.jsonl.
     evaluation: Line | None = None
 
 
-def status_of(run: RunDir, survey: Survey | None = None) -> Status:
+def status_of(run: RunDir, survey: RunSnapshot | None = None) -> RunStatus:
     stored, warnings = run.state.read(), []
     try:
-        survey = survey or Reconciler(run).look()
-    except Elsewhere:
-        survey = Survey(stored, {})
-    except SchedulerSilent as error:
-        survey = Survey(stored, {})
+        survey = survey or Reconciler(run).take_snapshot()
+    except RunOnOtherHost:
+        survey = RunSnapshot(stored, {})
+    except SchedulerUnavailable as error:
+        survey = RunSnapshot(stored, {})
         if not stored.ending:
             warnings.append(f"Slurm did not answer, so this may be out of date: {error}")
     presence = _live_presence(run, survey)
-    state, reason = _standing(survey, presence)
-    if is_elsewhere(stored) and state in ("pending", "running"):
+    state, reason = _state_and_reason(survey, presence)
+    if is_on_other_host(stored) and state in ("pending", "running"):
         reason += f" It runs on {stored.origin.host}."
     lines, usage = last_lines(run.metrics), run.usage.resolve() or Usage()
     line, pace = lines[-1] if lines else {}, step_seconds(lines)
     if presence and usage.time and presence.address.incarnation == usage.incarnation:
-        overdue = holdup(run, stored.job, usage, pace, presence.activity)
+        overdue = why_overdue(run, stored.job, usage, pace, presence.activity)
         reason = " ".join(filter(None, [reason, overdue]))
         if not is_fresh(usage, stored):
             warnings.append(
@@ -84,7 +83,7 @@ def status_of(run: RunDir, survey: Survey | None = None) -> Status:
         warnings += [_avoiding(bad) for bad in survey.state.bad_nodes if bad.until > time.time()]
         warnings += filter(None, [survey.state.refusal, _misses(survey.state)])
     step = line.get("step", 0)
-    return Status(
+    return RunStatus(
         name=stored.job.name,
         state=state,
         step=step,
@@ -111,7 +110,7 @@ def step_seconds(lines: list[Line]) -> float:
 
 
 def is_fresh(usage: Usage, state: State) -> bool:
-    return time.time() - usage.time < state.job.cluster.silence_limit + SLACK_SECONDS
+    return time.time() - usage.time < state.job.cluster.silence_limit + CLOCK_SLACK_SECONDS
 
 
 def _avoiding(bad: BadNode) -> str:
@@ -128,7 +127,7 @@ def _misses(state: State) -> str:
     )
 
 
-def _live_presence(run: RunDir, survey: Survey) -> Heartbeat | None:
+def _live_presence(run: RunDir, survey: RunSnapshot) -> Heartbeat | None:
     presence, state = run.names.resolve(), survey.state
     if not presence or state.ending:
         return None
@@ -139,7 +138,7 @@ def _live_presence(run: RunDir, survey: Survey) -> Heartbeat | None:
     return presence if running else None
 
 
-def _standing(survey: Survey, presence: Heartbeat | None) -> tuple[RunState, str]:
+def _state_and_reason(survey: RunSnapshot, presence: Heartbeat | None) -> tuple[RunState, str]:
     state = survey.state
     if state.ending:
         return state.ending.state, state.ending.reason
@@ -147,10 +146,10 @@ def _standing(survey: Survey, presence: Heartbeat | None) -> tuple[RunState, str
         return "running", f"The trainer is {presence.activity}.{_replicas_note(survey, presence)}"
     if state.attached and state.jobs:
         return "pending", "It waits for the program that started it."
-    if not (head := plan.head_trainer(state)):
+    if not (head := plan.current_trainer(state)):
         return "interrupted", "It has no trainer job. `hpc-rl resume` goes on with it."
     if not (sighting := survey.seen.get(head)):
-        if is_elsewhere(state):
+        if is_on_other_host(state):
             return "running", "The trainer is starting."
         return "pending", "The trainer's job has been submitted."
     if sighting.state in _SUSPENDED:
@@ -167,12 +166,12 @@ def _standing(survey: Survey, presence: Heartbeat | None) -> tuple[RunState, str
     return "pending", f"The trainer is queued{why_queued(sighting.reason)}.{idle}"
 
 
-def _replicas_note(survey: Survey, presence: Heartbeat) -> str:
+def _replicas_note(survey: RunSnapshot, presence: Heartbeat) -> str:
     if any(replica.version is not None for replica in presence.replicas):
         return ""
     if presence.replicas:
         return " The replicas are starting their engines."
-    queued = [s for s in survey.seen.values() if s.slot != TRAINER and s.phase in LIVE[:2]]
+    queued = [s for s in survey.seen.values() if s.slot != TRAINER and s.phase in LIVE_PHASES[:2]]
     if suspended := sum(sighting.state in _SUSPENDED for sighting in queued):
         return f" No replica is running: {suspended} suspended by Slurm."
     if queued:
@@ -180,12 +179,59 @@ def _replicas_note(survey: Survey, presence: Heartbeat) -> str:
     return " No replica has connected yet."
 
 
-def _jobs(survey: Survey) -> list[JobView]:
+def _jobs(survey: RunSnapshot) -> list[JobSummary]:
     """Those that are alive."""
     seen = sorted(survey.seen.items(), key=lambda item: (len(item[0].split("_")[0]), item[0]))
-    shown = [(job_id, s) for job_id, s in seen if s.phase in LIVE]
+    shown = [(job_id, s) for job_id, s in seen if s.phase in LIVE_PHASES]
     shown.sort(key=lambda item: (item[1].slot != TRAINER, item[1].slot.index))
     return [
-        JobView(s.slot.role, job_id, s.state, s.slot.index, s.reason, s.time_left)
+        JobSummary(s.slot.role, job_id, s.state, s.slot.index, s.reason, s.time_left)
         for job_id, s in shown
     ]
+
+
+# MERGED: A run's status and usage in the words and rows that `status`, `top` and `report` share.
+
+
+def headline(status: RunStatus) -> str:
+    parts = [f"{status.state} at step {status.step} of {status.steps}"]
+    if status.reward is not None:
+        parts.append(f"reward {number(status.reward)}")
+    if status.time_left:
+        parts.append(f"about {duration(status.time_left)} of training left")
+    return ", ".join(parts)
+
+
+def job_rows(status: RunStatus) -> list[list[str]]:
+    """With a header. A replica that has no job of its own to show still has a row."""
+    rows = [["PART", "JOB", "STATE", "LIMIT IN", "HOST", "VERSION", "TASKS"]]
+    replicas = {replica.index: replica for replica in status.replicas}
+    for position, job in enumerate(status.jobs):
+        if job.role == "rollout":
+            replica = replicas.pop(job.index, None) if job.state == "RUNNING" else None
+            rows.append([f"replica {job.index}", *_job_cells(job), *_replica_cells(replica)])
+        elif position:
+            rows.append(["successor", *_job_cells(job), "", "", ""])
+        else:
+            host = status.trainer.host if status.trainer else ""
+            rows.append(["trainer", *_job_cells(job), host, "", ""])
+    for index, replica in replicas.items():
+        rows.append([f"replica {index}", "", "", "", *_replica_cells(replica)])
+    return rows
+
+
+def shares(seconds: dict[Phase, float]) -> dict[Phase, float]:
+    """In the order of `Phase`, without those that round to nothing."""
+    total = sum(seconds.values())
+    phases = (phase for phase in get_args(Phase) if seconds.get(phase, 0) > total / 200)
+    return {phase: seconds[phase] / total for phase in phases}
+
+
+def _job_cells(job: JobSummary) -> list[str]:
+    state = f"{job.state} ({job.reason})" if job.reason else job.state
+    has_clock = job.time_left is not None and job.state == "RUNNING"
+    return [job.id, state, duration(job.time_left or 0) if has_clock else ""]
+
+
+def _replica_cells(replica: ReplicaInfo | None) -> list[str]:
+    return [replica.host, number(replica.version), str(replica.running)] if replica else [""] * 3

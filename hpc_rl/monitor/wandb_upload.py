@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from hpc_rl.cluster.inside import NOTICES
+from hpc_rl.cluster.job_env import STOP_SIGNALS
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import entries_matching, make_folder
 from hpc_rl.fs.lines import LineReader
@@ -105,7 +105,7 @@ def _delete_offline_run(folder: Path) -> None:
 
 def _feed(run: RunDir) -> None:
     """Beside the controller, until that closes this process's input."""
-    for number in NOTICES:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     settings = run.state.read().job.wandb
     assert settings

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import SchedulerSilent
-from hpc_rl.cluster.inside import NOTICES, Place
-from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
+from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
 from hpc_rl.host.memory import use_one_malloc_arena
 from hpc_rl.roles.failure import end_run, record_failure
 from hpc_rl.roles.process_setup import logging_in_a_thread
@@ -42,7 +42,7 @@ UNFINISHED = 75
 
 def main(run: RunDir, encoded_place: str) -> int:
     use_one_malloc_arena()
-    place = msgspec.json.decode(encoded_place, type=Place)
+    place = msgspec.json.decode(encoded_place, type=Placement)
     state, trainer = run.state.read(), os.getppid()
     try:
         with logging_in_a_thread():
@@ -60,9 +60,9 @@ def main(run: RunDir, encoded_place: str) -> int:
     return 1
 
 
-async def _control(run: RunDir, state: State, place: Place) -> int:
+async def _control(run: RunDir, state: State, place: Placement) -> int:
     noticed = asyncio.Event()
-    for number in NOTICES:
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
     await asyncio.to_thread(run.clear_exit_reason, place.job_id)
     reconciler = await asyncio.to_thread(Reconciler, run, place.job_id, patience=30)
@@ -92,20 +92,20 @@ def _evaluation_size(state: State) -> EvaluationSize | None:
     return evaluation_size(state.inputs, state.job.eval)
 
 
-def _first_survey(reconciler: Reconciler) -> Survey | None:
+def _first_survey(reconciler: Reconciler) -> RunSnapshot | None:
     """This also queues the successor. If that fails, the journal's fence still holds."""
     try:
         return reconciler.reconcile()
-    except (Busy, SchedulerSilent) as error:
+    except (ReconcilerBusy, SchedulerUnavailable) as error:
         if reconciler.may_submit:
             log.warning("The run's jobs could not be seen to: %s", error)
         return None
 
 
-def _refusal(state: State, survey: Survey | None, place: Place) -> str | None:
+def _refusal(state: State, survey: RunSnapshot | None, place: Placement) -> str | None:
     if state.ending:
         return f"The run is {state.ending.state}, so this trainer does not start."
-    head = plan.head_trainer(state)
+    head = plan.current_trainer(state)
     if survey and not state.attached and head != place.job_id:
         return f"The run's trainer is job {head}, so this one does not start."
     return None
@@ -114,7 +114,7 @@ def _refusal(state: State, survey: Survey | None, place: Place) -> str | None:
 class Incarnation:
     """One start of the controller. Making it opens the run's files, so that belongs in a thread."""
 
-    def __init__(self, run: RunDir, state: State, place: Place, reconciler: Reconciler) -> None:
+    def __init__(self, run: RunDir, state: State, place: Placement, reconciler: Reconciler) -> None:
         self._run = run
         self._state = state
         self._place = place
@@ -204,7 +204,7 @@ class Incarnation:
             self._desk.ask_to_stop("the run has ended")
         else:
             executor, cancelled = self._reconciler.executor, False
-            with suppress(SchedulerSilent):
+            with suppress(SchedulerUnavailable):
                 cancelled = await asyncio.to_thread(executor.is_being_cancelled, self._place.job_id)
             await self._say(ExitReason("cancelled" if cancelled else "notice"))
             self._desk.ask_to_stop("cancelled" if cancelled else "notice")
@@ -244,7 +244,7 @@ class Incarnation:
         if self._desk.stop == "idle":
             state = await asyncio.to_thread(run.state.read)
             await self._say(ExitReason("idle", missed=state.missed + 1))
-            with suppress(Busy, SchedulerSilent):
+            with suppress(ReconcilerBusy, SchedulerUnavailable):
                 await asyncio.to_thread(self._reconciler.queue_behind_replicas)
         elif self._desk.stop == "time limit":
             await self._say(ExitReason("notice"))

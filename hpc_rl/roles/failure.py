@@ -3,8 +3,8 @@
 import logging
 from contextlib import suppress
 
-from hpc_rl.cluster.executor import SchedulerSilent
-from hpc_rl.cluster.reconcile import Busy, Reconciler
+from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import is_disk_full
 from hpc_rl.rollout.replica.actor_supervisor import describe_error
@@ -31,10 +31,10 @@ def record_failure(run: RunDir, term: int, job_id: str, error: Exception) -> Non
 def end_run(run: RunDir, term: int, job_id: str, ending: Ending) -> None:
     """If the other jobs can't be cancelled now, each leaves when it sees the ending."""
     run.end(ending, term)
-    with suppress(SchedulerSilent, OSError):
+    with suppress(SchedulerUnavailable, OSError):
         reconciler = Reconciler(run, job_id, patience=5)
         try:
             reconciler.reconcile()
-        except Busy:
+        except ReconcilerBusy:
             # The holder may be a thread of this process, which is about to exit.
             reconciler.clear()

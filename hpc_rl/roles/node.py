@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from functools import partial
 
 from hpc_rl.cluster import resources, scripts
-from hpc_rl.cluster.inside import NOTICES, Place, my_place
-from hpc_rl.cluster.local import here
+from hpc_rl.cluster.executors.local import current_origin
+from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement, current_placement
 from hpc_rl.roles.replica_supervisor import POLL_SECONDS, NodeShare, ReplicaSupervisor
 from hpc_rl.rollout.replica import node_group
 from hpc_rl.rundir.layout import RunDir
@@ -24,7 +24,7 @@ _STAYING_SECONDS = 6
 
 
 def main(run: RunDir, first_of_job: str) -> int:
-    place, job = my_place(), run.state.read().job
+    place, job = current_placement(), run.state.read().job
     count = resources.replicas_per_node(job)
     position, node = divmod(place.rank, resources.replica_nodes(job))
     first = int(first_of_job) + position * count
@@ -34,7 +34,7 @@ def main(run: RunDir, first_of_job: str) -> int:
         asyncio.new_event_loop().run_until_complete(_follow(run, place, first, node))
         return 0
     threads = int(os.environ.get("OMP_NUM_THREADS", 1))
-    berths = share_out(job, count, here().gpus, sorted(os.sched_getaffinity(0)), threads)
+    berths = share_out(job, count, current_origin().gpus, sorted(os.sched_getaffinity(0)), threads)
     _hold(run, place, dict(enumerate(berths, first)))
     return 0
 
@@ -60,9 +60,9 @@ def share_out(
     ]
 
 
-def _hold(run: RunDir, place: Place, berths: dict[int, NodeShare]) -> None:
+def _hold(run: RunDir, place: Placement, berths: dict[int, NodeShare]) -> None:
     noticed = threading.Event()
-    for number in NOTICES:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: noticed.set())
     # A heterogeneous job is the trainer's, which says when and why it ends.
     is_ours = resources.layout_of(run.state.read().job) == "array"
@@ -76,9 +76,9 @@ def _hold(run: RunDir, place: Place, berths: dict[int, NodeShare]) -> None:
             run.write_exit_reason(place.job_id, brood.farewell or ExitReason("notice"))
 
 
-async def _follow(run: RunDir, place: Place, index: int, node: int) -> None:
+async def _follow(run: RunDir, place: Placement, index: int, node: int) -> None:
     noticed = asyncio.Event()
-    for number in NOTICES:
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
     from hpc_rl.lm.engines.sglang.server import follower
 

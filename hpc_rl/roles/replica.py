@@ -6,9 +6,9 @@ import os
 import time
 from functools import partial
 
-from hpc_rl.cluster.inside import NOTICES, PLACE_VARIABLE, Place, my_place
+from hpc_rl.cluster.job_env import PLACEMENT_VARIABLE, STOP_SIGNALS, Placement, current_placement
 from hpc_rl.cluster.resources import layout_of, replica_nodes
-from hpc_rl.cluster.watch import ABSENCE, Watch
+from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, Watchdog
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.process_setup import KERNELS, MODULES, logging_in_a_thread, use_node_caches
@@ -33,9 +33,13 @@ _UNREACHABLE = (
 
 def main(run: RunDir, index: str) -> int:
     use_node_caches(*MODULES, *KERNELS)
-    place = my_place()
+    place = current_placement()
     # The farewell of a forked replica is for its parent, and not for the whole job.
-    name = farewell_name(place.job_id, int(index)) if PLACE_VARIABLE in os.environ else place.job_id
+    name = (
+        farewell_name(place.job_id, int(index))
+        if PLACEMENT_VARIABLE in os.environ
+        else place.job_id
+    )
     run.clear_exit_reason(name)
     state = run.state.read()
     try:
@@ -56,12 +60,12 @@ def main(run: RunDir, index: str) -> int:
     return int(farewell.cause in ("gave up", "crash"))
 
 
-async def _serve(run: RunDir, state: State, index: int, place: Place, name: str) -> ExitReason:
+async def _serve(run: RunDir, state: State, index: int, place: Placement, name: str) -> ExitReason:
     if state.ending:
         return ExitReason("notice", "The run has ended.")
     job, job_id = state.job, place.job_id
     if (nodes := replica_nodes(job)) > 1:
-        CREW.set(crew := NodeGroup(nodes, ABSENCE * job.cluster.silence_limit))
+        CREW.set(crew := NodeGroup(nodes, ABSENCE_FACTOR * job.cluster.silence_limit))
         await crew.listen(run, index, place.launch, job.cluster.interface)
     elif job.weights.via == "broadcast":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_for(job.cluster))
@@ -94,7 +98,7 @@ async def _until_dismissed(worker: Worker) -> ExitReason:
 
 async def _until_notice(run: RunDir, name: str, worker: Worker) -> ExitReason:
     noticed = asyncio.Event()
-    for number in NOTICES:
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
     await noticed.wait()
     farewell = ExitReason("notice", "It was given notice.")
@@ -110,7 +114,7 @@ async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker
     """Without a controller, a replica sees to it that one is coming, but doesn't wait for ever."""
     # In the trainer's own job it is never idle, and has that job ended if the controller hangs.
     apart, label = layout_of(state.job) == "array", state.label
-    watch, met = await asyncio.to_thread(Watch, run, job_id if apart else None), False
+    watch, met = await asyncio.to_thread(Watchdog, run, job_id if apart else None), False
     alone_since = cut_off_since = time.monotonic()
     while True:
         looked = time.monotonic()

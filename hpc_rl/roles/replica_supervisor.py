@@ -15,9 +15,9 @@ from typing import NamedTuple
 import msgspec
 
 from hpc_rl.cluster import plan, scripts
-from hpc_rl.cluster.inside import PLACE_VARIABLE, Place
-from hpc_rl.cluster.local import here
-from hpc_rl.cluster.watch import ABSENCE, SET_UP, beat_interval
+from hpc_rl.cluster.executors.local import current_origin
+from hpc_rl.cluster.job_env import PLACEMENT_VARIABLE, Placement
+from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, SETUP_FACTOR, heartbeat_interval
 from hpc_rl.host.children import Child
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import ExitReason, Slot
@@ -55,7 +55,7 @@ def farewell_name(job_id: str, index: int) -> str:
 class ReplicaSupervisor:
     """Of the replicas that have a berth here, it runs those that the run wants at the moment."""
 
-    def __init__(self, run: RunDir, place: Place, berths: Mapping[int, NodeShare]) -> None:
+    def __init__(self, run: RunDir, place: Placement, berths: Mapping[int, NodeShare]) -> None:
         # Set when the whole job is to end: a replica has waited in vain, or can't start here.
         self.farewell: ExitReason | None = None
         self._run = run
@@ -84,7 +84,7 @@ class ReplicaSupervisor:
                 self._look()
         except OSError as error:
             log.warning("The replicas could not be seen to: %s", error)
-            self._look_again = time.monotonic() + beat_interval(self._silence_limit)
+            self._look_again = time.monotonic() + heartbeat_interval(self._silence_limit)
 
     def close(self) -> None:
         for fork in self._forks.values():
@@ -100,14 +100,14 @@ class ReplicaSupervisor:
     def _look(self) -> None:
         now, state = time.monotonic(), self._run.state.read()
         self._count_absences(now - self._looked)
-        self._looked, self._look_again = now, now + beat_interval(self._silence_limit)
+        self._looked, self._look_again = now, now + heartbeat_interval(self._silence_limit)
         wanted = set() if state.ending else plan.wanted_replicas(state) - self._dismissed
         self._wanted = wanted & self._berths.keys()
         for index in self._forks.keys() - self._wanted:
             self._forks[index].process.terminate()
         for index in sorted(self._wanted - self._forks.keys()):
             if now >= self._not_before[index]:
-                self._forks[index] = _Fork(self._fork(index), SET_UP * self._silence_limit)
+                self._forks[index] = _Fork(self._fork(index), SETUP_FACTOR * self._silence_limit)
             else:
                 self._look_again = min(self._look_again, self._not_before[index])
 
@@ -118,18 +118,20 @@ class ReplicaSupervisor:
         self._beat, present = beat, {(view.index, view.pid) for view in presence.replicas}
         for index, fork in self._forks.items():
             is_known = (index, fork.process.pid) in present
-            fork.patience = ABSENCE * self._silence_limit if is_known else fork.patience - seconds
+            fork.patience = (
+                ABSENCE_FACTOR * self._silence_limit if is_known else fork.patience - seconds
+            )
 
     def _fork(self, index: int) -> Child:
         berth = self._berths[index]
         environment = {n: value for n, value in os.environ.items() if n not in _NOT_PASSED_ON}
         environment |= {
             **berth.environment,
-            PLACE_VARIABLE: msgspec.json.encode(self._place).decode(),
+            PLACEMENT_VARIABLE: msgspec.json.encode(self._place).decode(),
         }
         with self._log_of(index).open("ab") as output:
             process = Child(
-                [sys.executable, *scripts.program(self._run, "rollout"), str(index)],
+                [sys.executable, *scripts.role_arguments(self._run, "rollout"), str(index)],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -143,7 +145,7 @@ class ReplicaSupervisor:
     def _bury(self, index: int) -> None:
         fork, name = self._forks.pop(index), farewell_name(self._place.job_id, index)
         fork.process.stop()
-        farewell = self._run.farewell(name) or scripts.last_words(self._log_of(index))
+        farewell = self._run.farewell(name) or scripts.crash_from_log(self._log_of(index))
         self._run.clear_exit_reason(name)
         if fork.patience < 0:
             farewell = ExitReason("crash", "It went on running without a word to the controller.")
@@ -156,13 +158,13 @@ class ReplicaSupervisor:
         elif farewell.cause in ("crash", "gave up") and index in self._wanted:
             how = f"Its process in job {self._place.job_id} ended with {fork.process.returncode}"
             slot, state = Slot("rollout", index), self._run.state.read()
-            trouble = plan.trouble_of(plan.after_fault(state, slot, how, farewell), slot)
-            if trouble.final and plan.may_move(state, self._place.job_id):
+            trouble = plan.crash_record_of(plan.record_crash(state, slot, how, farewell), slot)
+            if trouble.final and plan.may_retry_elsewhere(state, self._place.job_id):
                 self.farewell = ExitReason("gave up", trouble.reason)
                 return
             self._run.state.update(
                 lambda state: (
-                    state if state.ending else plan.after_fault(state, slot, how, farewell)
+                    state if state.ending else plan.record_crash(state, slot, how, farewell)
                 )
             )
 
@@ -174,13 +176,13 @@ class ReplicaSupervisor:
 
 
 @contextmanager
-def colocated_replicas(run: RunDir, job: Job, place: Place) -> Iterator[None]:
+def colocated_replicas(run: RunDir, job: Job, place: Placement) -> Iterator[None]:
     """Every rank enters it, whatever the layout. Replica i is forked by rank i * tp."""
     tp = parse_backend(job.rollout.backend).tp
     if job.cluster.layout != "colocated" or place.rank % tp:
         yield
         return
-    berth = NodeShare({"CUDA_VISIBLE_DEVICES": ",".join(gpus_of(place, tp, here().gpus))})
+    berth = NodeShare({"CUDA_VISIBLE_DEVICES": ",".join(gpus_of(place, tp, current_origin().gpus))})
     brood, leaving = ReplicaSupervisor(run, place, {place.rank // tp: berth}), threading.Event()
 
     def tend() -> None:
@@ -198,6 +200,6 @@ def colocated_replicas(run: RunDir, job: Job, place: Place) -> Iterator[None]:
         tending.join()
 
 
-def gpus_of(place: Place, tp: int, visible: list[str]) -> list[str]:
+def gpus_of(place: Placement, tp: int, visible: list[str]) -> list[str]:
     """Those of this rank and the next ones. A rank that Slurm has bound sees only its own."""
     return [visible[(place.local_rank + n) % len(visible)] for n in range(tp)] if visible else []

@@ -4,9 +4,9 @@ import logging
 import os
 
 from hpc_rl.cluster import scripts
-from hpc_rl.cluster.executor import SchedulerSilent
-from hpc_rl.cluster.inside import JOB_VARIABLE
-from hpc_rl.cluster.reconcile import Busy, Reconciler
+from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.job_env import JOB_VARIABLE
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import ExitReason, Role
 
@@ -23,6 +23,6 @@ def main(run: RunDir) -> int:
     run.write_exit_reason(job_id, ExitReason("crash", reason))
     try:
         Reconciler(run, job_id).reconcile(hung={job_id: reason})
-    except (Busy, SchedulerSilent) as error:
+    except (ReconcilerBusy, SchedulerUnavailable) as error:
         log.warning("The run's jobs could not be seen to: %s", error)
     return 1

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from hpc_rl.cluster.inside import NOTICES, Place, my_place
+from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement, current_placement
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
 from hpc_rl.roles.failure import record_failure
@@ -39,7 +39,7 @@ _WIND_UP_SECONDS = 120
 
 def main(run: RunDir) -> int:
     use_node_caches(*MODULES)
-    place, state = my_place(), run.state.read()
+    place, state = current_placement(), run.state.read()
     controller = start_controller(run, place) if place.rank == 0 else None
 
     def pass_on(*_: object) -> None:
@@ -47,7 +47,7 @@ def main(run: RunDir) -> int:
         if controller:
             controller.terminate()
 
-    for number in NOTICES:
+    for number in STOP_SIGNALS:
         signal.signal(number, pass_on)
     try:
         with joined(run, state, place, controller, state.job.callbacks) as loop:
@@ -61,7 +61,7 @@ def main(run: RunDir) -> int:
     return wait_for(controller) if controller else 0
 
 
-def start_controller(run: RunDir, place: Place) -> Child:
+def start_controller(run: RunDir, place: Placement) -> Child:
     arguments = ["controller", str(run.path), msgspec.json.encode(place).decode()]
     return Child([sys.executable, "-uPm", "hpc_rl.roles.main", *arguments])
 
@@ -75,7 +75,11 @@ def wait_for(controller: Child) -> int:
 
 @contextmanager
 def joined(
-    run: RunDir, state: State, place: Place, controller: Child | None, callbacks: Iterable[object]
+    run: RunDir,
+    state: State,
+    place: Placement,
+    controller: Child | None,
+    callbacks: Iterable[object],
 ) -> Iterator["TrainingLoop"]:
     """Meet the controller and the other ranks, and restore the run's newest checkpoint.
 
@@ -106,7 +110,9 @@ def joined(
         link.tell(Quit())
 
 
-def _connect(run: RunDir, state: State, place: Place, controller: Child | None) -> ControllerClient:
+def _connect(
+    run: RunDir, state: State, place: Placement, controller: Child | None
+) -> ControllerClient:
     """Waits for the record of this very start of the job, so a dead run's is never believed."""
     limit = state.job.cluster.silence_limit
     deadline = time.monotonic() + state.job.trainer.step_timeout
@@ -118,7 +124,7 @@ def _connect(run: RunDir, state: State, place: Place, controller: Child | None) 
     raise Disconnected("it did not start")
 
 
-def _meet(link: ControllerClient, state: State, place: Place) -> tuple["Ranks", JoinReply]:
+def _meet(link: ControllerClient, state: State, place: Placement) -> tuple["Ranks", JoinReply]:
     import torch.distributed as dist
 
     from hpc_rl.train.backends.deepspeed.config import needs_deepspeed

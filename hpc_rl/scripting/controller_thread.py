@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import LIVE, SchedulerSilent
-from hpc_rl.cluster.reconcile import Busy, Reconciler
+from hpc_rl.cluster.executors.base import LIVE_PHASES, SchedulerUnavailable
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.controller.controller import ReplicaChannel, ReplicaHead, Switchboard
 from hpc_rl.rollout.controller.server import ControllerServer, views_of
@@ -158,7 +158,7 @@ class ControllerThread(Switchboard[bytes]):
             with suppress(OSError):
                 await asyncio.to_thread(self.run.state.update, partial(_after_work, productive))
             if len(self.backlog.replicas) < self._expected:
-                with suppress(Busy, SchedulerSilent):
+                with suppress(ReconcilerBusy, SchedulerUnavailable):
                     await asyncio.to_thread(self._reconciler.reconcile)
             state = await asyncio.to_thread(self.run.state.read)
             if state.ending:
@@ -189,13 +189,13 @@ class ControllerThread(Switchboard[bytes]):
     def _release(self) -> None:
         left = {}
         try:
-            self._reconciler.wind_down()
-        except SchedulerSilent:
-            for job_id, seen in self._reconciler.look().seen.items():
+            self._reconciler.wait_for_jobs_to_end()
+        except SchedulerUnavailable:
+            for job_id, seen in self._reconciler.take_snapshot().seen.items():
                 try:
-                    if seen.phase in LIVE:
+                    if seen.phase in LIVE_PHASES:
                         self._reconciler.executor.cancel([job_id])
-                except SchedulerSilent as error:
+                except SchedulerUnavailable as error:
                     left[job_id] = f"{seen.slot}, job {job_id} ({error})"
         if left:
             raise RunError(f"These could not be released: {'; '.join(left.values())}.")
@@ -204,7 +204,7 @@ class ControllerThread(Switchboard[bytes]):
 def _after_work(productive: dict[int, str], state: State) -> State:
     """A later crash of these jobs counts as their first, and is not put down to their nodes."""
     for index, job_id in productive.items():
-        state = plan.forgiven(state, Slot("rollout", index))
+        state = plan.reset_crash_count(state, Slot("rollout", index))
         if job_id not in state.productive:
-            state = plan.after_work(state, job_id, time.time())
+            state = plan.record_progress(state, job_id, time.time())
     return state

@@ -10,11 +10,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
+from hpc_rl.launch.inputs import Show
 from hpc_rl.lm.data.rows import EVAL_FILE, Row, RowFile
 from hpc_rl.lm.prepare import prepare
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
 from hpc_rl.lm.sample import Sample
-from hpc_rl.roles.intake import Show
 from hpc_rl.rundir.scores import EvaluationSize, evaluation_metrics
 from hpc_rl.scripting.rollout_controller import RolloutController
 from hpc_rl.spec.job import Job

@@ -18,11 +18,11 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput, RunError
+from hpc_rl.launch import lifecycle
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.generation import top_k_error
 from hpc_rl.lm.rollout.group_runner import GroupSettings
 from hpc_rl.lm.sample import Sample
-from hpc_rl.roles import launch
 from hpc_rl.rollout.admission import AdmissionWindow
 from hpc_rl.rollout.controller.server import views_of
 from hpc_rl.rollout.controller.task_queue import Lane, QueuedTask, TaskQueue
@@ -67,7 +67,7 @@ class RolloutController:
     def initialize(self, *, role: str = "rollout", timeout: float | None = None) -> Self:
         """Start the replicas, and wait for them. After a TimeoutError they are still coming."""
         if not self._pool:
-            run = launch.start_replicas(self.job)
+            run = lifecycle.start_replicas(self.job)
             self._backlog.serving = Weights(self.get_version(), "", STARTING_MODEL)
             self.path, self._pool = run.path, ControllerThread(run, self._backlog)
             atexit.register(self.destroy)

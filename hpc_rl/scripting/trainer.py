@@ -7,10 +7,11 @@ from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Self
 
-from hpc_rl.cluster.inside import Place
+from hpc_rl.cluster.job_env import Placement
 from hpc_rl.cluster.resources import trainer_ranks
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.roles import launch, trainer
+from hpc_rl.launch import lifecycle
+from hpc_rl.roles import trainer
 from hpc_rl.roles.process_setup import apply_run_settings
 from hpc_rl.rollout.protocol.wire import Disconnected
 from hpc_rl.rundir.state import Ending
@@ -25,15 +26,15 @@ class Trainer:
     """
 
     def __init__(self, job: Job, callbacks: Iterable[object] = ()) -> None:
-        if trainer_ranks(launch.as_started(job, "local")) > 1:
+        if trainer_ranks(lifecycle.with_run_executor(job, "local")) > 1:
             raise BadInput("A Trainer is one rank, but trainer.sbatch asks for more. Use submit.")
-        self.run = launch.start(job, "local", attached=True)
+        self.run = lifecycle.start(job, "local", attached=True)
         state = self.run.state.read()
         if state.ending:
             raise BadInput(f"{self.run.path} is complete. Raise trainer.steps to go on.")
         apply_run_settings(state)
         self._term = state.term
-        place = Place(f"attached-{os.getpid()}", secrets.token_hex(4))
+        place = Placement(f"attached-{os.getpid()}", secrets.token_hex(4))
         self._controller = trainer.start_controller(self.run, place)
         self._joined = ExitStack()
         try:
@@ -104,4 +105,4 @@ class Trainer:
         with suppress(Disconnected):
             self._joined.close()
         ending = Ending("interrupted", "The program that trained it has stopped.")
-        launch.stop(self.run, ending, self._term)
+        lifecycle.stop(self.run, ending, self._term)

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from hpc_rl.cli.starters import starter_names, write_starter
+from hpc_rl.cli.init import starter_names, write_starter
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.load import SHIPPED_JOBS, load_job

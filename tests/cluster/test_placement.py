@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan, resources
-from hpc_rl.cluster.executor import Request
+from hpc_rl.cluster.executors.base import JobRequest
 from hpc_rl.cluster.fit import check_fit
-from hpc_rl.cluster.inside import Place
+from hpc_rl.cluster.job_env import Placement
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.node import share_out
 from hpc_rl.roles.replica_supervisor import gpus_of
@@ -135,7 +135,7 @@ def test_the_replicas_of_a_node_have_gpus_and_cores_of_their_own():
 
 
 def test_a_colocated_replica_has_the_gpus_of_its_ranks():
-    place = Place("1", "1.0", rank=6, ranks=8, local_rank=2, nodes=2)
+    place = Placement("1", "1.0", rank=6, ranks=8, local_rank=2, nodes=2)
     assert gpus_of(place, 2, list("4567")) == ["6", "7"]
     assert gpus_of(place, 1, ["0"]) == ["0"] and gpus_of(place, 2, []) == []
 
@@ -143,11 +143,11 @@ def test_a_colocated_replica_has_the_gpus_of_its_ranks():
 def test_a_job_of_several_replicas_is_wanted_until_the_last_of_them_is_given_up():
     state = state_of(job("torch:d3", "cluster.replicas_per_node=2"))
     for index, missing in ((0, (0, 2)), (1, (2,)), (2, ())):
-        state = plan.after_fault(
+        state = plan.record_crash(
             state, Slot("rollout", index), "", ExitReason("gave up", "no CUDA")
         )
         state = plan.review(state, {}, {}, now=0)
-        assert plan.needs(state, {}, queues=True).replicas == missing
+        assert plan.missing_jobs(state, {}, queues=True).replicas == missing
     assert state.ending.state == "failed" and "no CUDA" in state.ending.reason
 
 
@@ -158,8 +158,8 @@ def test_spares_are_queued_an_array_at_a_time_behind_the_jobs_that_cannot_submit
     first, second = Slot("rollout", 0), Slot("rollout", 1)
     jobs = {"1": TRAINER, "2_0": first, "2_1": second}
     for request, more in [
-        (Request("trainer", after_end="1"), {"3": TRAINER}),
-        (Request("rollout", (0, 1), after_end="2"), {"4_0": first, "4_1": second}),
+        (JobRequest("trainer", after_end="1"), {"3": TRAINER}),
+        (JobRequest("rollout", (0, 1), after_end="2"), {"4_0": first, "4_1": second}),
         (None, {}),
     ]:
         assert plan.next_spares(replace(state, jobs=jobs)) == request

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import Sighting
-from hpc_rl.cluster.plan import Needs
+from hpc_rl.cluster.executors.base import JobStatus
+from hpc_rl.cluster.plan import MissingJobs
 from hpc_rl.rundir.state import TRAINER, Ending, ExitReason, Slot
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings
@@ -29,17 +29,17 @@ class Queue:
         self.now = 0
 
     def add(self, slot, phase="running"):
-        self.seen[job_id := str(next(self._ids))] = Sighting(slot, phase, phase.upper())
+        self.seen[job_id := str(next(self._ids))] = JobStatus(slot, phase, phase.upper())
         return job_id
 
     def becomes(self, slot, phase, farewell=None, nodes=""):
         job_id = next(job_id for job_id, each in self.state.jobs.items() if each == slot)
-        self.seen[job_id] = Sighting(slot, phase, phase.upper(), nodes=nodes)
+        self.seen[job_id] = JobStatus(slot, phase, phase.upper(), nodes=nodes)
         self.farewells |= {job_id: farewell} if farewell else {}
 
     def reconcile(self, queues=False):
         self.state = plan.review(self.state, self.seen, self.farewells, self.now)
-        needs = plan.needs(self.state, self.seen, queues)
+        needs = plan.missing_jobs(self.state, self.seen, queues)
         slots = [TRAINER] * (needs.trainer + needs.successor)
         slots += [Slot("rollout", index) for index in needs.replicas]
         self.state = replace(self.state, jobs=self.state.jobs | {self.add(s): s for s in slots})
@@ -49,7 +49,7 @@ class Queue:
 @pytest.fixture
 def queue():
     queue = Queue()
-    assert queue.reconcile() == Needs(trainer=True, replicas=(0, 1))
+    assert queue.reconcile() == MissingJobs(trainer=True, replicas=(0, 1))
     return queue
 
 
@@ -75,7 +75,7 @@ def test_reconciling_twice_changes_nothing_and_no_replica_runs_twice(jobs):
                 queue.farewells[job_id] = ExitReason(cause)
     queue.reconcile()
     once = queue.state
-    assert queue.reconcile() == Needs() and queue.state == once
+    assert queue.reconcile() == MissingJobs() and queue.state == once
     slots = list(once.jobs.values())
     assert max(slots.count(FIRST), slots.count(SECOND)) <= 1 and SURPLUS not in slots
     assert (TRAINER in slots) == (once.ending is None)
@@ -84,44 +84,44 @@ def test_reconciling_twice_changes_nothing_and_no_replica_runs_twice(jobs):
 def test_the_jobs_of_a_submitter_that_died_are_adopted_oldest_first():
     queue = Queue()
     _, oldest, _, trainer = (queue.add(s, "queued") for s in (SURPLUS, FIRST, FIRST, TRAINER))
-    assert queue.reconcile() == Needs(replicas=(1,))
+    assert queue.reconcile() == MissingJobs(replicas=(1,))
     assert [job for job, slot in queue.state.jobs.items() if slot != SECOND] == [oldest, trainer]
 
 
 @pytest.mark.parametrize(("phase", "word"), [("cancelled", "notice"), ("unknown", "cancelled")])
 def test_a_cancelled_trainer_is_final_and_takes_its_successor_with_it(queue, phase, word):
-    assert queue.reconcile(queues=True) == Needs(successor=True)
+    assert queue.reconcile(queues=True) == MissingJobs(successor=True)
     queue.becomes(TRAINER, phase, ExitReason(word))
-    assert queue.reconcile(queues=True) == Needs()
+    assert queue.reconcile(queues=True) == MissingJobs()
     assert queue.state.ending.state == "cancelled" and queue.state.jobs == {}
 
 
 def test_a_cancelled_successor_is_queued_again(queue):
     queue.reconcile(queues=True)
-    queue.seen[list(queue.state.jobs)[-1]] = Sighting(TRAINER, "cancelled", "CANCELLED")
-    assert queue.reconcile(queues=True) == Needs(successor=True)
+    queue.seen[list(queue.state.jobs)[-1]] = JobStatus(TRAINER, "cancelled", "CANCELLED")
+    assert queue.reconcile(queues=True) == MissingJobs(successor=True)
 
 
 def test_a_cancelled_replica_is_not_replaced_and_the_last_ends_the_run(queue):
     queue.becomes(FIRST, "cancelled")
-    assert queue.reconcile() == Needs() and not queue.state.ending
+    assert queue.reconcile() == MissingJobs() and not queue.state.ending
     queue.becomes(SECOND, "cancelled")
-    assert queue.reconcile() == Needs() and queue.state.ending.state == "cancelled"
+    assert queue.reconcile() == MissingJobs() and queue.state.ending.state == "cancelled"
 
 
 def test_a_cancelled_replica_stays_cancelled_when_its_last_group_comes_late(queue):
     queue.state = replace(queue.state, missed=1)
     queue.becomes(FIRST, "cancelled")
     queue.reconcile()
-    queue.state = plan.forgiven(queue.state, FIRST)
-    assert queue.reconcile() == Needs()
+    queue.state = plan.reset_crash_count(queue.state, FIRST)
+    assert queue.reconcile() == MissingJobs()
 
 
 def test_held_jobs_stay_held(queue):
     before = queue.state
     for slot in (TRAINER, FIRST):
         queue.becomes(slot, "held")
-    assert queue.reconcile(queues=True) == Needs() and queue.state == before
+    assert queue.reconcile(queues=True) == MissingJobs() and queue.state == before
 
 
 @pytest.mark.parametrize("slot", [TRAINER, FIRST])
@@ -129,7 +129,9 @@ def test_held_jobs_stay_held(queue):
 def test_there_is_no_limit_on_preemptions(queue, slot, phase, word):
     for _ in range(50):
         queue.becomes(slot, phase, ExitReason(word))
-        assert queue.reconcile() == (Needs(True) if slot == TRAINER else Needs(replicas=(0,)))
+        assert queue.reconcile() == (
+            MissingJobs(True) if slot == TRAINER else MissingJobs(replicas=(0,))
+        )
 
 
 def test_crashes_without_progress_fail_the_run_with_the_error(queue):
@@ -138,13 +140,13 @@ def test_crashes_without_progress_fail_the_run_with_the_error(queue):
         return queue.reconcile().trainer
 
     assert crash() and crash()
-    queue.state = plan.forgiven(queue.state, TRAINER)
+    queue.state = plan.reset_crash_count(queue.state, TRAINER)
     assert crash() and crash() and not crash()
     assert queue.state.ending.state == "failed" and "KeyError" in queue.state.ending.reason
 
 
 def test_a_replica_that_keeps_crashing_is_given_up_and_the_other_goes_on(queue):
-    for needs in (Needs(replicas=(1,)), Needs()):
+    for needs in (MissingJobs(replicas=(1,)), MissingJobs()):
         queue.becomes(SECOND, "failed")
         assert queue.reconcile() == needs
     assert set(queue.state.jobs.values()) == {TRAINER, FIRST}
@@ -156,7 +158,7 @@ def bad_nodes(queue):
 
 def test_only_a_node_where_a_job_did_no_work_is_avoided_and_only_for_a_while(queue):
     first = next(job for job, slot in queue.state.jobs.items() if slot == FIRST)
-    queue.state = plan.after_work(queue.state, first, now=0)
+    queue.state = plan.record_progress(queue.state, first, now=0)
     queue.becomes(FIRST, "failed", nodes="n1")
     queue.becomes(SECOND, "stopped", nodes="n2")
     queue.becomes(TRAINER, "failed", ExitReason("crash", node="n4"), nodes="n[3-4]")
@@ -169,8 +171,8 @@ def test_only_a_node_where_a_job_did_no_work_is_avoided_and_only_for_a_while(que
 
 @pytest.mark.parametrize(("time_used", "has_worked"), [(110, True), (20, False)])
 def test_work_from_before_a_requeue_says_nothing_of_a_jobs_new_start(queue, time_used, has_worked):
-    job = plan.head_trainer(queue.state)
-    queue.state, queue.now = plan.after_work(queue.state, job, now=0), 100
+    job = plan.current_trainer(queue.state)
+    queue.state, queue.now = plan.record_progress(queue.state, job, now=0), 100
     queue.seen[job] = queue.seen[job]._replace(time_used=time_used)
     queue.reconcile()
     assert (job in queue.state.productive) == has_worked
@@ -179,10 +181,10 @@ def test_work_from_before_a_requeue_says_nothing_of_a_jobs_new_start(queue, time
 def test_the_work_of_a_job_whose_submitter_died_counts_once_it_is_adopted():
     queue = Queue()
     stray = queue.add(FIRST)
-    queue.state = plan.after_work(queue.state, stray, now=0)
+    queue.state = plan.record_progress(queue.state, stray, now=0)
     queue.reconcile()
     queue.becomes(FIRST, "failed", nodes="n1")
-    assert queue.reconcile() == Needs(replicas=(0,)) and bad_nodes(queue) == []
+    assert queue.reconcile() == MissingJobs(replicas=(0,)) and bad_nodes(queue) == []
 
 
 def test_a_job_that_was_queued_before_its_node_was_known_to_be_bad_costs_no_crash(queue):
@@ -190,30 +192,30 @@ def test_a_job_that_was_queued_before_its_node_was_known_to_be_bad_costs_no_cras
     for crashes in (1, 1, 2, 3):
         queue.becomes(TRAINER, "failed", nodes="n1")
         queue.reconcile()
-        assert plan.trouble_of(queue.state, TRAINER).crashes == crashes
+        assert plan.crash_record_of(queue.state, TRAINER).crashes == crashes
     assert queue.state.ending.state == "failed"
 
 
 def test_a_replica_that_gives_up_at_its_start_is_tried_on_one_more_node(queue):
-    for node, needs in (("n1", Needs(replicas=(0,))), ("n2", Needs())):
+    for node, needs in (("n1", MissingJobs(replicas=(0,))), ("n2", MissingJobs())):
         queue.becomes(FIRST, "failed", ExitReason("gave up", "no CUDA", node=node))
         assert queue.reconcile() == needs
 
 
 def test_a_hung_job_is_replaced_although_it_runs(queue):
     queue.becomes(FIRST, "running", ExitReason("crash", "never reached the controller"))
-    assert queue.reconcile() == Needs(replicas=(0,))
+    assert queue.reconcile() == MissingJobs(replicas=(0,))
 
 
 def test_an_idle_half_is_queued_again_and_waits_longer_next_time(queue):
     patience = queue.state.idle_limit
     queue.becomes(FIRST, "failed", ExitReason("idle", missed=1))
-    assert queue.reconcile() == Needs(replicas=(0,))
+    assert queue.reconcile() == MissingJobs(replicas=(0,))
     assert queue.state.idle_limit == 2 * patience
 
 
 def test_a_run_that_has_ended_keeps_its_ending_and_wants_no_job(queue):
     queue.state = replace(queue.state, ending=Ending("completed", ""))
     queue.becomes(TRAINER, "cancelled")
-    assert queue.reconcile(queues=True) == Needs()
+    assert queue.reconcile(queues=True) == MissingJobs()
     assert queue.state.jobs == {} and queue.state.ending.state == "completed"

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster import reconcile
 from hpc_rl.cluster.reconcile import Reconciler
-from hpc_rl.cluster.slurm import Slurm
-from hpc_rl.roles import failure, launch
+from hpc_rl.cluster.slurm.executor import SlurmExecutor
+from hpc_rl.launch import lifecycle
+from hpc_rl.roles import failure
 from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.state import Ending
 from hpc_rl.spec.load import job_layers
@@ -45,11 +46,11 @@ def run(tmp_path):
 
 
 def test_a_job_submitted_while_the_run_ends_is_cancelled(queue, run, monkeypatch):
-    def ending_first(*arguments, submit=Slurm.submit):
+    def ending_first(*arguments, submit=SlurmExecutor.submit):
         run.end(COMPLETED)
         return submit(*arguments)
 
-    monkeypatch.setattr(Slurm, "submit", ending_first)
+    monkeypatch.setattr(SlurmExecutor, "submit", ending_first)
     assert Reconciler(run).reconcile().state.ending and queue() == []
 
 
@@ -69,16 +70,16 @@ def test_a_follower_lets_a_trainer_that_has_completed_exit(queue, run, monkeypat
     slept = []
     clock = SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept), time=time.time)
     monkeypatch.setattr(reconcile, "time", clock)
-    Reconciler(run).wind_down(limit=10)
+    Reconciler(run).wait_for_jobs_to_end(limit=10)
     assert len(queue()) == left
-    Reconciler(run).wind_down()
+    Reconciler(run).wait_for_jobs_to_end()
     assert queue() == []
 
 
 def test_a_resume_does_not_wait_again_for_what_the_run_has_waited_for(queue, run):
     def resumed(*changes, **options):
-        launch.stop(run, Ending("cancelled", ""))
-        launch.resume(run, override(run.state.read().job, changes), **options)
+        lifecycle.stop(run, Ending("cancelled", ""))
+        lifecycle.resume(run, override(run.state.read().job, changes), **options)
         (script,) = queue()
         return script
 

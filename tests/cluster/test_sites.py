@@ -8,11 +8,11 @@ import jsonschema
 import pytest
 import yaml
 
-from hpc_rl.cli.submitting import submit
-from hpc_rl.cluster.comments import _runs_in, comment_naming
+from hpc_rl.cli.run import submit
 from hpc_rl.cluster.resources import options_for
+from hpc_rl.cluster.slurm.queue import _runs_in, run_comment
 from hpc_rl.errors import BadInput
-from hpc_rl.roles.preview import scripts_for
+from hpc_rl.launch.dry_run import scripts_for
 from hpc_rl.spec import site
 from hpc_rl.spec.load import load_job, load_sweep
 from hpc_rl.spec.overrides import dump_job
@@ -150,4 +150,4 @@ def test_the_shell_completes_keys():
 def test_a_comment_gives_back_any_path_and_strangers_comments_give_none(tmp_path):
     run = tmp_path / "a b%20'\n$|\udcff"
     others = "(null)\nhpc-rl=relative\nhpc-rl=/a%00b\nnot-hpc-rl=/x\n"
-    assert _runs_in(f"{others}{comment_naming(run, 'mine')}\n") == [run]
+    assert _runs_in(f"{others}{run_comment(run, 'mine')}\n") == [run]

@@ -13,12 +13,13 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from hpc_rl.cli import starting, steering
+from hpc_rl.cli import run as starting
+from hpc_rl.cli import run as steering
 from hpc_rl.errors import BadInput
 from hpc_rl.host.owner import OwnerCallFailed, as_owner
-from hpc_rl.monitor import fleet
-from hpc_rl.monitor.finding import Search
-from hpc_rl.monitor.reclaim import delete_litter, find_litter
+from hpc_rl.monitor import listing
+from hpc_rl.monitor.listing import RunSearch
+from hpc_rl.monitor.reclaim import delete_reclaimable, find_reclaimable
 from hpc_rl.rundir.checkpoints import checkpoint_name, write_rank_manifest
 from hpc_rl.rundir.heartbeat import GpuTime, Usage
 from hpc_rl.rundir.journal.records import Checkpointed
@@ -87,23 +88,23 @@ def test_a_search_has_a_depth_and_follows_no_link(tmp_path):
     near, far = (ended_run(tmp_path / "root" / path).path for path in ("a/b", "a/c/d"))
     (tmp_path / "root/link").symlink_to(ended_run(tmp_path / "outside").path)
     (tmp_path / "root/loop").symlink_to(".")
-    assert Search([tmp_path / "root"], 2).runs == [near]
-    assert Search([tmp_path / "root"], 9).runs == [near, far]
+    assert RunSearch([tmp_path / "root"], 2).runs == [near]
+    assert RunSearch([tmp_path / "root"], 9).runs == [near, far]
 
 
 def test_a_folder_that_looks_like_a_run_hides_none_below_it(tmp_path):
     (tmp_path / "inputs").mkdir()
     (tmp_path / "state").mkdir()
     below = ended_run(tmp_path / "runs/a").path
-    assert below in Search([tmp_path], 4).runs
+    assert below in RunSearch([tmp_path], 4).runs
 
 
 def test_no_comment_in_the_queue_hides_a_run(tmp_path, monkeypatch):
     for n in range(1100):
         (tmp_path / f"link{n}").symlink_to(f"link{n + 1}")
     named = [tmp_path / "link0", ended_run(tmp_path / "whole").path]
-    monkeypatch.setattr(fleet, "runs_in_queue", lambda: named)
-    found = fleet.Fleet([], 0, queued=True).runs
+    monkeypatch.setattr(listing, "runs_in_queue", lambda: named)
+    found = listing.RunListing([], 0, queued=True).runs
     assert [run.state for run in found.values()] == ["unreadable", "completed"]
 
 
@@ -131,7 +132,7 @@ def test_root_steers_no_other_users_run(public):
 
 
 def test_no_damaged_run_hides_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(fleet, "PATIENCE_SECONDS", 4)
+    monkeypatch.setattr(listing, "PATIENCE_SECONDS", 4)
     names = ("fifo", "gone", "odd", "torn", "vast", "whole")
     runs = {name: ended_run(tmp_path / name) for name in names}
     runs["vast"].metrics.write_text(f'{{"step": {10**400}}}\n')
@@ -140,7 +141,7 @@ def test_no_damaged_run_hides_another(tmp_path, monkeypatch):
     runs["odd"].metrics.write_text('{"step": "many"}\n')
     for value in runs["torn"].path.glob("state/values/*/*"):
         value.write_text("{")
-    found = fleet.Fleet([tmp_path], 1, queued=False).runs
+    found = listing.RunListing([tmp_path], 1, queued=False).runs
     assert [run.state for run in found.values()] == [*["unreadable"] * 5, "completed"]
     assert "no answer in 4 s" in found[runs["fifo"].path].reason
 
@@ -200,9 +201,9 @@ def test_gc_lists_first_and_spares_the_live_the_recent_and_the_last(tmp_path):
 
 def test_gc_spares_a_run_that_was_resumed_after_the_listing(tmp_path):
     run = saved(ended_run(tmp_path), [1, 2])
-    litter = find_litter(run.path, 0)
+    litter = find_reclaimable(run.path, 0)
     resumed = run.state.update(lambda state: replace(state, ending=None, jobs={"7": TRAINER}))
-    assert litter.sizes and not delete_litter(run.path, litter, 0).sizes
+    assert litter.sizes and not delete_reclaimable(run.path, litter, 0).sizes
     assert len(os.listdir(run.checkpoints)) == 2 and run.state.read() == resumed
 
 

@@ -2,10 +2,9 @@ import json
 
 from hpc_rl.fs.lines import encode
 from hpc_rl.lm.sample import Sample, encode_group
-from hpc_rl.monitor.report.charts import chart, curves_of
+from hpc_rl.monitor.report.charts import Span, Timeline, chart, curves_of
 from hpc_rl.monitor.report.page import render
-from hpc_rl.monitor.report.timeline import Span, Timeline
-from hpc_rl.monitor.rollouts import Rollouts
+from hpc_rl.monitor.rollouts import TrainedRollouts
 from hpc_rl.rundir.journal import records
 from hpc_rl.rundir.journal.writer import Journal
 from tests.monitor.tools import HOSTILE, cli, ended_run, is_inert, live_run, opened_in_chromium
@@ -60,7 +59,7 @@ def test_samples_come_from_the_steps_whose_data_is_still_kept(tmp_path):
     run = ended_run(tmp_path)
     files = [train(run, step, "") for step in range(1, 7)]
     files[0].unlink()
-    rollouts = Rollouts(run)
+    rollouts = TrainedRollouts(run)
     assert [group[0]["step"] for group in rollouts.samples(1)] == [6, 4, 2]
     assert rollouts.cleared == 1
     files[-1].write_bytes(bytes(files[-1].stat().st_size))

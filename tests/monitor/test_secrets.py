@@ -12,7 +12,9 @@ import pytest
 from msgspec import inspect
 from typer import Exit
 
-from hpc_rl.cli import admin, reading, watching
+from hpc_rl.cli import admin
+from hpc_rl.cli import status as reading
+from hpc_rl.cli import status as watching
 from hpc_rl.host.owner import as_owner
 from hpc_rl.monitor.wandb_upload import upload
 from hpc_rl.rundir.layout import RunDir

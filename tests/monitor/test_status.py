@@ -6,11 +6,11 @@ import psutil
 import pytest
 
 from hpc_rl.cli.dashboard import dashboard
-from hpc_rl.cluster.executor import Sighting
-from hpc_rl.cluster.reconcile import Survey
+from hpc_rl.cluster.executors.base import JobStatus
+from hpc_rl.cluster.reconcile import RunSnapshot
 from hpc_rl.monitor.advice import advice
+from hpc_rl.monitor.formatting import duration
 from hpc_rl.monitor.status import status_of
-from hpc_rl.monitor.wording import duration
 from hpc_rl.rundir.heartbeat import RecentLoad
 from hpc_rl.rundir.state import TRAINER
 from hpc_rl.spec.sections.cluster import ClusterSettings
@@ -20,7 +20,7 @@ from tests.rundir.builders import make_state
 
 
 def status(run, seen=None):
-    return status_of(run, Survey(run.state.read(), seen or {}))
+    return status_of(run, RunSnapshot(run.state.read(), seen or {}))
 
 
 def test_the_time_left_goes_by_the_usual_step_and_not_by_a_restart(tmp_path):
@@ -41,7 +41,7 @@ def test_the_time_left_goes_by_the_usual_step_and_not_by_a_restart(tmp_path):
     ],
 )
 def test_slurms_reason_is_explained(tmp_path, reason, words):
-    seen = {"7": Sighting(TRAINER, "queued", "PENDING", reason)}
+    seen = {"7": JobStatus(TRAINER, "queued", "PENDING", reason)}
     assert words in status(live_run(tmp_path), seen).reason
 
 

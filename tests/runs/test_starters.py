@@ -8,7 +8,7 @@ import math
 
 import pytest
 
-from hpc_rl.cli.starters import starter_names
+from hpc_rl.cli.init import starter_names
 
 EVALUATED = ["calculator", "fan-out", "openai-agent"]
 # By tests/test_install.py and test_training.py.

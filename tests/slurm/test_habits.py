@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
 MAIN = "from hpc_rl.cli.main import main; main()"
 FINDING = """
-from hpc_rl.cluster.comments import run_of_job, runs_in_queue
+from hpc_rl.cluster.slurm.queue import run_of_job, runs_in_queue
 print(*runs_in_queue(), run_of_job("{job}"), run_of_job("999"))
 """
 DIALLING = """

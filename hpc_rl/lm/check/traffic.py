@@ -1,7 +1,6 @@
 """What publishing will ask of the shared filesystem, and which way would ask less."""
 
-from hpc_rl.cluster.appetite import amount
-from hpc_rl.cluster.resources import replica_nodes, rollout_nodes
+from hpc_rl.cluster.resources import format_bytes, replica_nodes, rollout_nodes
 from hpc_rl.spec.job import Job
 
 # What a parallel filesystem delivers in a few seconds without its other users noticing.
@@ -17,8 +16,10 @@ def estimate_traffic(job: Job, parameters: int) -> tuple[str, str]:
     # Otherwise a replica's copy is on the shared filesystem, and is written anew for each delta.
     has_own_disk = replica_nodes(job) == 1 and not job.rollout.servers
     is_sparse = has_own_disk and precision == "bfloat16" and job.trainer.lr <= _SPARSE_LR
-    whole = f"The weights are {amount(size)} in {precision}"
-    reading = f"{nodes} node(s) read {amount(size * nodes)} from the shared filesystem each step"
+    whole = f"The weights are {format_bytes(size)} in {precision}"
+    reading = (
+        f"{nodes} node(s) read {format_bytes(size * nodes)} from the shared filesystem each step"
+    )
     if job.trainer.lora:
         return f"{whole}, but only the LoRA adapter is published.", ""
     if job.weights.via == "broadcast":

@@ -9,16 +9,23 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from hpc_rl.cluster.executor import SchedulerSilent
-from hpc_rl.cluster.reconcile import Reconciler, Survey
+from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
 from hpc_rl.errors import RunError
 from hpc_rl.fs.lines import every_line
-from hpc_rl.monitor.report.charts import Chart, Curve, chart, curves_of
-from hpc_rl.monitor.report.timeline import Timeline
-from hpc_rl.monitor.rollouts import Rollout, Rollouts
-from hpc_rl.monitor.status import Status, status_of
-from hpc_rl.monitor.tables import shares
-from hpc_rl.monitor.wording import NEWS, duration, failures, gist, number, plain, told, turns_of
+from hpc_rl.monitor.formatting import (
+    LIVE_EVENTS,
+    describe_event,
+    duration,
+    failed_suffix,
+    number,
+    printable,
+    summary_line,
+    turns_of,
+)
+from hpc_rl.monitor.report.charts import Chart, Curve, Timeline, chart, curves_of
+from hpc_rl.monitor.rollouts import RolloutFields, TrainedRollouts
+from hpc_rl.monitor.status import RunStatus, shares, status_of
 from hpc_rl.rundir.events import every_event
 from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.layout import RunDir
@@ -49,7 +56,9 @@ def render(run: RunDir) -> str:
     restarts = [
         event["step"] + event["replay"] for event in _events(run) if event["event"] == "resumed"
     ]
-    notable = (e for e in _events(run) if e["event"] in (*NEWS, "started", "stopping", "completed"))
+    notable = (
+        e for e in _events(run) if e["event"] in (*LIVE_EVENTS, "started", "stopping", "completed")
+    )
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -63,9 +72,9 @@ def render(run: RunDir) -> str:
         number=number,
         clock=_clock,
         cut=_cut,
-        gist=gist,
-        told=told,
-        failures=failures,
+        gist=summary_line,
+        told=describe_event,
+        failures=failed_suffix,
     )
     groups, unreadable = _samples(run)
     return environment.get_template("page.html").render(
@@ -85,12 +94,12 @@ def render(run: RunDir) -> str:
     )
 
 
-def _public_status(run: RunDir) -> Status:
+def _public_status(run: RunDir) -> RunStatus:
     try:
-        survey = Reconciler(run).look()
-    except SchedulerSilent:
-        survey = Survey(run.state.read(), {})
-    return status_of(run, Survey(public_state(survey.state), survey.seen))
+        survey = Reconciler(run).take_snapshot()
+    except SchedulerUnavailable:
+        survey = RunSnapshot(run.state.read(), {})
+    return status_of(run, RunSnapshot(public_state(survey.state), survey.seen))
 
 
 def _events(run: RunDir) -> Iterator[dict[str, Any]]:
@@ -122,10 +131,10 @@ def _charts(
     }
 
 
-def _samples(run: RunDir) -> tuple[list[list[Rollout]], str]:
+def _samples(run: RunDir) -> tuple[list[list[RolloutFields]], str]:
     """Of each group, the best and the worst. And what kept them from being read."""
     try:
-        groups = Rollouts(run).samples(2 if run.state.read().job.family == "lm" else 1)
+        groups = TrainedRollouts(run).samples(2 if run.state.read().job.family == "lm" else 1)
     except RunError as error:
         return [], str(error)
     ranked = (sorted(group, key=lambda each: -(each["reward"] or 0)) for group in groups)
@@ -133,7 +142,7 @@ def _samples(run: RunDir) -> tuple[list[list[Rollout]], str]:
 
 
 def _shown(value: object) -> object:
-    return value if isinstance(value, Markup) else plain(value)
+    return value if isinstance(value, Markup) else printable(value)
 
 
 def _cut(value: object) -> str:

@@ -6,10 +6,10 @@ import time
 from contextlib import suppress
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executor import SchedulerSilent
-from hpc_rl.cluster.inside import time_left
-from hpc_rl.cluster.reconcile import Busy, Reconciler, Survey
-from hpc_rl.cluster.watch import ABSENCE, CALM, SET_UP
+from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.job_env import time_left
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
+from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, CALM_POLLS, SETUP_FACTOR
 from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.schedule import must_retire
@@ -33,7 +33,7 @@ class JobMonitor:
         desk: TrainerService,
         job_id: str,
     ) -> None:
-        self.survey: Survey | None = None
+        self.survey: RunSnapshot | None = None
         self.complaint = ""
         self._run = run
         self._reconciler = reconciler
@@ -60,16 +60,16 @@ class JobMonitor:
         """Runs until it is cancelled."""
         pace = self._reconciler.executor.pace
         while True:
-            for _ in range(CALM):
+            for _ in range(CALM_POLLS):
                 await asyncio.sleep(pace)
                 if self._is_amiss():
                     break
             try:
                 self.take_in(await asyncio.to_thread(self._reconciler.reconcile, hung=self._hung()))
-            except (Busy, SchedulerSilent) as error:
+            except (ReconcilerBusy, SchedulerUnavailable) as error:
                 if self._reconciler.may_submit:
                     log.warning("The run's jobs could not be seen to: %s", error)
-                    self.complaint = "" if isinstance(error, Busy) else str(error)
+                    self.complaint = "" if isinstance(error, ReconcilerBusy) else str(error)
                 if (await asyncio.to_thread(self._run.state.read)).ending:
                     self._desk.ask_to_stop("the run has ended")
 
@@ -82,7 +82,7 @@ class JobMonitor:
             for replica in dispatcher.replicas.values():
                 job_id = replica.hello.job_id
                 if job_id != self._job_id:
-                    self._hung_at[job_id] = now + ABSENCE * self._job.cluster.silence_limit
+                    self._hung_at[job_id] = now + ABSENCE_FACTOR * self._job.cluster.silence_limit
                 span = self._spans.get(job_id, 0)
                 if job_id in self._deadlines and must_retire(
                     self._deadlines[job_id] - now, longest, span
@@ -106,15 +106,15 @@ class JobMonitor:
         """Runs until it is cancelled."""
 
         def change(state: State) -> State:
-            state = plan.forgiven(state, slot)
-            return plan.after_work(state, job_id, time.time()) if job_id else state
+            state = plan.reset_crash_count(state, slot)
+            return plan.record_progress(state, job_id, time.time()) if job_id else state
 
         while True:
             slot, job_id = await self._unforgiven.get()
             with suppress(OSError):
                 await asyncio.to_thread(self._run.state.update, change)
 
-    def take_in(self, survey: Survey) -> None:
+    def take_in(self, survey: RunSnapshot) -> None:
         now, self.survey, self.complaint = time.monotonic(), survey, ""
         running = {job: seen for job, seen in survey.seen.items() if seen.phase == "running"}
         self._deadlines = {
@@ -125,7 +125,10 @@ class JobMonitor:
             job: seen.slot.replicas for job, seen in running.items() if seen.slot != TRAINER
         }
         # One that has served an earlier trainer is past its set-up, and may have died with it.
-        limits = {job: ABSENCE if job in survey.state.productive else SET_UP for job in replicas}
+        limits = {
+            job: ABSENCE_FACTOR if job in survey.state.productive else SETUP_FACTOR
+            for job in replicas
+        }
         self._hung_at = {
             job: self._hung_at.get(job, now + limit * self._job.cluster.silence_limit)
             for job, limit in limits.items()

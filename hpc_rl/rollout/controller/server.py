@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 from msgspec.structs import replace
 
-from hpc_rl.cluster.watch import beat_interval
+from hpc_rl.cluster.watchdog import heartbeat_interval
 from hpc_rl.host import addresses
 from hpc_rl.rollout.controller.replica_pool import ReplicaPool
 from hpc_rl.rollout.protocol import wire
@@ -52,7 +52,7 @@ class ControllerServer:
 
     async def show(self, presence: Callable[[], Heartbeat], pace: float) -> None:
         """Runs until it is cancelled. A change is shown sooner where the executor is quick."""
-        longest = beat_interval(self._cluster.silence_limit)
+        longest = heartbeat_interval(self._cluster.silence_limit)
         shown, shown_at = None, 0.0
         for beat in itertools.count():
             if (now := presence()) != shown or time.monotonic() - shown_at > longest:

@@ -7,8 +7,8 @@ from contextlib import ExitStack, closing
 import pytest
 from msgspec.structs import replace
 
-from hpc_rl.cluster.gpus import Gpus, gpus_of
-from hpc_rl.cluster.reconcile import Survey
+from hpc_rl.cluster.reconcile import RunSnapshot
+from hpc_rl.cluster.resources import GpuCounts, gpu_counts
 from hpc_rl.monitor.status import status_of
 from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
@@ -92,14 +92,14 @@ def test_status_names_what_holds_a_step_up(run, begin):
     life.dispatcher.publish(WEIGHTS)
     life.dispatcher.advance()
     life.spend(0, "waiting")
-    assert "No progress" not in status_of(run, Survey(run.state.read(), {})).reason
+    assert "No progress" not in status_of(run, RunSnapshot(run.state.read(), {})).reason
 
     error = "Traceback (most recent call last):\n  File mine.py\nKeyError: 'down'"
     life.dispatcher.receive(
         replica, messages.TaskFailed(min(replica.training, key=str), error), b""
     )
     life.spend(300, "waiting")
-    reason = status_of(run, Survey(run.state.read(), {})).reason
+    reason = status_of(run, RunSnapshot(run.state.read(), {})).reason
     assert "No progress for 5m. 0 group(s) are finished, of 1 a step, and 1 task(s) run" in reason
     assert "the oldest for 5m" in reason and reason.endswith("The last: KeyError: 'down'")
     assert run.usage.resolve().recent == RecentLoad(300, 0, 300, 300)
@@ -108,12 +108,12 @@ def test_status_names_what_holds_a_step_up(run, begin):
 @pytest.mark.parametrize(
     ("cluster", "gpus"),
     [
-        ({"layout": "het"}, Gpus(8, 2)),
-        ({"replicas_per_node": 2, "gpu_option": "gres"}, Gpus(8, 2)),
-        ({"layout": "colocated"}, Gpus(8, 0, shared=True)),
-        ({"executor": "local"}, Gpus(8, 0, shared=True)),
+        ({"layout": "het"}, GpuCounts(8, 2)),
+        ({"replicas_per_node": 2, "gpu_option": "gres"}, GpuCounts(8, 2)),
+        ({"layout": "colocated"}, GpuCounts(8, 0, shared=True)),
+        ({"executor": "local"}, GpuCounts(8, 0, shared=True)),
     ],
 )
 def test_no_layout_counts_a_gpu_twice(cluster, gpus):
     state = make_state(**SHAPE | {"cluster": replace(SHAPE["cluster"], **cluster)})
-    assert gpus_of(replace(state, origin=SubmitOrigin("", "", 1, list("01234567")))) == gpus
+    assert gpu_counts(replace(state, origin=SubmitOrigin("", "", 1, list("01234567")))) == gpus

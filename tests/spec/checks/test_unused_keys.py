@@ -8,7 +8,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.roles.revision import outdated_roles
+from hpc_rl.launch.changes import outdated_roles
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.scripting.arguments import job_of
 from hpc_rl.spec.checks.job import FOREIGN_KEYS

@@ -7,7 +7,7 @@ import math
 import time
 from contextlib import suppress
 
-from hpc_rl.cluster.gpus import gpus_of
+from hpc_rl.cluster.resources import gpu_counts
 from hpc_rl.rollout.controller.replica_pool import Replica
 from hpc_rl.rollout.controller.training.recorder import Controller
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
@@ -32,7 +32,7 @@ class UsageTracker:
         self._run = run
         self._controller = controller
         self._desk = desk
-        self._gpus = gpus_of(state)
+        self._gpus = gpu_counts(state)
         self._serials = itertools.count()
         self._progress: object = None
         self._issued_at: dict[Task, float] = {}

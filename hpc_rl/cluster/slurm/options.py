@@ -1,0 +1,173 @@
+"""Reading a role's sbatch options: which hold for it, and what they count up to."""
+
+import math
+import re
+from pathlib import Path
+
+from hpc_rl.errors import BadInput
+from hpc_rl.rundir.state import Role
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.parsing.sbatch import GPU_OPTIONS, gres_entries, names_gpus, overridden_options
+from hpc_rl.spec.sections.cluster import ClusterSettings
+
+Options = dict[str, str | bool]
+
+# The user's say on when the run starts. It doesn't bind the jobs that keep the run going.
+START_CONDITIONS = ("hold", "begin", "dependency")
+_MAIL = ("mail-type", "mail-user")
+# sbatch refuses these in a job that has no GPUs.
+_PER_GPU = ("cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu")
+
+
+def given_options(job: Job, role: Role) -> Options:
+    own = job.trainer.sbatch if role == "trainer" else job.rollout.sbatch
+    # Mail is about the run, which the trainer's job stands for.
+    unwanted = {
+        *overridden_options(job.cluster.sbatch, own),
+        *job.cluster.drop_options,
+        *(_MAIL if role == "rollout" else ()),
+    }
+    shared = {name: value for name, value in job.cluster.sbatch.items() if name not in unwanted}
+    return shared | {name: v for name, v in own.items() if name not in job.cluster.drop_options}
+
+
+def start_conditions(job: Job) -> list[object]:
+    sections = (job.cluster, job.trainer, job.rollout)
+    return [section.sbatch.get(name) for section in sections for name in START_CONDITIONS]
+
+
+def with_site_gpu_option(options: Options, cluster: ClusterSettings) -> Options:
+    """GPUs by the option that the site wants, and of its type unless they name one."""
+    asked = list(options.keys() & {"gpus-per-node", "gpus", "gpus-per-task"})
+    if len(asked) != 1 or "," in str(options[asked[0]]):
+        return options
+    name, nodes = asked[0], node_count(options)
+    others = {other: value for other, value in options.items() if other != name}
+    kind, count = (
+        str(options[name]).rpartition(":")[0] or cluster.gpu_type,
+        gpu_count(options[name]),
+    )
+    if cluster.gpu_option and name not in (cluster.gpu_option, "gpus-per-task"):
+        name = cluster.gpu_option
+        count = gpus_per_node(options, nodes) * (nodes if name == "gpus" else 1)
+    request = f"{kind}:{count}" if kind else str(count)
+    if name == "gres":
+        request = ",".join(filter(None, [str(options.get("gres", "")), f"gpu:{request}"]))
+    return others | {name: request}
+
+
+def effective(options: Options) -> Options:
+    kept: Options = {
+        name: value
+        for name, value in options.items()
+        if value is not False and not (name in GPU_OPTIONS and value == "0")
+    }
+    return {
+        name: value for name, value in kept.items() if mentions_gpus(kept) or name not in _PER_GPU
+    }
+
+
+def mentions_gpus(options: Options) -> bool:
+    return (
+        any(name in options for name in GPU_OPTIONS)
+        or any(names_gpus(options.get(name)) for name in ("gres", "tres-per-task"))
+        or bool(options.get("ntasks-per-gpu") and options.get("ntasks"))
+    )
+
+
+def gpus_per_node(options: Options, nodes: int) -> int:
+    return gpus_on_each_node(options) or gpu_count(options.get("gpus") or "0") // nodes
+
+
+def gpus_on_each_node(options: Options) -> int:
+    """By the options that count them for a node."""
+    if text := options.get("gpus-per-node"):
+        return gpu_count(text)
+    if text := options.get("gpus-per-socket"):
+        return gpu_count(text) * int_option(options, "sockets-per-node")
+    return sum(map(gpu_count, gres_entries(options.get("gres"), "gpu")))
+
+
+def gpus_per_task(options: Options) -> int:
+    if text := options.get("gpus-per-task"):
+        return gpu_count(text)
+    return sum(map(gpu_count, gres_entries(options.get("tres-per-task"), "gpu")))
+
+
+def gpu_total(options: Options) -> int:
+    if gpus := _gpus_for_any_tasks(options) or gpus_per_task(options) * task_count(options):
+        return gpus
+    if options.get("ntasks-per-gpu") and options.get("ntasks"):
+        return math.ceil(int_option(options, "ntasks") / int_option(options, "ntasks-per-gpu"))
+    return 0
+
+
+def _gpus_for_any_tasks(options: Options) -> int:
+    in_all = gpu_count(options.get("gpus") or "0")
+    return in_all or gpus_on_each_node(options) * node_count(options)
+
+
+def gpu_count(text: str | bool) -> int:
+    """Of entries such as 4, a100:4, gpu:a100:4, gpu=4, or a bare gpu, which is one."""
+    lasts = (re.split("[:=]", entry)[-1] for entry in str(text).split(","))
+    return sum(int(last) if last.isdecimal() else 1 for last in lasts)
+
+
+def task_count(options: Options) -> int:
+    """As sbatch works it out."""
+    if options.get("ntasks"):
+        return int_option(options, "ntasks")
+    if not options.get("ntasks-per-node") and (gpus := _gpus_for_any_tasks(options)):
+        if options.get("ntasks-per-gpu"):
+            return gpus * int_option(options, "ntasks-per-gpu")
+        if each := gpus_per_task(options):
+            return max(1, gpus // each)
+    return node_count(options) * int_option(options, "ntasks-per-node")
+
+
+def node_count(options: Options) -> int:
+    """The least that the job can have."""
+    return nodes_named(options) or 1
+
+
+def nodes_named(options: Options) -> int:
+    """0 if the options leave the number of nodes to Slurm."""
+    if options.get("nodes"):
+        return int_option(options, "nodes")
+    gpus = gpu_count(options.get("gpus") or "0")
+    if options.get("ntasks-per-node") and options.get("ntasks"):
+        return math.ceil(int_option(options, "ntasks") / int_option(options, "ntasks-per-node"))
+    if gpus and (each := gpus_on_each_node(options)):
+        return math.ceil(gpus / each)
+    if gpus and (tasks := int_option(options, "ntasks-per-node")) > 1:
+        return math.ceil(gpus / (tasks * (gpus_per_task(options) or 1)))
+    return _host_count(hosts_of(options, "nodelist"))
+
+
+def hosts_of(options: Options, name: str) -> str:
+    """Of nodelist or exclude, either of which may name a file of hosts."""
+    text = str(options.get(name) or "")
+    try:
+        return ",".join(Path(text).read_text().split()) if "/" in text else text
+    except OSError:
+        return text
+
+
+def _host_count(hosts: str) -> int:
+    """Of a list such as a1,b[01-04,7]."""
+
+    def size(ranges: str) -> int:
+        pairs = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+        return sum(int(last or first) - int(first) + 1 for first, last in pairs)
+
+    patterns = re.findall(r"(?:[^,\[]|\[.*?\])+", hosts)
+    return sum(math.prod(map(size, re.findall(r"\[(.*?)\]", each))) for each in patterns)
+
+
+def int_option(options: Options, name: str) -> int:
+    text = str(options.get(name) or 1)
+    # Of a range of nodes, the least.
+    least = text.partition("-")[0] if name == "nodes" else text
+    if not least.isdecimal() or not int(least):
+        raise BadInput(f'The sbatch option {name} is "{text}". Give a whole number above 0.')
+    return int(least)

@@ -1,0 +1,241 @@
+"""What a Slurm job's script asks for and runs."""
+
+import math
+import shlex
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hpc_rl.cluster import resources, scripts
+from hpc_rl.cluster.executors.base import JobRequest
+from hpc_rl.cluster.job_env import JOB_VARIABLE, TIME_VARIABLE
+from hpc_rl.cluster.slurm.options import (
+    START_CONDITIONS,
+    Options,
+    effective,
+    given_options,
+    hosts_of,
+    mentions_gpus,
+)
+from hpc_rl.cluster.slurm.queue import run_comment
+from hpc_rl.cluster.slurm.shapes import binds_gpus
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.state import Role, State
+from hpc_rl.spec.job import Job
+
+# Slurm sets these to the first component's, and srun would take them for the second's too.
+_FORGET_THE_FIRST = "unset SLURM_MEM_PER_{CPU,GPU,NODE} SLURM_{CPUS,TRES}_PER_TASK"
+# Their step is also cancelled when the trainer's has ended, which is no failure.
+_FAIL = """{ kill -0 $$ 2>&- && echo "The replicas failed: see their logs." >&2 && kill $$; }"""
+# sbatch gives a later component these options of the first, unless it has its own.
+_CARRIED_OVER = ("exclude", "reservation")
+
+
+class BatchScript(NamedTuple):
+    # Several in a heterogeneous job.
+    components: list[Options]
+    setup: list[str]
+    command: str
+
+
+def batch_script(
+    run: RunDir, state: State, request: JobRequest, program: Sequence[str] | None = None
+) -> BatchScript:
+    """`program` is Python's arguments, for a trainer job that is to run something else."""
+    job, options = state.job, _options(run, state, request)
+    heals = not (program or job.cluster.is_confined)
+    is_trainer = request.role == "trainer"
+    job_id = "$SLURM_JOB_ID" if is_trainer else "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
+    tasks = resources.trainer_ranks(job) if is_trainer else resources.replica_nodes(job)
+    cores = f"SLURM_CPUS_ON_NODE * SLURM_JOB_NUM_NODES / {tasks}"
+    setup = [
+        f"export {JOB_VARIABLE}={job_id}",
+        *([time_left_line(job_id)] if is_trainer and job.cluster.is_confined else []),
+        f"export OMP_NUM_THREADS=${{SLURM_CPUS_PER_TASK:-$(({cores}))}}",
+        *(_report_failure(run, state) if heals else []),
+        *scripts.setup_lines(state),
+        *(rank_nodes_lines(job) if is_trainer else []),
+    ]
+    if not is_trainer:
+        return BatchScript(
+            [options], setup, f'exec {srun_command(run, state, "rollout")} "$SLURM_ARRAY_TASK_ID"'
+        )
+    if job.cluster.layout == "het":
+        return _heterogeneous(run, state, request, options, setup)
+    return BatchScript(
+        [options], setup, _last(state, srun_command(run, state, "trainer", program=program))
+    )
+
+
+def _report_failure(run: RunDir, state: State) -> list[str]:
+    """If the set-up lines end the script, no other job may be running to replace this one."""
+    command = shlex.join([state.origin.python, *scripts.role_arguments(run, "setup-failed")])
+    # The exec that follows the set-up lines clears both. TERM is Slurm's doing, and no failure.
+    return [f"trap {shlex.quote(command)} EXIT", "trap 'trap - EXIT; exit 143' TERM"]
+
+
+def _heterogeneous(
+    run: RunDir, state: State, request: JobRequest, trainer: Options, setup: list[str]
+) -> BatchScript:
+    """A step for each component. The job ends with the trainer's, and fails with the replicas'."""
+    replicas = _named(run, state, JobRequest("rollout", avoid=request.avoid))
+    replicas["job-name"] = trainer["job-name"]
+    replicas |= {name: "" for name in _CARRIED_OVER if name in trainer and name not in replicas}
+    # They end together, so they have one time limit.
+    if limit := trainer.get("time") or replicas.get("time"):
+        trainer["time"] = replicas["time"] = limit
+    cores = "${SLURM_JOB_CPUS_PER_NODE_HET_GROUP_1%%[^0-9]*} * SLURM_JOB_NUM_NODES_HET_GROUP_1"
+    threads = f"OMP_NUM_THREADS=$(({cores} / {replicas['ntasks']})) "
+    if "OMP_NUM_THREADS" in state.job.cluster.env:
+        threads = ""
+    steps = [
+        _FORGET_THE_FIRST,
+        f"{{ {threads}{srun_command(run, state, 'rollout', '--het-group=1')} 0 || {_FAIL}; }} &",
+        _last(state, srun_command(run, state, "trainer", "--het-group=0")),
+    ]
+    return BatchScript([trainer, replicas], setup, "\n".join(steps))
+
+
+def _last(state: State, trainer: str) -> str:
+    """Only the trainer that completes the run exits with 0. It may be unable to cancel spares."""
+    if not state.job.cluster.is_confined:
+        return f"exec {trainer}"
+    names = (shlex.quote(scripts.job_name(state, role)) for role in ("trainer", "rollout"))
+    cancels = (f'scancel --quiet --user="$UID" --state=PENDING --name={name}' for name in names)
+    return "\n".join([f"{trainer} || exit", *cancels, "exit 0"])
+
+
+def _named(run: RunDir, state: State, request: JobRequest) -> Options:
+    role, options = request.role, resources.options_for(state.job, request.role)
+    if not request.by_hand:
+        options = {name: value for name, value in options.items() if name not in START_CONDITIONS}
+    if cluster := resources.slurm_cluster(state.job, state.origin):
+        options["clusters"] = cluster
+    if request.avoid:
+        options["exclude"] = ",".join(filter(None, [hosts_of(options, "exclude"), *request.avoid]))
+    options["job-name"] = scripts.job_name(state, role)
+    if "comment" not in state.job.cluster.drop_options:
+        options["comment"] = run_comment(run.path, str(options.get("comment", "")))
+    return options
+
+
+def _options(run: RunDir, state: State, request: JobRequest) -> Options:
+    options = _named(run, state, request)
+    job_id = "%j" if request.role == "trainer" else "%A_%a"
+    options["output"] = "/".join(log_pattern(run, request.role, job_id, rank="0"))
+    if request.role == "rollout":
+        options["array"] = _ranges(request.indices)
+    if request.delay:
+        options["begin"] = f"now+{math.ceil(request.delay)}"
+    # A task follows its own forerunner if that has ended well, and otherwise the whole array.
+    ends = ["afterany"] if request.role == "trainer" else ["aftercorr", "afterany"]
+    waits = [
+        str(options.get("dependency", "")),
+        "?".join(f"after:{job_id}" for job_id in request.after_start),
+        "?".join(f"{end}:{request.after_end}" for end in ends if request.after_end),
+    ]
+    if any(waits):
+        # Slurm can't mix "or" with "and". The trainer already waits for what the user named.
+        ours = "?" in waits[0] and waits[1]
+        options["dependency"] = ours or ",".join(filter(None, waits))
+    return options
+
+
+def _ranges(indices: Collection[int]) -> str:
+    every = set(indices)
+    firsts = sorted(index for index in every if index - 1 not in every)
+    lasts = sorted(index for index in every if index + 1 not in every)
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+
+
+# MERGED: The srun line that starts a role's processes, in a container if the site has one.
+
+_SRUN = ("srun", "--unbuffered", "--export=ALL", "--kill-on-bad-exit=1", "--open-mode=append")
+_ON_THOSE_NODES = ' --distribution=arbitrary --nodelist="$rank_nodes"'
+
+
+def srun_command(
+    run: RunDir, state: State, role: Role, *flags: str, program: Sequence[str] | None = None
+) -> str:
+    """A shell command. The rollout role's takes the index of its first replica after it."""
+    job, srun = state.job, [*_SRUN, *flags]
+    options = resources.options_for(job, role)
+    if "cpus-per-task" in options:  # Since 22.05 srun doesn't inherit it.
+        srun.append(f"--cpus-per-task={options['cpus-per-task']}")
+    if (
+        role == "rollout"
+        and resources.layout_of(job) == "array"
+        and resources.replica_nodes(job) > 1
+    ):
+        srun.append("--wait=15")  # A replica's other nodes go when its first has.
+    name = "node" if role == "rollout" and _is_supervised(job) else role
+    command = [*_python(run, state, role), *(program or scripts.role_arguments(run, name))]
+    folder, file = log_pattern(run, role, f"${{{JOB_VARIABLE}}}", "%t")
+    placed = _ON_THOSE_NODES if role == "trainer" and _is_spread_by_slurm(job) else ""
+    output = f"--output={shlex.quote(folder)}/{file}"
+    return f"{shlex.join(srun)}{placed} {output} {shlex.join(command)}"
+
+
+def rank_nodes_lines(job: Job) -> list[str]:
+    """Lines for a trainer's script, if Slurm chooses how many of its GPUs each node has.
+
+    gpus-per-task puts a task beside each GPU, but hides the node's others, which NCCL needs. So a
+    first step finds out where the tasks go, and the ranks are sent there with no binding.
+    """
+    lines = [
+        "rank_nodes=$(srun --export=ALL printenv SLURMD_NODENAME | sort | paste -sd,)",
+        "unset SLURM_{{GPUS,TRES}_PER_TASK,{GPU,TRES}_BIND}{,_{HET,PACK}_GROUP_0}",
+    ]
+    return lines if _is_spread_by_slurm(job) else []
+
+
+def time_left_line(job_id: str, *flags: str) -> str:
+    """A line for a script whose processes may not be able to ask."""
+    left = f"$({shlex.join(['squeue', *flags])} --noheader --jobs={job_id} --format=%L | tail -n 1)"
+    return f'export {TIME_VARIABLE}="$(date +%s) {left}"'
+
+
+def log_pattern(run: RunDir, role: Role, job_id: str, rank: str) -> tuple[str, str]:
+    """The folder and the name."""
+    path = scripts.log_file(run, role, job_id, rank)
+    return str(path.parent).replace("%", "%%"), path.name
+
+
+def _is_spread_by_slurm(job: Job) -> bool:
+    """Whether the trainer's tasks were tied to GPUs by us, and not by the user."""
+    is_tied = "gpus-per-task" in resources.options_for(job, "trainer")
+    is_ours = not binds_gpus(effective(given_options(job, "trainer")))
+    return is_tied and is_ours and job.cluster.executor != "allocation"
+
+
+def _is_supervised(job: Job) -> bool:
+    """Otherwise a job is one replica's process, and another job takes its place if it dies."""
+    several = resources.replica_nodes(job) * resources.replicas_per_node(job) > 1
+    return several or resources.layout_of(job) == "het" or job.cluster.is_confined
+
+
+def _python(run: RunDir, state: State, role: Role) -> list[str]:
+    """With whatever must come between srun's own options and the interpreter."""
+    if not (container := state.job.cluster.container):
+        return [state.origin.python]
+    image = (role == "rollout" and container.rollout_image) or container.image
+    workdir, mounts = state.origin.workdir, [*_folders(run, state), *container.mounts]
+    if container.runtime == "pyxis":
+        pairs = ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in mounts)
+        plugin = {"image": image, "mounts": pairs, "workdir": workdir}
+        flags = [f"--container-{name}={value}" for name, value in plugin.items()]
+        return [*flags, *container.args, container.python]
+    gpus = ["--nv"] if mentions_gpus(resources.options_for(state.job, role)) else []
+    binds = [f"--bind={mount}" for mount in mounts]
+    runtime = [container.runtime, "exec", *gpus, f"--pwd={workdir}", *binds, *container.args]
+    return [*runtime, image, container.python]
+
+
+def _folders(run: RunDir, state: State) -> list[str]:
+    """Those that the run reads or writes, less any that lies inside another."""
+    folders = {run.path, Path(state.origin.workdir), *(Path(file).parent for file in state.copies)}
+    if state.inputs.model:
+        # The files of a snapshot in the hub's cache are links to ../../blobs.
+        model = Path(state.inputs.model)
+        folders.add(model.parent.parent if model.parent.name == "snapshots" else model)
+    return sorted(str(folder) for folder in folders if folders.isdisjoint(folder.parents))

@@ -1,0 +1,107 @@
+"""A job's inputs: checked, fetched and copied into the run before any job is queued."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from hpc_rl.algorithms.user_functions import check_functions
+from hpc_rl.cluster.fit import check_fit
+from hpc_rl.errors import BadInput
+from hpc_rl.fs.atomic import remove
+from hpc_rl.fs.checksums import checksum
+from hpc_rl.fs.owned import record_files
+from hpc_rl.host.isolated import call_isolated
+from hpc_rl.launch.estimates import forecast
+from hpc_rl.roles.family import family_of
+from hpc_rl.roles.wandb_process import check_wandb
+from hpc_rl.rundir.state import Inputs, SubmitOrigin
+from hpc_rl.spec.imports import python_files
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.local_modules import local_modules
+from hpc_rl.spec.parsing.paths import glob_matches
+from hpc_rl.spec.sections.base import values_of_kind
+from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES
+
+Show = Callable[[str], None]
+
+
+class StagedInputs(NamedTuple):
+    inputs: Inputs
+    copies: dict[str, str]
+    checksums: dict[str, str]
+
+
+def check_resources(job: Job, origin: SubmitOrigin) -> None:
+    check_fit(job, origin)
+    if job.wandb and not job.cluster.container:
+        check_wandb()
+    for name, value in job.cluster.env.items():
+        if value is None and name not in os.environ:
+            raise BadInput(f"cluster.env passes on {name}, which is not set here. Export it first.")
+
+
+def stage_inputs(job: Job, root: Path, show: Show) -> StagedInputs:
+    """Into a new folder under `root`, since jobs may still be reading an earlier one."""
+    folder = root / secrets.token_hex(4)
+    folder.mkdir()
+    try:
+        checksums = {str(file): checksum(file) for file in data_files(job)}
+        if job.callbacks:
+            call_isolated("importing the callbacks", _check_callbacks, job.callbacks)
+        if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
+            call_isolated("importing the trainer's functions", check_functions, job.trainer)
+        _use_cache(job.cluster.cache)
+        if outlook := forecast(job):
+            for line in (outlook.summary, *(f"WARNING: {each}" for each in outlook.warnings)):
+                show(line)
+        inputs = family_of(job).prepare(job, folder, show)
+        copies = {}
+        for number, file in enumerate(_code_files(job)):
+            copy = shutil.copyfile(file, folder / f"{number}-{file.name}")
+            copies[str(file)], checksums[str(file)] = str(copy), checksum(copy)
+        record_files(folder)
+    except BaseException:
+        remove(folder)
+        raise
+    return StagedInputs(inputs, copies, checksums)
+
+
+def _code_files(job: Job) -> list[Path]:
+    """Those that the job names, and the user's modules that they import."""
+    named = [text for _, text in values_of_kind(job, "import") if "." in text or ":" in text]
+    imported = (
+        call_isolated("importing your code", local_modules, named, os.getcwd()) if named else []
+    )
+    return list(dict.fromkeys([*python_files(job), *imported]))
+
+
+def data_files(job: Job) -> list[Path]:
+    sources = (text for _, text in values_of_kind(job, "data_source") if os.path.isabs(text))
+    data = [path for source in sources for path in glob_matches(source) if path.is_file()]
+    template = [Path(job.data.chat_template)] if job.data and job.data.chat_template else []
+    return [*data, *template]
+
+
+def total_steps(job: Job, inputs: Inputs) -> int:
+    if job.trainer.steps:
+        return job.trainer.steps
+    if not (job.trainer.epochs and inputs.train_items):
+        return 0
+    # Rounded up, so that the last pass leaves no prompt out.
+    return -(-job.trainer.epochs * inputs.train_items // job.trainer.batch_size)
+
+
+def _use_cache(folder: str | None) -> None:
+    """Before Hugging Face's libraries are imported. Not HF_HOME, which has the user's token."""
+    if folder:
+        for name, part in {"HF_HUB": "hub", "HF_DATASETS": "datasets", "HF_XET": "xet"}.items():
+            os.environ.setdefault(f"{name}_CACHE", os.path.join(folder, part))
+
+
+def _check_callbacks(names: list[str]) -> None:
+    from hpc_rl.train.callbacks import check
+
+    check(names)

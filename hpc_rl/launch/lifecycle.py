@@ -1,0 +1,363 @@
+"""Starting, resuming, scaling and stopping a run: a change of its state, then a reconcile."""
+
+import os
+import secrets
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from msgspec.structs import replace
+
+from hpc_rl.cluster import plan
+from hpc_rl.cluster.executors.base import (
+    RunOnOtherHost,
+    SchedulerUnavailable,
+    SubmissionUnconfirmed,
+)
+from hpc_rl.cluster.executors.local import current_origin, is_on_other_host
+from hpc_rl.cluster.fit import check_fit
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
+from hpc_rl.cluster.resources import layout_of, slurm_cluster
+from hpc_rl.cluster.slurm.commands import warn_if_slow
+from hpc_rl.cluster.slurm.options import start_conditions
+from hpc_rl.errors import BadInput
+from hpc_rl.fs.atomic import listing, write_atomic
+from hpc_rl.launch.changes import outdated_roles, revise
+from hpc_rl.launch.inputs import Show, check_resources, stage_inputs, total_steps
+from hpc_rl.rundir.events import add_public_events
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.state import TRAINER, Ending, State, SubmitOrigin
+from hpc_rl.spec.checks.job import safe_name
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.overrides import dump_job, override
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.cluster import ExecutorName
+
+_WINDING_DOWN = "Waiting for the run's earlier jobs to leave the queue."
+
+
+def to_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def start(
+    job: Job,
+    default: ExecutorName | None = None,
+    *,
+    accept_changes: bool = False,
+    attached: bool = False,
+    show: Show = to_stderr,
+) -> RunDir:
+    """Submit a new run, or go on with the one in its directory."""
+    run, job = RunDir(job.run_dir), with_run_executor(job, default)
+    if run.holds_run():
+        resume(run, job, accept_changes=accept_changes, attached=attached, waits=True, show=show)
+    else:
+        _create(run, job, attached, show)
+        _submit_new(run, show)
+    return run
+
+
+def start_each(jobs: Sequence[Job], *, accept_changes: bool, show: Show) -> Iterator[RunDir]:
+    """A mistake in the last job's settings or data shows before the first is queued."""
+    unqueued: dict[str, RunDir] = {}
+    try:
+        for job in map(with_run_executor, jobs):
+            if not (run := RunDir(job.run_dir)).holds_run():
+                _create(run, job, False, show)
+                unqueued[job.run_dir] = run
+            else:
+                check_startable(job, _origin_now(run.state.read()), attached=False)
+                outdated_roles(run, run.state.read().job, job)
+        for job in jobs:
+            if new := unqueued.pop(job.run_dir, None):
+                _submit_new(new, show)
+            yield new or start(job, accept_changes=accept_changes, show=show)
+    finally:
+        for run in unqueued.values():
+            run.erase()
+
+
+def start_replicas(job: Job) -> RunDir:
+    """With no trainer, data or evaluation, in a new folder beside the job's `run_dir`."""
+    assert job.data
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+    bare = replace(
+        job,
+        run_dir=os.path.join(f"{job.run_dir}.rollouts", name),
+        data=replace(job.data, train=None, eval=None),
+        trainer=replace(job.trainer, steps=None, epochs=None),
+        eval=replace(job.eval, replicas=0),
+        callbacks=[],
+        cluster=replace(job.cluster, layout="array"),
+    )
+    return start(bare, "local", attached=True)
+
+
+def with_executor(job: Job, default: ExecutorName | None) -> Job:
+    executor = job.cluster.executor or default or ("slurm" if shutil.which("sbatch") else "local")
+    return replace(job, cluster=replace(job.cluster, executor=executor))
+
+
+def with_run_executor(job: Job, default: ExecutorName | None = None) -> Job:
+    """A run that has begun keeps its executor, unless the job names another."""
+    if RunDir(job.run_dir).holds_run():
+        default = RunDir.open_to_steer(job.run_dir).state.read().job.cluster.executor
+    return with_executor(job, default)
+
+
+def resume(
+    run: RunDir,
+    job: Job,
+    *,
+    accept_changes: bool = False,
+    attached: bool = False,
+    waits: bool = False,
+    show: Show = to_stderr,
+) -> None:
+    """A person's word that the run is to go on, as `job`. Safe at any time.
+
+    A hold, begin or dependency that the run has already waited for applies again only if `waits`.
+    """
+    if not run.state.read().steps:
+        raise BadInput(f"{run.path} was a RolloutController's, and has no training to resume.")
+    origin = _origin_now(run.state.read())
+    check_startable(job, origin, attached)
+    revised, outdated = revise(run, job, accept_changes, show)
+    with _scheduler_errors_as_bad_input():
+        reconciler = Reconciler(run)
+        before = _settle_from_here(run, reconciler).state
+        if slurm_cluster(job, origin) != slurm_cluster(before.job, before.origin):
+            outdated |= {"trainer", "rollout"}
+        if before.ending and before.ending.state == "completed" and not _extends(before, revised):
+            run.keep_private()
+            add_public_events(run)
+            return
+        if before.ending:
+            with warn_if_slow(_WINDING_DOWN):
+                reconciler.wait_for_jobs_to_end()
+        elif attached and TRAINER in before.jobs.values():
+            raise BadInput(f"{run.path} has a trainer already. `hpc-rl cancel` it first.")
+        elif has_attached_trainer(run):
+            raise BadInput(
+                f"{run.path} is being trained by a program of its own. Stop that first, or if it "
+                "has died, `hpc-rl cancel` the run."
+            )
+        with reconciler.stopping(*outdated):
+            run.state.update(
+                lambda state: replace(
+                    revised,
+                    origin=origin,
+                    term=state.term + bool(state.ending or "trainer" in outdated),
+                    ending=None,
+                    attached=attached,
+                    jobs=state.jobs,
+                    productive=state.productive,
+                    bad_nodes=state.bad_nodes,
+                    previous_locations=[],
+                    crash_records=[],
+                    missed=0,
+                )
+            )
+    run.make_folders()
+    _write_job_file(run)
+    has_waited = listing(run.journal) and start_conditions(job) == start_conditions(before.job)
+    _submit_jobs(run, waits or not has_waited, show)
+
+
+def resume_if_interrupted(run: RunDir) -> None:
+    """For cron: heals a run, but never overrules a cancel or a failure.
+
+    A run that another host started without Slurm is that host's to heal.
+    """
+    if is_on_other_host(run.state.read()):
+        return
+
+    def go_on(state: State) -> State:
+        stopped = state.steps and state.ending and state.ending.state == "interrupted"
+        return (
+            replace(state, ending=None, attached=False, term=state.term + 1) if stopped else state
+        )
+
+    with _scheduler_errors_as_bad_input():
+        reconciler = Reconciler(run)
+        if reconciler.settle().state.ending:
+            reconciler.wait_for_jobs_to_end()
+            run.state.update(go_on)
+        reconciler.reconcile()
+
+
+def scale(run: RunDir, replicas: int) -> None:
+    job = run.state.read().job
+    backend = parse_backend(job.rollout.backend)._replace(replicas=replicas)
+    changed = override(job, [f"rollout.backend={backend}"])
+    if layout_of(job) == "het" and not run.state.read().ending:
+        # Its replicas are part of one allocation, which has to be asked for again.
+        resume(run, changed)
+        return
+    check_fit(changed, run.state.read().origin)
+    rollout = changed.rollout
+
+    def scaled(state: State) -> State:
+        crash_records = [trouble for trouble in state.crash_records if trouble.slot == TRAINER]
+        return replace(state, job=replace(state.job, rollout=rollout), crash_records=crash_records)
+
+    with _scheduler_errors_as_bad_input():
+        reconciler = Reconciler(run)
+        reconciler.settle()
+        run.state.update(scaled)
+        state, seen = reconciler.reconcile()
+        if state.refusal and plan.missing_jobs(state, seen, queues=False).replicas:
+            rollout = job.rollout
+            run.state.update(scaled)
+            raise BadInput(state.refusal)
+    _write_job_file(run)
+
+
+def stop(run: RunDir, ending: Ending, term: int | None = None) -> State:
+    """Returns once the jobs have been told. The trainer checkpoints if it is given the time."""
+    state = run.end(ending, term)
+    # Processes on another host leave by themselves when they see the ending.
+    with _scheduler_errors_as_bad_input(), suppress(RunOnOtherHost):
+        Reconciler(run).settle()
+    return state
+
+
+def has_attached_trainer(run: RunDir) -> bool:
+    state, presence = run.state.read(), run.names.resolve()
+    return bool(state.attached and not state.ending and presence and presence.trainer.may_live())
+
+
+def _origin_now(state: State) -> SubmitOrigin:
+    """A run keeps its working directory and, once it has been on Slurm, its cluster."""
+    origin, was = current_origin(), state.origin
+    cluster = (was if state.job.cluster.executor == "slurm" else origin).slurm_cluster
+    return replace(origin, workdir=was.workdir, slurm_cluster=cluster)
+
+
+def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
+    """Take a run over from another host, unless it shows a sign of life there."""
+
+    def signs() -> object:
+        return run.state.serial(), run.names.resolve()
+
+    try:
+        return reconciler.settle()
+    except RunOnOtherHost:
+        state, before = run.state.read(), signs()
+        if state.job.cluster.executor == "allocation":
+            raise
+        host, deadline = state.origin.host, time.monotonic() + state.job.cluster.silence_limit
+        with warn_if_slow(f"Waiting to see whether the run is still alive on {host}."):
+            while time.monotonic() < deadline:
+                if signs() != before:
+                    raise
+                time.sleep(0.5)
+    run.end(Ending("interrupted", f"Its processes on {host} have gone."), state.term)
+    return reconciler.settle()
+
+
+def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
+    check_startable(job, current_origin(), attached)
+    if strangers := run.strangers():
+        raise BadInput(
+            f"{run.path} is not a run directory, but holds {', '.join(strangers)}, which a run "
+            "would overwrite. Give another name or run_dir."
+        )
+    try:
+        run.make_folders()
+    except OSError as error:
+        raise BadInput(f"run_dir {run.path} can't be made: {error.strerror}.") from None
+    try:
+        inputs, copies, checksums = stage_inputs(job, run.inputs, show)
+    except BaseException:
+        if not run.holds_run():
+            run.erase()
+        raise
+    state = State(
+        job=job,
+        inputs=inputs,
+        steps=total_steps(job, inputs),
+        label=new_label(job),
+        origin=current_origin(),
+        copies=copies,
+        checksums=checksums,
+        attached=attached,
+    )
+    if not run.state.create(state):
+        raise BadInput(f"Another command has just started a run in {run.path}.")
+    _write_job_file(run)
+
+
+def check_startable(job: Job, origin: SubmitOrigin, attached: bool) -> None:
+    if attached and layout_of(job) == "het":
+        raise BadInput("A Trainer of your own is no Slurm job, so set cluster.layout to array.")
+    if job.cluster.executor == "slurm" and not shutil.which("sbatch"):
+        raise BadInput(
+            "cluster.executor is slurm, but there is no sbatch here. "
+            "Use a login node, or add cluster.executor=local."
+        )
+    check_resources(job, origin)
+
+
+def _submit_new(run: RunDir, show: Show) -> None:
+    try:
+        _submit_jobs(run, True, show)
+    except BadInput as error:
+        # Jobs that Slurm may hold need the folder, to be taken up or to learn that they are over.
+        if not (run.state.read().jobs or isinstance(error.__cause__, SubmissionUnconfirmed)):
+            run.erase()
+        raise
+
+
+def _submit_jobs(run: RunDir, waits: bool, show: Show) -> None:
+    """Of a run that has no jobs, all its work or none. A refusal never stops one that has."""
+    had_jobs, reconciler = bool(run.state.read().jobs), Reconciler(run)
+    with _scheduler_errors_as_bad_input():
+        state, seen = reconciler.reconcile(by_hand=waits)
+        if not state.refusal:
+            return
+        if not (state.ending or any(plan.missing_jobs(state, seen, queues=False))):
+            show(state.refusal)
+            return
+        if not had_jobs:
+            run.end(Ending("failed", state.refusal))
+            reconciler.settle()
+            with warn_if_slow(_WINDING_DOWN):
+                reconciler.wait_for_jobs_to_end()
+        raise BadInput(state.refusal)
+
+
+def _extends(before: State, revised: State) -> bool:
+    goals = (state.job.trainer.stop_at_reward for state in (before, revised))
+    return revised.steps > before.steps or len(set(goals)) > 1
+
+
+def new_label(job: Job) -> str:
+    # Slurm's --name filter splits at commas, and squeue cuts long names short.
+    name = job.trainer.sbatch.get("job-name") or job.cluster.sbatch.get("job-name") or job.name
+    return f"{safe_name(str(name))[:48]}-{secrets.token_hex(3)}"
+
+
+def _write_job_file(run: RunDir) -> None:
+    header = "# The run's settings, for reading. Change them with `hpc-rl resume RUN key=value`.\n"
+    write_atomic(run.job_file, (header + dump_job(run.state.read().job)).encode(), mode=0o600)
+
+
+@contextmanager
+def _scheduler_errors_as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except RunOnOtherHost as error:
+        raise BadInput(f"{error} Change it from there, or `hpc-rl cancel` it first.") from error
+    except SubmissionUnconfirmed as error:
+        raise BadInput(
+            f"Slurm did not answer:\n{error}\nIt may have queued the job all the same. Use the "
+            "same command again: it takes up what is there, and queues nothing twice."
+        ) from error
+    except SchedulerUnavailable as error:
+        raise BadInput(f"Slurm did not answer. Try again later.\n{error}") from error
+    except ReconcilerBusy as error:
+        raise BadInput(f"The run's jobs can't be changed now. Try again: {error}") from error

@@ -1,0 +1,100 @@
+"""Figures, events and other people's text, as a person is to read them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+# Control characters, those that reverse the direction of writing, and halves of characters.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+# What somebody who follows the run is told at once.
+LIVE_EVENTS = {
+    "resumed": "Resumed from step {step}, with {replay} step(s) to replay from the journal.",
+    "preempted": "The trainer was given notice, and stops.",
+    "journal_cut": "Cut {bytes} torn bytes from the journal's end, after step {step}.",
+    "checkpoint_damaged": "Passed over the checkpoint {folder}: {reason}.",
+    "trainer_hung": "The trainer hung while {activity}, and is replaced.",
+    "filesystem_stalled": "The filesystem stalled for {seconds} s, and the run waited for it.",
+    "trainer_suspended": "The trainer's job was suspended for {seconds} s.",
+    "replica_lost": "Lost replica {index} ({reason}). Its {tasks} task(s) go to others.",
+    "replica_back": "Replica {index} is back.",
+    "replica_broken": "Replica {index} broke:\n{error}",
+    "weights_missed": "Replica {index} missed an update, and catches up. {reason}",
+    "broadcast_avoided": (
+        "WARNING: {failures} broadcasts in a row failed, so weights go through the disk until "
+        "step {until}."
+    ),
+    "logprob_gap_high": "WARNING: {reason}",
+    "update_skipped": "WARNING: Step {step} skipped an update. {reason}",
+    "changes_accepted": "After step {step}, the run uses changed inputs: {files}.",
+    "rollout_failed": "Attempt {attempt} at {task} failed:\n{error}",
+}
+_EVENTS = LIVE_EVENTS | {
+    "started": "The trainer started as job {job} on {host}, with {ranks} rank(s).",
+    "stopping": "The trainer stops: {reason}.",
+    "replica_joined": "Replica {index} joined, as job {job} on {host}.",
+    "node_avoided": "New jobs avoid {nodes} for a while. {reason}",
+    "replica_left": "Replica {index} left.",
+    "weights_replaced": "Other weights were loaded as those of step {step}.",
+    "checkpoint": "Saved a checkpoint of step {step}.",
+    "completed": "Completed at step {step}.",
+}
+
+
+def printable(text: object) -> str:
+    """A model's or a user's text must not drive the terminal, nor pass for other text."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def one_line(text: object) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def number(value: object) -> str:
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def describe_evaluation(line: Mapping[str, Any]) -> str:
+    """A line of eval.jsonl."""
+    score = f"reward {number(line.get('reward'))} over {line.get('count')}"
+    return f"eval at step {line.get('step')}: {score}{failed_suffix(line)}"
+
+
+def failed_suffix(line: Mapping[str, Any]) -> str:
+    """What follows an evaluation's score."""
+    return f" ({line['failed']} failed)" if line.get("failed") else ""
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units, as in 2h 5m."""
+    parts: list[str] = []
+    rest = max(0, round(seconds))
+    for unit, size in _UNITS:
+        count, rest = divmod(rest, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return " ".join(filter(None, parts[:2])) or "0s"
+
+
+def describe_event(event: Mapping[str, Any]) -> str:
+    """Empty for an event that is only of use to programs."""
+    return _EVENTS.get(str(event.get("event")), "").format_map(defaultdict(str, event))
+
+
+def turns_of(rollout: Mapping[str, Any]) -> list[tuple[str, object]]:
+    """Who said what. A control task's rollout has no text."""
+    prompt = rollout.get("prompt")
+    chat = rollout.get("messages") or (prompt if isinstance(prompt, list) else [])
+    turns = [(each["role"], each.get("tool_calls") or each.get("content")) for each in chat]
+    names = () if rollout.get("messages") else ("response",) if chat else ("prompt", "response")
+    return turns + [(name, rollout[name]) for name in names if name in rollout]
+
+
+def summary_line(text: str) -> str:
+    """In one line. The last of a traceback says most."""
+    lines = text.strip().splitlines()
+    return " ".join(lines[:1] + lines[1:][-1:])

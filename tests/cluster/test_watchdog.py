@@ -1,0 +1,31 @@
+import os
+import time
+
+from hpc_rl.cluster.slurm.executor import SlurmExecutor
+from hpc_rl.cluster.watchdog import Watchdog
+from hpc_rl.spec.sections.cluster import ClusterSettings
+from tests.rundir.builders import make_run
+
+SQUEUE = """#!/bin/sh
+echo >> "$0.asked"
+echo '1|PENDING|1:00|0:00||Priority'
+echo '2_0|RUNNING|1:00|0:09|n1|None'
+"""
+
+
+def test_forty_replicas_without_a_trainer_ask_slurm_no_more_than_one_would(tmp_path, monkeypatch):
+    (tmp_path / "squeue").write_text(SQUEUE)
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    monkeypatch.setattr(SlurmExecutor, "pace", 0.2)
+    run, began = (
+        make_run(tmp_path / "run", cluster=ClusterSettings(executor="slurm")),
+        time.monotonic(),
+    )
+    watches = [Watchdog(run) for _ in range(40)]
+    while run.state.serial() < 6:
+        for watch in watches:
+            watch.tend(cut_off=True)
+        time.sleep(0.01)
+    asked = (tmp_path / "squeue.asked").read_text().count("\n")
+    assert 5 <= asked <= (time.monotonic() - began) / SlurmExecutor.pace
