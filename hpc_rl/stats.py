@@ -1,4 +1,4 @@
-"""Figures that merge by their kind, across ranks, replicas and time."""
+"""Statistics that can be merged across ranks, replicas and time, and then reported as metrics."""
 
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -9,17 +9,19 @@ MetricValues = dict[str, int | float | None]
 
 
 class Count(Struct, frozen=True, tag="count"):
+    """A statistic that is reported as a sum."""
+
     total: int | float
 
     def merged(self, other: Self) -> "Count":
         return Count(self.total + other.total)
 
-    def figures(self, name: str) -> MetricValues:
+    def metrics(self, name: str) -> MetricValues:
         return {name: self.total}
 
 
 class Mean(Struct, frozen=True, tag="mean"):
-    """`total / weight`. With no weight there is no mean, and the figure is None."""
+    """A statistic that is reported as `total / weight`, or as None if the weight is 0."""
 
     total: float
     weight: float = 1
@@ -27,11 +29,13 @@ class Mean(Struct, frozen=True, tag="mean"):
     def merged(self, other: Self) -> "Mean":
         return Mean(self.total + other.total, self.weight + other.weight)
 
-    def figures(self, name: str) -> MetricValues:
+    def metrics(self, name: str) -> MetricValues:
         return {name: self.total / self.weight if self.weight else None}
 
 
 class Distribution(Struct, frozen=True, tag="distribution"):
+    """A statistic that is reported as NAME_mean, NAME_min and NAME_max."""
+
     count: int
     total: float
     low: float
@@ -45,7 +49,7 @@ class Distribution(Struct, frozen=True, tag="distribution"):
         low, high = min(self.low, other.low), max(self.high, other.high)
         return Distribution(self.count + other.count, self.total + other.total, low, high)
 
-    def figures(self, name: str) -> MetricValues:
+    def metrics(self, name: str) -> MetricValues:
         mean = self.total / self.count
         return {f"{name}_mean": mean, f"{name}_min": self.low, f"{name}_max": self.high}
 
@@ -62,4 +66,4 @@ def merge(parts: Iterable[Stats]) -> Stats:
 
 
 def metrics_of(stats: Stats) -> MetricValues:
-    return {key: value for name, stat in stats.items() for key, value in stat.figures(name).items()}
+    return {key: value for name, stat in stats.items() for key, value in stat.metrics(name).items()}

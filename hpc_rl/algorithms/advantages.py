@@ -1,4 +1,4 @@
-"""How much better an action turned out than was to be expected."""
+"""Advantage estimators: group-relative, leave-one-out and GAE."""
 
 import torch
 from torch import Tensor

@@ -16,8 +16,8 @@ from hpc_rl.errors import RunError
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Distribution, Mean, Stats
 
-# Figures that the trainer has gathered before the loss adds its own, or needs afterwards.
-_TAKEN_NAMES = {"step", "time", "loss", "reward", "tokens", "response_length"}
+# The trainer reports these itself, so a loss can't.
+_RESERVED_METRICS = {"step", "time", "loss", "reward", "tokens", "response_length"}
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Actions:
     sequences: Tensor
 
 
-# Gives a loss for each action, which the caller averages, and figures for `metrics.jsonl`.
+# Gives a loss for each action, which the caller averages, and metrics for `metrics.jsonl`.
 Loss = Callable[[Actions, TrainerSettings], tuple[Tensor, Stats]]
 
 
 def clipped(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
     """`w * max(-A * r, -A * clip(r))`."""
-    return _pessimistic(_log_ratios(actions).exp(), actions, settings)
+    return _clipped_surrogate(_log_ratios(actions).exp(), actions, settings)
 
 
 def gspo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
@@ -49,11 +49,11 @@ def gspo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
 
     This is the paper's form for tokens, whose advantages may differ.
     """
-    own = _log_ratios(actions)
+    log_ratios = _log_ratios(actions)
     _, sizes = actions.sequences.unique_consecutive(return_counts=True)
-    means = torch.stack([part.mean() for part in own.detach().split(sizes.tolist())])
-    ratios = (means.repeat_interleave(sizes) + (own - own.detach())).exp()
-    return _pessimistic(ratios, actions, settings)
+    means = torch.stack([part.mean() for part in log_ratios.detach().split(sizes.tolist())])
+    ratios = (means.repeat_interleave(sizes) + (log_ratios - log_ratios.detach())).exp()
+    return _clipped_surrogate(ratios, actions, settings)
 
 
 def cispo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
@@ -61,7 +61,7 @@ def cispo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
     ratios = _log_ratios(actions).detach().exp()
     bounded = ratios.clamp(*settings.clip_range)
     losses = -bounded * actions.advantages * actions.logprobs
-    return _corrected(losses, bounded != ratios, actions, settings)
+    return _importance_weighted(losses, bounded != ratios, actions, settings)
 
 
 def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
@@ -71,13 +71,13 @@ def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 
 
 def policy_loss(settings: TrainerSettings) -> Callable[[Actions], tuple[Tensor, Stats]]:
-    """What `trainer.loss` names. It also takes a micro-batch without actions."""
+    """The loss that `trainer.loss` names. It also accepts a micro-batch without actions."""
     built_in: dict[str, Loss] = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
     loss = built_in.get(settings.loss) or load_function("trainer.loss", settings.loss)
-    return partial(_apply, loss, settings)
+    return partial(_checked_loss, loss, settings)
 
 
-def _apply(loss: Loss, settings: TrainerSettings, actions: Actions) -> tuple[Tensor, Stats]:
+def _checked_loss(loss: Loss, settings: TrainerSettings, actions: Actions) -> tuple[Tensor, Stats]:
     if not len(actions.logprobs):
         return actions.logprobs, {}
     match loss(actions, settings):
@@ -85,13 +85,13 @@ def _apply(loss: Loss, settings: TrainerSettings, actions: Actions) -> tuple[Ten
             if not losses.requires_grad and actions.logprobs.requires_grad:
                 rule = "losses with a gradient. Compute them from actions.logprobs"
             elif not all(isinstance(each, Count | Mean | Distribution) for each in stats.values()):
-                rule = "figures that merge. Write each as hpc_rl.stats.Mean(total, count)"
-            elif taken := _TAKEN_NAMES & stats.keys():
-                rule = f"figures with names of their own. Rename {min(taken)}"
+                rule = "metrics that merge. Write each as hpc_rl.stats.Mean(total, count)"
+            elif taken := _RESERVED_METRICS & stats.keys():
+                rule = f"metrics with names of their own. Rename {min(taken)}"
             else:
                 return losses, dict(stats)
         case _:
-            rule = "(losses, figures): one loss for each action, not their mean, and a dict"
+            rule = "(losses, metrics): one loss for each action, not their mean, and a dict"
     raise RunError(f"trainer.loss {settings.loss} must return {rule}.")
 
 
@@ -99,22 +99,22 @@ def _log_ratios(actions: Actions) -> Tensor:
     return actions.logprobs - actions.proximal_logprobs.detach()
 
 
-def _pessimistic(
+def _clipped_surrogate(
     ratios: Tensor, actions: Actions, settings: TrainerSettings
 ) -> tuple[Tensor, Stats]:
     plain = -actions.advantages * ratios
     bounded = -actions.advantages * ratios.clamp(*settings.clip_range)
-    return _corrected(torch.maximum(plain, bounded), bounded > plain, actions, settings)
+    return _importance_weighted(torch.maximum(plain, bounded), bounded > plain, actions, settings)
 
 
-def _corrected(
+def _importance_weighted(
     losses: Tensor, is_clipped: Tensor, actions: Actions, settings: TrainerSettings
 ) -> tuple[Tensor, Stats]:
-    """Times `w`. An action masked for its `w` has a loss of 0, and so still counts in the mean."""
+    """The losses times `w`. An action that is masked has loss 0, and still counts in the mean."""
     weights = (actions.proximal_logprobs.detach() - actions.behaviour_logprobs).exp()
     is_capped = weights > settings.importance_cap
-    in_its_place = settings.importance_cap if settings.over_cap == "truncate" else 0.0
-    return weights.masked_fill(is_capped, in_its_place) * losses, {
+    over_cap = settings.importance_cap if settings.over_cap == "truncate" else 0.0
+    return weights.masked_fill(is_capped, over_cap) * losses, {
         "clipped_share": Mean(int(is_clipped.sum()), len(losses)),
         "capped_share": Mean(int(is_capped.sum()), len(losses)),
     }

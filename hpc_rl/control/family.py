@@ -25,7 +25,7 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     return try_out(job, inputs, show)
 
 
-def build_actor(job: Job, inputs: Inputs, index: int) -> Actor:
+def build_actor(job: Job, inputs: Inputs, index: int, node_group: object = None) -> Actor:
     from hpc_rl.control.rollout.actor import ControlActor
     from hpc_rl.control.rollout.policy_mapping import read_mapping
 
@@ -45,6 +45,9 @@ def build_objective(job: Job, inputs: Inputs) -> "PpoObjective":
             modules[name].take_weights(folder)
     frozen = [name for name, module in job.modules.items() if module.frozen]
     return PpoObjective(modules, job.trainer, frozen, job.rollout.max_staleness)
+
+
+build_for_export = build_objective
 
 
 def describe(data: bytes) -> Iterator[dict[str, Any]]:

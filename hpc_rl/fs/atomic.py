@@ -1,4 +1,4 @@
-"""Writes that a crash leaves whole or absent, and look-ups that NFS answers truly."""
+"""Atomic writes, and look-ups and reads that are not misled by an NFS client's caches."""
 
 import ctypes
 import errno
@@ -11,9 +11,16 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 
+_AT_EMPTY_PATH = 0x1000
+_AT_STATX_FORCE_SYNC = 0x2000
+_STATX_SIZE = 0x200
+_STATX_BYTES = 256
+# glibc has statx from 2.28. Without it, we rely on the check that NFS makes when a file is opened.
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+
 
 def listing(folder: Path) -> list[str]:
-    """The finished entries of a folder, sorted. Work in progress starts with a dot.
+    """The sorted names in a folder, without drafts, whose names start with a dot.
 
     Use this in place of `exists()`: NFS remembers a failed lookup for up to a minute.
     """
@@ -24,15 +31,13 @@ def listing(folder: Path) -> list[str]:
 
 
 def entries_matching(folder: Path, pattern: str) -> list[Path]:
-    """Those whose whole name matches, hidden or not, sorted. Links are left out."""
+    """The sorted entries whose whole name matches, hidden ones too. Links are left out."""
     try:
         with os.scandir(folder) as entries:
-            names = [
-                e.name for e in entries if re.fullmatch(pattern, e.name) and not e.is_symlink()
-            ]
+            names = [entry.name for entry in entries if not entry.is_symlink()]
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return [folder / name for name in sorted(names)]
+    return [folder / name for name in sorted(names) if re.fullmatch(pattern, name)]
 
 
 def is_listed(path: Path) -> bool:
@@ -40,23 +45,23 @@ def is_listed(path: Path) -> bool:
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:
-    """Never its parents, which would bring a deleted run back.
+    """Make a folder if it is missing. Never make its parents: that would bring a deleted run back.
 
-    Not `exist_ok`, which looks the folder up: NFS may remember that it was missing.
+    It avoids `exist_ok`, which looks the folder up: NFS may remember that it was missing.
     """
     with suppress(FileExistsError):
         path.mkdir(mode)
 
 
 def make_parents(folder: Path, name: str) -> Path:
-    """Make the folders between `folder`, which must be there, and a file below it."""
+    """Make the folders between the existing `folder` and `folder / name`, and return that path."""
     for parent in reversed(Path(name).parents[:-1]):
         make_folder(folder / parent)
     return folder / name
 
 
 def sync(path: Path) -> None:
-    """Put a file's bytes, or a folder's entries, on the disk."""
+    """Flush a file's bytes, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -80,7 +85,7 @@ def draft_of(path: Path, within: Path | None = None) -> Path:
 
 @contextmanager
 def staged(path: Path, within: Path | None = None) -> Iterator[Path]:
-    """A name to build a file or folder under, by default beside `path`, which it then becomes."""
+    """Yield a temporary path to build a file or folder at, and then rename it to `path`."""
     draft = draft_of(path, within)
     try:
         yield draft
@@ -99,23 +104,15 @@ def write_atomic(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = 
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Also for libraries that keep only the text of the system's error."""
+    """Whether the disk or the quota is full. It reads the text, as some libraries drop errno."""
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
 
 
-# MERGED: Reading a file that another host has just added to, with the length that it has now.
-# MERGED:
-# MERGED: A client of a shared filesystem keeps a file's length for seconds, and reads no further.
-
-_AT_EMPTY_PATH = 0x1000
-_AT_STATX_FORCE_SYNC = 0x2000
-_STATX_SIZE = 0x200
-_STATX_BYTES = 256
-# Linux has it from glibc 2.28. Without it there is only the check that NFS makes on opening.
-_statx = getattr(ctypes.CDLL(None), "statx", None)
-
-
 def open_fresh(path: Path) -> BufferedReader:
+    """Open a file that another host may have just appended to, with its current length.
+
+    A client of a shared filesystem caches a file's length for seconds, and reads no further.
+    """
     file = path.open("rb")
     if _statx:
         flags, found = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC, ctypes.c_buffer(_STATX_BYTES)
@@ -134,5 +131,5 @@ def fresh_size(path: Path) -> int:
 
 
 def flush_to_server(descriptor: int) -> None:
-    """NFS keeps written bytes on this host for half a minute, unless a descriptor is closed."""
+    """Send written bytes now. NFS keeps them on this host for 30 s, unless a descriptor closes."""
     os.close(os.dup(descriptor))

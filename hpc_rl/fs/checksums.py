@@ -1,21 +1,33 @@
-"""Manifests, which prove that a folder's files are the ones that were written."""
+"""Checks of stored files: checksums, manifests, stamps and format numbers."""
 
-import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
 import xxhash
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from hpc_rl.fs.atomic import open_fresh, write_atomic
 
+_BLOCK_BYTES = 4096
+# A stamp reads a file of up to this size whole, and samples blocks of a larger one.
+_READ_WHOLE_BYTES = 32 * 2**20
+_SAMPLED_BLOCKS = 256
+
 
 class Damaged(Exception):
-    """A file is missing, or is not what its manifest says."""
+    """The error for a file that is missing, or that differs from its manifest."""
+
+
+class _FormatField(Struct):
+    format: int
+
+
+def format_of(data: bytes | memoryview, decode: Callable[..., _FormatField] = json.decode) -> int:
+    """The `format` field of a stored record. Read it first: another format may not decode."""
+    return decode(data, type=_FormatField).format
 
 
 def checksum(path: Path) -> str:
@@ -26,38 +38,33 @@ def checksum(path: Path) -> str:
     return digest.hexdigest()
 
 
-def write_manifest(manifest: Path, files: Iterable[Path]) -> str:
-    """Describe files in or below the manifest's folder. Returns one checksum for them all."""
-    entries = {str(file.relative_to(manifest.parent)): checksum(file) for file in sorted(files)}
-    text = msgspec.json.encode(entries)
-    write_atomic(manifest, text)
-    return xxhash.xxh3_128_hexdigest(text)
+def checksums_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:
+    """Each file's checksum, by its path relative to `folder`. This is what a manifest lists."""
+    return {str(file.relative_to(folder)): checksum(file) for file in sorted(files)}
 
 
-def verify(manifest: Path, expected: str | None = None) -> None:
+def write_manifest(manifest: Path, files: Iterable[Path]) -> None:
+    write_atomic(manifest, json.encode(checksums_of(manifest.parent, files)))
+
+
+def read_manifest(manifest: Path) -> dict[str, str]:
+    return json.decode(manifest.read_bytes(), type=dict[str, str])
+
+
+def verify(manifest: Path) -> None:
+    """Raise Damaged unless every file in the manifest has its recorded checksum."""
     try:
-        text = manifest.read_bytes()
-        if expected not in (None, xxhash.xxh3_128_hexdigest(text)):
-            raise Damaged(f"{manifest} describes other files than were announced")
-        for name, written in msgspec.json.decode(text, type=dict[str, str]).items():
+        for name, written in read_manifest(manifest).items():
             if checksum(manifest.parent / name) != written:
                 raise Damaged(f"{manifest.parent / name} has changed since it was written")
     except OSError as error:
         raise Damaged(f"{error.filename} can't be read: {error.strerror}") from error
-    except msgspec.DecodeError as error:
+    except DecodeError as error:
         raise Damaged(f"{manifest} is not a manifest") from error
 
 
-# MERGED: Telling whether a large file is still the one that it was, without reading it all.
-
-_BLOCK = 4096
-# A file up to this size is read whole. Of a larger one, so many blocks are.
-_WHOLE = 32 * 2**20
-_BLOCKS = 256
-
-
 class Stamp(Struct, frozen=True, array_like=True):
-    """Stored in a run's state."""
+    """A cheap fingerprint of a file that may be too large to read. Stored in a run's state."""
 
     size: int
     modified_ns: int
@@ -68,16 +75,16 @@ def stamp_of(path: Path) -> Stamp:
     digest = xxhash.xxh3_128()
     with path.open("rb", buffering=0) as file:
         status = os.fstat(file.fileno())
-        if status.st_size <= _WHOLE:
+        if status.st_size <= _READ_WHOLE_BYTES:
             digest.update(file.readall())
         else:
             for offset in _sampled_offsets(file, status.st_size, path.suffix):
-                digest.update(os.pread(file.fileno(), _BLOCK, offset))
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
     return Stamp(status.st_size, status.st_mtime_ns, digest.hexdigest())
 
 
 def is_unchanged(path: Path, stamp: Stamp) -> bool:
-    """One that was only copied or touched is. Raises OSError if it can't be read."""
+    """Whether the content is the same, as after a copy or a touch. It may raise OSError."""
     with open_fresh(path) as file:
         status = os.fstat(file.fileno())
     if status.st_size != stamp.size:
@@ -86,11 +93,12 @@ def is_unchanged(path: Path, stamp: Stamp) -> bool:
 
 
 def _sampled_offsets(file: BinaryIO, size: int, suffix: str) -> Iterator[int]:
-    yield from range(0, size, size // _BLOCKS)
+    yield from range(0, size, size // _SAMPLED_BLOCKS)
     if suffix == ".safetensors":
         # Training may change only some small tensors, which even spacing would miss.
         length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
+        header = json.decode(file.read(length))
         starts = sorted(each["data_offsets"][0] for each in header.values() if "shape" in each)
         middles = [(a + b) // 2 for a, b in pairwise([*starts, size - 8 - length])]
-        yield from (8 + length + at for at in middles[:: len(middles) // (4 * _BLOCKS) + 1])
+        stride = len(middles) // (4 * _SAMPLED_BLOCKS) + 1
+        yield from (8 + length + middle for middle in middles[::stride])

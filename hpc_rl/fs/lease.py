@@ -1,7 +1,8 @@
-"""A lock among processes on any host, which another takes over when its holder has died.
+"""A lock among processes on any host, which another process takes over when its holder has died.
 
-It is a register, so it needs only `mkdir` and a plain `rename`. The holder keeps changing the
-value. One that a waiter has seen unchanged for the lease's time, on its own clock, is a dead one's.
+It is a SharedValue, so it needs only `mkdir` and a plain `rename`. The holder keeps changing the
+value. A waiter that sees no change for the lease's time, on its own clock, takes the holder for
+dead.
 """
 
 import os
@@ -24,11 +25,11 @@ _LONGEST_POLL_SECONDS = 1.0
 
 
 class LeaseHeld(Exception):
-    """Another process has the lease. The message names it."""
+    """The error for a lease that another process holds. The message names that process."""
 
 
 class _Claim(msgspec.Struct, frozen=True):
-    """Who has the lease. Nobody has it if `token` is empty."""
+    """The lease's holder. Nobody holds it if `token` is empty."""
 
     token: str = ""
     host: str = ""
@@ -39,21 +40,22 @@ class _Claim(msgspec.Struct, frozen=True):
 
 
 class Lease:
-    """Not reentrant. Keep the object between tries: it remembers how long a holder has been silent.
+    """A lock across hosts that expires unless its holder renews it. It is not reentrant.
 
-    A holder that is frozen for over `seconds` loses it, so what it guards must be safe to repeat.
+    Keep the object between tries: it remembers how long the holder has been silent. A holder that
+    is frozen for over `seconds` loses the lease, so what it guards must be safe to repeat.
     """
 
     def __init__(self, folder: Path, seconds: float) -> None:
         self._folder = folder
         self._seconds = seconds
         self._claims = SharedValue(folder, _decode, durable=False)
-        self._watched = _Claim(), 0.0
+        self._last_change = _Claim(), 0.0
 
     @contextmanager
     def hold(self, patience: float) -> Iterator[None]:
-        """Raises Held if it is still another's after `patience` seconds."""
-        claim = _Claim(secrets.token_hex(8), socket.gethostname(), _namespace(), os.getpid())
+        """Wait up to `patience` seconds for the lease, and then raise LeaseHeld."""
+        claim = _Claim(secrets.token_hex(8), socket.gethostname(), _pid_namespace(), os.getpid())
         self._take(claim, time.monotonic() + patience)
         released = threading.Event()
         threading.Thread(target=self._renew, args=(claim, released), daemon=True).start()
@@ -82,9 +84,9 @@ class Lease:
     def _is_free(self, claim: _Claim) -> bool:
         if not claim.token or _has_died_here(claim):
             return True
-        if claim != self._watched[0]:
-            self._watched = claim, time.monotonic()
-        return time.monotonic() - self._watched[1] >= self._seconds
+        if claim != self._last_change[0]:
+            self._last_change = claim, time.monotonic()
+        return time.monotonic() - self._last_change[1] >= self._seconds
 
     def _renew(self, claim: _Claim, released: threading.Event) -> None:
         def renewed(now: _Claim) -> _Claim:
@@ -96,21 +98,21 @@ class Lease:
 
 
 def _decode(data: bytes) -> _Claim:
-    """A host that crashed may have left an empty file. Its processes hold nothing."""
+    """An empty file counts as no claim. A host that crashed may have left one."""
     try:
         return msgspec.json.decode(data, type=_Claim)
     except msgspec.DecodeError:
         return _Claim()
 
 
-def _namespace() -> str:
+def _pid_namespace() -> str:
     with suppress(OSError):
         return os.readlink("/proc/self/ns/pid")
     return ""
 
 
 def _has_died_here(claim: _Claim) -> bool:
-    if (claim.host, claim.namespace) != (socket.gethostname(), _namespace()):
+    if (claim.host, claim.namespace) != (socket.gethostname(), _pid_namespace()):
         return False
     try:
         os.kill(claim.pid, 0)

@@ -12,8 +12,8 @@ from hpc_rl.fs.atomic import flush_to_server, fresh_size, is_listed, open_fresh,
 Line = dict[str, Any]
 
 
-class _Unread(msgspec.Struct):
-    """Any object, checked and passed over."""
+class _AnyObject(msgspec.Struct):
+    """Any JSON object. Decoding it checks the syntax and keeps nothing."""
 
 
 def complete_lines(path: Path, start: int = 0) -> bytes:
@@ -38,8 +38,8 @@ def line_blocks(path: Path) -> Iterator[bytes]:
 
 
 def count_lines(path: Path) -> int | None:
-    """None if one of them is not a JSON object."""
-    decoder, count = msgspec.json.Decoder(_Unread), 0
+    """The number of complete lines, or None if one of them is not a JSON object."""
+    decoder, count = msgspec.json.Decoder(_AnyObject), 0
     for block in line_blocks(path):
         try:
             if (found := len(decoder.decode_lines(block))) != block.count(b"\n"):
@@ -65,7 +65,7 @@ def encode(lines: Iterable[Line]) -> bytes:
 
 
 def last_lines(path: Path) -> list[Line]:
-    """Those in the last 64 KB."""
+    """The lines in the last 64 KB."""
     return parse(complete_lines(path, _start_of_tail(path)))
 
 
@@ -74,14 +74,14 @@ def _start_of_tail(path: Path) -> int:
 
 
 def every_line(path: Path) -> Iterator[Line]:
-    """One at a time, since a long run's would not fit into a login node's memory."""
+    """The lines one at a time, since a long run's would not fit into a login node's memory."""
     if is_listed(path):
         with open_fresh(path) as file:
             yield from (line for text in file for line in parse(text))
 
 
 def sample_lines(path: Path, count: int) -> list[Line]:
-    """About `count` from all over the file, with the first and the last. It reads no others."""
+    """About `count` lines from all over the file, with its first and last. It reads no others."""
     size = fresh_size(path) if is_listed(path) else 0
     if size <= 2**18:
         return parse(complete_lines(path))
@@ -95,14 +95,14 @@ def sample_lines(path: Path, count: int) -> list[Line]:
 
 
 class LineWriter:
-    """Takes a file over by replacing it, so that an earlier writer that wakes can't add to it."""
+    """An appender that first replaces the file, so that an earlier writer can't add to it."""
 
     def __init__(self, path: Path, content: Iterable[bytes], *, mode: int = 0o666) -> None:
         with staged(path) as draft:
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.writelines(content)
             sync(draft)
-            # Before the rename: after it, the name may already be a successor's file.
+            # Open it before the rename: afterwards the name may already be a successor's file.
             self._file = draft.open("ab", buffering=0)
 
     def append(self, line: Line) -> None:
@@ -114,7 +114,7 @@ class LineWriter:
 
 
 class LineReader:
-    """Gives each line once. With `recent`, it begins at those that `last_lines` would give."""
+    """A reader that returns each new line once. With `recent`, it starts at the last 64 KB."""
 
     def __init__(self, path: Path, *, recent: bool = False) -> None:
         self._path = path

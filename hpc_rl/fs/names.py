@@ -1,7 +1,7 @@
-"""Name resolve: a process says where it is, and others on any host find it.
+"""Name records: a process publishes where it is, and processes on any host look that up.
 
-A record is never rewritten, since another host may read a rewritten file with its old length.
-Each refresh is a new file, `<incarnation>.<serial>.json`, and the highest name is the current one.
+A record is never rewritten, since another host may read a rewritten file with its old length. Each
+refresh is a new file, `<incarnation>.<serial>.json`, and the highest name is the current one.
 """
 
 from pathlib import Path
@@ -13,10 +13,12 @@ from hpc_rl.fs.atomic import entries_matching, write_atomic
 
 Record = TypeVar("Record")
 
-RECORD_NAME = r"\d{6,}\.\d{9,}\.json"
+_RECORD_NAME = r"\d{6,}\.\d{9,}\.json"
 
 
 class NameRecords(Generic[Record]):
+    """A folder of successive records, of which the newest counts."""
+
     def __init__(self, folder: Path, kind: type[Record]) -> None:
         self._folder = folder
         self._kind = kind
@@ -29,7 +31,7 @@ class NameRecords(Generic[Record]):
             old.unlink(missing_ok=True)
 
     def resolve(self) -> Record | None:
-        """The newest record. Its writer may be dead: only a change or an answer proves life."""
+        """The newest record. Its writer may be dead, unless the record changes or it answers."""
         for path in reversed(self._records()):
             try:
                 return msgspec.json.decode(path.read_bytes(), type=self._kind)
@@ -38,4 +40,4 @@ class NameRecords(Generic[Record]):
         return None
 
     def _records(self) -> list[Path]:
-        return entries_matching(self._folder, RECORD_NAME)
+        return entries_matching(self._folder, _RECORD_NAME)

@@ -11,24 +11,24 @@ import msgspec
 
 from hpc_rl.fs.atomic import entries_matching, write_atomic
 
-_LIST = ".written"
+_FILE_LIST = ".written"
 
 
 class OwnFiles(NamedTuple):
-    """Our part of one folder. The names are relative to it, and need not all be there."""
+    """The files that we wrote into one folder. The names are relative, and need not all exist."""
 
     folder: Path
     names: list[str]
-    # The file that says which are ours. It stays for as long as the folder does.
+    # The file that lists ours. It is deleted only together with the folder.
     record: str = ""
 
     def present(self) -> list[Path]:
-        """No link is followed."""
+        """Those that exist. No link is followed."""
         there = set(files_below(self.folder)) - {self.record}
         return [self.folder / name for name in self.names if name in there]
 
     def delete(self) -> None:
-        """The folders go too, once they are empty."""
+        """Delete the files, and the folders that this leaves empty."""
         if self.folder.is_symlink():
             return
         for file in self.present():
@@ -45,7 +45,7 @@ class OwnFiles(NamedTuple):
 
 
 def files_below(folder: Path) -> list[str]:
-    """At any depth, hidden ones too. Links are left out."""
+    """The relative names of the files at any depth, hidden ones too. Links are left out."""
     names = []
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
@@ -57,26 +57,26 @@ def files_below(folder: Path) -> list[str]:
 
 
 def files_matching(folder: Path, pattern: str) -> OwnFiles:
-    """For files whose names only we would give."""
+    """The files whose names match. Use it only for names that a user would not choose."""
     return OwnFiles(folder, [name for name in files_below(folder) if re.fullmatch(pattern, name)])
 
 
 def record_files(folder: Path) -> None:
-    """Record that all that a new folder holds now is ours."""
-    write_atomic(folder / _LIST, msgspec.json.encode(files_below(folder)), durable=False)
+    """Record that every file now in a new folder is ours."""
+    write_atomic(folder / _FILE_LIST, msgspec.json.encode(files_below(folder)), durable=False)
 
 
 def has_recorded_files(folder: Path) -> bool:
-    return bool(entries_matching(folder, re.escape(_LIST)))
+    return bool(entries_matching(folder, re.escape(_FILE_LIST)))
 
 
 def recorded_files(folder: Path) -> OwnFiles:
-    """A folder whose writer died before `record_files` is all ours."""
+    """The files that `record_files` listed, or all of them if the writer died before that."""
     try:
-        names = msgspec.json.decode((folder / _LIST).read_bytes(), type=list[str])
+        names = msgspec.json.decode((folder / _FILE_LIST).read_bytes(), type=list[str])
     except (OSError, msgspec.DecodeError):
         names = files_below(folder)
-    return OwnFiles(folder, names, _LIST)
+    return OwnFiles(folder, names, _FILE_LIST)
 
 
 def _parents_of(name: str) -> Iterable[PurePath]:

@@ -1,4 +1,4 @@
-"""Files that only their owner may read, each with a public twin that leaves the secrets out."""
+"""Files that only their owner may read, each with a public copy that leaves the secrets out."""
 
 import stat
 from contextlib import suppress
@@ -17,7 +17,7 @@ def public_copy_of(path: Path) -> Path:
 def write_with_public_copy(
     path: Path, whole: bytes, public: bytes, *, durable: bool = True
 ) -> None:
-    """For a name that is written once. Where there is nothing to hide, one file does for both."""
+    """Write a name that is used only once. If there is nothing to hide, no copy is made."""
     if whole == public:
         write_atomic(path, whole, durable=durable)
     else:
@@ -35,7 +35,7 @@ def read_or_public_copy(path: Path) -> bytes:
 
 
 def restrict(path: Path, mode: int) -> None:
-    """Take away the permissions beyond `mode`, if the file is there and has any."""
+    """Remove the permissions that go beyond `mode`, if the file exists and has any."""
     with suppress(FileNotFoundError):
         now = stat.S_IMODE(path.stat().st_mode)
         if extra := now & 0o777 & ~mode:

@@ -1,9 +1,10 @@
 """A small value that processes on any host can change without losing each other's changes.
 
-Each value is a numbered folder. Renaming onto a folder that has content fails on every
-filesystem, so of two writers who read the same number one wins, and the other starts again.
-A value is drafted inside its predecessor's folder, while that has its value, and old values go
-oldest first. So a writer that was frozen for long can't win a number that has been cleared away.
+Each value is a numbered folder. Renaming onto a folder that has content fails on every filesystem,
+so of two writers who read the same number one wins, and the other starts again. A new value is
+drafted inside its predecessor's folder, while that still holds its value, and old values are
+deleted oldest first. So a writer that was frozen for long can't reuse a number that has been
+deleted.
 """
 
 import errno
@@ -29,7 +30,7 @@ from hpc_rl.fs.private import (
 
 Value = TypeVar("Value")
 
-_KEPT = 8
+_KEPT_VALUES = 8
 _FILE = "value.json"
 _OVERTAKEN = (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE)
 # The longest that NFS remembers a failed lookup.
@@ -37,9 +38,10 @@ _MISS_SECONDS = 60
 
 
 class SharedValue(Generic[Value]):
-    """Unless it is `durable`, a host's crash may leave the last value empty.
+    """A value on the shared filesystem that is changed by compare-and-swap.
 
-    Other users read what `public` makes of a value.
+    Unless it is `durable`, a host's crash may leave the last value empty. Other users can read only
+    what `public` returns for a value.
     """
 
     def __init__(
@@ -53,8 +55,8 @@ class SharedValue(Generic[Value]):
         self._folder = folder
         self._durable = durable
         self._public = public
-        # The number that another writer won last, and when. This host may remember it as missing.
-        self._lost = -1, 0.0
+        # The last number that another writer took first, and when. NFS may remember it as missing.
+        self._lost_race = -1, 0.0
         self._decode = decode
         self._cached: tuple[int, Value] | None = None
 
@@ -63,7 +65,7 @@ class SharedValue(Generic[Value]):
         return max(self._serials(), default=0)
 
     def changed_at(self) -> float:
-        """In Unix time."""
+        """The Unix time of the last change."""
         return (self._entry(self.serial()) / _FILE).stat().st_mtime
 
     def create(self, value: Value) -> bool:
@@ -82,12 +84,12 @@ class SharedValue(Generic[Value]):
                 return new
 
     def hide_past(self) -> None:
-        """Make the values before the current one the owner's alone."""
+        """Make all values but the current one private to the owner."""
         for serial in self._serials()[:-1]:
             restrict(self._entry(serial) / _FILE, PRIVATE_FILE)
 
     def erase(self) -> None:
-        """A folder that somebody else's file keeps is renamed, so that it counts no more."""
+        """Delete all values. A folder with a foreign file is renamed, so that it is ignored."""
         self._clear(self._serials())
         for folder in map(self._entry, self._serials()):
             folder.rename(folder.with_suffix(f".erased-{secrets.token_hex(4)}"))
@@ -104,7 +106,7 @@ class SharedValue(Generic[Value]):
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
                 if self.serial() == serial:
-                    lost, when = self._lost
+                    lost, when = self._lost_race
                     if lost != serial or time.monotonic() - when > _MISS_SECONDS:
                         raise
                     time.sleep(0.1)
@@ -123,21 +125,21 @@ class SharedValue(Generic[Value]):
                 write_with_public_copy(draft / _FILE, whole, public, durable=self._durable)
         except OSError as error:
             if error.errno in _OVERTAKEN:
-                self._lost = serial, time.monotonic()
+                self._lost_race = serial, time.monotonic()
                 return False
             raise
-        self._clear(self._serials()[:-_KEPT])
+        self._clear(self._serials()[:-_KEPT_VALUES])
         return True
 
     def _clear(self, serials: list[int]) -> None:
-        # It stops at the first failure, so that no value goes before an older one has.
+        # It stops at the first failure, so that no value is deleted before an older one.
         with suppress(OSError):
             for folder in map(self._entry, serials):
                 for file in (folder / _FILE, public_copy_of(folder / _FILE)):
                     file.unlink(missing_ok=True)
                 for draft in entries_matching(folder, r"\.\d{9}\.[0-9a-f]{8}"):
                     shutil.rmtree(draft)
-                # Somebody else's file may keep it.
+                # It may hold a file that is not ours.
                 with suppress(OSError):
                     folder.rmdir()
 

@@ -1,4 +1,4 @@
-"""How others reach this host: its addresses, and a socket to listen on."""
+"""This host's network addresses, and a socket to listen on."""
 
 import ipaddress
 import resource
@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def own_addresses(interface: str | None = None) -> list[str]:
-    """Every address worth trying, best first. Only a peer can tell which of them works.
+    """Every address of this host that a peer should try, best first. Only it can tell which works.
 
     The host's name is no more than a hint: it often resolves to loopback, or not at all.
     """
@@ -41,7 +41,7 @@ def is_own(address: str) -> bool:
 
 
 def listener(*, loopback: bool) -> socket.socket:
-    """A listening socket on a port of the system's choice, so that nobody can take it first."""
+    """A listening socket on a port that the system chooses, so that nobody can take it first."""
     if loopback:
         return socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
     both = socket.has_dualstack_ipv6()
@@ -52,7 +52,7 @@ def listener(*, loopback: bool) -> socket.socket:
 
 
 def allow_many_connections() -> None:
-    """Most systems start a process with room for 1,024 open files, and let it ask for more."""
+    """Raise the limit on open files, which starts at 1,024 on most systems, to its maximum."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,4 +1,4 @@
-"""Child processes that can't outlive their parent, however it dies."""
+"""Killing child processes: ours when this process dies, and the user's when their code fails."""
 
 import functools
 import os
@@ -12,32 +12,31 @@ from typing import Any
 import psutil
 
 # Reads until the parent's end of the pipe closes, which even SIGKILL does. It ignores the signals
-# that Slurm sends to every process of a job, since it must be the last to go.
+# that Slurm sends to every process of a job, since it must be the last to end.
 _GUARD = 'trap "" HUP INT TERM USR1 USR2; read _; kill -s KILL -- "-$0" 2>/dev/null'
+# The processes that the current rollout has started, or None outside a rollout.
+_started: ContextVar[list[psutil.Process] | None] = ContextVar("started", default=None)
 
 
 def guard_group(leader: int) -> subprocess.Popen[bytes]:
-    """Have a process group killed when this process ends, or drops the result."""
+    """Start a guard that kills a process group when this process ends, or drops the result."""
     command = ["/bin/sh", "-c", _GUARD, str(leader)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
 
 class Child(subprocess.Popen[bytes]):
-    """A process that leads its own process group. The whole group ends with it, or with us."""
+    """A subprocess in a process group of its own, which is killed by `stop` or by our death."""
 
     def __init__(self, command: Sequence[str], **options: Any) -> None:
-        with _untracked():
+        # Rollouts share it, so it must survive the failure of the one that happened to start it.
+        with _tracking(None):
             super().__init__(command, process_group=0, **options)
             self._guard = guard_group(self.pid)
 
-    def stop(self, grace: float = 0) -> None:
-        """End the group, after `grace` seconds for the leader to leave on SIGTERM."""
+    def stop(self) -> None:
+        """Kill the whole group. A second call does nothing."""
         if self._guard.returncode is not None:
             return
-        if grace:
-            self.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self.wait(grace)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         self._guard.kill()
@@ -45,13 +44,8 @@ class Child(subprocess.Popen[bytes]):
         self.wait()
 
 
-# MERGED: End the processes that a piece of the user's code has started, when that code is stopped.
-
-_started: ContextVar[list[psutil.Process] | None] = ContextVar("started", default=None)
-
-
 def descendants(pid: int) -> list[psutil.Process]:
-    """Ask before ending a parent: a sandbox often has a session of its own, and is then lost."""
+    """Call it before killing `pid`. Afterwards a child in a session of its own can't be found."""
     with suppress(psutil.Error):
         return psutil.Process(pid).children(recursive=True)
     return []
@@ -65,24 +59,21 @@ def kill_all(processes: list[psutil.Process]) -> None:
 
 @contextmanager
 def kill_subprocesses_on_failure() -> Iterator[None]:
-    """Covers `subprocess` and asyncio's subprocesses, in this task and its tasks and threads."""
+    """Kill what the block started with `subprocess` or asyncio, also in its tasks and threads."""
     _watch_popen()
     started: list[psutil.Process] = []
-    token = _started.set(started)
     try:
-        yield
+        with _tracking(started):
+            yield
     except BaseException:
         for process in filter(psutil.Process.is_running, started):
             kill_all([process, *descendants(process.pid)])
         raise
-    finally:
-        _started.reset(token)
 
 
 @contextmanager
-def _untracked() -> Iterator[None]:
-    """For a process of ours that others share, though one piece of the user's code led to it."""
-    token = _started.set(None)
+def _tracking(started: list[psutil.Process] | None) -> Iterator[None]:
+    token = _started.set(started)
     try:
         yield
     finally:
@@ -91,14 +82,18 @@ def _untracked() -> Iterator[None]:
 
 @functools.cache
 def _watch_popen() -> None:
-    """Python's audit hooks tell of a new process, but not its id."""
+    """Wrap Popen, since the user's code calls it directly and can be handed no list to fill.
+
+    Many rollouts share one process, so the process tree can't tell whose a child is. Python's audit
+    hooks announce a new process, but not its id.
+    """
     start = subprocess.Popen.__init__
 
     @functools.wraps(start)
-    def start_and_note(self: Any, *args: Any, **kwargs: Any) -> None:
+    def start_and_track(self: Any, *args: Any, **kwargs: Any) -> None:
         start(self, *args, **kwargs)
         if (started := _started.get()) is not None:
             with suppress(psutil.Error):
                 started.append(psutil.Process(self.pid))
 
-    subprocess.Popen.__init__ = start_and_note  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign]

@@ -21,9 +21,10 @@ T = TypeVar("T")
 def call_isolated(
     doing: str, function: Callable[..., T], *args: Any, interactive: bool = False
 ) -> T:
-    """Its BadInput is raised here, and what it prints goes to standard error.
+    """Return `function(*args)`. Its BadInput is raised here, and its output goes to standard error.
 
-    An `interactive` one can read the terminal, as a debugger must.
+    `doing` describes the call in an error. An `interactive` call can read the terminal, as a
+    debugger must.
     """
     with tempfile.TemporaryDirectory(prefix="hpc-rl-") as private:
         call, outcome = Path(private, "call"), Path(private, "outcome")
@@ -47,7 +48,7 @@ def _run_as_child(command: list[str]) -> int:
 
 
 def _run_in_foreground(command: list[str]) -> int:
-    """In our own process group, since the terminal stops any other that reads from it."""
+    """Run it in our own process group, since the terminal stops any other that reads from it."""
     with subprocess.Popen(command, stdout=2) as process:
         try:
             return process.wait()

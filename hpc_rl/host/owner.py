@@ -1,7 +1,7 @@
-"""Doing something with a user's files in a child process, as that user if this one is root.
+"""Working on a user's files in a child process, which becomes that user if this process is root.
 
-Their links then lead nowhere that they couldn't go, a filesystem that squashes root lets the child
-in, and a file that never ends or never answers costs only the child.
+The user's links then lead nowhere that the user couldn't go, and a filesystem that squashes root
+lets the child in. A file that never ends or never answers blocks only the child.
 """
 
 import os
@@ -19,26 +19,28 @@ import msgspec
 
 Result = TypeVar("Result")
 
-# Beyond what the process has when it forks.
+# The child's memory limit, beyond what the process has when it forks.
 _MEMORY_BYTES = 2**30
 _ANSWER_BYTES = 2**22
 
 
 class OwnerCallFailed(Exception):
-    """The function raised, or its process did not answer."""
+    """The error for a function that raised in `as_owner`, or whose process did not answer."""
 
 
-def as_owner(path: Path, function: Callable[[], Result], kind: type[Result], limit: int) -> Result:
-    """`path` leads through no link, and `limit` is in seconds.
+def as_owner(
+    path: Path, function: Callable[[], Result], kind: type[Result], timeout: int
+) -> Result:
+    """Call `function` as the owner of `path`, which must lead through no link, within `timeout` s.
 
     Import first what `function` needs: the user may not be able to.
     """
     reading, writing = os.pipe()
     if not (child := os.fork()):
-        _answer(path, function, writing, limit)
+        _run_child(path, function, writing, timeout)
     os.close(writing)
     try:
-        answer = _hear(reading, limit)
+        answer = _read_answer(reading, timeout)
     finally:
         os.close(reading)
         # Its owner may have stopped it. One that has answered has exited, and keeps its status.
@@ -46,16 +48,16 @@ def as_owner(path: Path, function: Callable[[], Result], kind: type[Result], lim
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status:
         raise OwnerCallFailed(
-            answer[:1000].decode(errors="replace") or f"Its reader ended with {status}."
+            answer[:1000].decode(errors="replace") or f"Reading it ended with status {status}."
         )
     try:
         return msgspec.json.decode(answer, type=kind)
     except msgspec.DecodeError as error:
-        raise OwnerCallFailed(f"It holds a figure that makes no sense: {error}") from None
+        raise OwnerCallFailed(f"It holds an invalid value: {error}") from None
 
 
 def owners_name(path: Path) -> str:
-    """Only for showing."""
+    """The name of the user who owns the path. Use it only for display."""
     for part in (path, *path.parents):
         with suppress(OSError):
             if uid := part.lstat().st_uid:
@@ -66,21 +68,21 @@ def owners_name(path: Path) -> str:
     return "root"
 
 
-def _hear(pipe: int, limit: int) -> bytes:
-    answer, deadline = b"", time.monotonic() + limit
+def _read_answer(pipe: int, timeout: int) -> bytes:
+    answer, deadline = b"", time.monotonic() + timeout
     while select.select([pipe], [], [], max(0, deadline - time.monotonic()))[0]:
         if not (more := os.read(pipe, 2**16)):
             return answer
         if len(answer := answer + more) > _ANSWER_BYTES:
-            raise OwnerCallFailed(f"What it has to say is over {_ANSWER_BYTES >> 20} MB long.")
-    raise OwnerCallFailed(f"It gave no answer in {limit} s.")
+            raise OwnerCallFailed(f"Reading it gave a result over {_ANSWER_BYTES >> 20} MB long.")
+    raise OwnerCallFailed(f"It gave no answer in {timeout} s.")
 
 
-def _answer(path: Path, function: Callable[[], object], pipe: int, limit: int) -> NoReturn:
+def _run_child(path: Path, function: Callable[[], object], pipe: int, timeout: int) -> NoReturn:
     status = 1
     try:
         try:
-            _confine(path, limit)
+            _drop_privileges(path, timeout)
             answer, status = msgspec.json.encode(function()), 0
         except Exception as error:
             answer = (str(error) or type(error).__name__).encode(errors="replace")
@@ -91,15 +93,15 @@ def _answer(path: Path, function: Callable[[], object], pipe: int, limit: int) -
         os._exit(status)
 
 
-def _confine(path: Path, limit: int) -> None:
-    # For when the parent is gone.
+def _drop_privileges(path: Path, timeout: int) -> None:
+    # The alarm ends the child if the parent has died.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(2 * limit)
+    signal.alarm(2 * timeout)
     # A login node may have set a lower limit already.
     with suppress(ValueError, OSError):
         size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (size + _MEMORY_BYTES,) * 2)
-    if os.geteuid() == 0 and (found := _owners_part(path)):
+    if os.geteuid() == 0 and (found := _deepest_user_folder(path)):
         try:
             user = pwd.getpwuid(found.st_uid)
             groups = [user.pw_gid, *os.getgrouplist(user.pw_name, user.pw_gid)]
@@ -113,11 +115,11 @@ def _confine(path: Path, limit: int) -> None:
         os.setuid(found.st_uid)
 
 
-def _owners_part(path: Path) -> os.stat_result | None:
+def _deepest_user_folder(path: Path) -> os.stat_result | None:
     """The deepest part of the path that is not root's, since its owner decides where it leads.
 
-    Each is opened from the one above, and all must be there. So to take a folder away, or to put a
-    link in its place, wins nobody the identity of root or of another user.
+    Each part is opened from the one above, and all must exist. So removing a folder, or putting a
+    link in its place, gives nobody the identity of root or of another user.
     """
     found, above = None, None
     with ExitStack() as opened:
@@ -127,7 +129,7 @@ def _owners_part(path: Path) -> os.stat_result | None:
                 opened.callback(os.close, above)
                 found = part if (part := os.fstat(above)).st_uid else found
         except OSError as error:
-            # Where root is squashed, a user's private folder is as deep as it gets.
+            # Where root is squashed, it can't look inside a user's private folder.
             if not (found and isinstance(error, PermissionError)):
                 raise OwnerCallFailed(f"{path} can't be opened: {error.strerror}.") from None
     return found

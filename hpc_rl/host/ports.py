@@ -1,4 +1,4 @@
-"""Ports for listeners that can't be handed a bound socket, such as an SGLang server."""
+"""Ports for servers that can't be handed a bound socket."""
 
 import os
 import random
@@ -19,7 +19,7 @@ _allowed = ClusterSettings().port_range
 
 
 class NoFreePort(OSError):
-    pass
+    """The error for a range of ports that are all in use."""
 
 
 def confine(ports: range) -> None:
@@ -32,8 +32,8 @@ def confine(ports: range) -> None:
 def reserved_port(candidates: range | None = None) -> Iterator[int]:
     """A port that is free now, and that no other process of this user's runs will be given.
 
-    The lock is on the node's own disk, where flock holds, and dies with its holder. A stranger
-    may still bind the port first: the caller then takes another.
+    The lock is on the node's own disk, where flock works, and is released when its holder dies.
+    Another program may still bind the port first: the caller then takes another.
     """
     candidates = candidates or _allowed
     folder = Path(tempfile.gettempdir(), f"hpc-rl-ports-{os.getuid()}-{socket.gethostname()}")
@@ -55,7 +55,7 @@ def reserved_port(candidates: range | None = None) -> Iterator[int]:
 
 def _can_bind(port: int) -> bool:
     try:
-        # As a server would: the closed connections of an earlier one are not in its way.
+        # Bind as a server does, so that the closed connections of an earlier one don't count.
         socket.create_server(("", port)).close()
     except OSError:
         return False

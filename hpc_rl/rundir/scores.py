@@ -94,5 +94,5 @@ def _of_set(
         if name.startswith("pass@"):
             figures[name] = stat.total / tasks
         elif isinstance(stat, Mean):
-            figures |= stat.merged(Mean(failed * lowest.get(name, 0), failed)).figures(name)
+            figures |= stat.merged(Mean(failed * lowest.get(name, 0), failed)).metrics(name)
     return figures

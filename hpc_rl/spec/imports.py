@@ -2,15 +2,15 @@
 
 import importlib
 import importlib.util
+import inspect
 import json
 import linecache
 import os
 import sys
 import threading
-import traceback
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -18,7 +18,7 @@ from itertools import takewhile
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from hpc_rl.errors import BadInput, did_you_mean
+from hpc_rl.errors import BadInput, did_you_mean, user_traceback
 from hpc_rl.spec.sections.base import Section, values_of_kind
 
 _COPIES_VARIABLE = "HPC_RL_SOURCE_COPIES"
@@ -40,6 +40,28 @@ def load(import_string: str) -> object:
             )
         found = getattr(found, part)
     return found
+
+
+def check_call(
+    subject: str,
+    function: Callable[..., object],
+    arguments: Sequence[str],
+    keywords: Mapping[str, object],
+    fix: str,
+) -> None:
+    """Raise BadInput unless a user's function accepts these arguments. It is not called."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:  # A compiled function may have no signature.
+        return
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        given = ", ".join([*arguments, *(f"{key}=..." for key in keywords)])
+        raise BadInput(
+            f"{subject} takes ({', '.join(signature.parameters)}), but is called with ({given}): "
+            f"{error}. {fix}"
+        ) from None
 
 
 def split(import_string: str) -> tuple[str, str]:
@@ -216,7 +238,5 @@ def _import_errors_as_bad_input(source: str) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        report = traceback.TracebackException.from_exception(error)
         machinery = (__file__, importlib.__file__, "<frozen importlib")
-        report.stack[:] = [f for f in report.stack if not f.filename.startswith(machinery)]
-        raise BadInput(f"Can't import {source}:\n{''.join(report.format()).rstrip()}") from None
+        raise BadInput(f"Can't import {source}:\n{user_traceback(error, machinery)}") from None

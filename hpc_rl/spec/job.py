@@ -87,3 +87,8 @@ class Job(Section, kw_only=True, frozen=True):
     @property
     def family(self) -> Literal["lm", "control"]:
         return "control" if self.env else "lm"
+
+    @property
+    def needs_gpus(self) -> bool:
+        """Whether its trainer and replicas get GPUs even when no sbatch option asks for any."""
+        return self.family == "lm"

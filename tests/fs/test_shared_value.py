@@ -10,8 +10,8 @@ from hpc_rl.fs.shared_value import SharedValue
 
 RACER = """
 import json, pathlib, sys
-from hpc_rl.fs.shared_value import Register
-register = Register(pathlib.Path(sys.argv[1]), json.loads)
+from hpc_rl.fs.shared_value import SharedValue
+register = SharedValue(pathlib.Path(sys.argv[1]), json.loads)
 print(flush=True)
 sys.stdin.read()
 for number in range(40):

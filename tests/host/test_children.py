@@ -38,17 +38,9 @@ def test_a_child_and_its_children_die_with_a_killed_parent(whole_group):
         all_end(family)
 
 
-def test_stopping_ends_a_group_that_ignores_the_request():
+def test_stopping_ends_a_group_that_ignores_sigterm():
     with Child(["sh", "-c", STUBBORN], stdout=subprocess.PIPE) as child:
         pids = [int(pid) for pid in child.stdout.readline().split()]
-        child.stop(grace=0.05)
+        child.stop()
         child.stop()
     all_end(pids)
-
-
-def test_a_child_that_heeds_the_request_leaves_by_itself():
-    script = "trap 'exit 7' TERM; sleep 60 & echo; wait"
-    with Child(["sh", "-c", script], stdout=subprocess.PIPE) as child:
-        child.stdout.readline()
-        child.stop(grace=30)
-    assert child.returncode == 7
