@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hpc_rl.rollout.actor import Actor
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
 
 if TYPE_CHECKING:
     from hpc_rl.lm.sample import Sample
+    from hpc_rl.rollout.replica.node_group import FollowerLauncher, NodeGroup
+    from hpc_rl.rundir.scores import EvaluationSize
     from hpc_rl.train.objective import Objective
 
 _DESCRIBED = ("group_index", "rollout_id", "prompt", "response", "reward", "version")
@@ -22,23 +25,61 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
 
 
 def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
-    from hpc_rl.lm.prepare import try_out
+    from hpc_rl.lm.check.trial import try_out
 
     return try_out(job, inputs, show)
 
 
-def build_actor(job: Job, inputs: Inputs, index: int = 0) -> Actor:
-    from hpc_rl.lm.rollout.actor import LanguageActor, ServingActor
+def count_parameters(inputs: Inputs) -> int:
+    from hpc_rl.lm.model.files import count_parameters
+
+    assert inputs.model
+    return count_parameters(Path(inputs.model))
+
+
+def evaluation_size(job: Job, inputs: Inputs) -> "EvaluationSize":
+    from hpc_rl.lm.rollout.evaluation import evaluation_size
+
+    return evaluation_size(inputs, job.eval)
+
+
+def build_actor(
+    job: Job, inputs: Inputs, index: int = 0, node_group: "NodeGroup | None" = None
+) -> Actor:
+    from hpc_rl.lm.rollout.actor import LanguageActor
+    from hpc_rl.rollout.replica.node_group import CREW
 
     inputs.check_model()
-    return (LanguageActor if inputs.train_items else ServingActor)(job, inputs, index)
+    return LanguageActor(job, inputs, index, node_group or CREW.get())
+
+
+def build_follower(job: Job, inputs: Inputs, node: int) -> "FollowerLauncher":
+    from hpc_rl.lm.engines.engine import ServedModel
+
+    assert inputs.model
+    model = ServedModel.read(Path(inputs.model), job.trainer.precision, job.trust_remote_code)
+    engine = parse_backend(job.rollout.backend).description
+    return cast("FollowerLauncher", engine.follower(model, job.rollout, node))
 
 
 def build_objective(job: Job, inputs: Inputs) -> "Objective[Any]":
-    from hpc_rl.lm.training.objective import build
+    from hpc_rl.lm.model.files import custom_template
+    from hpc_rl.lm.training.objective import LanguageObjective
 
+    assert inputs.model
     inputs.check_model()
-    return build(job, inputs)
+    template = custom_template(Path(inputs.folder))
+    return LanguageObjective(
+        Path(inputs.model), job.trainer, job.rollout.sampling, job.trust_remote_code, template
+    )
+
+
+def build_for_export(job: Job, inputs: Inputs) -> "Objective[Any]":
+    import torch
+
+    # Without LoRA a checkpoint has every weight, so the model needs no memory of its own.
+    with torch.device("cpu" if job.trainer.lora else "meta"):
+        return build_objective(job, inputs)
 
 
 def describe(data: bytes) -> Iterator[dict[str, Any]]:

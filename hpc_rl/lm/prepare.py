@@ -1,15 +1,19 @@
 """Fetching and checking all that a language job names, before anything is queued."""
 
-import subprocess
-import sys
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 
-from hpc_rl.errors import BadInput
 from hpc_rl.fs.checksums import checksum
 from hpc_rl.host.isolated import call_isolated
-from hpc_rl.lm.check.job_checks import check_chat, check_functions, check_model, context_length
+from hpc_rl.lm.check.job_checks import (
+    check_chat,
+    check_functions,
+    check_interpreter,
+    check_model,
+    check_network,
+    context_length,
+)
 from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.data.columns import RowRequirements
 from hpc_rl.lm.data.ingest import Ingester, RowCounts
@@ -20,7 +24,6 @@ from hpc_rl.lm.model.files import (
     TEMPLATE_FILE,
     count_parameters,
     custom_template,
-    empty_network,
     fetch_model,
     model_file_stamps,
     read_without_weights,
@@ -28,23 +31,18 @@ from hpc_rl.lm.model.files import (
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.document import read_small_text
-from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.data import Part
 
-Show = Callable[[str], None]
 
-_FIND_SGLANG = "import importlib.util as u; raise SystemExit(u.find_spec('sglang') is None)"
-
-
-def prepare(job: Job, folder: Path, show: Show) -> Inputs:
+def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     """Write the rows files into `folder`. The quick checks come first, and no reward is called."""
     assert job.model and job.data
-    _check_sglang(job)
+    check_interpreter(job)
     needs, tools = call_isolated("importing the workflow and the reward", check_functions, job)
     model = fetch_model(job.model, job.trust_remote_code)
     parameters = count_parameters(model.folder)
     if job.trust_remote_code or (job.trainer.lora and job.trainer.lora.targets):
-        call_isolated("building the model", _check_network, job, model.folder)
+        call_isolated("building the model", check_network, job, model.folder)
     folder.mkdir(parents=True, exist_ok=True)
     if job.data.chat_template:
         template = read_small_text(Path(job.data.chat_template), "a chat template")
@@ -67,60 +65,6 @@ def prepare(job: Job, folder: Path, show: Show) -> Inputs:
         model_files=model_file_stamps(model.folder, job.trust_remote_code),
         fingerprints={"model": model.fingerprint, **checksums},
     )
-
-
-def try_out(job: Job, inputs: Inputs, show: Show) -> int:
-    """Show each data set's first prompt, and its rewards. Returns the number of warnings."""
-    assert inputs.model
-    estimate, advice = estimate_traffic(job, count_parameters(Path(inputs.model)))
-    if not advice:
-        show(estimate)
-    doing = "trying the workflow and the reward"
-    lines, warnings, failure = call_isolated(doing, _try_job, job, inputs, interactive=True)
-    for line in lines:
-        show(line)
-    if failure:
-        raise BadInput(failure)
-    return warnings
-
-
-def _try_job(job: Job, inputs: Inputs) -> tuple[list[str], int, str | None]:
-    from hpc_rl.lm.check.trial import try_job
-
-    report = try_job(job, inputs)
-    return report.lines, report.warnings, report.failure
-
-
-def _check_sglang(job: Job) -> None:
-    is_elsewhere = job.rollout.servers or job.cluster.container
-    if parse_backend(job.rollout.backend).engine != "sglang" or is_elsewhere:
-        return
-    python = job.rollout.python or sys.executable
-    try:
-        probe = subprocess.run(
-            [python, "-c", _FIND_SGLANG], stdin=subprocess.DEVNULL, capture_output=True, cwd="/"
-        )
-    except OSError as error:
-        raise BadInput(f"rollout.python {python} can't be run: {error.strerror}.") from None
-    if probe.returncode:
-        raise BadInput(
-            f"rollout.backend is {job.rollout.backend}, but {python} has no sglang. Set "
-            "rollout.python to an interpreter that has it (`make install-gpu` makes one), or use "
-            f"the torch engine.\n{probe.stderr.decode(errors='replace')}".rstrip()
-        )
-
-
-def _check_network(job: Job, model: Path) -> None:
-    from hpc_rl.lm.training.lora import check_targets
-
-    if job.trust_remote_code:
-        # This also fills transformers' cache of modules, which ranks would race to write.
-        try:
-            empty_network(model, trust_remote_code=True)
-        except Exception as error:  # The model's own code may raise anything.
-            raise BadInput(f"The code of the model in {model} can't build it: {error}") from None
-    if job.trainer.lora and job.trainer.lora.targets:
-        check_targets(job.trainer.lora, model, job.trust_remote_code)
 
 
 def _write_rows(

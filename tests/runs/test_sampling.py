@@ -134,7 +134,7 @@ def test_limits_stop_strings_and_a_calls_temperature_leave_no_logprob_gap(
 def test_a_models_code_is_never_run_or_asked_about_unless_it_is_trusted(
     own_model, tmp_path, monkeypatch
 ):
-    from hpc_rl.lm.engines import build_engine
+    from hpc_rl.lm.engines.engine import build_engine
     from hpc_rl.lm.training.lora import check_targets
     from hpc_rl.lm.training.objective import LanguageObjective
     from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling

@@ -1,22 +1,36 @@
 """A chat that grows one sample. What the model wrote is never tokenised again."""
 
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
-from hpc_rl.lm.agents.chat_format import calls_in
+from hpc_rl.lm.agents.chat_format import ChatFormat, calls_in
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.tool_support import call_as_dict, call_id
 from hpc_rl.lm.data.prompts import checked_messages
 from hpc_rl.lm.model.chat_template import Message, Tools
 from hpc_rl.lm.model.reasoning import ReasoningMarks, answer_start, split_reasoning
 from hpc_rl.lm.sample import Sample, SampleError, Status
-
-if TYPE_CHECKING:
-    from hpc_rl.lm.rollout.workflow_engine import WorkflowEngine
+from hpc_rl.spec.sections.rollout import Sampling
 
 Listener = Callable[[str], Awaitable[None]]
+
+
+class TokenSource(Protocol):
+    """The part of a workflow's `engine` that a conversation uses. See `WorkflowEngine`."""
+
+    chat: ChatFormat
+    sampling: Sampling
+    call_numbers: Iterator[int]
+
+    async def generate(self, sample: Sample, **sampling: Any) -> Sample: ...
+
+    def stream(self, sample: Sample, **sampling: Any) -> AsyncGenerator[str, None]: ...
+
+    def insert(self, sample: Sample, tokens: Sequence[int]) -> None: ...
+
+    def room_for(self, sample: Sample) -> float: ...
 
 
 class Reply(NamedTuple):
@@ -31,11 +45,7 @@ class Conversation:
     """Turns of the model and of others, appended to one sample."""
 
     def __init__(
-        self,
-        engine: "WorkflowEngine",
-        sample: Sample,
-        messages: Sequence[Message],
-        tools: Tools,
+        self, engine: TokenSource, sample: Sample, messages: Sequence[Message], tools: Tools
     ) -> None:
         self.sample = sample
         self._engine = engine

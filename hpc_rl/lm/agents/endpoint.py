@@ -9,24 +9,25 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiohttp import web
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.agents.conversation import Conversation, Listener
+from hpc_rl.lm.agents.conversation import Conversation, Listener, TokenSource
 from hpc_rl.lm.agents.openai_api import ApiError, ChatRequest, Choice, Completion, read_request
 from hpc_rl.lm.sample import Sample, Status
 
-if TYPE_CHECKING:
-    from hpc_rl.lm.rollout.workflow_engine import WorkflowEngine
+_HOST = "127.0.0.1"
+_MAX_REQUEST_BYTES = 64 * 2**20
 
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 # Gets the index of a choice, and a piece of its text.
 ChoiceListener = Callable[[int, str], Awaitable[None]]
 
 
 class AgentSession:
-    def __init__(self, base_url: str, engine: "WorkflowEngine", first: Sample) -> None:
+    def __init__(self, base_url: str, engine: TokenSource, first: Sample) -> None:
         self.base_url = base_url
         self.api_key = secrets.token_hex(32)
         # Whether a call was refused for want of tokens.
@@ -129,7 +130,7 @@ class AgentSession:
             fits = conversation.add(*request.messages[len(earlier.sample.messages) :])
         else:
             sample = copy.deepcopy(self._first)
-            conversation = self._engine.conversation(sample, request.messages, request.tools)
+            conversation = Conversation(self._engine, sample, request.messages, request.tools)
             fits = self._engine.room_for(sample) >= 1
         if not fits:
             self.exhausted = True
@@ -145,17 +146,6 @@ class AgentSession:
         self._conversations = [*others, conversation]
 
 
-# MERGED: A replica's server for OpenAI's chat completions. A request's key tells its rollout.
-
-if TYPE_CHECKING:
-    from hpc_rl.lm.rollout.workflow_engine import WorkflowEngine
-
-_HOST = "127.0.0.1"
-_MAX_REQUEST_BYTES = 64 * 2**20
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
 class Endpoint:
     """It listens from the first session on, so a job without agents opens no port."""
 
@@ -168,7 +158,7 @@ class Endpoint:
         _bypass_proxy()
 
     @asynccontextmanager
-    async def session(self, engine: "WorkflowEngine", first: Sample) -> AsyncIterator[AgentSession]:
+    async def session(self, engine: TokenSource, first: Sample) -> AsyncIterator[AgentSession]:
         """Its key works until the block ends."""
         async with self._starting:
             if not self._base_url:

@@ -1,1 +1,1 @@
-"""Trying a language job before it is submitted, for `hpc-rl check`."""
+"""What the login node checks before it submits a job, and what `hpc-rl check` tries."""

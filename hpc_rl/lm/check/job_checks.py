@@ -2,7 +2,10 @@
 
 import inspect
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from hpc_rl.errors import BadInput, closest
@@ -13,6 +16,7 @@ from hpc_rl.lm.data.columns import RowRequirements
 from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.engines.generation import top_k_error
 from hpc_rl.lm.model.chat_template import Tools
+from hpc_rl.lm.model.files import empty_network
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k, math
 from hpc_rl.lm.rewards.answers import label_text
@@ -22,22 +26,12 @@ from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.user_code import resolve_function
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
-from hpc_rl.spec.sections.rollout import RolloutSettings
 
 _KEYWORDS_OF = {
     "workflow": "workflow_kwargs",
     "agent": "workflow_kwargs",
     "reward": "reward_kwargs",
 }
-
-
-def import_functions(rollout: RolloutSettings) -> None:
-    """Those that run in a replica's own process."""
-    resolve_workflow(rollout.workflow)
-    if rollout.agent:
-        resolve_function("rollout.agent", rollout.agent, {})
-    if rollout.filter:
-        resolve_filter(rollout.filter)
 
 
 def check_functions(job: Job) -> tuple[RowRequirements, Tools]:
@@ -116,7 +110,42 @@ def _check_call(
         ) from None
 
 
-# MERGED: Whether the model can do what the job asks of its engine. It needs no torch.
+def check_interpreter(job: Job) -> None:
+    """The interpreter that is to run the engine's server has the engine's package."""
+    engine = parse_backend(job.rollout.backend).description
+    is_elsewhere = job.rollout.servers or job.cluster.container
+    if not engine.package or is_elsewhere:
+        return
+    python = job.rollout.python or sys.executable
+    try:
+        probe = subprocess.run(
+            [python, "-c", engine.find_package],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            cwd="/",
+        )
+    except OSError as error:
+        raise BadInput(f"rollout.python {python} can't be run: {error.strerror}.") from None
+    if probe.returncode:
+        raise BadInput(
+            f"rollout.backend is {job.rollout.backend}, but {python} has no {engine.package}. "
+            "Set rollout.python to an interpreter that has it (`make install-gpu` makes one), or "
+            f"use the torch engine.\n{probe.stderr.decode(errors='replace')}".rstrip()
+        )
+
+
+def check_network(job: Job, model: Path) -> None:
+    """The model's own code builds it, and it has the layers that LoRA is to adapt."""
+    from hpc_rl.lm.training.lora import check_targets
+
+    if job.trust_remote_code:
+        # This also fills transformers' cache of modules, which ranks would race to write.
+        try:
+            empty_network(model, trust_remote_code=True)
+        except Exception as error:  # The model's own code may raise anything.
+            raise BadInput(f"The code of the model in {model} can't build it: {error}") from None
+    if job.trainer.lora and job.trainer.lora.targets:
+        check_targets(job.trainer.lora, model, job.trust_remote_code)
 
 
 def check_model(job: Job, config: Any) -> None:
@@ -127,11 +156,7 @@ def check_model(job: Job, config: Any) -> None:
             f"rollout.routing_replay needs a mixture of experts, but this {config.model_type} "
             "model's config.json has no num_experts_per_tok. Remove it."
         )
-    if parse_backend(rollout.backend).engine == "sglang" and _is_partly_dense_qwen3_moe(config):
-        raise BadInput(
-            "SGLang takes every layer of a qwen3_moe model for a mixture of experts, so it would "
-            "serve this one, which has dense layers, with wrong weights. Use the torch engine."
-        )
+    parse_backend(rollout.backend).description.check_model(config)
     if fault := top_k_error(rollout, rollout.sampling):
         raise BadInput(f"rollout.sampling.{fault}")
 
@@ -156,10 +181,8 @@ def check_chat(job: Job, vocabulary: Vocabulary, tools: Tools) -> None:
 
 
 def context_length(job: Job, config: Any) -> int | None:
-    own = job.rollout.server_options.get("context-length")
-    if parse_backend(job.rollout.backend).engine == "sglang" and isinstance(own, int):
-        return own
-    return getattr(config, "max_position_embeddings", None)
+    own = parse_backend(job.rollout.backend).description.context_length(job.rollout)
+    return own or getattr(config, "max_position_embeddings", None)
 
 
 def _check_heads(job: Job, config: Any) -> None:
@@ -174,9 +197,3 @@ def _check_heads(job: Job, config: Any) -> None:
             f"{heads} attention heads and {shared} key-value heads. "
             f"Use {' or '.join(f't{n}' for n in fitting)}."
         )
-
-
-def _is_partly_dense_qwen3_moe(config: Any) -> bool:
-    if config.model_type != "qwen3_moe":
-        return False
-    return bool(config.mlp_only_layers or config.decoder_sparse_step != 1)

@@ -26,6 +26,10 @@ from hpc_rl.spec.sections.data import DataSettings
 
 # A workflow may go on until it hears what a script never says.
 MAX_REPLIES = 100
+# Room for any scripted reply, so that the job's own limit doesn't cut off its answer.
+_MIN_NEW_TOKENS = 4096
+
+_Call = tuple[Callable[[], Any], asyncio.Future[Any]]
 
 
 class ScriptEnded(Exception):
@@ -78,14 +82,6 @@ class ScriptedEngine(Engine):
         yield Chunk(tokens, experts, at_stop_string=stopped)
 
 
-# MERGED: For `hpc-rl check`: the job's workflow and rewards, run in this process on scripted replies.
-
-# Room for any scripted reply, so that the job's own limit doesn't cut off its answer.
-_MIN_NEW_TOKENS = 4096
-
-_Call = tuple[Callable[[], Any], asyncio.Future[Any]]
-
-
 class ScriptedRunner:
     """One rollout at a time, with nothing in another process, so that a debugger reaches it all."""
 
@@ -97,24 +93,21 @@ class ScriptedRunner:
         runners = {
             name: _LocalReward(setup, self._calls) for name, setup in reward_setups(job).items()
         }
-        self.maker = GroupRunner(
-            job, lambda: self.engine, RewardScorer(runners) if runners else None
-        )
-        recipe = group_settings_for(job, is_eval=False)
-        budget = max(recipe.sampling.max_new_tokens, _MIN_NEW_TOKENS)
-        sampling = replace(recipe.sampling, max_new_tokens=budget)
-        self._recipe = recipe._replace(group_size=1, sampling=sampling, filter=None)
-        self._run(self.maker.start())
+        self.runner = GroupRunner(job, self.engine, RewardScorer(runners))
+        settings = group_settings_for(job, is_eval=False)
+        budget = max(settings.sampling.max_new_tokens, _MIN_NEW_TOKENS)
+        sampling = replace(settings.sampling, max_new_tokens=budget)
+        self._settings = settings._replace(group_size=1, sampling=sampling, filter=None)
 
     def roll_out(self, row: Row, data: DataSettings, replies: Sequence[str]) -> list[Sample]:
         """Raises what the workflow or a reward does."""
         self.engine.script(replies)
-        recipe = self._recipe._replace(data=data)
-        [siblings] = self._run(self.maker.make(Task(id=0, item=0), row, recipe))
+        settings = self._settings._replace(data=data)
+        [siblings] = self._run(self.runner.run(Task(id=0, item=0), row, settings))
         return list(siblings)
 
     def close(self) -> None:
-        self._run(self.maker.close())
+        self._run(self.runner.close())
 
     def _run(self, work: Any) -> Any:
         task = self._loop.create_task(work)
@@ -139,12 +132,6 @@ class _LocalReward:
         self.setup = setup
         self._reward = RewardFunction(setup)
         self._calls = calls
-
-    async def start(self) -> None:
-        """It is imported already."""
-
-    def close(self) -> None:
-        """It has no process."""
 
     async def score(self, samples: Sequence[Sample]) -> list[Score | None]:
         copies = decode_group(encode_group(samples))

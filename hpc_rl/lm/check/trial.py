@@ -4,16 +4,18 @@ import bdb
 import re
 import traceback
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from hpc_rl.errors import BadInput
+from hpc_rl.host.isolated import call_isolated
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.check.scripted import MAX_REPLIES, ScriptedRunner, ScriptEnded
+from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.data.rows import ROW_FILES, Row, RowFile
-from hpc_rl.lm.model.files import custom_template
+from hpc_rl.lm.model.files import count_parameters, custom_template
 from hpc_rl.lm.rewards.answers import final_part
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.sample import Sample
@@ -56,18 +58,33 @@ class TrialReport:
         self.warnings += 1
 
 
-def try_job(job: Job, inputs: Inputs) -> TrialReport:
+def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
+    """Show each data set's first prompt, and its rewards. Returns the number of warnings."""
+    assert inputs.model
+    estimate, advice = estimate_traffic(job, count_parameters(Path(inputs.model)))
+    if not advice:
+        show(estimate)
+    doing = "trying the workflow and the reward"
+    report = call_isolated(doing, _try_job, job, inputs, interactive=True)
+    for line in report.lines:
+        show(line)
+    if report.failure:
+        raise BadInput(report.failure)
+    return report.warnings
+
+
+def _try_job(job: Job, inputs: Inputs) -> TrialReport:
     """It runs the user's code, so call it apart."""
     assert inputs.model and job.data
     report = TrialReport()
     with closing(
         ScriptedRunner(job, Path(inputs.model), custom_template(Path(inputs.folder)))
-    ) as rehearsal:
+    ) as scripted:
         for part, rows in _first_rows(Path(inputs.folder)):
             name = rows[0].dataset
             key, data = f"data.{part}.{name}".rstrip("."), job.data.sets(part)[name].settings
             try:
-                _Trial(job, data, rehearsal, report).try_data_set(key, rows)
+                _Trial(job, data, scripted, report).try_data_set(key, rows)
             except _NoReward as failure:
                 report.failure = f"The first {len(rows)} row(s) of {key} got no reward. {failure}"
                 break
@@ -92,13 +109,13 @@ class _Trial:
     """One data set's first rows, through the workflow and the rewards."""
 
     def __init__(
-        self, job: Job, data: DataSettings, rehearsal: ScriptedRunner, report: TrialReport
+        self, job: Job, data: DataSettings, scripted: ScriptedRunner, report: TrialReport
     ) -> None:
         self._data = data
         self._job = job
-        self._rehearsal = rehearsal
+        self._scripted = scripted
         self._report = report
-        self._vocabulary = rehearsal.engine.model.vocabulary
+        self._vocabulary = scripted.engine.model.vocabulary
 
     def try_data_set(self, key: str, rows: list[Row]) -> None:
         failures: list[_NoReward] = []
@@ -147,7 +164,7 @@ class _Trial:
     def _roll_out(self, row: Row, reply: str) -> Sample:
         """The rollout's last sample."""
         try:
-            return self._rehearsal.roll_out(row, self._data, [*self._tool_calls(), reply])[-1]
+            return self._scripted.roll_out(row, self._data, [*self._tool_calls(), reply])[-1]
         except (ScriptEnded, bdb.BdbQuit):
             raise
         except (ContractError, RolloutRejected, BadInput) as error:
@@ -159,11 +176,11 @@ class _Trial:
         """For the built-in workflow, a first reply that calls the first tool."""
         if self._job.rollout.workflow != "tools":
             return []
-        shop = self._rehearsal.maker.shop
-        function = shop.toolbox.schemas[0]["function"]
+        shared = self._scripted.runner.shared
+        function = shared.toolbox.schemas[0]["function"]
         schemas = function["parameters"]["properties"]
         given = {name: _placeholder(schemas[name]) for name in function["parameters"]["required"]}
-        return [shop.chat.support.parser.write(ToolCall(function["name"], given))]
+        return [shared.chat.support.parser.write(ToolCall(function["name"], given))]
 
     def _show_prompt(self, key: str, row: Row, tokens: list[int]) -> None:
         text = _shortened(self._vocabulary.raw_text_of(tokens))
@@ -176,7 +193,7 @@ class _Trial:
     def _show_tool_turn(self, sample: Sample) -> None:
         if self._job.rollout.workflow != "tools":
             return
-        support = self._rehearsal.maker.shop.chat.support
+        support = self._scripted.runner.shared.chat.support
         text = _shortened(self._vocabulary.raw_text_of(sample.response_tokens))
         self._report.lines.append(
             f"A scripted call, read by the parser {support.parser_name}, and what follows:\n{text}"

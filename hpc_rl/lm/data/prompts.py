@@ -11,6 +11,7 @@ from hpc_rl.errors import BadInput, closest
 from hpc_rl.lm.data.columns import ABSENT, value_at
 from hpc_rl.lm.model.chat_template import ChatTemplate, Message
 from hpc_rl.lm.model.vocabulary import Vocabulary
+from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.data import DataSettings
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
@@ -131,6 +132,10 @@ class PromptRenderer:
 
     def tokens(self, prompt: Any, columns: Mapping[str, Any] | None = None) -> list[int]:
         return self._begun(self.template.encode(self.render(prompt, columns or {})))
+
+    def columns_of(self, sample: Sample) -> dict[str, Any]:
+        """The rest of the row that the sample was made from."""
+        return {self._data.answer_key: sample.label, **sample.metadata}
 
     def render(self, prompt: Any, columns: Mapping[str, Any]) -> str:
         """`prompt` is text or chat messages, and `columns` the rest of its row."""

@@ -8,19 +8,23 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import torch
 from msgspec.structs import replace
-from transformers import AutoConfig, AutoTokenizer
 
+from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, GrowingResponse, Recording
 from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.sections.rollout import Sampling
+from hpc_rl.rollout.replica.node_group import NodeGroup
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.spec.sections.trainer import Precision
 from hpc_rl.weights.broadcast.group_spec import GroupMember
+
+# No engine uses the last positions of the context, since the strictest (SGLang) refuses to.
+_CONTEXT_MARGIN = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,16 +44,11 @@ class ServedModel:
     device: str
     dtype: str
 
-    @property
-    def tokenizer(self) -> Any:
-        return self.vocabulary.tokenizer
-
-    @property
-    def stop_ids(self) -> frozenset[int]:
-        return self.vocabulary.stop_ids
-
     @classmethod
     def read(cls, folder: Path, precision: Precision, trust_remote_code: bool = False) -> Self:
+        import torch
+        from transformers import AutoConfig, AutoTokenizer
+
         whole = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         config = whole.get_text_config()
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -72,12 +71,6 @@ class ServedModel:
         )
 
 
-# MERGED: The interface of an engine, and the rules that hold whichever one runs.
-
-# SGLang refuses a prompt that reaches into the last six positions, so no engine uses them.
-CONTEXT_MARGIN = 6
-
-
 class Engine(ABC):
     """What samples tokens on a replica, with weights that can be replaced while it does.
 
@@ -86,8 +79,7 @@ class Engine(ABC):
 
     def __init__(self, model: ServedModel) -> None:
         self.model = model
-        # For how long updates have held up generation.
-        self.pause_seconds = 0.0
+        self._pause_seconds = 0.0
 
     @property
     def address(self) -> str | None:
@@ -190,8 +182,13 @@ class Engine(ABC):
         [chunk] = [chunk async for chunk in self._continue(generation)]
         sample.append_response_tokens([], routed_experts=chunk.routed_experts)
 
+    def take_pause_seconds(self) -> float:
+        """For how long weight updates have held up generation since the last call."""
+        seconds, self._pause_seconds = self._pause_seconds, 0.0
+        return seconds
+
     def room_after(self, tokens: Sequence[int]) -> float:
-        return (self.model.context_length or math.inf) - CONTEXT_MARGIN - len(tokens)
+        return (self.model.context_length or math.inf) - _CONTEXT_MARGIN - len(tokens)
 
     def text_of(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
         """A special token is shown if it is part of one of the stop strings."""
@@ -211,7 +208,7 @@ class Engine(ABC):
     def _pausing(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self.pause_seconds += time.perf_counter() - began
+        self._pause_seconds += time.perf_counter() - began
 
     def _plan(
         self, sample: Sample, sampling: Sampling, seed: int, replay: Recording, streaming: bool
@@ -239,7 +236,9 @@ class Engine(ABC):
     def _finish(
         self, sample: Sample, sampling: Sampling, last: Chunk, generation: Generation | None
     ) -> None:
-        stopped = generation and (last.at_stop_string or sample.tokens[-1] in self.model.stop_ids)
+        stopped = generation and (
+            last.at_stop_string or sample.tokens[-1] in self.model.vocabulary.stop_ids
+        )
         sample.append_response_tokens(
             [], finish_reason="stop" if stopped else "length", routed_experts=last.routed_experts
         )
@@ -250,3 +249,21 @@ class Engine(ABC):
         sample.only_reasoning = self.model.vocabulary.never_closes_reasoning(
             sample.prompt_tokens, sample.response
         )
+
+
+def build_engine(
+    folder: Path,
+    rollout: RolloutSettings,
+    precision: Precision,
+    replica: int = 0,
+    trust_remote_code: bool = False,
+    node_group: NodeGroup | None = None,
+) -> Engine:
+    """The engine that `rollout.backend` names, not yet started. Slow: call it in a thread."""
+    if rollout.servers and replica >= len(rollout.servers):
+        raise RunError(f"Replica {replica} has no URL in rollout.servers. Add one for each.")
+    url = rollout.servers[replica] if rollout.servers else None
+    model = ServedModel.read(folder, precision, trust_remote_code)
+    description = parse_backend(rollout.backend).description
+    engine: Engine = description.build(model, rollout, url, node_group)
+    return engine

@@ -16,6 +16,7 @@ from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.user_code import resolve_function
 from hpc_rl.spec.job import Job
 
+BUILT_IN = {"gsm8k": gsm8k, "math": math}
 Form = Literal["sample", "verl", "trl"]
 
 VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -50,8 +51,7 @@ class RewardFunction:
 
     def __init__(self, setup: RewardSetup) -> None:
         self.setup = setup
-        built_in = {"gsm8k": gsm8k, "math": math}
-        self.function = resolve_function("rollout.reward", setup.function, built_in)
+        self.function = resolve_function("rollout.reward", setup.function, BUILT_IN)
         self.is_async = any(
             map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__))
         )

@@ -16,7 +16,7 @@ from hpc_rl.host.children import Child, descendants, kill_all
 from hpc_rl.lm.rewards import process
 from hpc_rl.lm.rewards.functions import RewardSetup
 from hpc_rl.lm.rewards.process import HEADER_BYTES, ScoreReply, ScoreRequest, frame
-from hpc_rl.lm.rewards.scores import Score, weighted_sum
+from hpc_rl.lm.rewards.scores import Score, score_of, weighted_sum
 from hpc_rl.lm.sample import Sample, encode_group
 
 # How many calls of an async reward one process has open.
@@ -187,17 +187,12 @@ class _RewardProcess:
                 waiting.set_result(reply)
 
 
-# MERGED: All of a job's rewards together.
-
-
 class RewardRunner(Protocol):
     """Where one reward runs: in a pool of processes, or for `hpc-rl check` in this one."""
 
     setup: RewardSetup
 
-    async def start(self) -> None: ...
     async def score(self, samples: Sequence[Sample]) -> list[Score | None]: ...
-    def close(self) -> None: ...
 
 
 class RewardScorer:
@@ -207,11 +202,16 @@ class RewardScorer:
         self._runners = runners
         self._weights = {name: runner.setup.weight for name, runner in runners.items()}
 
-    async def start(self) -> None:
-        for runner in self._runners.values():
-            await runner.start()
-
     async def score(self, samples: Sequence[Sample]) -> None:
+        """A sample that has a reward keeps it, as a number with its parts."""
+        for sample in samples:
+            if sample.reward is not None:
+                score_of(sample.reward).give_to(sample)
+        unscored = [sample for sample in samples if sample.reward is None]
+        if unscored and self._runners:
+            await self._run_rewards(unscored)
+
+    async def _run_rewards(self, samples: Sequence[Sample]) -> None:
         # A failure lets the other rewards finish: cancelling them would cost their processes.
         calls = {
             name: asyncio.create_task(each.score(samples)) for name, each in self._runners.items()
@@ -224,7 +224,3 @@ class RewardScorer:
                 weighted_sum(scores, self._weights).give_to(sample)
             except ValueError as error:
                 raise RewardError(str(error)) from None
-
-    def close(self) -> None:
-        for runner in self._runners.values():
-            runner.close()

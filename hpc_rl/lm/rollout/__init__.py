@@ -1,0 +1,1 @@
+"""What a replica runs: a task becomes a group of scored rollouts."""

@@ -3,56 +3,108 @@
 import asyncio
 import inspect
 import math
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.mixture import Mixture
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, RowFile
+from hpc_rl.lm.engines.engine import Engine, build_engine
 from hpc_rl.lm.model import probe
 from hpc_rl.lm.model.files import custom_template
+from hpc_rl.lm.rewards.functions import reward_setups
+from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
 from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.lm.sample import Sample, encode_group
-from hpc_rl.rollout.actor import ActorBroken, Group, Task
+from hpc_rl.rollout.actor import ActorBroken, ContractError, Group, Task
+from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.rollout import RolloutSettings
 from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupMember, configure_nccl
 
-if TYPE_CHECKING:
-    from hpc_rl.lm.engines import Engine
+# What a flat group costs the trainer, as a share of what training on it would. It is above 0 so
+# that flat groups are spread over the ranks too.
+_FLAT_GROUP_COST = 0.1
 
 
-class ServedWeights:
-    def __init__(self, job: Job, inputs: Inputs, index: int) -> None:
-        assert inputs.model
+class ScriptRequest(msgspec.Struct, frozen=True):
+    """A task of a `RolloutController`, which brings its own row and settings."""
+
+    row: Row
+    settings: GroupSettings
+
+
+class LanguageActor:
+    """A replica's engine and reward processes: it runs tasks on them, and updates the weights."""
+
+    # Made by `start`.
+    engine: Engine
+    runner: GroupRunner
+
+    def __init__(
+        self, job: Job, inputs: Inputs, index: int = 0, node_group: NodeGroup | None = None
+    ) -> None:
+        assert job.data and inputs.model
         self._job = job
+        self._data = job.data
+        self._inputs = inputs
         self._model = Path(inputs.model)
-        self._maker = GroupRunner.of_replica(
-            _with_server_options(job, inputs),
-            self._model,
-            index,
-            custom_template(Path(inputs.folder)),
-        )
+        self._index = index
+        self._node_group = node_group
         self._version = 0
+        size = job.rollout.reward_processes
+        self._pools = {name: RewardPool(setup, size) for name, setup in reward_setups(job).items()}
+        # A script's replicas have no rows.
+        if inputs.train_items:
+            self._train_rows = RowFile(Path(inputs.folder, TRAIN_FILE))
+            if inputs.eval_items:
+                self._eval_rows = RowFile(Path(inputs.folder, EVAL_FILE))
+            weights = [each.weight for each in job.data.sets("train").values() if each.weight]
+            self._mixture = Mixture(inputs.train_sizes, weights, job.seed) if weights else None
         configure_nccl(job)
 
     @property
-    def engine(self) -> "Engine":
-        return self._maker.engine
-
-    @property
     def device(self) -> str:
-        return self._maker.engine.model.device
+        return self.engine.model.device
 
     async def start(self) -> None:
-        await self._maker.start()
+        try:
+            for pool in self._pools.values():
+                await pool.start()
+            await asyncio.to_thread(self._build)
+        except (BadInput, RewardError) as error:
+            raise ContractError(str(error)) from None
+        await self.engine.start()
+
+    async def run(self, task: Task) -> Group:
+        version_at_start, is_eval = self._version, task.eval_step is not None
+        if task.request:
+            request = msgspec.msgpack.decode(task.request, type=ScriptRequest)
+            rollouts = await self.runner.run(task, request.row, request.settings)
+            data = await asyncio.to_thread(encode_group, list(chain(*rollouts)))
+            return Group(data, version_at_start)
+        row = await asyncio.to_thread(self._row_of, task)
+        settings = group_settings_for(self._job, is_eval).for_row(row, self._data)
+        rollouts = await self.runner.run(task, row, settings)
+        samples = list(chain(*rollouts))
+        versions = [version for sample in samples if (version := sample.version) is not None]
+        version = min(versions, default=version_at_start)
+        if is_eval:
+            stats = evaluation_stats(rollouts, row.dataset, self._job.eval)
+            return Group(b"", version, stats=stats)
+        data = await asyncio.to_thread(encode_group, samples)
+        return Group(data, version, _cost_of(samples, self._job.trainer), self.take_stats())
 
     async def load(self, folder: Path, version: int) -> None:
         is_adapter = bool(self._job.trainer.lora) and not any(folder.glob("*.safetensors"))
@@ -80,10 +132,8 @@ class ServedWeights:
     async def verify(self, weights: Weights) -> None:
         assert weights.probe
         found = probe.distance(await self.engine.probe(), weights.probe.logprobs)
-        served = self._job.rollout.server_options.get("dtype", self.engine.model.dtype)
-        limit = self._job.weights.probe_tolerance or probe.tolerance(
-            served, weights.probe.precision
-        )
+        tolerance = probe.tolerance(self.engine.model.dtype, weights.probe.precision)
+        limit = self._job.weights.probe_tolerance or tolerance
         if not found <= limit:
             raise ActorBroken(
                 f"With version {weights.version}, the engine's log-probabilities for a fixed input "
@@ -96,70 +146,33 @@ class ServedWeights:
         await self.engine.sleep()
 
     def take_pause_seconds(self) -> float:
-        seconds, self.engine.pause_seconds = self.engine.pause_seconds, 0.0
-        return seconds
+        return self.engine.take_pause_seconds()
+
+    def take_stats(self) -> Stats:
+        """What workflows have recorded since the last call. A script asks for it by name."""
+        return self.runner.shared.metrics.take()
 
     async def close(self) -> None:
-        await self._maker.close()
+        for pool in self._pools.values():
+            pool.close()
+        if hasattr(self, "runner"):
+            await self.runner.close()
+        if hasattr(self, "engine"):
+            await self.engine.close()
 
-
-def _with_server_options(job: Job, inputs: Inputs) -> Job:
-    """Those that follow from how it samples and how its weights will come. The job's own win."""
-    own, lora = job.rollout.server_options, bool(job.trainer.lora)
-    options: dict[str, object] = {}
-    if takes_turns(job):
-        import torch
-
-        on_gpu = bool(torch.cuda.device_count())
-        options["enable-memory-saver"] = on_gpu
-        # An adapter brings only the weights that it changes.
-        options["enable-weights-cpu-backup"] = on_gpu and lora
-    samplings = [job.rollout.sampling, job.eval.sampling or job.rollout.sampling]
-    if any(each.min_p for each in samplings) and any(each.top_p < 1 for each in samplings):
-        # While any request of a batch has a min-p, FlashInfer's sampler normalises between top-k
-        # and top-p, for all of them. The plain one never does.
-        options["sampling-backend"] = "pytorch"
-    if inputs.train_items and not job.rollout.servers:
-        if "schedule-policy" not in own:
-            # So that the probe need not queue behind the rollouts.
-            options |= {"enable-priority-scheduling": True, "default-priority-value": 0}
-        if not (lora or "quantization" in own):
-            # It starts sooner with random weights, and the probe shows any that an update leaves.
-            options["load-format"] = "dummy"
-    return replace(job, rollout=replace(job.rollout, server_args=options | own))
-
-
-# MERGED: A replica's work in a language job: a task names a row, and the row becomes a group.
-
-# Of the cost of training on a group. Enough that flat groups are spread over the ranks too.
-_FLAT_GROUP_COST = 0.1
-
-
-class LanguageActor(ServedWeights):
-    def __init__(self, job: Job, inputs: Inputs, index: int = 0) -> None:
-        assert job.data
-        super().__init__(job, inputs, index)
-        self._train_rows = RowFile(Path(inputs.folder, TRAIN_FILE))
-        if inputs.eval_items:
-            self._eval_rows = RowFile(Path(inputs.folder, EVAL_FILE))
-        weights = [each.weight for each in job.data.sets("train").values() if each.weight]
-        self._mixture = Mixture(inputs.train_sizes, weights, job.seed) if weights else None
-
-    async def run(self, task: Task) -> Group:
-        version_at_start, is_eval = self._version, task.eval_step is not None
-        row = await asyncio.to_thread(self._row_of, task)
-        assert self._job.data
-        recipe = group_settings_for(self._job, is_eval).for_row(row, self._job.data)
-        rollouts = await self._maker.make(task, row, recipe)
-        samples = [sample for siblings in rollouts for sample in siblings]
-        versions = [version for sample in samples if (version := sample.version) is not None]
-        version = min(versions, default=version_at_start)
-        if is_eval:
-            return Group(
-                b"", version, stats=evaluation_stats(rollouts, row.dataset, self._job.eval)
-            )
-        data = await asyncio.to_thread(encode_group, samples)
-        return Group(data, version, _cost_of(samples, self._job.trainer), self._maker.take_stats())
+    def _build(self) -> None:
+        """The slow imports and reads."""
+        job = self._job
+        self.engine = build_engine(
+            self._model,
+            _with_default_options(job, is_trained=bool(self._inputs.train_items)),
+            job.trainer.precision,
+            self._index,
+            job.trust_remote_code,
+            self._node_group,
+        )
+        self.engine.model.vocabulary.use_template(custom_template(Path(self._inputs.folder)))
+        self.runner = GroupRunner(job, self.engine, RewardScorer(self._pools))
 
     def _row_of(self, task: Task) -> Row:
         if task.eval_step is not None:
@@ -182,6 +195,18 @@ def group_settings_for(job: Job, is_eval: bool) -> GroupSettings:
     )
 
 
+def _with_default_options(job: Job, is_trained: bool) -> RolloutSettings:
+    rollout = job.rollout
+    defaults = parse_backend(rollout.backend).description.default_options(
+        rollout,
+        job.eval.sampling or rollout.sampling,
+        is_trained=is_trained,
+        has_lora=bool(job.trainer.lora),
+        takes_turns=takes_turns(job),
+    )
+    return replace(rollout, server_args=defaults | rollout.server_options)
+
+
 def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:
     """An estimate. The trainer computes each distinct prompt once, and only reads a flat group."""
     prompts = {tuple(sample.prompt_tokens) for sample in samples}
@@ -191,26 +216,7 @@ def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:
     return math.ceil(tokens * _FLAT_GROUP_COST) if is_flat and trainer.skips_flat_groups else tokens
 
 
-# MERGED: A replica's work for a RolloutController: each task brings its own row and recipe.
-
-
-class ScriptRequest(msgspec.Struct, frozen=True):
-    row: Row
-    recipe: GroupSettings
-
-
-class ServingActor(ServedWeights):
-    async def run(self, task: Task) -> Group:
-        version, request = self._version, msgspec.msgpack.decode(task.request, type=ScriptRequest)
-        rollouts = await self._maker.make(task, request.row, request.recipe)
-        samples = [sample for siblings in rollouts for sample in siblings]
-        return Group(await asyncio.to_thread(encode_group, samples), version)
-
-    def take_stats(self) -> Stats:
-        return self._maker.take_stats()
-
-
-async def call_method(actor: ServingActor, method: str, arguments: dict[str, Any]) -> Any:
+async def call_method(actor: LanguageActor, method: str, arguments: dict[str, Any]) -> Any:
     """The actor's, or else its engine's. An attribute is its own answer."""
     found = getattr(actor if hasattr(actor, method) else actor.engine, method)
     result = found(**arguments) if callable(found) else found

@@ -4,32 +4,28 @@ import asyncio
 import copy
 import inspect
 import reprlib
-from collections.abc import Callable, Coroutine, Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from collections.abc import Coroutine, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from hpc_rl.errors import BadInput
 from hpc_rl.host.children import kill_subprocesses_on_failure
-from hpc_rl.lm.check.job_checks import import_functions
+from hpc_rl.lm.agents.chat_format import ChatFormat
+from hpc_rl.lm.agents.endpoint import Endpoint
+from hpc_rl.lm.agents.tools import Toolbox
+from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import Row
-from hpc_rl.lm.rewards.functions import reward_setups
-from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
-from hpc_rl.lm.rollout.workflow_engine import WorkflowEngine
-from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError, checked_siblings
+from hpc_rl.lm.engines.engine import Engine
+from hpc_rl.lm.rewards.pool import RewardScorer
+from hpc_rl.lm.rollout.workflow_engine import SharedParts, WorkflowEngine, WorkflowMetrics
+from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError, checked_siblings, require_rewards
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.sample import Sample, SampleError
-from hpc_rl.lm.user_code import call_off_loop
+from hpc_rl.lm.user_code import call_off_loop, resolve_function
 from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import DataSettings
 from hpc_rl.spec.sections.rollout import Sampling
-from hpc_rl.stats import Stats
-
-if TYPE_CHECKING:
-    from hpc_rl.lm.engines import Engine
-    from hpc_rl.lm.rollout.workshop import Workshop
 
 T = TypeVar("T")
 
@@ -57,99 +53,84 @@ class GroupSettings(NamedTuple):
 
 
 class GroupRunner:
-    """Runs the job's workflow and rewards on an engine."""
+    """Runs a task's rollouts through the workflow, the rewards and the filter."""
 
-    shop: "Workshop"
-
-    def __init__(
-        self, job: Job, build_engine: Callable[[], "Engine"], scorer: RewardScorer | None
-    ) -> None:
-        """`build_engine` is slow, and is called in a thread."""
-        self._job = job
-        self._build_engine = build_engine
-        self._scorer = scorer
-
-    @classmethod
-    def of_replica(
-        cls, job: Job, model: Path, replica: int = 0, template: str | None = None
-    ) -> Self:
-        """With the job's engine, and a pool of processes for each reward."""
-
-        def build() -> "Engine":
-            from hpc_rl.lm.engines import build_engine
-
-            precision, trusted = job.trainer.precision, job.trust_remote_code
-            engine = build_engine(model, job.rollout, precision, replica, trusted)
-            engine.model.vocabulary.use_template(template)
-            return engine
-
-        size = job.rollout.reward_processes
-        pools = {name: RewardPool(setup, size) for name, setup in reward_setups(job).items()}
-        return cls(job, build, RewardScorer(pools) if pools else None)
-
-    @property
-    def engine(self) -> "Engine":
-        return self.shop.engine
-
-    async def start(self) -> None:
-        try:
-            if self._scorer:
-                await self._scorer.start()
-            await asyncio.to_thread(self._open)
-        except (BadInput, RewardError) as error:
-            raise ContractError(str(error)) from None
-        await self.engine.start()
+    def __init__(self, job: Job, engine: Engine, rewards: RewardScorer) -> None:
+        """It imports the user's code, which is slow. Raises BadInput."""
+        assert job.data
+        rollout = job.rollout
+        self._seed = job.seed
+        self._data = job.data
+        self._vocabulary = engine.model.vocabulary
+        # By the settings in which named data sets may differ.
+        self._renderers: dict[tuple[str | None, ...], PromptRenderer] = {}
+        self.shared = SharedParts(
+            settings=rollout,
+            engine=engine,
+            rewards=rewards,
+            toolbox=Toolbox(rollout.tools),
+            chat=ChatFormat(self._renderer_for(job.data).template, rollout.tool_parser),
+            endpoint=Endpoint(job.model or engine.model.folder.name),
+            metrics=WorkflowMetrics(),
+        )
+        resolve_workflow(rollout.workflow)
+        if rollout.agent:
+            resolve_function("rollout.agent", rollout.agent, {})
+        if rollout.filter:
+            resolve_filter(rollout.filter)
 
     async def close(self) -> None:
-        if self._scorer:
-            self._scorer.close()
-        if hasattr(self, "shop"):
-            await self.shop.close()
+        await self.shared.endpoint.close()
 
-    def take_stats(self) -> Stats:
-        """What workflows have recorded since the last call."""
-        stats, self.shop.stats = self.shop.stats, {}
-        return stats
-
-    async def make(self, task: Task, row: Row, recipe: GroupSettings) -> list[list[Sample]]:
+    async def run(self, task: Task, row: Row, settings: GroupSettings) -> list[list[Sample]]:
         """Each rollout's siblings. A row with no tokens is rendered here.
 
         Raises Rejected and ContractError.
         """
-        kind = "evaluation task" if recipe.is_eval else "task"
+        kind = "evaluation task" if settings.is_eval else "task"
         place = f"{kind} {task.id} (row {task.item + 1})"
-        indices = range(task.id * recipe.group_size, (task.id + 1) * recipe.group_size)
+        indices = range(task.id * settings.group_size, (task.id + 1) * settings.group_size)
         try:
-            rollouts = await _all_or_none(self._roll_out(task, row, recipe, n) for n in indices)
+            rollouts = await _all_or_none(self._roll_out(task, row, settings, n) for n in indices)
             samples = [sample for siblings in rollouts for sample in siblings]
             if not samples:
-                raise RolloutRejected(f"workflow {recipe.workflow} rejected every rollout")
-            await self.shop.score(samples, recipe.needs_reward)
+                raise RolloutRejected(f"workflow {settings.workflow} rejected every rollout")
+            await self.shared.rewards.score(samples)
+            if settings.needs_reward:
+                require_rewards(samples)
         except (WorkflowRuleError, SampleError) as rule:
             raise ContractError(
-                f"Workflow {recipe.workflow} broke a rule on {place}: {str(rule).rstrip('.')}."
+                f"Workflow {settings.workflow} broke a rule on {place}: {str(rule).rstrip('.')}."
             ) from None
-        if recipe.filter:
-            await _apply_filter(recipe.filter, samples, place)
+        if settings.filter:
+            await _apply_filter(settings.filter, samples, place)
         return [siblings for siblings in rollouts if siblings]
 
-    def _open(self) -> None:
-        """The slow imports and reads."""
-        from hpc_rl.lm.rollout.workshop import Workshop
-
-        self.shop = Workshop(self._job, self._build_engine(), self._scorer)
-        import_functions(self._job.rollout)
+    def _renderer_for(self, data: DataSettings) -> PromptRenderer:
+        key = (data.prompt_key, data.answer_key, data.system, data.template)
+        if key not in self._renderers:
+            self._renderers[key] = PromptRenderer(data, self._vocabulary)
+        return self._renderers[key]
 
     async def _roll_out(
-        self, task: Task, row: Row, recipe: GroupSettings, index: int
+        self, task: Task, row: Row, settings: GroupSettings, index: int
     ) -> list[Sample]:
         prompt, label, metadata = copy.deepcopy((row.prompt, row.label, row.metadata))
         sample = Sample(prompt=prompt, label=label, metadata=metadata, tokens=list(row.tokens))
         sample.index, sample.rollout_id, sample.group_index = index, index, task.id
-        sample.tokens = sample.tokens or self.shop.tokens_of(sample, recipe.data)
-        stream = f"{self._job.seed}/{task.eval_step}/{index}"
-        engine = WorkflowEngine(self.shop, recipe, sample, stream)
-        running = resolve_workflow(recipe.workflow)(engine, sample, **recipe.workflow_kwargs)
+        renderer = self._renderer_for(settings.data or self._data)
+        sample.tokens = sample.tokens or renderer.tokens(prompt, renderer.columns_of(sample))
+        engine = WorkflowEngine(
+            self.shared,
+            renderer,
+            sample,
+            f"{self._seed}/{task.eval_step}/{index}",
+            sampling=settings.sampling,
+            is_eval=settings.is_eval,
+            group_size=settings.group_size,
+            needs_reward=settings.needs_reward,
+        )
+        running = resolve_workflow(settings.workflow)(engine, sample, **settings.workflow_kwargs)
         if not inspect.isawaitable(running):
             raise WorkflowRuleError("it must be an async function")
         with kill_subprocesses_on_failure():
@@ -157,7 +138,7 @@ class GroupRunner:
         for sibling in siblings:
             # An engine reports experts at the end, which a stream that was left never reached.
             if engine.replay.routing and sibling.routed_experts is None:
-                await self.engine.record_routing(sibling)
+                await self.shared.engine.record_routing(sibling)
         return siblings
 
 

@@ -4,49 +4,96 @@ import copy
 import hashlib
 import itertools
 import math
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from hpc_rl.lm.agents.chat_format import ChatFormat
 from hpc_rl.lm.agents.conversation import Conversation
-from hpc_rl.lm.agents.endpoint import AgentSession
+from hpc_rl.lm.agents.endpoint import AgentSession, Endpoint
+from hpc_rl.lm.agents.tools import Toolbox
+from hpc_rl.lm.data.prompts import PromptRenderer
+from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.engines.generation import NO_RECORDING, Recording, recording_for, top_k_error
 from hpc_rl.lm.model.chat_template import Message, Tools
-from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError
+from hpc_rl.lm.rewards.pool import RewardScorer
+from hpc_rl.lm.rewards.scores import as_score
+from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError, require_rewards
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.sections.rollout import Sampling
-from hpc_rl.stats import Count, Distribution, Mean
+from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
+from hpc_rl.stats import Count, Distribution, Mean, Stats, merge
 
-if TYPE_CHECKING:
-    from hpc_rl.lm.rollout.group_runner import GroupSettings
-    from hpc_rl.lm.rollout.workshop import Workshop
+
+class WorkflowMetrics:
+    """What a replica's workflows have passed to `engine.record`."""
+
+    def __init__(self) -> None:
+        self._stats: Stats = {}
+
+    def record(self, name: str, value: float | Count | Mean | Distribution) -> None:
+        if not isinstance(value, Count | Mean | Distribution):
+            try:
+                value = Mean(as_score(value))
+            except ValueError:
+                rule = f"the metric {name} must be a finite number, not {value!r}"
+                raise WorkflowRuleError(rule) from None
+        if type(self._stats.get(name, value)) is not type(value):
+            raise WorkflowRuleError(f"the metric {name} must always be of one kind")
+        self._stats = merge([self._stats, {name: value}])
+
+    def take(self) -> Stats:
+        """All that has been recorded since the last call."""
+        stats, self._stats = self._stats, {}
+        return stats
+
+
+class SharedParts(NamedTuple):
+    """What all the rollouts of a replica share."""
+
+    settings: RolloutSettings
+    engine: Engine
+    rewards: RewardScorer
+    toolbox: Toolbox
+    chat: ChatFormat
+    endpoint: Endpoint
+    metrics: WorkflowMetrics
 
 
 class WorkflowEngine:
-    """What a workflow generates with. It keeps the rollout's token budget and random numbers."""
+    """The `engine` that one rollout's workflow is given. It keeps its token budget and seeds."""
 
     def __init__(
-        self, shop: "Workshop", recipe: "GroupSettings", first: Sample, stream: str
+        self,
+        shared: SharedParts,
+        renderer: PromptRenderer,
+        first: Sample,
+        seed: str,
+        *,
+        sampling: Sampling,
+        is_eval: bool,
+        group_size: int,
+        needs_reward: bool,
     ) -> None:
-        """`stream` names the rollout's random numbers. No other rollout of the run has it."""
-        self.tokenizer = shop.engine.model.tokenizer
-        self.toolbox = shop.toolbox
-        self.chat = shop.chat
-        self.settings = shop.settings
-        self.sampling = recipe.sampling
-        self.is_eval = recipe.is_eval
-        self.group_size = recipe.group_size
+        """`first` is the sample that the workflow starts from. No other rollout has this `seed`."""
+        self.tokenizer = shared.engine.model.vocabulary.tokenizer
+        self.toolbox = shared.toolbox
+        self.chat = shared.chat
+        self.settings = shared.settings
+        self.sampling = sampling
+        self.is_eval = is_eval
+        self.group_size = group_size
         self.replay = self._replay_for(self.sampling)
         self.tokens_left = self.settings.max_rollout_tokens or math.inf
         # Numbers the rollout's tool calls, over all its conversations.
-        self.call_numbers = itertools.count()
-        self._shop = shop
-        self._data = recipe.data
-        self._needs_reward = recipe.needs_reward
+        self.call_numbers: Iterator[int] = itertools.count()
+        self._shared = shared
+        self._engine = shared.engine
+        self._renderer = renderer
+        self._needs_reward = needs_reward
         self._first = copy.deepcopy(first)
-        self._stream = stream
+        self._seed = seed
         self._calls = itertools.count()
         # The prompts that are known to render to each list of tokens.
         self._prompts = {tuple(first.tokens): [self._first.prompt]}
@@ -55,7 +102,7 @@ class WorkflowEngine:
         """Extend the sample's response. Keywords replace the job's `sampling` for this call."""
         settings, seed = self._begin(sample, sampling)
         before = sample.response_length
-        await self._shop.engine.generate(sample, settings, seed, self._replay_for(settings))
+        await self._engine.generate(sample, settings, seed, self._replay_for(settings))
         self.tokens_left -= sample.response_length - before
         return sample
 
@@ -63,7 +110,7 @@ class WorkflowEngine:
         """As `generate`, yielding text as it comes. Leaving the loop ends the generation there."""
         settings, seed = self._begin(sample, sampling)
         length = sample.response_length
-        pieces = self._shop.engine.stream(sample, settings, seed, self._replay_for(settings))
+        pieces = self._engine.stream(sample, settings, seed, self._replay_for(settings))
         async with aclosing(pieces):
             async for piece in pieces:
                 self.tokens_left -= sample.response_length - length
@@ -82,11 +129,11 @@ class WorkflowEngine:
 
     def room_for(self, sample: Sample) -> float:
         """The tokens that the rollout's budget and the model's context leave it."""
-        return min(self.tokens_left, self._shop.engine.room_after(sample.tokens))
+        return min(self.tokens_left, self._engine.room_after(sample.tokens))
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without special tokens, other than marks around reasoning and the job's stop strings."""
-        return self._shop.engine.text_of(tokens, self.sampling.stop)
+        return self._engine.text_of(tokens, self.sampling.stop)
 
     def conversation(
         self, sample: Sample, messages: Sequence[Message] = (), tools: Tools | None = None
@@ -94,21 +141,28 @@ class WorkflowEngine:
         """A chat that starts with these messages, or else with the sample's prompt."""
         if sample.response_length:
             raise WorkflowRuleError("a conversation must start from a sample with no response")
-        messages = messages or self._shop.messages_of(sample, self._data)
+        if not messages:
+            messages = self._renderer.messages(sample.prompt, self._renderer.columns_of(sample))
+            if messages[-1]["role"] == "assistant":
+                raise WorkflowRuleError(
+                    "a conversation begins a new reply, so it can't continue a prefill"
+                )
         return Conversation(self, sample, messages, tools or [])
 
     def endpoint(self) -> AbstractAsyncContextManager[AgentSession]:
         """An address and a key for OpenAI's API, at which calls become samples of this rollout."""
-        return self._shop.endpoint.session(self, self._first)
+        return self._shared.endpoint.session(self, self._first)
 
     async def score(self, sample: Sample) -> float | None:
         """Give the sample its reward now, unless it has one."""
-        await self._shop.score([sample], self._needs_reward)
+        await self._shared.rewards.score([sample])
+        if self._needs_reward:
+            require_rewards([sample])
         return sample.reward
 
     def record(self, name: str, value: float | Count | Mean | Distribution) -> None:
         """Report a figure. Plain numbers are averaged."""
-        self._shop.record(f"eval/{name}" if self.is_eval else name, value)
+        self._shared.metrics.record(f"eval/{name}" if self.is_eval else name, value)
 
     def _begin(self, sample: Sample, sampling: dict[str, Any]) -> tuple[Sampling, int]:
         """Make the sample ready to generate. Returns the settings and the seed."""
@@ -121,7 +175,7 @@ class WorkflowEngine:
         for name in ("index", "rollout_id", "group_index"):
             if getattr(sample, name) is None:
                 setattr(sample, name, getattr(self._first, name))
-        call = f"{self._stream}/{next(self._calls)}"
+        call = f"{self._seed}/{next(self._calls)}"
         return settings, int.from_bytes(hashlib.sha256(call.encode()).digest()[:8])
 
     def _settings(self, changes: dict[str, Any]) -> Sampling:
@@ -148,5 +202,5 @@ class WorkflowEngine:
                 "a prompt can't change once it has a response. Make a new Sample, or add to "
                 "this one with append_response_tokens"
             )
-        sample.tokens = self._shop.tokens_of(sample, self._data)
+        sample.tokens = self._renderer.tokens(sample.prompt, self._renderer.columns_of(sample))
         self._prompts.setdefault(tuple(sample.tokens), []).append(copy.deepcopy(sample.prompt))

@@ -38,6 +38,11 @@ def checked_siblings(result: object, rollout_id: int, group_index: int) -> list[
     return siblings
 
 
+def require_rewards(samples: list[Sample]) -> None:
+    if any(sample.reward is None for sample in samples):
+        raise WorkflowRuleError("it must set sample.reward, since the job has no rollout.reward")
+
+
 def _check_lengths(sample: Sample) -> None:
     length = sample.response_length
     if length < 1:

@@ -6,6 +6,7 @@ Tied weights are there once, and fused experts are apart again, under their publ
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from hpc_rl.lm.model.files import CODE_FILES
+from hpc_rl.spec.sections.backend import all_engines
 from hpc_rl.weights.buckets import meta_like
 from hpc_rl.weights.export import ExportPart
 
@@ -23,8 +25,8 @@ _UNCHANGED_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*"),
     *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
 )
-# SGLang fuses these, and drops either without a word unless one update brings both.
-INSEPARABLE = ("q_a_proj", "kv_a_proj_with_mqa")
+# Those of every engine, since published weights may outlast a change of rollout.backend.
+INSEPARABLE_LAYERS = [group for engine in all_engines() for group in engine.inseparable_layers]
 
 
 class TensorRecipe(NamedTuple):
@@ -56,8 +58,8 @@ def export_pieces(network: Any, recipes: Mapping[str, TensorRecipe]) -> list[Exp
     together: dict[str, dict[str, TensorRecipe]] = {}
     for name, recipe in recipes.items():
         # Some models publish several as one, such as an attention layer's projections.
-        is_alone = stands_alone(name) and not any(f".{part}." in name for part in INSEPARABLE)
-        key = name if is_alone else name.rsplit(".", 2)[0]
+        is_inseparable = any(f".{layer}." in name for layer in chain(*INSEPARABLE_LAYERS))
+        key = name if stands_alone(name) and not is_inseparable else name.rsplit(".", 2)[0]
         together.setdefault(key, {})[name] = recipe
     return [
         ExportPart(

@@ -13,13 +13,18 @@ import torch
 from torch import Tensor
 
 from hpc_rl.algorithms.losses import Actions, kl_estimates, policy_loss
-from hpc_rl.lm.model.files import TEMPLATE_FILE, custom_template
+from hpc_rl.lm.model.files import TEMPLATE_FILE
 from hpc_rl.lm.model.lora_merge import locate_weights
 from hpc_rl.lm.model.probe import score_probe
 from hpc_rl.lm.sample import NO_VERSION, Sample, decode_group
 from hpc_rl.lm.training.advantages import AdvantageEstimator, Critic, token_advantages
 from hpc_rl.lm.training.attention import skip_hidden_blocks, takes_packed_rows
-from hpc_rl.lm.training.hf_export import INSEPARABLE, export_files, export_pieces, tensor_recipes
+from hpc_rl.lm.training.hf_export import (
+    INSEPARABLE_LAYERS,
+    export_files,
+    export_pieces,
+    tensor_recipes,
+)
 from hpc_rl.lm.training.logprobs import LogprobScorer
 from hpc_rl.lm.training.minibatches import flat_examples, split_minibatches, token_weights
 from hpc_rl.lm.training.networks import load_frozen, load_trainable
@@ -31,8 +36,6 @@ from hpc_rl.lm.training.packing import (
     padded_layouts,
 )
 from hpc_rl.rundir.journal.records import LogprobProbe
-from hpc_rl.rundir.state import Inputs
-from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Mean, Stats, merge
@@ -202,8 +205,11 @@ class LanguageObjective(Objective[MicroBatch]):
         if not self._adapter:
             return None
         layers = self._adapter.layers
-        fused = {layer.rpartition(".")[2] for layer in layers}.intersection(INSEPARABLE)
-        can_merge = len(fused) != 1 and len(locate_weights(self._model, layers)) == len(layers)
+        adapted = {layer.rpartition(".")[2] for layer in layers}
+        splits_a_group = any(
+            0 < len(adapted & set(each)) < len(each) for each in INSEPARABLE_LAYERS
+        )
+        can_merge = not splits_a_group and len(locate_weights(self._model, layers)) == len(layers)
         return self._adapter.export() if can_merge else None
 
     def prober(self) -> Callable[[], LogprobProbe]:
@@ -285,17 +291,6 @@ class LanguageObjective(Objective[MicroBatch]):
     def _reference_logprobs(self, layout: TokenLayout) -> Tensor:
         with self._adapter.switched_off() if self._adapter else nullcontext():
             return self._reference_scorer.score(layout, replay_routing=False).logprobs
-
-
-def build(job: Job, inputs: Inputs) -> LanguageObjective:
-    assert inputs.model
-    return LanguageObjective(
-        Path(inputs.model),
-        job.trainer,
-        job.rollout.sampling,
-        job.trust_remote_code,
-        custom_template(Path(inputs.folder)),
-    )
 
 
 def _mean(values: Tensor) -> Mean:

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
-from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.backend import engine_with_server, parse_backend
 
 
 def check_rollout(job: Job, layer: Layer) -> None:
@@ -43,20 +43,21 @@ def check_servers(job: Job, layer: Layer) -> None:
     servers = job.rollout.servers
     if not servers:
         return
+    engine = engine_with_server(job.rollout)
     if not all(map(_is_server_url, servers)):
         raise layer.error(
             "rollout.servers",
             "Each of rollout.servers must be like http://node17:30000. A key goes into the "
-            "variable SGLANG_API_KEY.",
+            f"variable {engine.key_variable}.",
         )
     if len({url.rstrip("/") for url in servers}) < len(servers):
         raise layer.error("rollout.servers", "rollout.servers names a server twice. Remove one.")
     backend = parse_backend(job.rollout.backend)
-    if (backend.engine, backend.replicas) != ("sglang", len(servers)):
+    if (backend.engine, backend.replicas) != (engine.name, len(servers)):
         raise layer.error(
             "rollout.servers",
-            "rollout.servers needs one SGLang replica for each server. "
-            f"Set rollout.backend: sglang:d{len(servers)}.",
+            f"rollout.servers needs one {engine.title} replica for each server. "
+            f"Set rollout.backend: {engine.name}:d{len(servers)}.",
         )
 
 

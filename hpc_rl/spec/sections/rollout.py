@@ -78,7 +78,7 @@ class RolloutSettings(Section, kw_only=True, frozen=True):
 
     @property
     def server_options(self) -> dict[str, Any]:
-        """`server_args`, by the names that SGLang's command line uses."""
+        """`server_args`, with each name spelt as on a command line."""
         return {key.lstrip("-").replace("_", "-"): each for key, each in self.server_args.items()}
 
 

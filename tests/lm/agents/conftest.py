@@ -5,8 +5,10 @@ import pytest
 
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.generation import Chunk, Token
-from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
+from hpc_rl.lm.rollout.actor import LanguageActor
+from hpc_rl.lm.rollout.group_runner import GroupSettings
 from hpc_rl.rollout.actor import Task
+from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Data, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from tests.lm.engines.models import TOKENIZER_EOS, save_llama
@@ -15,29 +17,29 @@ MINE = Path(__file__).with_name("mine.py")
 
 
 class Bench:
-    """A replica's group maker on the torch engine, and one task for it."""
+    """A replica's actor on the torch engine, and one task for it."""
 
     def __init__(self, run, model, rollout):
         self.run, self.rollout = run, rollout
         job = Job(name="test", run_dir="unused", data=Data(train="unused"), rollout=rollout)
-        self.maker = GroupRunner.of_replica(job, model)
+        self.actor = LanguageActor(job, Inputs(folder=str(model), train_items=0, model=str(model)))
 
     def script(self, *replies):
         """The model says these in turn, each followed by its stop token, whatever it is asked."""
-        replies, encode = iter(replies), self.maker.engine.model.tokenizer.encode
+        replies, encode = iter(replies), self.actor.engine.model.vocabulary.tokenizer.encode
 
         async def recite(generation):
             ids = [*encode(next(replies)), TOKENIZER_EOS][: generation.sampling.max_new_tokens]
-            stop = self.maker.engine._stop_finder(generation)
+            stop = self.actor.engine._stop_finder(generation)
             count = next((n for n, token in enumerate(ids, 1) if stop.add(token)), len(ids))
             yield Chunk([Token(token, -1.0, 0) for token in ids[:count]], at_stop_string=stop.found)
 
-        self.maker.engine._continue = recite
+        self.actor.engine._continue = recite
         return self
 
     def samples(self, is_eval=False, **keywords):
         rollout = self.rollout
-        recipe = GroupSettings(
+        settings = GroupSettings(
             rollout.workflow,
             keywords,
             rollout.group_size,
@@ -45,7 +47,7 @@ class Bench:
             is_eval,
             rollout.filter,
         )
-        making = self.maker.make(Task(id=5, item=1), Row("2+3?", "5", {}, []), recipe)
+        making = self.actor.runner.run(Task(id=5, item=1), Row("2+3?", "5", {}, []), settings)
         return [sample for siblings in self.run(making) for sample in siblings]
 
     def within(self, body, is_eval=False):
@@ -54,7 +56,7 @@ class Bench:
 
     def texts(self, sample):
         """All that the model saw, and the part of it that is trained."""
-        decode = self.maker.engine.model.tokenizer.decode
+        decode = self.actor.engine.model.vocabulary.tokenizer.decode
         pairs = zip(sample.response_tokens, sample.loss_mask, strict=True)
         return decode(sample.tokens), decode([token for token, trained in pairs if trained])
 
@@ -77,10 +79,10 @@ def bench(model):
             "sampling": Sampling(max_new_tokens=max_new_tokens, top_p=top_p),
         }
         benches.append(Bench(runner.run, folder, RolloutSettings(**defaults | settings)))
-        runner.run(benches[-1].maker.start())
+        runner.run(benches[-1].actor.start())
         return benches[-1]
 
     with asyncio.Runner() as runner:
         yield start
         for each in benches:
-            runner.run(each.maker.close())
+            runner.run(each.actor.close())

@@ -135,7 +135,7 @@ def test_what_an_agent_heard_before_it_hung_up_is_kept(bench):
 def test_the_first_completion_carries_the_engines_version(bench, version):
     replica = bench(**AGENT, max_new_tokens=2)
     if version:
-        replica.run(replica.maker.engine.set_version(version))
+        replica.run(replica.actor.engine.set_version(version))
     [sample] = replica.within(using_client(lambda ask: ask(QUESTION).system_fingerprint))
     assert (sample.versions, sample.response) == ([version] * 2, f"version-{version}")
 
@@ -205,7 +205,7 @@ def test_an_agent_can_not_hide_a_dead_engine(bench):
             ask(QUESTION)
 
     replica = bench(**AGENT)
-    replica.maker.engine._decoder.network.register_forward_pre_hook(lambda *_: 1 / 0)
+    replica.actor.engine._decoder.network.register_forward_pre_hook(lambda *_: 1 / 0)
     with pytest.raises(ActorBroken):
         replica.within(using_client(body))
 

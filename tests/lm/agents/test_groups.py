@@ -36,9 +36,9 @@ def test_a_workflow_knows_its_task_and_reports_figures(bench):
     replica = bench(group_size=3)
     replica.within(workflow)
     replica.within(workflow, is_eval=True)
-    figures = metrics_of(replica.maker.take_stats())
+    figures = metrics_of(replica.actor.take_stats())
     assert figures == {"size": 3, "calls": 3, "eval/size": 13, "eval/calls": 3}
-    assert replica.maker.take_stats() == {}
+    assert replica.actor.take_stats() == {}
 
 
 def test_mixed_rewards_rejects_a_group_whose_rewards_are_all_equal(bench):

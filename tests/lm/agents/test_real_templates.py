@@ -22,6 +22,7 @@ from hpc_rl.lm.engines.engine import ServedModel
 from hpc_rl.lm.engines.generation import Chunk, Token
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k
+from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.rollout.actor import Task
 from hpc_rl.spec.job import Data, Job
@@ -79,7 +80,7 @@ class Reciter(ScriptedEngine):
     """It says exactly the script's replies, which bring their own stop tokens."""
 
     async def _continue(self, generation):
-        ids = self.model.tokenizer.encode(next(self._replies), add_special_tokens=False)
+        ids = self.model.vocabulary.tokenizer.encode(next(self._replies), add_special_tokens=False)
         yield Chunk([Token(token, -1.0, 0) for token in ids])
 
 
@@ -102,17 +103,16 @@ def roll_out(name, replies, keywords=None, vocabulary=None, **rollout):
     )
     engine = Reciter(model)
     engine.script(replies)
-    maker = GroupRunner(job, lambda: engine, None)
-    recipe = GroupSettings(
+    runner = GroupRunner(job, engine, RewardScorer({}))
+    settings = GroupSettings(
         job.rollout.workflow, keywords or {}, 1, Sampling(), False, needs_reward=False
     )
 
     async def run():
-        await maker.start()
         try:
-            return await maker.make(Task(id=0, item=0), Row(QUESTION, "17", {}, []), recipe)
+            return await runner.run(Task(id=0, item=0), Row(QUESTION, "17", {}, []), settings)
         finally:
-            await maker.close()
+            await runner.close()
 
     sample = asyncio.run(run())[0][-1]
     return sample, vocabulary.raw_text_of(sample.tokens)

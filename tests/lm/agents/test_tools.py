@@ -42,7 +42,7 @@ def test_only_the_models_own_words_are_trained_and_the_tools_are_described(bench
     assert '{"name": "add", "description": "The sum."' in seen
     assert (sample.response, sample.status, sample.reward) == ("It is 5.", "completed", 8)
     assert [each["role"] for each in sample.messages] == ["user", "assistant", "tool", "assistant"]
-    assert metrics_of(replica.maker.take_stats()) == {"turns": 2, "tool_error_rate": 0}
+    assert metrics_of(replica.actor.take_stats()) == {"turns": 2, "tool_error_rate": 0}
 
 
 def test_a_template_that_knows_tools_is_left_to_show_them(bench, model, tmp_path):
@@ -69,7 +69,7 @@ def test_sampled_ids_that_text_can_not_hold_stay_as_they_were(bench, model):
     replica = bench(max_new_tokens=20)
     [sample] = replica.within(three_turns)
     seen, _ = replica.texts(sample)
-    assert replica.maker.engine.model.tokenizer.encode(seen) != sample.tokens
+    assert replica.actor.engine.model.vocabulary.tokenizer.encode(seen) != sample.tokens
     assert seen.count("<|im_end|>\n<|im_start|>user\nGo on.<|im_end|>\n<|im_start|>assistant") == 2
     pairs = zip(reference_logprobs(model, sample), sample.loss_mask, strict=True)
     assert sample.logprobs == pytest.approx([each * trained for each, trained in pairs], abs=2e-4)
@@ -88,7 +88,7 @@ def test_the_model_is_shown_its_mistakes_and_goes_on(bench):
         [sample] = replica.script(mistake, "Sorry.").samples()
         assert error in replica.texts(sample)[0]
         assert sample.response == "Sorry."
-    assert metrics_of(replica.maker.take_stats())["tool_error_rate"] == 1
+    assert metrics_of(replica.actor.take_stats())["tool_error_rate"] == 1
 
 
 def test_the_budget_holds_over_all_turns_with_tool_output_counted(bench):

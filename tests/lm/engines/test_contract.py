@@ -20,11 +20,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.engines import build_engine
+from hpc_rl.lm.engines.engine import build_engine
 from hpc_rl.lm.engines.generation import Recording
 from hpc_rl.lm.engines.torch.network import read_weights
 from hpc_rl.lm.model.probe import distance, score_probe
-from hpc_rl.lm.rollout.actor import ServedWeights
+from hpc_rl.lm.rollout.actor import LanguageActor
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.rundir.journal.records import LogprobProbe, Weights
@@ -112,7 +112,7 @@ def reciters(tiny_llama, tmp_path_factory):
 def cue(run, engine, reciters):
     """A sample to which the engine's greedy response is the RECITAL."""
     run(engine.load(reciters[0], 0))
-    return Sample(tokens=engine.model.tokenizer.encode("89"))
+    return Sample(tokens=engine.model.vocabulary.tokenizer.encode("89"))
 
 
 async def generate(engine, prompts=(PROMPT,), **sampling):
@@ -191,7 +191,7 @@ def test_a_second_turn_goes_on_from_the_very_tokens(run, engine, weights):
     run(engine.generate(sample, Sampling(max_new_tokens=2)))
     assert sample.tokens[:-2] == first_turn
     assert sample.versions == [0, 0, 0, 1, 1]
-    assert sample.response == engine.model.tokenizer.decode(sample.tokens[-5:], True)
+    assert sample.response == engine.model.vocabulary.tokenizer.decode(sample.tokens[-5:], True)
     assert_sampled_from(weights, sample)
 
 
@@ -270,9 +270,9 @@ def test_a_tensor_under_an_unknown_name_is_never_passed_over(run, engine, weight
     actor = SimpleNamespace(engine=engine, _job=Job(name="j", run_dir=""))
     with pytest.raises((RunError, ActorBroken), match=r"lack tensor|names it doesn't know"):
         run(engine.load(tmp_path, 1))
-        run(ServedWeights.verify(actor, published))
+        run(LanguageActor.verify(actor, published))
     run(engine.load(weights[1], 1))
-    run(ServedWeights.verify(actor, published))
+    run(LanguageActor.verify(actor, published))
 
 
 def test_a_partial_folder_changes_only_its_own_tensors(run, engine, weights, tmp_path):
@@ -458,7 +458,7 @@ def test_a_stream_yields_the_response_as_it_grows_and_follows_an_update(run, eng
 
     pieces = run(streamed(sample := Sample(tokens=PROMPT)))
     assert len(pieces) > 10
-    assert "".join(pieces) == engine.model.tokenizer.decode(sample.response_tokens, True)
+    assert "".join(pieces) == engine.model.vocabulary.tokenizer.decode(sample.response_tokens, True)
     assert (sample.status, sample.response) == ("truncated", "".join(pieces))
     assert (sample.response_length, set(sample.versions)) == (NUCLEUS.max_new_tokens, {0, 1})
     assert_sampled_from_nucleus(weights, sample, NUCLEUS)
@@ -472,7 +472,7 @@ def test_leaving_a_stream_keeps_what_was_yielded_and_frees_the_request(run, engi
         await until(lambda: is_idle(engine))
 
     run(left(sample := Sample(tokens=PROMPT)))
-    assert sample.response == engine.model.tokenizer.decode(sample.response_tokens, True)
+    assert sample.response == engine.model.vocabulary.tokenizer.decode(sample.response_tokens, True)
     assert sample.response_length < 30
     assert_sampled_from(weights, sample)
 
@@ -538,7 +538,7 @@ class TestSGLangServer:
                     await engine.load(reciters[1], 1)
             await engine.resume()
 
-        run(read_late(sample := Sample(tokens=engine.model.tokenizer.encode("9"))))
+        run(read_late(sample := Sample(tokens=engine.model.vocabulary.tokenizer.encode("9"))))
         assert (sample.response, sample.status, sample.versions) == ("01éab", "completed", [0] * 7)
 
     def test_it_took_other_ports_when_a_stranger_was_first(self, sglang_engine, sglang_host):

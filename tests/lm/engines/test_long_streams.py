@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from hpc_rl.lm.engines import build_engine
+from hpc_rl.lm.engines.engine import build_engine
 from hpc_rl.lm.engines.generation import Recording
 from hpc_rl.lm.engines.sglang.client import SGLangClient
 from hpc_rl.lm.engines.text_stream import StopFinder, TextStream
@@ -81,7 +81,9 @@ def test_late_tokens_allocate_no_more_than_early_ones(run, engine, how, token):
         costs.append(most - now)
         tracemalloc.reset_peak()
 
-    engine.server = Repeater(engine.model.tokenizer.convert_tokens_to_ids(token), note_cost)
+    engine.server = Repeater(
+        engine.model.vocabulary.tokenizer.convert_tokens_to_ids(token), note_cost
+    )
     sample, sampling = Sample(tokens=[70]), Sampling(stop=["never"], max_new_tokens=8000)
     tracemalloc.start()
     try:
@@ -100,7 +102,7 @@ def test_a_copy_that_is_made_during_a_stream_goes_its_own_way(run, engine, dupli
                 fork = duplicate(sample)
         return fork
 
-    [a], prompt = engine.model.tokenizer.encode("a"), [70]
+    [a], prompt = engine.model.vocabulary.tokenizer.encode("a"), [70]
     engine.server = Repeater(a)
     sample = Sample()
     sample.tokens = prompt

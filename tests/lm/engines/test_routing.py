@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.engines import build_engine
+from hpc_rl.lm.engines.engine import build_engine
 from hpc_rl.lm.engines.generation import Recording
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling

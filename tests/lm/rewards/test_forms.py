@@ -73,14 +73,14 @@ def given_by(rewards, samples):
     job = Job(name="a", run_dir="b", data=data, rollout=RolloutSettings(reward=rewards))
 
     async def score():
-        scorer = RewardScorer(
-            {name: RewardPool(setup, 2) for name, setup in reward_setups(job).items()}
-        )
+        pools = {name: RewardPool(setup, 2) for name, setup in reward_setups(job).items()}
         try:
-            await scorer.start()
-            await scorer.score(samples)
+            for pool in pools.values():
+                await pool.start()
+            await RewardScorer(pools).score(samples)
         finally:
-            scorer.close()
+            for pool in pools.values():
+                pool.close()
 
     asyncio.run(score())
     return samples

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from hpc_rl.lm import family
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, encode_row, write_rows
-from hpc_rl.lm.rollout.actor import _with_server_options
+from hpc_rl.lm.rollout.actor import _with_default_options
 from hpc_rl.lm.sample import decode_group
 from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
 from hpc_rl.rundir.state import Inputs
@@ -112,7 +112,7 @@ def test_a_groups_version_is_its_oldest_tokens(run, start, inputs):
 
     async def updated_meanwhile():
         running = asyncio.create_task(actor.run(TASK))
-        await until(lambda: any(request.sampled for request in actor._maker.engine._waiting))
+        await until(lambda: any(request.sampled for request in actor.engine._waiting))
         await actor.load(Path(inputs.model), 4)
         return await running
 
@@ -239,12 +239,10 @@ def test_code_that_does_not_load_ends_the_run(start, key):
         (Sampling(top_p=0.9), Sampling(min_p=0.1), "pytorch"),
     ],
 )
-def test_sglang_gets_the_sampler_in_which_min_p_leaves_top_p_alone(
-    inputs, training, evaluation, sampler
-):
+def test_sglang_gets_the_sampler_in_which_min_p_leaves_top_p_alone(training, evaluation, sampler):
     rollout = RolloutSettings(backend="sglang", sampling=training)
     job = Job(
         name="test", run_dir="unused", rollout=rollout, eval=EvalSettings(sampling=evaluation)
     )
-    options = _with_server_options(job, inputs).rollout.server_options
+    options = _with_default_options(job, is_trained=True).server_options
     assert options.get("sampling-backend") == sampler

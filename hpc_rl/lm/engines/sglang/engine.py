@@ -18,16 +18,16 @@ from hpc_rl.errors import RunError
 from hpc_rl.host.addresses import allow_many_connections
 from hpc_rl.lm.engines.engine import Engine, ServedModel
 from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, recording_for
+from hpc_rl.lm.engines.sglang import KEY_VARIABLE
 from hpc_rl.lm.engines.sglang.client import BroadcastClient, SGLangClient, SGLangError
 from hpc_rl.lm.engines.sglang.reply import ReplyReader
 from hpc_rl.lm.engines.sglang.server import PortTaken, SGLangServer, server_options
 from hpc_rl.lm.model.probe import probe_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
+from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.weights.broadcast.group_spec import GroupMember
-
-KEY_VARIABLE = "SGLANG_API_KEY"
 
 _START_ATTEMPTS = 5
 _BEST_EFFORT_TIMEOUT_S = 2
@@ -43,13 +43,19 @@ class SGLangEngine(Engine):
     server: SGLangClient
 
     def __init__(
-        self, model: ServedModel, rollout: RolloutSettings, url: str | None = None
+        self,
+        model: ServedModel,
+        rollout: RolloutSettings,
+        url: str | None,
+        node_group: NodeGroup | None,
     ) -> None:
         """With a `url`, that server is used, and is left running at the end."""
-        if context_length := server_options(rollout).get("context-length"):
+        options = server_options(rollout)
+        if context_length := options.get("context-length"):
             model = dataclasses.replace(model, context_length=int(context_length))
-        super().__init__(model)
+        super().__init__(dataclasses.replace(model, dtype=options.get("dtype", model.dtype)))
         self._rollout = rollout
+        self._node_group = node_group
         self._url = url
         self._version = 0
         self._paused = False
@@ -100,7 +106,7 @@ class SGLangEngine(Engine):
     async def commit(self, version: int, seal: str) -> None:
         """SGLang tells nothing of the bytes that it received, so only the probe checks them."""
         async with self._steering:
-            self.pause_seconds += time.perf_counter() - (self._unfinished or 0)
+            self._pause_seconds += time.perf_counter() - (self._unfinished or 0)
             await self._go_on(version)
 
     async def probe(self) -> Sequence[float]:
@@ -151,7 +157,7 @@ class SGLangEngine(Engine):
         for _ in range(_START_ATTEMPTS):
             self.server = server = SGLangServer(self.model, self._rollout)
             try:
-                await server.start()
+                await server.start(self._node_group)
             except PortTaken:
                 await server.close()
             else:
@@ -241,7 +247,7 @@ class SGLangEngine(Engine):
             "top_p": sampling.top_p,
             "min_p": sampling.min_p,
             "max_new_tokens": sampling.max_new_tokens,
-            "stop_token_ids": sorted(self.model.stop_ids),
+            "stop_token_ids": sorted(self.model.vocabulary.stop_ids),
         }
         if generation.top_k:
             parameters["top_k"] = min(generation.top_k, self.model.vocabulary_size)

@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.resources import files
-from pathlib import Path
 from typing import IO, Any
 
 import aiohttp
@@ -22,12 +21,18 @@ from msgspec.structs import replace
 from hpc_rl.errors import RunError
 from hpc_rl.host.addresses import interface_of
 from hpc_rl.host.children import Child
-from hpc_rl.host.ports import PORTS_A_SERVER, NoFreePort, reserved_port
+from hpc_rl.host.ports import NoFreePort, reserved_port
 from hpc_rl.lm.engines.engine import ServedModel
+from hpc_rl.lm.engines.sglang import PORTS_PER_SERVER
 from hpc_rl.lm.engines.sglang.client import SGLangClient, SGLangError
 from hpc_rl.lm.engines.sglang.launcher import OPTIONS_VARIABLE
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.rollout.replica.node_group import CREW, FollowerLauncher, Followers, StartEngine
+from hpc_rl.rollout.replica.node_group import (
+    FollowerLauncher,
+    Followers,
+    NodeGroup,
+    StartEngine,
+)
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
@@ -39,6 +44,32 @@ _POLL_S = 0.2
 _TAIL_LINES = 40
 # How long a server that dropped a connection gets to exit and finish its log.
 _EXIT_WAIT_S = 3
+
+HOST = "127.0.0.1"
+
+_DEFAULTS = {
+    "log-level-http": "warning",
+    "enable-metrics": True,
+    "incremental-streaming-output": True,
+}
+_CPU_DEFAULTS = {
+    "device": "cpu",
+    "attention-backend": "torch_native",
+    "max-total-tokens": 16384,
+    "disable-overlap-schedule": True,
+    "sleep-on-idle": True,
+}
+# Options that a job may not set, each with what decides it.
+_RESERVED_OPTIONS = {
+    **dict.fromkeys(["model", "model-path"], "the job's model decides it"),
+    **dict.fromkeys(["tp", "tp-size", "tensor-parallel-size"], "rollout.backend decides it"),
+    **dict.fromkeys(
+        ["host", "port", "nccl-port", "api-key", "admin-api-key", "config", "weight-version"],
+        "each replica chooses its own",
+    ),
+    **dict.fromkeys(["nnodes", "node-rank", "dist-init-addr"], "rollout.sbatch.nodes decides it"),
+    "allow-auto-truncate": "prompts are never cut",
+}
 
 
 class PortTaken(Exception):
@@ -58,20 +89,21 @@ class SGLangServer(SGLangClient):
                 self._rendezvous = held.enter_context(reserved_port())
             except NoFreePort as error:
                 raise ActorBroken(
-                    f"{error} A server needs {PORTS_A_SERVER}: widen cluster.ports."
+                    f"{error} A server needs {PORTS_PER_SERVER}: widen cluster.ports."
                 ) from None
             self._held = held.pop_all()
         super().__init__(f"http://{HOST}:{self._port}", secrets.token_hex(32))
 
-    async def start(self) -> None:
+    async def start(self, node_group: NodeGroup | None) -> None:
         """Raises PortTaken. Start a new Server then, since the stranger may have seen this key."""
         # The server reports this as its first weight version, which no stranger could.
-        proof, crew = secrets.token_hex(16), CREW.get()
-        shift = await crew.gather(self._rendezvous, self._rollout.server_args) if crew else None
+        proof, followers = secrets.token_hex(16), None
+        if node_group:
+            followers = await node_group.gather(self._rendezvous, self._rollout.server_args)
         with tempfile.NamedTemporaryFile("w", prefix="hpc-rl-", suffix=".yaml") as private:
             json.dump({"api-key": self._key, "weight-version": proof}, private)
             private.flush()
-            self._launch(private.name, shift)
+            self._launch(private.name, followers)
             await self._wait_until_ready()
         with suppress(SGLangError, ValueError, TypeError, KeyError, TimeoutError):
             async with asyncio.timeout(60):
@@ -94,12 +126,12 @@ class SGLangServer(SGLangClient):
         await asyncio.to_thread(self._held.close)
         await super().close()
 
-    def _launch(self, private_file: str, shift: Followers | None) -> None:
+    def _launch(self, private_file: str, followers: Followers | None) -> None:
         launch = {"port": self._port, "nccl-port": self._rendezvous, "config": private_file}
-        if shift:
-            launch |= _multi_node_options(shift.start, node=0)
-            self._other_nodes = asyncio.create_task(self._end_with(shift))
-        address = shift.start.host if shift else HOST
+        if followers:
+            launch |= _multi_node_options(followers.start, node=0)
+            self._other_nodes = asyncio.create_task(self._end_with(followers))
+        address = followers.start.host if followers else HOST
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._process = self._held.enter_context(
             _process(self._model, self._rollout, launch, address, **streams)
@@ -109,9 +141,9 @@ class SGLangServer(SGLangClient):
         )
         self._log_reader.start()
 
-    async def _end_with(self, shift: Followers) -> None:
+    async def _end_with(self, followers: Followers) -> None:
         """Left to itself, the server would wait for the lost node until a collective timed out."""
-        self._keep(await shift.run())
+        self._keep(await followers.run())
         self._process.stop()
 
     async def _wait_until_ready(self) -> None:
@@ -144,20 +176,24 @@ class SGLangServer(SGLangClient):
         self._port_in_use |= bool(_PORT_IN_USE.search(text))
 
 
-def follower(job: Job, inputs: Inputs, node: int) -> FollowerLauncher:
+def follower_launcher(model: ServedModel, rollout: RolloutSettings, node: int) -> FollowerLauncher:
     """The server's part on one of its other nodes. It has no routes but for health, so no key."""
-    assert inputs.model
-    model = ServedModel.read(Path(inputs.model), job.trainer.precision, job.trust_remote_code)
 
     @contextmanager
     def work(start: StartEngine, address: str) -> Iterator[Child]:
-        rollout = replace(job.rollout, server_args=start.options)
+        settings = replace(rollout, server_args=start.options)
         with reserved_port() as port:
             launch = {"port": port, **_multi_node_options(start, node)}
-            with _process(model, rollout, launch, address) as process:
+            with _process(model, settings, launch, address) as process:
                 yield process
 
     return work
+
+
+def follower(job: Job, inputs: Inputs, node: int) -> FollowerLauncher:
+    from hpc_rl.lm.family import build_follower
+
+    return build_follower(job, inputs, node)
 
 
 def _multi_node_options(start: StartEngine, node: int) -> dict[str, Any]:
@@ -189,35 +225,6 @@ def _process(
             yield process
         finally:
             process.stop()
-
-
-# MERGED: The command line and the environment of an SGLang server.
-
-HOST = "127.0.0.1"
-
-_DEFAULTS = {
-    "log-level-http": "warning",
-    "enable-metrics": True,
-    "incremental-streaming-output": True,
-}
-_CPU_DEFAULTS = {
-    "device": "cpu",
-    "attention-backend": "torch_native",
-    "max-total-tokens": 16384,
-    "disable-overlap-schedule": True,
-    "sleep-on-idle": True,
-}
-# Options that a job may not set, each with what decides it.
-_RESERVED_OPTIONS = {
-    **dict.fromkeys(["model", "model-path"], "the job's model decides it"),
-    **dict.fromkeys(["tp", "tp-size", "tensor-parallel-size"], "rollout.backend decides it"),
-    **dict.fromkeys(
-        ["host", "port", "nccl-port", "api-key", "admin-api-key", "config", "weight-version"],
-        "each replica chooses its own",
-    ),
-    **dict.fromkeys(["nnodes", "node-rank", "dist-init-addr"], "rollout.sbatch.nodes decides it"),
-    "allow-auto-truncate": "prompts are never cut",
-}
 
 
 def server_options(rollout: RolloutSettings) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The torch engine: any `transformers` causal model, run in the replica's own process."""

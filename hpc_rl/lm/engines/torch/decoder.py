@@ -46,7 +46,7 @@ class Decoder:
         routing: RoutingRecorder | None,
     ) -> None:
         self.network = network
-        self.version = 0
+        self._version = 0
         self._routing = routing
         self._stop_ids = stop_ids
         self._max_sequences = max_sequences
@@ -81,7 +81,10 @@ class Decoder:
         own = self.network.state_dict()
         for name, value in weights.items():
             own[name].copy_(value)
-        self.version = version
+        self.set_version(version)
+
+    def set_version(self, version: int) -> None:
+        self._version = version
 
     def _drop_done(self) -> None:
         for batch, requests in list(self._running.items()):
@@ -143,7 +146,7 @@ class Decoder:
     def _sample(self, batch: DecodeBatch, requests: list[DecodeRequest]) -> list[DecodeRequest]:
         generations = [request.generation for request in requests]
         uniforms = [request.random.random() for request in requests]
-        tokens = sample_tokens(batch.logits, generations, uniforms, self.version)
+        tokens = sample_tokens(batch.logits, generations, uniforms, self._version)
         for request, token in zip(requests, tokens, strict=True):
             request.sampled.append(token)
             full = len(request.sampled) == request.generation.sampling.max_new_tokens

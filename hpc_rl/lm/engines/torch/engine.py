@@ -85,7 +85,7 @@ class TorchEngine(Engine):
 
     async def set_version(self, version: int) -> None:
         self._raise_if_failed()
-        await self._in_thread(setattr, self._decoder, "version", version)
+        await self._in_thread(self._decoder.set_version, version)
 
     async def pause(self) -> None:
         self._unpaused.clear()
@@ -141,7 +141,9 @@ class TorchEngine(Engine):
     def _open(self) -> None:
         network = load_model(self.model)
         routing = RoutingRecorder(network, self.model) if self._records_routing else None
-        self._decoder = Decoder(network, self.model.stop_ids, self._max_sequences, routing)
+        self._decoder = Decoder(
+            network, self.model.vocabulary.stop_ids, self._max_sequences, routing
+        )
 
     def _step(self, arrived: list[DecodeRequest]) -> list[DecodeRequest]:
         self._raise_if_failed()

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.engines import build_engine
+from hpc_rl.lm.engines.engine import build_engine
 from hpc_rl.lm.engines.generation import Generation, Recording
 from hpc_rl.lm.engines.torch.sampler import sample_tokens
 from hpc_rl.lm.sample import Sample
