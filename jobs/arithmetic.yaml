@@ -1,6 +1,6 @@
-# Teaches a small model to answer sums of two digits with the number alone. It needs no GPU.
+# Teaches a small model to answer sums of two digits with only the number. It needs no GPU.
 #
-#   hpc-rl check arithmetic.yaml    shows one prompt, and what the reward makes of it
+#   hpc-rl check arithmetic.yaml    shows one prompt, and tests the reward on it
 #   hpc-rl run arithmetic.yaml      trains; add key=value to change a setting
 #
 # Paths are relative to this file. Results go to runs/arithmetic, under the working directory.
@@ -8,11 +8,11 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name or a folder
 
 data:
-  # One row a line: {"prompt": "...", "answer": "..."}. JSON, CSV and Parquet work too.
+  # One row on each line: {"prompt": "...", "answer": "..."}. JSON, CSV and Parquet work too.
   train: arithmetic/train.jsonl
   eval: arithmetic/eval.jsonl  # held out; scored at the start and the end
-  # SmolLM2's chat template adds a system message, longer than these prompts, so the chat is
-  # spelt out here. For another model, delete these two lines and its own template is used.
+  # SmolLM2's chat template adds a system message that is longer than these prompts, so the chat
+  # is written out here. For another model, delete the next two lines to use its own template.
   chat: false
   template: "<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
 
@@ -24,7 +24,7 @@ rollout:
 
 trainer:
   steps: 16
-  batch_size: 4  # prompts a step
+  batch_size: 4  # prompts in each step
   lr: 1e-5
 
 eval:

@@ -6,8 +6,8 @@
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 data:
-  # SmolLM2 was not trained on tools, so each prompt begins with a worked example. For a model
-  # that was, the question alone will do.
+  # SmolLM2 was not trained on tools, so each prompt begins with a worked example. A model that
+  # was trained on tools needs only the question.
   train: calculator/train.jsonl
   eval: calculator/eval.jsonl
   system: Use the tool.
@@ -16,12 +16,12 @@ rollout:
   workflow: tools
   workflow_kwargs: {max_turns: 2}
   tools: [calculator/tools.py:calculate]
-  tool_parser: json  # as the model writes calls: hermes for Qwen2.5 and Qwen3
+  tool_parser: json  # the format of the model's tool calls; hermes for Qwen2.5 and Qwen3
   reward: calculator/reward.py:right_product
   group_size: 4
   max_staleness: 0
   sampling: {temperature: 1.0, max_new_tokens: 28}  # for one turn
-  max_rollout_tokens: 96  # for all turns, with the tool's output
+  max_rollout_tokens: 96  # for all turns, including the tool's output
 
 trainer:
   steps: 8

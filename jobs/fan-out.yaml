@@ -1,5 +1,5 @@
-# One rollout that yields several samples: the model answers again, in a fresh context, until it
-# is sure. It needs no GPU.
+# Each rollout returns several samples, called siblings: the model answers again, in a fresh
+# context, until two answers agree. It needs no GPU.
 #
 #   hpc-rl run fan-out.yaml
 
@@ -8,7 +8,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: fan-out/train.jsonl
   eval: fan-out/eval.jsonl
-  # For another model, delete these two lines and its own chat template is used.
+  # For another model, delete the next two lines to use its own chat template.
   chat: false
   template: "<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
 

@@ -1,10 +1,10 @@
-# Grade-school maths on a GPU cluster: 4 SGLang replicas of 1 GPU, and 4 trainer GPUs on a node.
-# These settings are a starting point: this job has not been run on GPUs.
+# Grade-school maths on a GPU cluster: 4 SGLang replicas of 1 GPU each, and a trainer with 4 GPUs.
+# These settings are a starting point, and have not been tuned. See docs/testing.md.
 #
 #   hpc-rl submit gsm8k.yaml rollout.python=PREFIX/sglang/bin/python cluster.sbatch.partition=gpu
 #
-# `make install-gpu PREFIX=...` makes that interpreter. What all your jobs on a cluster share,
-# such as the account and the partition, can go into a profile that cluster.site names.
+# `make install-gpu PREFIX=...` installs that interpreter. Put settings that all your jobs on a
+# cluster share, such as the account and the partition, into a site profile (cluster.site).
 
 model: Qwen/Qwen2.5-1.5B-Instruct
 

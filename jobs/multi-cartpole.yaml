@@ -1,11 +1,12 @@
-# Two agents, each with a pole and a policy of its own. A mean of 450 leaves neither under 400.
+# Two agents, each with its own pole and policy. A return is at most 500, so when their mean
+# reaches 450, both have at least 400.
 name: multi-cartpole
 
 env:
   id: hpc_rl.control.envs:multi_cartpole
   kwargs: {agents: 2}
 
-modules:                    # they go to the agents in order
+modules:                    # assigned to the agents in order
   policy_0: {}
   policy_1: {}
 

@@ -11,7 +11,7 @@ rollout:
 trainer:
   steps: 150
   gamma: 0.9
-  gae_lambda: 0.8           # much of an agent's reward is the others' doing
+  gae_lambda: 0.8           # much of an agent's reward depends on the other agents
 
 eval:
   episodes: 100

@@ -1,4 +1,5 @@
-# Three CartPole agents, whose modules start in three ways. First train what they start from:
+# Three CartPole agents, whose networks start in three different ways. First train the networks
+# that they start from:
 #   hpc-rl run warm-start/first.yaml
 #   hpc-rl run warm-start.yaml
 name: warm-start
@@ -10,7 +11,7 @@ env:
 modules:
   policy_0: {}                                                    # trained further
   policy_1: {load_from: runs/first/final/policy_1, frozen: true}  # only acts
-  policy_2: {hidden: [96]}                                        # fresh
+  policy_2: {hidden: [96]}                                        # new
 
 warm_start:
   path: runs/first/final

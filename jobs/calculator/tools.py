@@ -1,7 +1,7 @@
 """A tool is a plain function, sync or async. The model is shown its signature and docstring.
 
-What it returns, or the exception that it raises, is shown to the model and is not trained on.
-Its arguments are whatever the model wrote, so never hand them to `eval` or to a shell.
+Its result, or the exception that it raises, is shown to the model and is not trained on.
+Its arguments are whatever the model wrote, so never pass them to `eval` or to a shell.
 """
 
 import ast

@@ -1,4 +1,4 @@
-"""A workflow that returns a list. The samples are siblings, and are trained in the same step."""
+"""A workflow that returns a list of samples. They are one rollout, and are trained together."""
 
 import copy
 

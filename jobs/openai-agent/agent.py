@@ -1,7 +1,7 @@
-"""An agent is a function, sync or async, of the sample and of where to send its calls.
+"""An agent is a sync or async function that takes the sample, an API address and an API key.
 
-Calls that extend one conversation become one training sample, and others its siblings. It returns
-its answer for `rollout.reward` to score, or else the reward itself.
+Calls that extend one conversation become one training sample. Any other call starts a new sample
+in the same rollout. The agent returns its answer for `rollout.reward` to score, or a reward.
 """
 
 from openai import OpenAI

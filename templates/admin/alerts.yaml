@@ -26,7 +26,7 @@ groups:
           description: "`hpc-rl report {{ $labels.run }}` shows what that costs."
 
       - alert: HpcRlRunNeedsAPerson
-        # For a day: such a run may lie there for good.
+        # Alert for one day only, because a run may stay in such a state for ever.
         expr: |
           hpc_rl_run_state{state=~"failed|interrupted|unreadable"} == 1
           and min_over_time(hpc_rl_run_state[1d]) == 0

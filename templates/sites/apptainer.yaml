@@ -1,5 +1,5 @@
 # Jobs run in an Apptainer image that has the same release of hpc-rl as the login node. The run
-# directory, the working directory and the model are mounted without being listed.
+# directory, the working directory and the model are mounted automatically.
 
 cluster:
   setup: [module load apptainer]
@@ -10,5 +10,5 @@ cluster:
     mounts: [/scratch]
 
 rollout:
-  # Inside the image.
+  # A path inside the image.
   python: /opt/sglang/bin/python

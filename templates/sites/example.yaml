@@ -1,40 +1,40 @@
-# A site profile: what all jobs on one cluster share. It has the shape of a job file, and is merged
-# beneath a job, so the job's own values win. A job names it as cluster.site; otherwise the profile
-# is $HPC_RL_SITE, or else /etc/hpc-rl/site.yaml. `hpc-rl doctor` tries it.
+# A site profile holds the settings that all jobs on one cluster share. It has the same format as a
+# job file, and a job's own values override it. A job uses the profile that cluster.site names, or
+# else $HPC_RL_SITE, or else /etc/hpc-rl/site.yaml. `hpc-rl doctor` tests it.
 #
 # Paths are relative to this file, and may use ~ and $VARIABLES.
 
 cluster:
-  # For the trainer and the replicas. Any option of sbatch, spelt as sbatch spells it.
+  # For the trainer and the replicas. Any sbatch option works, under its usual name.
   sbatch:
     account: my-lab
     partition: gpu
 
-  # Shell lines that run before each job's command.
+  # Shell commands that run at the start of each job.
   setup:
     - module load cuda
 
-  # An empty value passes the variable on from your shell without storing it. Do so with secrets.
+  # An empty value passes the variable on from your shell without storing it. Use that for secrets.
   env:
     NCCL_DEBUG: WARN
     HF_TOKEN:
 
-  # The network interface for the run's traffic, where a node has several.
+  # The network interface for the run's traffic, if nodes have several.
   # interface: ib0
 
-  # Where runs and downloaded models go, and what a GPU holds, for the estimates at submission.
+  # Where runs and downloaded models go, and a GPU's memory, for the estimates at submission.
   # runs: $SCRATCH/runs
   # cache: $SCRATCH/huggingface
   # gpu_memory: 80G
 
-# A node's own disk, for its copy of the weights. Variables are read on that node.
+# A node's local disk, for its copy of the weights. Variables are expanded on that node.
 # weights: {scratch: $SLURM_TMPDIR}
 
 rollout:
   # The interpreter that has SGLang, as `make install-gpu` prints it.
   # python: /shared/hpc-rl/sglang/bin/python
 
-  # A lost replica costs only its unfinished groups, so replicas suit a preemptible partition.
+  # Losing a replica costs only its unfinished rollouts, so a preemptible partition is fine.
   sbatch:
     partition: scavenge
     time: 4:00:00

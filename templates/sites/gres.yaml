@@ -1,4 +1,4 @@
-# A site that wants GPUs asked for as --gres=gpu:TYPE:N. Jobs may go on saying gpus-per-node.
+# A site that wants GPUs requested as --gres=gpu:TYPE:N. Jobs can still use gpus-per-node.
 
 cluster:
   gpu_option: gres

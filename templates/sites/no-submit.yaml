@@ -1,4 +1,4 @@
-# A site whose compute nodes can't call sbatch. Each job's successors are queued at submission.
+# A site whose compute nodes can't call sbatch. Spare jobs are queued behind each job instead.
 # `hpc-rl wait`, or `hpc-rl resume --if-interrupted` from cron, queues more as they are used up.
 
 cluster:

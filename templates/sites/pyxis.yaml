@@ -1,5 +1,6 @@
-# Jobs run in an Enroot image, through srun's Pyxis plugin. The image has the same release of hpc-rl
-# as the login node. The run directory, the working directory and the model are mounted unasked.
+# Jobs run in an Enroot image, through srun's Pyxis plugin. The image must have the same release
+# of hpc-rl as the login node. The run directory, the working directory and the model are mounted
+# automatically.
 
 cluster:
   container:
@@ -9,5 +10,5 @@ cluster:
     args: [--no-container-mount-home]
 
 rollout:
-  # Inside the image.
+  # A path inside the image.
   python: /opt/sglang/bin/python

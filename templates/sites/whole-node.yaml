@@ -1,7 +1,7 @@
-# A site that allots whole nodes of 4 GPUs, and refuses requests for memory.
+# A site that allocates whole nodes of 4 GPUs, and refuses requests for memory.
 
 cluster:
-  # Each task of the array holds as many replicas as its GPUs do.
+  # Each array task runs as many replicas as fit on its GPUs.
   replicas_per_node: fill
   drop_options: [mem, mem-per-cpu, mem-per-gpu]
   sbatch: {account: my-project, exclusive: true, gpus-per-node: 4}
