@@ -1,4 +1,4 @@
-"""The fenced examples of the README and docs/, read from the pages themselves."""
+"""Reads the fenced examples of the README and docs/ from their pages, and helps to run them."""
 
 import os
 import re
@@ -19,9 +19,11 @@ _FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
 class Example(NamedTuple):
+    """One fenced code block of a page."""
+
     page: str
     line: int
-    # Empty for what is only read, such as a formula or a command's output.
+    # Empty for a block that can't be run, such as a formula or a command's output.
     language: str
     text: str
 
@@ -49,8 +51,8 @@ def example(page, words):
 
 
 def write_job(trial, *parts, name="job.yaml"):
-    """From a whole job or its fragments, each as YAML or as a dict. The later ones win."""
-    # As nodes, since PyYAML's own values differ from a job file's for 1e-5 and 12:00:00.
+    """Merge YAML texts and dicts into one job file. Later parts override earlier ones."""
+    # Merge nodes, not values: PyYAML reads 1e-5 and 12:00:00 differently from a job file.
     nodes = [yaml.compose(part if isinstance(part, str) else yaml.dump(part)) for part in parts]
     (trial.folder / name).write_text(yaml.serialize(reduce(_merged, nodes)))
 
@@ -72,7 +74,7 @@ def write_files(trial, files):
 
 
 def stand_in_for_models(trial, model):
-    """A folder comes before the hub, so the examples' own model names lead to `model`."""
+    """Make the examples' model names load `model`. A local folder wins over a hub name."""
     trial.environment["HF_HUB_OFFLINE"] = "1"
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-1.5B-Instruct"):
         (trial.folder / name).parent.mkdir()
@@ -80,7 +82,7 @@ def stand_in_for_models(trial, model):
 
 
 def run_shell(trial, script, **added):
-    """Returns its standard output. `added` has more arguments for each command of hpc-rl."""
+    """Return the script's output. `added` has extra arguments for each hpc-rl command."""
     cases = "".join(f'{name}) set -- "$@" {shlex.join(more)};; ' for name, more in added.items())
     wrapper = f'hpc-rl() {{ case $1 in {cases}esac; command hpc-rl "$@"; }}; export -f hpc-rl'
     programs = f"{Path(sys.executable).parent}{os.pathsep}{trial.environment['PATH']}"

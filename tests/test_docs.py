@@ -1,4 +1,4 @@
-"""What the docs point at exists, and each of their examples has a test."""
+"""The docs' links and the tests that they name exist, and each of their examples has a test."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ from tests.examples import PAGES, all_examples, find_example
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+def test_each_link_leads_to_a_file_and_heading_that_exist(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
@@ -19,13 +19,22 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-def test_each_failure_names_a_test_that_exists():
-    named = re.findall(
-        r"`(\w+/test_\w+\.py)(?:::(\w+))?` \|", (CHECKOUT / "docs/failures.md").read_text()
-    )
-    assert named
-    for file, test in named:
-        assert f"def {test}" in (CHECKOUT / "tests" / file).read_text()
+def test_the_readme_links_to_every_page():
+    readme = (CHECKOUT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+
+
+def test_each_test_that_the_docs_name_exists():
+    text = "\n".join(page.read_text() for page in PAGES)
+    named = re.findall(r"`(tests/[\w/.-]+)(?:::(\w+))?`", text)
+    assert any(test for _, test in named)
+    missing = [
+        f"{path}::{test}"
+        for path, test in named
+        if not (CHECKOUT / path).exists()
+        or (test and f"def {test}(" not in (CHECKOUT / path).read_text())
+    ]
+    assert missing == []
 
 
 def test_each_example_is_used_by_a_test():

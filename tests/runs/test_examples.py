@@ -76,12 +76,12 @@ def steps_printed(text):
 
 def test_own_data_trains_and_is_evaluated_and_uploaded(trial):
     files = {
-        "questions.csv": example("own-data.md", "question,answer"),
-        "reward.py": example("own-data.md", "def score"),
-        "job.yaml": example("own-data.md", "model:"),
+        "questions.csv": example("getting-started.md", "question,answer"),
+        "reward.py": example("getting-started.md", "def score"),
+        "job.yaml": example("getting-started.md", "model:"),
     }
     write_files(trial, files)
-    shown = run_shell(trial, example("own-data.md", "hpc-rl check"))
+    shown = run_shell(trial, example("getting-started.md", "hpc-rl check"))
     assert "job.yaml is sound" in shown and "What is the capital of Peru?" in shown
     assert len(trial.notes("runs/job/metrics")) == 10
 
@@ -139,7 +139,7 @@ def test_several_data_sets_are_sound(trial, tmp_path):
     splits = {"train": problems[:3], "test": problems[3:]}
     save_data_set(tmp_path / "hub/openai/gsm8k", {"main": splits, "socratic": splits})
     write_files(trial, {"mine.jsonl": ROWS, "hard.csv": "prompt,answer\n7 * 8?,56\n6 * 7?,42\n"})
-    write_job(trial, language_job(), example("evaluation.md", "hard.csv"))
+    write_job(trial, language_job(), example("data.md", "hard.csv"))
     with serve_hub(tmp_path / "hub", tmp_path / "cache") as variables:
         trial.environment |= variables
         shown = assert_sound(trial)
@@ -299,7 +299,7 @@ def test_a_trainer_runs_in_the_users_own_process(trial):
 
 def test_the_make_targets_lead_to_their_commands(trial):
     """`make` only prints them: they take from minutes to an hour."""
-    script = example("README.md", "make demo") + example("speed.md", "make bench")
+    script = example("README.md", "make demo") + example("benchmarks.md", "make bench")
     shown = run_shell(trial, f"cd {shlex.quote(str(CHECKOUT))}; export MAKEFLAGS=n\n{script}")
     for command in ("hpc-rl run jobs/arithmetic.yaml", "-m pytest", "benchmarks.speed arithmetic"):
         assert command in shown
@@ -307,7 +307,7 @@ def test_the_make_targets_lead_to_their_commands(trial):
 
 def test_the_benchmark_of_weights_has_those_flags_and_its_job_takes_those_settings(trial):
     """The benchmark itself takes minutes."""
-    words = shlex.split(example("weights.md", "benchmarks.weights").replace("\\\n", ""))
+    words = shlex.split(example("benchmarks.md", "benchmarks.weights").replace("\\\n", ""))
     trial.environment["PYTHONPATH"] = str(CHECKOUT)
     usage = run_shell(trial, shlex.join([*words, "--help"]))
     assert [word for word in words if word.startswith("--") and word not in usage] == []

@@ -77,9 +77,9 @@ def test_the_jobs_for_gpu_clusters_ask_for_what_they_say(cluster):
     trial = cluster.trial({})
     write_files(trial, {"train.jsonl": "", "test.jsonl": ""})
     whole = example("README.md", "model:")
-    options = "trainer:\n" + textwrap.indent(example("clusters.md", "mail-type"), "  ")
+    options = "trainer:\n" + textwrap.indent(example("job-file.md", "mail-type"), "  ")
 
-    scripts = scripts_of(trial, whole, example("weights.md", "zero: 3"))
+    scripts = scripts_of(trial, whole, example("sizing.md", "zero: 3"))
     for option in ("--nodes=2", "--gpus-per-node=8", "--gpus-per-node=2", "--array=0-3"):
         assert option in scripts
     scripts = scripts_of(trial, whole, example("placement.md", "d2t16"))

@@ -1,4 +1,4 @@
-"""The tables of keys in docs/ against the job's types."""
+"""docs/job-file.md lists every key of a job correctly. It is checked against the job's schema."""
 
 import re
 
@@ -9,12 +9,13 @@ from hpc_rl.spec.job import Job
 from hpc_rl.spec.overrides import override
 from tests.conftest import CHECKOUT
 
-PAGES = "\n".join(page.read_text() for page in CHECKOUT.glob("docs/*.md"))
-TABLES = "".join(re.findall(r"^\| key \| default .*\n((?:\|.*\n)+)", PAGES, re.MULTILINE))
+PAGE = (CHECKOUT / "docs/job-file.md").read_text()
+TABLES = "".join(re.findall(r"^\| key \| default .*\n((?:\|.*\n)+)", PAGE, re.MULTILINE))
 ROWS = re.findall(r"^\| `(.+?)` \|(.*?)\| (?:\*\*([LC])\*\*)?", TABLES, re.MULTILINE)
 
 
 def leaves(shape, key=""):
+    """The dotted keys under a type of the schema."""
     match shape:
         case inspect.StructType(fields=fields):
             return [leaf for f in fields for leaf in leaves(f.type, f"{key}.{f.name}")]
