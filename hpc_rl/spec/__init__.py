@@ -1,1 +1,1 @@
-"""The job file."""
+"""The job file: its typed sections, and how it is read, checked and overridden."""

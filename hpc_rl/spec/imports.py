@@ -1,4 +1,4 @@
-"""Import strings: `package.module:name`, `package.module.name` and `file.py:name`."""
+"""Loading the user's code by import string: `module:name`, `module.name` or `file.py:name`."""
 
 import importlib
 import importlib.util
@@ -100,7 +100,7 @@ def use_copies(copies: Mapping[Path, Path]) -> None:
 
 
 def make_importable(folder: str | Path) -> None:
-    """Last on the path, so that a user's datasets.py or random.py can't replace the library."""
+    """Add a folder at the end of the path, so that a user's random.py can't replace the library."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
@@ -194,7 +194,7 @@ def _spec(name: str, file: str) -> ModuleSpec:
 
 
 class _CopyLoader(SourceFileLoader):
-    """Compiles the copy, if there is one, and neither trusts nor leaves cached bytecode."""
+    """A loader that compiles the run's copy of a file, and neither reads nor writes bytecode."""
 
     def get_code(self, fullname: str) -> CodeType:
         source = Path(_copies().get(self.path, self.path)).read_bytes()
@@ -205,7 +205,7 @@ class _CopyLoader(SourceFileLoader):
 
 
 class _CopyFinder:
-    """Serves the copy also where one of the user's files imports another."""
+    """A finder that uses the run's copy also where one of the user's files imports another."""
 
     @staticmethod
     def find_spec(
@@ -220,7 +220,7 @@ class _CopyFinder:
         if found and found.origin:
             origin = os.path.abspath(found.origin)
             return _spec(name, origin) if origin in copies else None
-        # The original has gone.
+        # The original has been deleted or moved.
         stems = [os.path.abspath(os.path.join(folder, base)) for folder in path or sys.path]
         for file in (each for stem in stems for each in (f"{stem}/__init__.py", f"{stem}.py")):
             if file in copies:

@@ -1,4 +1,4 @@
-"""The settings of how weights reach the replicas."""
+"""The typed form of a job file: `Job`, and the sections that are too small for a module each."""
 
 from typing import Annotated, Literal
 
@@ -16,30 +16,26 @@ from hpc_rl.spec.sections.base import (
 )
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.control import EnvSettings, ModuleSettings, WarmStartSettings
-from hpc_rl.spec.sections.data import DataSettings as Data
+from hpc_rl.spec.sections.data import DataSettings
+from hpc_rl.spec.sections.data import DataSettings as Data  # noqa: F401
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.spec.sections.trainer import TrainerSettings
 
-TransferMethod = Literal["disk", "delta", "broadcast"]
-
 
 class WeightsSettings(Section, kw_only=True, frozen=True):
-    via: TransferMethod = "disk"
+    """The `weights` section: how new weights reach the replicas."""
+
+    via: Literal["disk", "delta", "broadcast"] = "disk"
     bucket_size: Bytes = 512 * 2**20
-    # Not a LocalPath: it is on the compute nodes, and may hold their variables.
+    # Not a LocalPath: it is on the compute nodes, and may use their environment variables.
     scratch: str | None = None
     timeout: Seconds = 120
     probe_tolerance: Annotated[float, Meta(gt=0)] | None = None
 
 
-# The keys that a control job refuses.
-LANGUAGE_ONLY = ["bucket_size", "timeout", "probe_tolerance"]
-
-
-# MERGED: A whole job: the typed form of a job file.
-
-
 class CheckpointSettings(Section, kw_only=True, frozen=True):
+    """The `checkpoint` section: what is saved, how often, and how much is kept."""
+
     every: Natural = 50
     interval: Seconds = 900
     keep: Positive = 2
@@ -49,6 +45,8 @@ class CheckpointSettings(Section, kw_only=True, frozen=True):
 
 
 class EvalSettings(Section, kw_only=True, frozen=True):
+    """The `eval` section: when and how the run evaluates."""
+
     every: Natural | None = None
     samples: Positive = 1
     pass_at: list[Positive] = []
@@ -60,18 +58,22 @@ class EvalSettings(Section, kw_only=True, frozen=True):
 
 
 class WandbSettings(Section, kw_only=True, frozen=True):
+    """The `wandb` section: where Weights & Biases gets the metrics."""
+
     project: str = "hpc-rl"
     entity: str | None = None
     offline: bool = False
 
 
 class Job(Section, kw_only=True, frozen=True):
+    """All the settings of a run."""
+
     name: str
     run_dir: LocalPath
     seed: Natural = 0
     model: PathOrHubName | None = None
     trust_remote_code: bool = False
-    data: Data | None = None
+    data: DataSettings | None = None
     env: EnvSettings | None = None
     modules: dict[str, ModuleSettings] = {}
     warm_start: WarmStartSettings | None = None

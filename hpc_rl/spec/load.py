@@ -1,4 +1,4 @@
-"""From a job file and overrides to a checked Job."""
+"""Loading a job file with its overrides: as one checked Job, or as the jobs of a sweep."""
 
 import itertools
 import math
@@ -11,45 +11,54 @@ from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.checks.job import checked_job, safe_name
-from hpc_rl.spec.defaults import preset, with_fixed_decay
+from hpc_rl.spec.defaults import family_defaults, with_derived_defaults
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
-from hpc_rl.spec.sections.control import CONTROL_DEFAULTS
 from hpc_rl.spec.site import site_beneath
 
 SHIPPED_JOBS = Path(__file__).parent.parent / "jobs"
+_MAX_SWEEP_RUNS = 100
+
+# A comma inside brackets, braces or quotes belongs to its value.
+_TOKEN = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
 
 
 def load_job(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Job:
-    """Each override is `dotted.key=value`. Raises BadInput, with the place and the mend."""
+    """Load and check a job file. Each override is `dotted.key=value`. Raises BadInput."""
     return checked_job(job_layers(Path(path), overrides))
 
 
 def job_layers(file: Path | None, overrides: Sequence[str]) -> Layer:
-    """All of them, merged."""
+    """The defaults, the site profile, the file and the overrides, merged but not yet checked."""
     if file and (not os.path.exists(file) or os.path.isdir(file)):
         raise BadInput(_no_job_file(file))
     given = (Layer.from_file(file) if file else Layer({})) | Layer.from_overrides(overrides)
     given = site_beneath(given) | given
-    layer = _defaults(file.stem if file else "job", given) | given
-    return with_fixed_decay(with_eval_sampling(layer))
-
-
-def with_eval_sampling(layer: Layer) -> Layer:
-    """What `eval.sampling` leaves out is as in training."""
-    if layer.get("eval.sampling") is None:
-        return layer
-    return Layer({"eval": {"sampling": layer.get("rollout.sampling") or {}}}) | layer
-
-
-def _defaults(stem: str, given: Layer) -> Layer:
-    name = given.get("name") or safe_name(stem)
+    name = given.get("name") or safe_name(file.stem if file else "job")
     runs = Path(given.get("cluster.runs") or Path.cwd() / "runs")
     defaults = Layer({"name": name, "run_dir": str(runs / name)})
-    if given.get("env") is None:
-        return defaults | preset(given)
-    # The default module is only for a job that names none.
-    return defaults | Layer(CONTROL_DEFAULTS).without(["modules"] if given.get("modules") else [])
+    return with_derived_defaults(defaults | family_defaults(given.family, given) | given)
+
+
+def load_sweep(file: Path, overrides: Sequence[str], sweeps: Sequence[str]) -> list[Job]:
+    """One job for each combination of values. Each of `sweeps` is `dotted.key=value,value`."""
+    if not sweeps:
+        return [load_job(file, overrides)]
+    axes = [_sweep_axis(sweep) for sweep in sweeps]
+    if len({key for key, _ in axes}) < len(axes):
+        raise BadInput("--sweep names a key twice. Give all its values at once.")
+    if (count := math.prod(len(values) for _, values in axes)) > _MAX_SWEEP_RUNS:
+        raise BadInput(
+            f"--sweep would make {count} runs; the limit is {_MAX_SWEEP_RUNS}. Split it."
+        )
+    points = itertools.product(*([(key, value) for value in values] for key, values in axes))
+    jobs = [_sweep_job(file, overrides, point) for point in points]
+    if len({job.run_dir for job in jobs}) < len(jobs):
+        raise BadInput(
+            "--sweep would give two runs one folder: a value is repeated, or two differ only in "
+            "characters that a name can't have. Submit those one by one, each with its own name."
+        )
+    return jobs
 
 
 def _no_job_file(file: Path) -> str:
@@ -67,34 +76,7 @@ def _no_job_file(file: Path) -> str:
     )
 
 
-# MERGED: One job file as several runs, one for each combination of the values that are swept.
-
-MOST_RUNS = 100
-
-# A comma inside brackets, braces or quotes belongs to its value.
-_TOKEN = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
-
-
-def load_sweep(file: Path, overrides: Sequence[str], sweeps: Sequence[str]) -> list[Job]:
-    """Each of `sweeps` is `dotted.key=value,value`. With none, it is the one job."""
-    if not sweeps:
-        return [load_job(file, overrides)]
-    axes = [_axis(sweep) for sweep in sweeps]
-    if len({key for key, _ in axes}) < len(axes):
-        raise BadInput("--sweep names a key twice. Give all its values at once.")
-    if (count := math.prod(len(values) for _, values in axes)) > MOST_RUNS:
-        raise BadInput(f"--sweep would make {count} runs, and the limit is {MOST_RUNS}. Split it.")
-    points = itertools.product(*([(key, value) for value in values] for key, values in axes))
-    jobs = [_job_at(file, overrides, point) for point in points]
-    if len({job.run_dir for job in jobs}) < len(jobs):
-        raise BadInput(
-            "--sweep would give two runs one folder: a value is repeated, or they differ only in "
-            "what a name can't hold. Submit those one by one, each with its own name."
-        )
-    return jobs
-
-
-def _axis(sweep: str) -> tuple[str, list[str]]:
+def _sweep_axis(sweep: str) -> tuple[str, list[str]]:
     key, _, text = sweep.partition("=")
     values, depth = [""], 0
     for token in _TOKEN.findall(text):
@@ -109,8 +91,8 @@ def _axis(sweep: str) -> tuple[str, list[str]]:
     return key.strip(), values
 
 
-def _job_at(file: Path, overrides: Sequence[str], point: Sequence[tuple[str, str]]) -> Job:
-    """Named after its values, as in gsm8k-lr-1e-6."""
+def _sweep_job(file: Path, overrides: Sequence[str], point: Sequence[tuple[str, str]]) -> Job:
+    """The job for one combination, named after its values, as in gsm8k-lr-1e-6."""
     settings = [*overrides, *(f"{key}={value}" for key, value in point)]
     job = load_job(file, settings)
     words = (word for key, value in point for word in (key.rpartition(".")[2], Path(value).name))

@@ -1,4 +1,4 @@
-"""The user's own modules that a job's code imports, as opposed to installed ones."""
+"""Finding the user's own modules that a job's code imports, as opposed to installed ones."""
 
 import ast
 import importlib.util
@@ -18,10 +18,10 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def local_modules(import_strings: Iterable[str], workdir: str) -> list[Path]:
-    """Their files. It imports the user's code, so call it apart.
+    """The files of those modules. It imports the user's code, so use `call_isolated`.
 
-    Importing finds what the code needs at once, wherever it puts that on the path. Reading the
-    code then finds what its functions import when they run.
+    Importing finds what the code needs at once, even if it changes the path. Reading the code then
+    finds what its functions import when they run.
     """
     imports.make_importable(workdir)
     before = set(sys.modules)
@@ -66,7 +66,7 @@ def _imported_by(file: Path) -> Iterator[Path]:
 
 
 def _files_named_by(name: ast.expr, file: Path) -> Iterator[Path]:
-    """Of a name that is worked out at run time, all that it might be."""
+    """Every file that `import_module(name)` might import, if the name is computed at run time."""
     match name:
         case ast.Constant(str(text)) if not text.startswith("."):
             yield from _files_of(text)
@@ -78,7 +78,7 @@ def _files_named_by(name: ast.expr, file: Path) -> Iterator[Path]:
 
 
 def _files_of(name: str, within: list[str] | None = None) -> Iterator[Path]:
-    """The module's and its packages', found without importing them."""
+    """The files of a module and of its packages, found without importing them."""
     for part in filter(str.isidentifier, name.split(".")):
         try:
             spec = (

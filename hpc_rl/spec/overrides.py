@@ -1,58 +1,48 @@
-"""A job that already exists: changing it, writing it out, and comparing it with another."""
+"""Working with a loaded job: overriding its keys, writing it out, and comparing it with another."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import msgspec
 import yaml
 
 from hpc_rl.spec.checks.job import FOREIGN_KEYS, checked_job
 from hpc_rl.spec.checks.unused_keys import unused_keys
-from hpc_rl.spec.defaults import with_fixed_decay
+from hpc_rl.spec.defaults import with_derived_defaults
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.load import with_eval_sampling
 from hpc_rl.spec.parsing import scalars
 from hpc_rl.spec.parsing.layers import Layer
 from hpc_rl.spec.sections.base import dotted
 
 _ABSENT = object()
+# The keys that can't be overridden in a loaded job, each with the rest of its error's sentence.
+_FIXED_KEYS = {
+    "cluster.site": "was merged into the job when the run began. "
+    "Override the profile's keys themselves, as in cluster.sbatch.partition=gpu.",
+    "trainer.algorithm": "set the job's other keys when it was loaded, and can't change now. "
+    "For another algorithm, start a new run from the job file.",
+    "run_dir": "can't change a run's folder. Move the folder, and resume it there.",
+}
 
 
 def override(job: Job, overrides: Sequence[str]) -> Job:
-    """Checked like a loaded job, but only the paths that are overridden need exist."""
+    """Apply `key=value` overrides and check the result. Only overridden paths need to exist."""
     changes = Layer.from_overrides(overrides)
-    if changes.get("cluster.site") not in (None, job.cluster.site):
-        raise changes.error(
-            "cluster.site",
-            "cluster.site was merged into the job when the run began. "
-            "Override the profile's keys themselves, as in cluster.sbatch.partition=gpu.",
-        )
-    if changes.get("trainer.algorithm") not in (None, job.trainer.algorithm):
-        raise changes.error(
-            "trainer.algorithm",
-            "trainer.algorithm set the job's other keys when it was loaded, and can't change now. "
-            "For another algorithm, start a new run from the job file.",
-        )
-    if changes.get("run_dir") not in (None, job.run_dir):
-        raise changes.error(
-            "run_dir", "run_dir can't change a run's folder. Move the folder, and resume it there."
-        )
-    return checked_job(with_fixed_decay(with_eval_sampling(Layer(_values(job)) | changes)))
+    stored = Layer.from_job(job)
+    for key, reason in _FIXED_KEYS.items():
+        if changes.get(key) not in (None, stored.get(key)):
+            raise changes.invalid(key, reason)
+    return checked_job(with_derived_defaults(stored | changes))
 
 
 def dump_job(job: Job) -> str:
     """A job file that loads as the same job from any folder. Only unused keys are left out."""
-    values = Layer(_values(job)).without([*FOREIGN_KEYS[job.family], *unused_keys(job)]).values
+    values = Layer.from_job(job).without([*FOREIGN_KEYS[job.family], *unused_keys(job)]).values
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=100)
 
 
 def differences(old: Job, new: Job) -> list[str]:
     """The dotted keys whose values differ."""
-    return list(_differing(_values(old), _values(new), ""))
-
-
-def _values(job: Job) -> dict[str, Any]:
-    return dict(msgspec.json.decode(msgspec.json.encode(job)))
+    return list(_differing(Layer.from_job(old).values, Layer.from_job(new).values, ""))
 
 
 def _differing(old: Any, new: Any, key: str) -> Iterator[str]:

@@ -1,7 +1,7 @@
-"""The settings that may hold a secret, and a job without them.
+"""Removing from a job the settings that may hold a secret, so that other users can see the rest.
 
-Any text or mapping whose meaning hpc-rl doesn't know counts, so a new setting is private until it
-is listed here. Paths, names of code, numbers and choices are public.
+Any text or mapping whose meaning hpc-rl doesn't know is "free-form", and private. So a new text
+setting is private until it is listed here. Paths, names of code, numbers and choices are public.
 """
 
 from functools import cache
@@ -20,12 +20,12 @@ from hpc_rl.spec.sections.trainer import LoraSettings
 
 Value = TypeVar("Value")
 
-# The prompt's own text is among them: it shows in every rollout.
-_OF_DATA = {"config", "prompt_key", "answer_key", "system", "template"}
+# These include the prompt's own text, which shows in every rollout anyway.
+_DATA_KEYS = {"config", "prompt_key", "answer_key", "system", "template"}
 _PUBLIC_TEXT: dict[type, set[str]] = {
     Job: {"name"},
-    DataSettings: {*_OF_DATA, "train_split", "eval_split"},
-    SourceSettings: {*_OF_DATA, "split"},
+    DataSettings: {*_DATA_KEYS, "train_split", "eval_split"},
+    SourceSettings: {*_DATA_KEYS, "split"},
     WarmStartSettings: {"modules"},
     RolloutSettings: {"backend"},
     Sampling: {"stop"},

@@ -1,4 +1,4 @@
-"""A JSON Schema of the job file, for editors. msgspec's own would be of the values once read."""
+"""A JSON Schema of the job file, for editors. msgspec's own would describe the parsed values."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The site profile that lies beneath a job."""
+"""The site profile: a file of a cluster's defaults, which is merged beneath a job."""
 
 import os
 from pathlib import Path
@@ -13,17 +13,17 @@ SYSTEM_SITE = "/etc/hpc-rl/site.yaml"
 
 
 def default_site() -> str | None:
-    """An empty variable means none, even where the system has one."""
+    """The profile of a job that names none. An empty HPC_RL_SITE turns off the system's too."""
     named = os.environ.get(SITE_VARIABLE)
     if named is None:
         return SYSTEM_SITE if os.path.isfile(SYSTEM_SITE) else None
     if named and not os.path.isfile(named):
-        raise BadInput(f"{SITE_VARIABLE} names {named}, which is not a file. Mend it, or unset it.")
+        raise BadInput(f"{SITE_VARIABLE} names {named}, which is not a file. Fix it, or unset it.")
     return os.path.abspath(named) if named else None
 
 
 def site_beneath(given: Layer) -> Layer:
-    """Of the profile that the job names, which may be null, or else of the default."""
+    """The layer of the profile that the job names, which may be null, or else of the default."""
     path = given.get("cluster.site") if "cluster.site" in given.places else default_site()
     if not path:
         return Layer({})
@@ -33,12 +33,12 @@ def site_beneath(given: Layer) -> Layer:
     if site.get("cluster.site"):
         raise site.error("cluster.site", "a site profile can't name another. Remove cluster.site.")
     # One profile serves jobs of both families.
-    foreign = FOREIGN_KEYS["lm" if given.get("env") is None else "control"]
-    return site.without([*foreign, *_overruled(site, given)]) | Layer({"cluster": {"site": path}})
+    ignored = [*FOREIGN_KEYS[given.family], *_overridden_sbatch_keys(site, given)]
+    return site.without(ignored) | Layer({"cluster": {"site": path}})
 
 
-def _overruled(site: Layer, given: Layer) -> list[str]:
-    """What a job says for both roles wins even over what the profile says for one."""
+def _overridden_sbatch_keys(site: Layer, given: Layer) -> list[str]:
+    """A job's options for both roles win even over the profile's options for one role."""
     for_both = given.get("cluster.sbatch") or {}
     return [
         f"{key}.{name}"

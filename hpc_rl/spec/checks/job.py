@@ -1,4 +1,4 @@
-"""What a job must satisfy beyond the types of its keys."""
+"""The checks of a whole job, and of its `cluster`, `data` and `eval` sections."""
 
 import os
 import re
@@ -6,11 +6,9 @@ import shutil
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
-from hpc_rl.spec import job as weights
 from hpc_rl.spec.checks.rollout import check_rollout, check_servers
-from hpc_rl.spec.checks.training import check_weights
+from hpc_rl.spec.checks.training import check_algorithm, check_weights
 from hpc_rl.spec.checks.unused_keys import refuse_unused, unused_keys, unused_replica_keys
-from hpc_rl.spec.defaults import check_algorithm
 from hpc_rl.spec.imports import is_file
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
@@ -23,15 +21,13 @@ from hpc_rl.spec.sections.data import DataSettings
 
 _LANGUAGE_KEYS = [
     *("model", "data", "eval.samples", "eval.sampling", "eval.pass_at", "eval.pass_reward"),
-    "trust_remote_code",
+    *("trust_remote_code", "weights.bucket_size", "weights.timeout", "weights.probe_tolerance"),
     *(f"rollout.{key}" for key in rollout.LANGUAGE_ONLY),
     *(f"trainer.{key}" for key in trainer.LANGUAGE_ONLY),
-    *(f"weights.{key}" for key in weights.LANGUAGE_ONLY),
 ]
-# By family, the keys that nothing would read.
+# By a job's family, the other family's keys, which it refuses.
 FOREIGN_KEYS = {"lm": control.CONTROL_ONLY, "control": _LANGUAGE_KEYS}
 
-_FAMILY_NAMES = {"lm": "a language job", "control": "a control job"}
 _TIME_LIMITS = [
     "rollout.timeout",
     "trainer.step_timeout",
@@ -40,7 +36,7 @@ _TIME_LIMITS = [
     "weights.timeout",
 ]
 # Paths that are made when they are needed, or may be inside a container.
-_MADE_OR_ELSEWHERE = ("run_dir", "cluster.runs", "cluster.cache", "rollout.python")
+_NEED_NOT_EXIST = ("run_dir", "cluster.runs", "cluster.cache", "rollout.python")
 _SECRET = re.compile(r"(.*_)?(TOKEN|KEY|APIKEY|SECRET|PASSWORD)", re.IGNORECASE)
 
 
@@ -49,7 +45,7 @@ def checked_job(layer: Layer) -> Job:
     _check_family(job, layer)
     check_algorithm(job, layer)
     _check_length(job, layer)
-    _check_anywhere(job, layer)
+    _check_shared(job, layer)
     if job.family == "lm":
         check_rollout(job, layer)
     _check_paths(job, layer)
@@ -58,11 +54,11 @@ def checked_job(layer: Layer) -> Job:
 
 
 def checked_untrained_job(layer: Layer) -> Job:
-    """For rollouts with no trainer, which need no data, reward or number of steps."""
+    """The job of a RolloutController, which needs no data, reward or number of steps."""
     job = (Layer({"data": {}}) | layer).to_job()
     if job.env or not job.model:
         raise layer.error("env", "Rollouts with no trainer need a language model. Name a model.")
-    _check_anywhere(job, layer)
+    _check_shared(job, layer)
     check_servers(job, layer)
     _check_paths(job, layer)
     refuse_unused(job, layer, unused_replica_keys)
@@ -70,45 +66,45 @@ def checked_untrained_job(layer: Layer) -> Job:
 
 
 def safe_name(text: str) -> str:
-    """Fit to be a folder's name and part of a Slurm job's."""
+    """The text, changed so that it can name a folder and be part of a Slurm job's name."""
     return re.sub(r"[^\w.+-]+", "-", text).lstrip(".-")[:80].rstrip("-") or "job"
 
 
-def _check_anywhere(job: Job, layer: Layer) -> None:
-    _check_identity(job, layer)
+def _check_shared(job: Job, layer: Layer) -> None:
+    """The checks that apply with or without a trainer."""
+    _check_name_and_seed(job, layer)
     _check_time_limits(layer)
     _check_backend(job, layer)
-    _check_environment(job, layer)
+    _check_variables(job, layer)
     _check_dropped_options(job, layer)
     _check_ports(job, layer)
     check_weights(job, layer)
-    check_evaluation(job, layer)
+    _check_evaluation(job, layer)
     if job.data:
-        check_data(job.data, layer)
+        _check_data(job.data, layer)
 
 
 def _check_family(job: Job, layer: Layer) -> None:
     if job.env and (job.model or job.data):
-        raise layer.error("env", "a job names either model and data, or env. Remove one.")
+        raise layer.error("env", "a job has either model and data, or env, not both. Remove one.")
     if not job.env and not (job.model and job.data and job.data.train):
         absent = "data.train" if job.model else "model"
         raise layer.error(
             "", f"{absent} is missing. Name a model and data.train, or for a control job env.id."
         )
-    family = _FAMILY_NAMES[job.family]
+    family = "a language job" if job.family == "lm" else "a control job"
     for key in FOREIGN_KEYS[job.family]:
         if key in layer.places and layer.get(key) is not None:
-            raise layer.error(key, f"{key} has no meaning in {family}. Remove it.")
+            raise layer.invalid(key, f"has no meaning in {family}. Remove it.")
 
 
-def _check_identity(job: Job, layer: Layer) -> None:
+def _check_name_and_seed(job: Job, layer: Layer) -> None:
     if job.name != safe_name(job.name):
-        raise layer.error(
-            "name",
-            f'name "{job.name}" is also a folder and a Slurm job. Use {safe_name(job.name)}.',
+        raise layer.invalid(
+            "name", f'"{job.name}" must suit a folder and a Slurm job. Use {safe_name(job.name)}.'
         )
     if job.seed >= 2**32:
-        raise layer.error("seed", f"seed must be under {2**32}.")
+        raise layer.invalid("seed", f"must be under {2**32}.")
 
 
 def _check_length(job: Job, layer: Layer) -> None:
@@ -125,31 +121,30 @@ def _check_length(job: Job, layer: Layer) -> None:
 def _check_time_limits(layer: Layer) -> None:
     for key in _TIME_LIMITS:
         if layer.get(key) == 0:
-            raise layer.error(key, f"{key} must be above 0. For no limit, write one such as 365d.")
+            raise layer.invalid(key, "must be above 0. For no limit, write one such as 365d.")
 
 
 def _check_backend(job: Job, layer: Layer) -> None:
     try:
         backend = parse_backend(job.rollout.backend)
     except BadInput as error:
-        raise layer.error("rollout.backend", f"rollout.backend {error}") from None
+        raise layer.invalid("rollout.backend", str(error)) from None
     if job.family == "control" and backend.engine != "torch":
-        raise layer.error(
+        raise layer.invalid(
             "rollout.backend",
-            f"rollout.backend {backend.engine} serves only language models. "
-            f"Use torch:d{backend.replicas}.",
+            f"{backend.engine} serves only language models. Use torch:d{backend.replicas}.",
         )
 
 
-def _check_environment(job: Job, layer: Layer) -> None:
+def _check_variables(job: Job, layer: Layer) -> None:
     for name, value in job.cluster.env.items():
         key = f"cluster.env.{name}"
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise layer.error(key, f"{key} is not a variable's name. Use letters, digits and _.")
+            raise layer.invalid(key, "is not a variable's name. Use letters, digits and _.")
         if value and _SECRET.fullmatch(name):
-            raise layer.error(
+            raise layer.invalid(
                 key,
-                f"{key} looks like a secret, and its value would be stored with the run. "
+                "looks like a secret, and its value would be stored with the run. "
                 f"Export {name} in your shell, and leave its value empty here to pass it on.",
             )
 
@@ -162,53 +157,48 @@ def _check_dropped_options(job: Job, layer: Layer) -> None:
         except BadInput as error:
             raise layer.error(key, str(error)) from None
         if name != written:
-            raise layer.error(key, f"{key} takes long names. Write {name} for {written}.")
+            raise layer.invalid(key, f"takes long names. Write {name} for {written}.")
 
 
 def _check_ports(job: Job, layer: Layer) -> None:
     is_range = re.fullmatch(r"[0-9]{4,5}(-[0-9]{4,5})?", job.cluster.ports)
     if not (is_range and 1024 <= (ports := job.cluster.port_range).start < ports.stop <= 2**16):
-        raise layer.error(
+        raise layer.invalid(
             "cluster.ports",
-            f'cluster.ports is "{job.cluster.ports}", but must be a range within 1024-65535, '
+            f'is "{job.cluster.ports}", but must be a range within 1024-65535, '
             "such as 20000-31999.",
         )
 
 
 def _check_paths(job: Job, layer: Layer) -> None:
-    """Only of keys that were typed: what a stored job once named may be gone."""
+    """Only keys that were typed are checked: what a stored job once named may be gone."""
     named = [*values_of_kind(job, "path"), *values_of_kind(job, "path_or_hub_name")]
     sources = [(key, text.rpartition(":")[0]) for key, text in values_of_kind(job, "import")]
     for key, path in named + [(key, source) for key, source in sources if is_file(source)]:
-        must_exist = key in layer.places and key not in _MADE_OR_ELSEWHERE and os.path.isabs(path)
+        must_exist = key in layer.places and key not in _NEED_NOT_EXIST and os.path.isabs(path)
         if must_exist and not os.path.exists(path):
             raise layer.missing_path(key, path)
     python = None if job.cluster.container else job.rollout.python
     if python and "rollout.python" in layer.places and not shutil.which(python):
         if not os.path.exists(python):
             raise layer.missing_path("rollout.python", python)
-        raise layer.error(
-            "rollout.python", f"rollout.python {python} can't be run. Name a venv's bin/python."
-        )
+        raise layer.invalid("rollout.python", f"{python} can't be run. Name a venv's bin/python.")
     run_dir = Path(job.run_dir)
     nearest = next(path for path in (run_dir, *run_dir.parents) if os.path.exists(path))
     if not nearest.is_dir():
-        raise layer.error("run_dir", f"run_dir can't be {run_dir}: {nearest} is a file. Change it.")
+        raise layer.invalid("run_dir", f"can't be {run_dir}: {nearest} is a file. Change it.")
 
 
-# MERGED: What the `data` and `eval` sections must satisfy beyond their types.
-
-
-def check_data(data: DataSettings, layer: Layer) -> None:
+def _check_data(data: DataSettings, layer: Layer) -> None:
     train, held_out = data.sets("train"), data.sets("eval")
     for part, sets in (("train", train), ("eval", held_out)):
         for name, each in sets.items():
             key = f"data.{part}.{name}".rstrip(".")
             if isinstance(getattr(data, part), dict) and not re.fullmatch(r"[\w-]+", name):
-                raise layer.error(key, f"{key} also names figures. Use letters, digits, _ and -.")
+                raise layer.invalid(key, "is used in metric names. Use letters, digits, _ and -.")
             _check_data_paths(key, each.paths, layer)
             if each.weight and part == "eval":
-                raise layer.error(key, f"{key} is evaluated whole. Remove its weight.")
+                raise layer.invalid(key, "is always evaluated in full. Remove its weight.")
             if each.settings.system != data.system and not data.chat:
                 raise _needs_chat(f"{key}.system", layer)
     if len({each.weight is None for each in train.values()}) > 1:
@@ -218,15 +208,15 @@ def check_data(data: DataSettings, layer: Layer) -> None:
             raise _needs_chat(f"data.{name}", layer)
 
 
-def check_evaluation(job: Job, layer: Layer) -> None:
+def _check_evaluation(job: Job, layer: Layer) -> None:
     settings = job.eval
     for key in ("eval.every", "eval.replicas"):
         if layer.get(key) and job.data and not job.data.eval:
-            raise layer.error(key, f"{key} is set, but not data.eval. Add it, or use 0.")
+            raise layer.invalid(key, "is set, but data.eval is not. Add that, or use 0.")
     if settings.replicas and settings.every == 0:
-        raise layer.error("eval.replicas", "eval.every is 0, so eval.replicas would idle. Use 0.")
+        raise layer.invalid("eval.replicas", "would be idle, since eval.every is 0. Remove it.")
     if settings.replicas and job.rollout.servers:
-        raise layer.error("eval.replicas", "rollout.servers also evaluate. Remove eval.replicas.")
+        raise layer.invalid("eval.replicas", "can't be used with rollout.servers. Remove it.")
     if (most := max(settings.pass_at, default=0)) > settings.samples:
         raise layer.error(
             "eval.pass_at",
@@ -235,9 +225,9 @@ def check_evaluation(job: Job, layer: Layer) -> None:
 
 
 def _check_data_paths(key: str, paths: list[str], layer: Layer) -> None:
-    """Only of keys that were typed: what a stored job once named may be gone."""
+    """Only keys that were typed are checked: what a stored job once named may be gone."""
     if not paths:
-        raise layer.error(key, f"{key} is an empty list. Name a file.")
+        raise layer.invalid(key, "is an empty list. Name a file.")
     if key not in layer.places:
         return
     seen: set[str] = set()
@@ -246,13 +236,13 @@ def _check_data_paths(key: str, paths: list[str], layer: Layer) -> None:
         if not matches:
             raise layer.missing_path(key, path)
         if twice := seen.intersection(matches):
-            raise layer.error(key, f"{key} names {min(twice)} twice. Name each file once.")
+            raise layer.invalid(key, f"names {min(twice)} twice. Name each file once.")
         seen.update(matches)
 
 
 def _needs_chat(key: str, layer: Layer) -> Exception:
-    return layer.error(
+    return layer.invalid(
         key,
-        f"{key} needs the chat template, and data.chat is false. "
+        "needs the chat template, and data.chat is false. "
         "Remove one, or put the text in data.template.",
     )

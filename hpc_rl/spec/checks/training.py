@@ -1,55 +1,10 @@
-"""What a control job must satisfy, as far as that shows without its environment."""
+"""The checks of the algorithm, the modules of a control job, and how weights are held and sent."""
 
 from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
 from hpc_rl.spec.sections.control import ModuleSettings, NetworkSettings, check_module_name
-
-
-def check_control(job: Job, layer: Layer) -> None:
-    if job.trainer.algorithm != "ppo":
-        raise layer.error(
-            "trainer.algorithm",
-            f"trainer.algorithm {job.trainer.algorithm} can't train a control job. Use ppo.",
-        )
-    if job.trainer.zero == 3:
-        raise layer.error("trainer.zero", "trainer.zero 3 is for language jobs. Use 0, 1 or 2.")
-    for name, module in job.modules.items():
-        _check_module(name, module, layer)
-    if job.warm_start and job.warm_start.modules is not None:
-        _check_chosen(job.warm_start.modules, list(job.modules), layer)
-
-
-def _check_module(name: str, module: ModuleSettings, layer: Layer) -> None:
-    key = f"modules.{name}"
-    try:
-        check_module_name(name)
-    except BadInput as error:
-        raise layer.error(key, str(error)) from None
-    unread = ["hidden", "conv"] if module.network else ["network_kwargs"]
-    for setting in unread:
-        if getattr(module, setting) != getattr(NetworkSettings(), setting):
-            raise layer.error(
-                f"{key}.{setting}",
-                f"{key}.{setting} does nothing {'with' if module.network else 'without'} "
-                f"{key}.network, whose class takes {key}.network_kwargs. Remove it.",
-            )
-
-
-def _check_chosen(chosen: list[str], names: list[str], layer: Layer) -> None:
-    key = "warm_start.modules"
-    if not chosen:
-        raise layer.error(key, f"{key} is empty. Leave it out for all, or remove warm_start.")
-    for name in chosen:
-        if name not in names:
-            raise layer.error(
-                key,
-                f'{key} has "{name}", which is not a module of the job.{did_you_mean(name, names)} '
-                f"Choose among {', '.join(names)}.",
-            )
-
-
-# MERGED: What the settings of holding and moving weights must satisfy beyond their types.
+from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES, TrainerSettings
 
 _SMALLEST_BUCKET = 2**16
 # DeepSpeed's settings that a job may not give, each with what decides it.
@@ -72,16 +27,102 @@ _OURS = {
 }
 
 
-def check_weights(job: Job, layer: Layer) -> None:
-    _check_way(job, layer)
-    if job.weights.bucket_size < _SMALLEST_BUCKET:
-        raise layer.error(
-            "weights.bucket_size", "weights.bucket_size must be at least 64K. Write it as in 512M."
+def check_algorithm(job: Job, layer: Layer) -> None:
+    trainer = job.trainer
+    if job.family == "control":
+        _check_control(job, layer)
+    _check_name("trainer.advantage", trainer.advantage, ADVANTAGES, layer)
+    _check_name("trainer.loss", trainer.loss, LOSSES, layer)
+    _check_schedule(trainer, layer)
+    if job.family == "lm":
+        _check_minibatches(trainer, job.rollout.group_size, layer)
+
+
+def _check_name(key: str, name: str, built_in: tuple[str, ...], layer: Layer) -> None:
+    if name not in built_in and ":" not in name and "." not in name:
+        raise layer.invalid(
+            key,
+            f'"{name}" is not built in.{did_you_mean(name, built_in)} '
+            f"Write {' or '.join(built_in)}, or name your own function as file.py:name.",
         )
+
+
+def _check_schedule(trainer: TrainerSettings, layer: Layer) -> None:
+    if trainer.lr_schedule == "constant":
+        return
+    if not trainer.decay_until and trainer.epochs:
+        raise layer.invalid(
+            "trainer.lr_schedule",
+            f"{trainer.lr_schedule} counts steps, but the run counts epochs. "
+            "Set trainer.decay_until to the step at which the decay ends.",
+        )
+    if trainer.decay_until and trainer.decay_until <= trainer.warmup_steps:
+        raise layer.invalid(
+            "trainer.warmup_steps",
+            f"must be below the end of the decay, at step {trainer.decay_until}. "
+            "Lower it, or raise trainer.decay_until.",
+        )
+
+
+def _check_minibatches(trainer: TrainerSettings, group_size: int, layer: Layer) -> None:
+    if trainer.minibatches > (rollouts := trainer.batch_size * group_size):
+        raise layer.invalid(
+            "trainer.minibatches",
+            f"is {trainer.minibatches}, but a batch has {rollouts} rollouts "
+            "to divide among them. Lower it, or raise trainer.batch_size.",
+        )
+
+
+def _check_control(job: Job, layer: Layer) -> None:
+    if job.trainer.algorithm != "ppo":
+        raise layer.invalid(
+            "trainer.algorithm", f"{job.trainer.algorithm} can't train a control job. Use ppo."
+        )
+    if job.trainer.zero == 3:
+        raise layer.invalid("trainer.zero", "3 is for language jobs. Use 0, 1 or 2.")
+    for name, module in job.modules.items():
+        _check_module(name, module, layer)
+    if job.warm_start and job.warm_start.modules is not None:
+        _check_warm_start(job.warm_start.modules, list(job.modules), layer)
+
+
+def _check_module(name: str, module: ModuleSettings, layer: Layer) -> None:
+    key = f"modules.{name}"
+    try:
+        check_module_name(name)
+    except BadInput as error:
+        raise layer.error(key, str(error)) from None
+    unused = ["hidden", "conv"] if module.network else ["network_kwargs"]
+    for setting in unused:
+        if getattr(module, setting) != getattr(NetworkSettings(), setting):
+            raise layer.error(
+                f"{key}.{setting}",
+                f"{key}.{setting} does nothing {'with' if module.network else 'without'} "
+                f"{key}.network, whose class takes {key}.network_kwargs. Remove it.",
+            )
+
+
+def _check_warm_start(chosen: list[str], names: list[str], layer: Layer) -> None:
+    key = "warm_start.modules"
+    if not chosen:
+        raise layer.invalid(key, "is empty. Remove it to start all modules, or remove warm_start.")
+    for name in chosen:
+        if name not in names:
+            raise layer.invalid(
+                key,
+                f'has "{name}", which is not a module of the job.{did_you_mean(name, names)} '
+                f"Choose among {', '.join(names)}.",
+            )
+
+
+def check_weights(job: Job, layer: Layer) -> None:
+    _check_broadcast(job, layer)
+    if job.weights.bucket_size < _SMALLEST_BUCKET:
+        raise layer.invalid("weights.bucket_size", "must be at least 64K. Write it as in 512M.")
     if job.trainer.offload == "all" and job.trainer.zero != 3:
-        raise layer.error(
+        raise layer.invalid(
             "trainer.offload",
-            "trainer.offload all moves parameters, which needs trainer.zero: 3. Set that, or use "
+            "all offloads parameters, which needs trainer.zero: 3. Set that, or use "
             "trainer.offload: optimizer.",
         )
     for key, reason in _OURS.items():
@@ -91,16 +132,16 @@ def check_weights(job: Job, layer: Layer) -> None:
             )
 
 
-def _check_way(job: Job, layer: Layer) -> None:
+def _check_broadcast(job: Job, layer: Layer) -> None:
     if job.weights.via != "broadcast":
         return
     if job.family == "control":
-        fault = "a control job's replicas join no collective group"
+        fault = "a control job's replicas can't receive one"
     elif job.rollout.servers:
-        fault = "one that failed would leave rollout.servers stuck"
+        fault = "a failed one would leave rollout.servers stuck"
     else:
         return
-    raise layer.error("weights.via", f"weights.via can't be broadcast: {fault}. Use disk or delta.")
+    raise layer.invalid("weights.via", f"can't be broadcast: {fault}. Use disk or delta.")
 
 
 def _holds(settings: object, path: list[str]) -> bool:

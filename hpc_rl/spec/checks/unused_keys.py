@@ -1,35 +1,60 @@
-"""The keys that would do nothing in a job, given its other keys."""
+"""Finding the keys that would do nothing in a job, and refusing those that the user has set."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import msgspec
-
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.deepspeed_keys import unused_deepspeed_keys
-from hpc_rl.spec.defaults import preset
+from hpc_rl.spec.defaults import family_defaults
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.document import COMMAND_LINE
 from hpc_rl.spec.parsing.layers import Layer
 from hpc_rl.spec.parsing.sbatch import names_gpus
 from hpc_rl.spec.sections.backend import parse_backend
-from hpc_rl.spec.sections.control import CONTROL_DEFAULTS
 from hpc_rl.spec.sections.trainer import LOSSES, TrainerSettings
 
 # A dotted key, and the rest of the sentence that begins with it, which ends with the fix.
 Unused = Iterator[tuple[str, str]]
 
-# They tell us about a server that already runs. All its other options were given when it started.
-_DESCRIBE_A_SERVER = ("context-length", "dtype", "load-format")
-# Writing out a default is harmless, but for these, where it would promise what does not happen.
+# Writing out a default is harmless, except for these: it would promise what does not happen.
 _MISLEADING_DEFAULTS = (
     *("trainer.scale_advantages", "trainer.skip_flat_groups"),
     *("rollout.max_sequences", "rollout.max_staleness"),
 )
 
+# A run's own job.yaml, which spells out every default, is recognised by having all of these.
+_FULL_DUMP_KEYS = ("name", "run_dir", "seed", "callbacks", "wandb", "cluster.drop_options")
+
+
+def refuse_unused(job: Job, layer: Layer, unused_in: Callable[[Job], dict[str, str]]) -> None:
+    """Refuse an unused override or key of the file, but not a site's, a preset's or a stored run's.
+
+    A key of the file may be switched off from outside it, as `server_args` is by the override
+    `rollout.backend=torch`. So it is refused only if the file by itself has no use for it either.
+    """
+    unused = {key: why for key, why in unused_in(job).items() if key in layer.places}
+    for key, why in unused.items():
+        # Its options have no places of their own, so a site's can't be told from an override's.
+        is_mixed = key == "rollout.sbatch" and job.cluster.site
+        if layer.places[key] == COMMAND_LINE and not is_mixed:
+            raise layer.invalid(key, why)
+    if not (unused and "" in layer.places and Path(layer.places[""]).is_file()):
+        return
+    file = Layer.from_file(Path(layer.places[""]))
+    run_dir = str(Path(file.get("cluster.runs") or "", job.name))
+    beneath = Layer({"name": job.name, "run_dir": run_dir}) | family_defaults(job.family, file)
+    try:
+        unused_in_file = unused_in((beneath | file).to_job())
+    except BadInput:
+        # The file makes sense only with the overrides or the site profile.
+        unused_in_file = unused
+    for key, why in unused.items():
+        if key in unused_in_file and _is_set(key, file, beneath):
+            raise file.invalid(key, why)
+
 
 def unused_keys(job: Job) -> dict[str, str]:
-    """Whoever set them. A value that says what happens anyway is not among them."""
+    """Each unused key with its reason, whoever set it. A key at its default does not count."""
     found = [*_of_optimizer(job.trainer), *_of_evaluation(job), *_of_placement(job)]
     if job.family == "control":
         found += _of_control(job)
@@ -40,14 +65,12 @@ def unused_keys(job: Job) -> dict[str, str]:
 
 
 def unused_replica_keys(job: Job) -> dict[str, str]:
-    """Those that would do nothing even where there is no trainer."""
+    """The unused keys of a job that has no trainer."""
     return _without_defaults(job, [*_of_engine(job), *_of_cluster(job)])
 
 
 def _without_defaults(job: Job, found: list[tuple[str, str]]) -> dict[str, str]:
-    values, defaults = (
-        Layer(msgspec.to_builtins(each)) for each in (job, Job(name="", run_dir=""))
-    )
+    values, defaults = Layer.from_job(job), Layer.from_job(Job(name="", run_dir=""))
     return {
         key: reason
         for key, reason in found
@@ -55,14 +78,14 @@ def _without_defaults(job: Job, found: list[tuple[str, str]]) -> dict[str, str]:
     }
 
 
-def _without(needed: str) -> str:
+def _needs(needed: str) -> str:
     return f"does nothing without {needed}. Add that, or remove it."
 
 
 def _of_optimizer(trainer: TrainerSettings) -> Unused:
     if trainer.lr_schedule == "constant":
         for name in ("decay_until", "lr_floor"):
-            yield f"trainer.{name}", _without("trainer.lr_schedule")
+            yield f"trainer.{name}", _needs("trainer.lr_schedule")
     if trainer.passes * trainer.minibatches == 1 and trainer.loss in LOSSES:
         reason = (
             "does nothing with one update a step, in which the policy ratio is always 1. "
@@ -74,7 +97,7 @@ def _of_optimizer(trainer: TrainerSettings) -> Unused:
 def _of_advantages(trainer: TrainerSettings) -> Unused:
     if trainer.advantage != "gae":
         for name in ("gamma", "gae_lambda", "value_weight", "critic_lr"):
-            yield f"trainer.{name}", _without("a critic, as with trainer.algorithm ppo")
+            yield f"trainer.{name}", _needs("a critic, as with trainer.algorithm ppo")
     if trainer.scale_advantages and trainer.advantage not in ("group", "gae"):
         reason = (
             f"does nothing with trainer.advantage {trainer.advantage}, whose advantages are used "
@@ -92,11 +115,11 @@ def _of_advantages(trainer: TrainerSettings) -> Unused:
 def _of_evaluation(job: Job) -> Unused:
     settings = job.eval
     if job.data and not job.data.eval:
-        yield "checkpoint.keep_best", _without("data.eval, on which the steps are compared")
+        yield "checkpoint.keep_best", _needs("data.eval, on which the steps are compared")
     elif settings.every == 0:
         yield "checkpoint.keep_best", "does nothing while eval.every is 0. Remove one of them."
     if not settings.pass_at:
-        yield "eval.pass_reward", _without("eval.pass_at, as in [1]")
+        yield "eval.pass_reward", _needs("eval.pass_at, as in [1]")
     own = settings.sampling
     if own and own.temperature == 0 and own.top_p not in (1, job.rollout.sampling.top_p):
         yield "eval.sampling.top_p", "does nothing at temperature 0, which is greedy. Remove it."
@@ -104,10 +127,10 @@ def _of_evaluation(job: Job) -> Unused:
 
 def _of_publishing(job: Job) -> Unused:
     if job.trainer.lora:
-        reason = "does nothing with trainer.lora, whose adapter goes through the disk. Remove it."
+        reason = "does nothing with trainer.lora, whose adapter is always sent by disk. Remove it."
         yield "weights.via", reason
     if job.weights.via != "broadcast":
-        yield "weights.timeout", _without("weights.via: broadcast")
+        yield "weights.timeout", _needs("weights.via: broadcast")
 
 
 def _of_control(job: Job) -> Unused:
@@ -137,22 +160,7 @@ def _of_engine(job: Job) -> Unused:
     rollout = job.rollout
     if rollout.restarts == 0 and rollout.restart_delay:
         yield "rollout.restart_delay", "does nothing while rollout.restarts is 0. Remove it."
-    starting = ["rollout.python", "cluster.ports"]
-    if parse_backend(rollout.backend).engine != "sglang":
-        for key in [*starting, "rollout.server_args"]:
-            yield key, "is only for SGLang's servers. Set rollout.backend: sglang, or remove it."
-        return
-    reason = (
-        "is only for the torch engine. Remove it. SGLang's limit is "
-        "rollout.server_args.max-running-requests."
-    )
-    yield "rollout.max_sequences", reason
-    if rollout.servers:
-        for name in rollout.server_args:
-            if name.lstrip("-").replace("_", "-") not in _DESCRIBE_A_SERVER:
-                starting.append(f"rollout.server_args.{name}")
-        for key in starting:
-            yield key, "does nothing with rollout.servers, which already run. Remove it."
+    yield from parse_backend(rollout.backend).description.unused_keys(rollout)
 
 
 def _of_cluster(job: Job) -> Unused:
@@ -160,7 +168,7 @@ def _of_cluster(job: Job) -> Unused:
     if cluster.runs and Path(job.run_dir).parent != Path(cluster.runs):
         yield "cluster.runs", "does nothing in a job that has its own run_dir. Remove it."
     if cluster.spares and cluster.jobs_may_submit and not cluster.container:
-        yield "cluster.spares", _without("cluster.jobs_may_submit: false")
+        yield "cluster.spares", _needs("cluster.jobs_may_submit: false")
     if cluster.executor == "local":
         yield "cluster.container", "does nothing with cluster.executor local. Remove one of them."
     spans_nodes = job.rollout.sbatch.get("nodes") not in (None, False, "1")
@@ -184,7 +192,7 @@ def _of_cluster(job: Job) -> Unused:
 
 
 def _asks_for_gpus_by_count(job: Job) -> bool:
-    """A language job's replicas do so by themselves, unless their options have a gres for it."""
+    """A language job's replicas do so by default, unless their options ask for GPUs by gres."""
     sections = (job.cluster.sbatch, job.rollout.sbatch, job.trainer.sbatch)
     if any(each.keys() & {"gpus-per-node", "gpus", "gpus-per-task"} for each in sections):
         return True
@@ -192,49 +200,9 @@ def _asks_for_gpus_by_count(job: Job) -> bool:
     return job.family == "lm" and job.cluster.layout != "colocated" and not names_gpus(gres)
 
 
-# MERGED: Refusing a key that a person has set and that would do nothing.
-
-# A run's own job.yaml, which spells out every default, is known by having all of these.
-_SPELT_OUT = ("name", "run_dir", "seed", "callbacks", "wandb", "cluster.drop_options")
-
-
-def refuse_unused(job: Job, layer: Layer, unused_in: Callable[[Job], dict[str, str]]) -> None:
-    """Only an override or a key of the job file: not a site's, a preset's or a stored run's.
-
-    A key of the file may be switched off from outside it, as `server_args` is by the override
-    `rollout.backend=torch`. So it is refused only if the file by itself has no use for it either.
-    """
-    unused = {key: why for key, why in unused_in(job).items() if key in layer.places}
-    for key, why in unused.items():
-        # Its options have no places of their own, so a site's can't be told from an override's.
-        is_mixed = key == "rollout.sbatch" and job.cluster.site
-        if layer.places[key] == COMMAND_LINE and not is_mixed:
-            raise layer.error(key, f"{key} {why}")
-    if not (unused and "" in layer.places and Path(layer.places[""]).is_file()):
-        return
-    file = Layer.from_file(Path(layer.places[""]))
-    beneath = _defaults_beneath(file, job)
-    try:
-        unused_in_file = unused_in((beneath | file).to_job())
-    except BadInput:
-        # The file makes sense only with the overrides or the site profile.
-        unused_in_file = unused
-    for key, why in unused.items():
-        if key in unused_in_file and _is_set(key, file, beneath):
-            raise file.error(key, f"{key} {why}")
-
-
-def _defaults_beneath(file: Layer, job: Job) -> Layer:
-    run_dir = str(Path(file.get("cluster.runs") or "", job.name))
-    family = preset(file)
-    if job.family == "control":
-        family = Layer(CONTROL_DEFAULTS).without(["modules"] if file.get("modules") else [])
-    return Layer({"name": job.name, "run_dir": run_dir}) | family
-
-
 def _is_set(key: str, file: Layer, beneath: Layer) -> bool:
     if key not in file.places:
         return False
-    if not all(each in file.places for each in _SPELT_OUT):
+    if not all(each in file.places for each in _FULL_DUMP_KEYS):
         return True
-    return bool(file.get(key) != Layer(msgspec.to_builtins(beneath.to_job())).get(key))
+    return bool(file.get(key) != Layer.from_job(beneath.to_job()).get(key))

@@ -1,4 +1,4 @@
-"""YAML as a tree of text that remembers where each piece was typed.
+"""Reading YAML into a tree of text that remembers where each piece was typed.
 
 No scalar is given a type here: `12:00:00` and `no` mean what their key needs them to mean.
 """
@@ -19,18 +19,20 @@ MAX_VALUES = 50_000
 COMMAND_LINE = "command line"
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# What the eye can't see, or takes for no part of the file. The parser fails there or just after.
-_PASTING_FAULTS = {
+# Mistakes from copying and pasting that are hard to see. The parser fails there or just after.
+_PASTE_ERRORS = {
     r" *\t": "this line begins with a tab. Indent with spaces.",
     r"[ \w.-]*:?\xa0": "this line has a no-break space, as from a web page. Type a plain one.",
-    r"```": "this line is a Markdown fence. Remove it, and the one at the end.",
+    r"```": "this line is a Markdown fence (```). Remove it, and the one at the end.",
 }
 
 
 @dataclass(frozen=True)
-class Node:
-    content: "str | list[Node] | dict[str, Node]"
-    # As an error names it: `job.yaml:14`.
+class YamlNode:
+    """A scalar, a list or a mapping, with its file and line."""
+
+    content: "str | list[YamlNode] | dict[str, YamlNode]"
+    # Where it was typed, as in `job.yaml:14`.
     place: str
     quoted: bool = False
     # An override's value as it was typed, for when its key takes text.
@@ -46,7 +48,7 @@ class Node:
 
 
 def read_small_text(path: Path, kind: str) -> str:
-    """A file of settings, in UTF-8, or in UTF-16 with its mark."""
+    """The text of a file of settings, in UTF-8, or in UTF-16 with a byte order mark."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -60,20 +62,20 @@ def read_small_text(path: Path, kind: str) -> str:
         raise BadInput(f"{path}:{line}: this line is not UTF-8. Save the file as UTF-8.") from None
 
 
-def read_document(path: Path) -> Node:
+def read_document(path: Path) -> YamlNode:
     text = read_small_text(path, "a job file")
     try:
-        return _Composer(text, str(path)).document()
+        return _TreeBuilder(text, str(path)).document()
     except yaml.MarkedYAMLError as error:
         raise BadInput(_syntax_message(path, text, error)) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
         raise BadInput(
-            f"{path}:{line}: YAML allows no control character. Remove it, or save as UTF-8."
+            f"{path}:{line}: this line has a control character. Remove it, or save as UTF-8."
         ) from None
 
 
-def read_override(override: str) -> Node:
+def read_override(override: str) -> YamlNode:
     """`a.b=value`, as the document `a: {b: value}`."""
     key, equals, text = override.partition("=")
     names = key.strip().split(".")
@@ -81,24 +83,24 @@ def read_override(override: str) -> Node:
         raise BadInput(f'"{override}" is not an override. Write key=value, as in trainer.lr=3e-6.')
     node = _override_value(text)
     for name in reversed(names):
-        node = Node({name: node}, COMMAND_LINE)
+        node = YamlNode({name: node}, COMMAND_LINE)
     return node
 
 
-def _override_value(text: str) -> Node:
+def _override_value(text: str) -> YamlNode:
     if not text.startswith(("[", "{", '"', "'")):
-        return Node(text, COMMAND_LINE)
+        return YamlNode(text, COMMAND_LINE)
     try:
-        node = _Composer(text, None).document()
+        node = _TreeBuilder(text, None).document()
     except yaml.YAMLError:
-        return Node(text, COMMAND_LINE)
+        return YamlNode(text, COMMAND_LINE)
     return node if node.quoted else replace(node, typed=text)
 
 
 def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     for number, content in list(enumerate(text.splitlines(), 1))[max(0, line - 3) : line]:
-        for pattern, cause in _PASTING_FAULTS.items():
+        for pattern, cause in _PASTE_ERRORS.items():
             if re.match(pattern, content):
                 return f"{path}:{number}: {cause}"
     context = ""
@@ -110,26 +112,31 @@ def _syntax_message(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
     )
 
 
-class _Composer:
-    """Builds the tree from the parser's events, so that a limit stops the parsing itself."""
+class _TreeBuilder:
+    """A builder of YamlNodes from the parser's events, so that a limit stops the parsing itself.
+
+    `yaml.compose` would recurse before any limit applies, and can't tell `!!str 1` from `1`.
+    """
 
     def __init__(self, text: str, file: str | None) -> None:
         self._events = yaml.parse(text, _Parser)
         self._file = file
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, YamlNode] = {}
         self._values = 0
 
-    def document(self) -> Node:
+    def document(self) -> YamlNode:
         root = None
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
                 node = self._node(event, depth=0)
                 if root and not node.is_blank:
-                    raise BadInput(f"{node.place}: a second document starts here. Remove the ---.")
+                    raise BadInput(
+                        f"{node.place}: a second YAML document starts here. Remove the ---."
+                    )
                 root = root or node
-        return root or Node("", self._file or COMMAND_LINE)
+        return root or YamlNode("", self._file or COMMAND_LINE)
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _node(self, event: Any, depth: int) -> YamlNode:
         place = f"{self._file}:{event.start_mark.line + 1}" if self._file else COMMAND_LINE
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, place, depth)
@@ -138,29 +145,29 @@ class _Composer:
             raise BadInput(f"{place}: {event.tag} is a YAML tag. Remove it, or quote the text.")
         if isinstance(event, yaml.ScalarEvent):
             quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
-            node = Node(event.value, place, quoted)
+            node = YamlNode(event.value, place, quoted)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(self._children(depth), place)
+            node = YamlNode(self._children(depth), place)
         else:
-            node = Node(_mapping(self._children(depth)), place)
+            node = YamlNode(_mapping(self._children(depth)), place)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node
 
-    def _children(self, depth: int) -> list[Node]:
+    def _children(self, depth: int) -> list[YamlNode]:
         children = []
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             children.append(self._node(event, depth + 1))
         return children
 
-    def _alias(self, event: Any, place: str, depth: int) -> Node:
+    def _alias(self, event: Any, place: str, depth: int) -> YamlNode:
         if event.anchor not in self._anchors:
-            raise BadInput(f"{place}: no &{event.anchor} is complete above *{event.anchor}.")
+            raise BadInput(f"{place}: *{event.anchor} needs a complete &{event.anchor} above it.")
         node = self._anchors[event.anchor]
         self._count_expansion(node, place, depth)
         return replace(node, place=place)
 
-    def _count_expansion(self, node: Node, place: str, depth: int) -> None:
+    def _count_expansion(self, node: YamlNode, place: str, depth: int) -> None:
         if isinstance(node.content, str):
             # A long text that is repeated costs as much as many short ones.
             self._count(place, depth, 1 + len(node.content) // 100)
@@ -180,12 +187,12 @@ class _Composer:
             )
 
 
-def _mapping(children: list[Node]) -> dict[str, Node]:
-    own: dict[str, Node] = {}
-    inherited: dict[str, Node] = {}
+def _mapping(children: list[YamlNode]) -> dict[str, YamlNode]:
+    own: dict[str, YamlNode] = {}
+    inherited: dict[str, YamlNode] = {}
     for key, value in zip(children[::2], children[1::2], strict=True):
         if not isinstance(key.content, str):
-            raise BadInput(f"{key.place}: a key must be a word. Quote text that has braces.")
+            raise BadInput(f"{key.place}: a key must be plain text. Quote it if it has braces.")
         if key.content == "<<" and not key.quoted:
             inherited = _merge_sources(value) | inherited
         elif key.content in own:
@@ -198,8 +205,8 @@ def _mapping(children: list[Node]) -> dict[str, Node]:
     return inherited | own
 
 
-def _merge_sources(value: Node) -> dict[str, Node]:
-    merged: dict[str, Node] = {}
+def _merge_sources(value: YamlNode) -> dict[str, YamlNode]:
+    merged: dict[str, YamlNode] = {}
     for source in value.content if isinstance(value.content, list) else [value]:
         if not isinstance(source.content, dict):
             raise BadInput(f"{source.place}: << takes a mapping, as in <<: *defaults.")

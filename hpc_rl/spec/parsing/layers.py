@@ -1,4 +1,4 @@
-"""A job is layers of plain values: defaults, a site profile, the file, and each override."""
+"""The layers that are merged into a job: defaults, a site profile, the file, and each override."""
 
 import os
 import re
@@ -18,6 +18,8 @@ from hpc_rl.spec.sections.base import dotted
 
 @dataclass(frozen=True)
 class Layer:
+    """Some of a job's settings as plain values, with the place where each was typed."""
+
     values: dict[str, Any]
     # Where each dotted key was typed. The empty key is the whole job.
     places: dict[str, str] = field(default_factory=dict)
@@ -35,9 +37,19 @@ class Layer:
             layer |= cls(reader.read(read_override(override)), reader.places)
         return layer.without([""])
 
+    @classmethod
+    def from_job(cls, job: Job) -> "Layer":
+        """Every setting of a loaded job. No key has a place."""
+        return cls(msgspec.json.decode(msgspec.json.encode(job)))
+
     def __or__(self, above: "Layer") -> "Layer":
         """Mappings merge key by key. Anything else, a list too, replaces what is beneath."""
         return Layer(_merged(self.values, above.values), self.places | above.places)
+
+    @property
+    def family(self) -> str:
+        """What `Job.family` will be."""
+        return "lm" if self.get("env") is None else "control"
 
     def get(self, key: str) -> Any:
         value: Any = self.values
@@ -50,20 +62,24 @@ class Layer:
         return Layer(_without(self.values, keys, ""), places)
 
     def error(self, key: str, message: str) -> BadInput:
-        """At the key's place, or else at the job's."""
+        """An error at the key's file and line. If the key was not typed, it names the job file."""
         place = self.places.get(key) or self.places.get("")
         return BadInput(f"{place}: {message}" if place else message)
+
+    def invalid(self, key: str, problem: str) -> BadInput:
+        """An error whose sentence is the key followed by `problem`."""
+        return self.error(key, f"{key} {problem}")
 
     def missing_path(self, key: str, path: str) -> BadInput:
         folder, name = os.path.split(path)
         neighbours = (
             os.listdir(folder) if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
         )
-        mend = did_you_mean(name, neighbours) or (
+        hint = did_you_mean(name, neighbours) or (
             " A path in a file is relative to that file, and on the command line to the working "
             "directory."
         )
-        return self.error(key, f"{key} names {path}, which does not exist.{mend}")
+        return self.invalid(key, f"names {path}, which does not exist.{hint}")
 
     def to_job(self) -> Job:
         try:
@@ -74,7 +90,7 @@ class Layer:
             if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
                 message = f"{dotted(section, missing[1])} is missing. Add it."
             else:
-                message = f"{section or 'the job'} is wrong: {problem}"
+                message = f"{section or 'the job'} is not valid: {problem}"
             raise self.error(section, message) from None
 
 

@@ -1,4 +1,4 @@
-"""Paths, hub names and import strings, made independent of where they were typed."""
+"""Making paths, hub names and import strings independent of the folder where they were typed."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ _IN_MODULE = re.compile(r"(\w+(?:\.\w+)*):([\w./-]+)|(\w+(?:\.\w+)*)\.(\w+)")
 
 
 def absolute(text: str, folder: Path) -> str:
-    """With ~ and $VARIABLE expanded. Links stay, since a virtual environment's python is one."""
+    """The path with ~ and $VARIABLE expanded. Links stay, since a venv's python is one."""
     if not text or "\0" in text:
         raise ValueError("a path")
     if not os.path.exists(folder / text):
@@ -36,7 +36,7 @@ def path_or_hub_name(text: str, folder: Path) -> str:
 
 
 def glob_matches(pattern: str) -> list[Path]:
-    """In order. What exists is taken literally, so a folder's name may have brackets."""
+    """The sorted matches. The part that exists is literal, so a folder's name may have brackets."""
     path = Path(pattern)
     root = next(each for each in (path, *path.parents) if os.path.exists(each))
     if root == path:
@@ -48,7 +48,7 @@ def glob_matches(pattern: str) -> list[Path]:
 
 
 def import_string(text: str, folder: Path) -> str:
-    """Anything else, such as a built-in's name or an installed module, stays as it is."""
+    """Resolve a file, or a module in `folder`. A built-in or an installed module stays as it is."""
     source, _, name = text.rpartition(":")
     if is_file(text):
         raise ValueError(f"a file and a name in it, as in {text}:name")

@@ -1,6 +1,6 @@
-"""A document into plain values, by the types of the job's sections.
+"""Converting a YAML tree into plain values, by the types of the job's sections.
 
-A new field needs nothing here: its annotation says how its text is read.
+A new setting needs nothing here: its annotation says how its text is read.
 """
 
 import operator
@@ -13,7 +13,7 @@ from msgspec import inspect
 from hpc_rl.errors import BadInput, closest
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing import paths, sbatch, scalars
-from hpc_rl.spec.parsing.document import COMMAND_LINE, Node
+from hpc_rl.spec.parsing.document import COMMAND_LINE, YamlNode
 from hpc_rl.spec.sections.base import dotted, kind_of
 
 _JOB = inspect.type_info(Job)
@@ -21,12 +21,12 @@ _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "under"}
 
 
 class SettingsReader:
-    """Reads one layer of a job, which may leave out any key."""
+    """The converter of one layer of a job, which may leave out any key."""
 
     def __init__(self, folder: Path) -> None:
         # Where each dotted key was set.
         self.places: dict[str, str] = {}
-        self._kinds: dict[str, Callable[[str], Any]] = {
+        self._converters: dict[str, Callable[[str], Any]] = {
             "duration": scalars.duration,
             "size": scalars.size,
             "path": lambda text: paths.absolute(text, folder),
@@ -35,16 +35,16 @@ class SettingsReader:
             "import": lambda text: paths.import_string(text, folder),
         }
 
-    def read(self, document: Node) -> dict[str, Any]:
+    def read(self, document: YamlNode) -> dict[str, Any]:
         return dict(self._value(document, _JOB, ""))
 
-    def _value(self, node: Node, shape: inspect.Type, key: str) -> Any:
+    def _value(self, node: YamlNode, shape: inspect.Type, key: str) -> Any:
         self.places[key] = node.place
         match shape:
             case inspect.AnyType():
                 return self._untyped(node, key)
             case inspect.UnionType():
-                return self._either(node, shape, key)
+                return self._union(node, shape, key)
             case inspect.StructType():
                 return self._section(node, shape, key)
             case inspect.Metadata() if kind_of(shape) == "sbatch":
@@ -56,25 +56,25 @@ class SettingsReader:
                 return [self._value(item, inner, key) for item in _items(node)]
             case inspect.TupleType(item_types=inners):
                 if len(items := _items(node)) != len(inners):
-                    raise _wrong(node, key, f"a list of {len(inners)} values")
+                    raise _wrong_value(node, key, f"a list of {len(inners)} values")
                 return [self._value(*pair, key) for pair in zip(items, inners, strict=True)]
         return self._scalar(node, shape, key)
 
-    def _section(self, node: Node, shape: inspect.StructType, key: str) -> dict[str, Any]:
+    def _section(self, node: YamlNode, shape: inspect.StructType, key: str) -> dict[str, Any]:
         fields = {field.encode_name: field.type for field in shape.fields}
         values = {}
         for name, child in _entries(node, key).items():
             if name not in fields:
-                mend = _key_mend(name, key, list(fields), child.place)
-                raise BadInput(f"{child.place}: there is no key {dotted(key, name)}. {mend}")
+                hint = _unknown_key_hint(name, key, list(fields), child.place)
+                raise BadInput(f"{child.place}: there is no key {dotted(key, name)}. {hint}")
             values[name] = self._value(child, fields[name], dotted(key, name))
         return values
 
-    def _either(self, node: Node, shape: inspect.UnionType, key: str) -> Any:
+    def _union(self, node: YamlNode, shape: inspect.UnionType, key: str) -> Any:
         if node.is_null and shape.includes_none:
             return None
         options = [option for option in shape.types if not isinstance(option, inspect.NoneType)]
-        # Go by its form, so that a mistake inside a mapping is reported as itself.
+        # Choose by its form, so that a mistake inside a mapping gets its own message.
         options = [each for each in options if isinstance(node.content, _form_of(each))] or options
         # Anything can be read as text, so that comes last.
         *others, last = sorted(options, key=lambda option: isinstance(option, inspect.StrType))
@@ -85,7 +85,7 @@ class SettingsReader:
                 continue
         return self._value(node, last, key)
 
-    def _untyped(self, node: Node, key: str) -> Any:
+    def _untyped(self, node: YamlNode, key: str) -> Any:
         if isinstance(node.content, dict):
             return self._value(node, inspect.DictType(inspect.StrType(), inspect.AnyType()), key)
         if isinstance(node.content, list):
@@ -95,26 +95,28 @@ class SettingsReader:
         try:
             return None if node.is_null else scalars.untyped(node.content)
         except ValueError as expected:
-            raise _wrong(node, key, str(expected)) from None
+            raise _wrong_value(node, key, str(expected)) from None
 
-    def _scalar(self, node: Node, shape: inspect.Type, key: str) -> Any:
+    def _scalar(self, node: YamlNode, shape: inspect.Type, key: str) -> Any:
         text = node.typed or node.content
         if not isinstance(text, str):
-            raise _wrong(node, key, "one value. If it is text that starts with { or [, quote it")
+            raise _wrong_value(
+                node, key, "one value. If it is text that starts with { or [, quote it"
+            )
         if node.is_null:
-            raise BadInput(f"{node.place}: {key} has no value. Give one, or leave the key out.")
+            raise BadInput(f"{node.place}: {key} has no value. Give it one, or remove the key.")
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise BadInput(f"{node.place}: {key} is not valid UTF-8. Type it again.")
         inner = shape.type if isinstance(shape, inspect.Metadata) else shape
-        convert = self._kinds.get(kind_of(shape) or "")
+        convert = self._converters.get(kind_of(shape) or "")
         try:
             return _within_bounds(convert(text) if convert else _plain(text, inner), inner)
         except ValueError as expected:
-            raise _wrong(node, key, str(expected)) from None
+            raise _wrong_value(node, key, str(expected)) from None
 
 
 def _form_of(shape: inspect.Type) -> type:
-    """What a node holds that is read as this type."""
+    """The type of content that a node needs in order to be read as `shape`."""
     if isinstance(shape, inspect.DictType | inspect.StructType):
         return dict
     return list if isinstance(shape, inspect.CollectionType | inspect.TupleType) else str
@@ -123,7 +125,7 @@ def _form_of(shape: inspect.Type) -> type:
 def _plain(text: str, shape: inspect.Type) -> Any:
     match shape:
         case inspect.BoolType():
-            return scalars.switch(text)
+            return scalars.boolean(text)
         case inspect.IntType():
             return scalars.integer(text)
         case inspect.FloatType():
@@ -144,22 +146,22 @@ def _within_bounds(value: Any, shape: inspect.Type) -> Any:
     return value
 
 
-def _entries(node: Node, key: str) -> dict[str, Node]:
+def _entries(node: YamlNode, key: str) -> dict[str, YamlNode]:
     if isinstance(node.content, dict):
         return node.content
     if node.is_null:
         return {}
     form = f"{key}.name=value" if node.place == COMMAND_LINE else "name: value"
-    raise _wrong(node, key or "the file", f"keys with values, each written as {form}")
+    raise _wrong_value(node, key or "the file", f"keys with values, each written as {form}")
 
 
-def _items(node: Node) -> list[Node]:
+def _items(node: YamlNode) -> list[YamlNode]:
     if isinstance(node.content, list):
         return node.content
     return [] if node.is_null else [node]
 
 
-def _wrong(node: Node, key: str, expected: str) -> BadInput:
+def _wrong_value(node: YamlNode, key: str, expected: str) -> BadInput:
     if isinstance(node.content, str):
         found = f'"{node.content[:80]}"'
     else:
@@ -167,20 +169,22 @@ def _wrong(node: Node, key: str, expected: str) -> BadInput:
     return BadInput(f"{node.place}: {key} is {found}, but must be {expected}.")
 
 
-def _key_mend(name: str, section: str, siblings: list[str], place: str) -> str:
+def _unknown_key_hint(name: str, section: str, siblings: list[str], place: str) -> str:
     every_key = list(_keys(_JOB, ""))
     if dotted(section, name) in every_key:
         return f"In a file, write it as {name.replace('.', ': {')}: ...{'}' * name.count('.')}."
-    homes = [key for key in every_key if key.rpartition(".")[2] == name]
-    if not homes and (near := closest(name.replace("-", "_"), siblings)):
+    candidates = [key for key in every_key if key.rpartition(".")[2] == name]
+    if not candidates and (near := closest(name.replace("-", "_"), siblings)):
         return f"Did you mean {dotted(section, near)}?"
-    if not homes and (near := closest(name, (key.rpartition(".")[2] for key in every_key), 0.8)):
-        homes = [key for key in every_key if key.rpartition(".")[2] == near]
-    if not homes and sbatch.is_option(name):
-        homes = [f"{section if 'sbatch' in siblings else 'cluster'}.sbatch.{name}"]
-    if homes:
+    if not candidates and (
+        near := closest(name, (key.rpartition(".")[2] for key in every_key), 0.8)
+    ):
+        candidates = [key for key in every_key if key.rpartition(".")[2] == near]
+    if not candidates and sbatch.is_option(name):
+        candidates = [f"{section if 'sbatch' in siblings else 'cluster'}.sbatch.{name}"]
+    if candidates:
         hint = "" if place == COMMAND_LINE else " Check the indentation."
-        return f"Did you mean {' or '.join(homes)}?{hint}"
+        return f"Did you mean {' or '.join(candidates)}?{hint}"
     return f"The keys here are {', '.join(siblings)}."
 
 

@@ -1,11 +1,11 @@
-"""sbatch options as people write them, turned into long names and text."""
+"""Parsing sbatch options, in any spelling that sbatch accepts, into long names and values."""
 
 import re
 from collections.abc import Mapping
 
 from hpc_rl.errors import BadInput, closest
 from hpc_rl.spec.parsing import scalars
-from hpc_rl.spec.parsing.document import Node
+from hpc_rl.spec.parsing.document import YamlNode
 
 _SHORT = {
     "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint",
@@ -41,14 +41,14 @@ _WITH_VALUE = {
     "qos", "reservation", "segment", "signal", "sockets-per-node", "switches", "thread-spec",
     "threads-per-core", "time", "time-min", "tmp", "tres-bind", "tres-per-task", "uid",
     "wait-all-nodes", "wckey",
-    # The Pyxis plugin's, whose names are near sbatch's own.
+    # The Pyxis plugin's options. Unlisted, they would be taken for typos of sbatch's own.
     "container-env", "container-image", "container-mounts", "container-name", "container-save",
     "container-workdir",
 }  # fmt: skip
 
 _LOGS = "Logs go to the run directory: set run_dir, and read them with hpc-rl logs."
-_OURS = {
-    "array": "The replicas are the array: set their number in rollout.backend, as in sglang:d4.",
+_RESERVED = {
+    "array": "It has a task for each replica: set their number in rollout.backend, as in torch:d4.",
     "wrap": "To run commands before each job, list them in cluster.setup.",
     "output": _LOGS,
     "error": _LOGS,
@@ -57,19 +57,19 @@ _OURS = {
     "wait": "Use hpc-rl submit --wait, or hpc-rl wait.",
     "parsable": "Use hpc-rl submit --parsable.",
     "test-only": "Use hpc-rl submit --test-only.",
-    "quiet": "Remove it: sbatch would not say the job's id.",
+    "quiet": "Remove it: sbatch would not print the job's id.",
     "chdir": "Remove it: paths in a job file are relative to that file.",
     **dict.fromkeys(("help", "usage", "version"), "It would submit nothing, so remove it."),
 }
 
 OPTIONS = sorted({*_FLAGS, *_FLAGS_WITH_OPTIONAL_VALUE, *_WITH_VALUE})
-_KNOWN = sorted({*OPTIONS, *_OURS})
+_KNOWN = sorted({*OPTIONS, *_RESERVED})
 _OTHER_SPELLINGS = {"tasks-per-node": "ntasks-per-node", "cluster": "clusters"}
 _OTHER_SCHEDULERS = {"cpus": "cpus-per-task", "memory": "mem", "queue": "partition"}
 
 GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
-# sbatch refuses two of a kind.
-_ALTERNATIVES = (
+# sbatch refuses two options from one of these sets.
+_MUTUALLY_EXCLUSIVE = (
     {"mem", "mem-per-cpu", "mem-per-gpu"},
     {"cpus-per-task", "cpus-per-gpu"},
     {"requeue", "no-requeue"},
@@ -78,39 +78,41 @@ _ALTERNATIVES = (
 
 
 def overridden_options(beneath: Mapping[str, object], above: Mapping[str, object]) -> list[str]:
-    """The options of a layer that give way to those of the layer above."""
-    kinds = [_kind(*option) for option in above.items()]
-    return [name for name in beneath if name in above or _kind(name, beneath[name]) in kinds]
+    """The options in `beneath` that `above` sets too, or excludes, as mem excludes mem-per-cpu."""
+    kinds = [_exclusive_set(*option) for option in above.items()]
+    return [
+        name for name in beneath if name in above or _exclusive_set(name, beneath[name]) in kinds
+    ]
 
 
 def gres_entries(gres: object, *names: str) -> list[str]:
-    """Those for these resources, such as gpu:a100:2 for gpu. gpumem:20g is another resource."""
+    """The entries for these resources, such as gpu:a100:2 for gpu, but not gpumem:20g."""
     entries = (re.sub(r"^gres[:/]", "", entry) for entry in str(gres).split(","))
     return [entry for entry in entries if re.split("[:=]", entry)[0] in names]
 
 
 def names_gpus(gres: object) -> bool:
-    """Whole ones or shares of one."""
+    """Whether a gres value asks for GPUs, whole or shared."""
     return bool(gres_entries(gres, "gpu", "shard", "mps"))
 
 
-def _kind(name: str, value: object) -> set[str]:
+def _exclusive_set(name: str, value: object) -> set[str]:
     # gres may also ask for what isn't a GPU, such as a node's disk.
     name = "gpus" if name == "gres" and names_gpus(value) else name
-    return next((kind for kind in _ALTERNATIVES if name in kind), {name})
+    return next((kind for kind in _MUTUALLY_EXCLUSIVE if name in kind), {name})
 
 
 def is_option(name: str) -> bool:
     return name.replace("_", "-") in _WITH_VALUE
 
 
-def read_options(entries: dict[str, Node], key: str) -> dict[str, str | bool]:
+def read_options(entries: dict[str, YamlNode], key: str) -> dict[str, str | bool]:
     options: dict[str, str | bool] = {}
     for written, node in entries.items():
         subject = f"{node.place}: {key}.{written}"
         name = long_name(written, subject)
-        if name in _OURS:
-            raise BadInput(f"{subject} is set by hpc-rl itself. {_OURS[name]}")
+        if name in _RESERVED:
+            raise BadInput(f"{subject} is set by hpc-rl itself. {_RESERVED[name]}")
         if name in options:
             raise BadInput(f"{subject} gives --{name} a second time. Keep one.")
         options[name] = _value(name, node, subject)
@@ -125,7 +127,7 @@ def long_name(written: str, subject: str) -> str:
     name = _OTHER_SPELLINGS.get(name, name)
     if name in _KNOWN:
         return name
-    # sbatch takes the start of a name, where only one option starts so.
+    # sbatch accepts the start of a name, if only one option starts that way.
     completions = [known for known in _KNOWN if known.startswith(name)]
     if len(completions) == 1:
         return completions[0]
@@ -133,15 +135,15 @@ def long_name(written: str, subject: str) -> str:
     cutoff = 0.8 if len(name) > 5 else 0.75
     if meant := _OTHER_SCHEDULERS.get(name) or closest(name, _KNOWN, cutoff):
         raise BadInput(f"{subject} is not an sbatch option. Did you mean {meant}?")
-    # A site's plugins add options, so sbatch is the judge of the rest.
+    # A site's plugins add options, so leave any other name for sbatch to accept or refuse.
     return bare
 
 
-def _value(name: str, node: Node, subject: str) -> str | bool:
+def _value(name: str, node: YamlNode, subject: str) -> str | bool:
     text = _text(node, subject)
     if node.is_blank or (text.lower() == "true" and not node.quoted):
         if name in _WITH_VALUE:
-            raise BadInput(f"{subject} needs a value. To take the option away, write false.")
+            raise BadInput(f"{subject} needs a value. To remove the option, write false.")
         return True
     if node.is_null or (text.lower() == "false" and not node.quoted):
         return False
@@ -152,14 +154,14 @@ def _value(name: str, node: Node, subject: str) -> str | bool:
         )
     if name in _FLAGS | _FLAGS_WITH_OPTIONAL_VALUE:
         try:
-            return scalars.switch(text)
+            return scalars.boolean(text)
         except ValueError:
             if name in _FLAGS:
                 raise BadInput(f"{subject} is a flag. Write true or false.") from None
     return text
 
 
-def _text(node: Node, subject: str) -> str:
+def _text(node: YamlNode, subject: str) -> str:
     parts = (
         [item.content for item in node.content]
         if isinstance(node.content, list)

@@ -1,4 +1,4 @@
-"""Text into numbers, durations, sizes and switches. A ValueError says what was expected."""
+"""Parsing numbers, durations, sizes and booleans. A ValueError says what was expected."""
 
 import math
 import re
@@ -14,17 +14,18 @@ _SPAN = re.compile(rf"({_DECIMAL}) *([a-z]+) *")
 _SIZE = re.compile(rf"({_DECIMAL}) *(?:([kmgt])i?)?b?")
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def number(text: str) -> float:
-    if not _NUMBER.fullmatch(_plain(text)) or not math.isfinite(float(_plain(text))):
+    digits = text.replace("_", "")
+    if not _NUMBER.fullmatch(digits) or not math.isfinite(float(digits)):
         raise ValueError("a number, such as 0.5 or 1e-6")
-    return float(_plain(text))
+    return float(digits)
 
 
 def integer(text: str) -> int:
-    digits = _plain(text)
+    digits = text.replace("_", "")
     if not _NUMBER.fullmatch(digits) or not float(digits).is_integer():
         raise ValueError("a whole number")
     value = int(digits) if _INTEGER.fullmatch(digits) else int(float(digits))
@@ -33,10 +34,10 @@ def integer(text: str) -> int:
     return value
 
 
-def switch(text: str) -> bool:
-    if text.lower() not in _SWITCHES:
+def boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
         raise ValueError("true or false")
-    return _SWITCHES[text.lower()]
+    return _BOOLEANS[text.lower()]
 
 
 def duration(text: str) -> float:
@@ -63,7 +64,7 @@ def size(text: str) -> int:
 def untyped(text: str) -> Any:
     """What YAML 1.2's core schema makes of unquoted text that is not null."""
     if text in ("true", "True", "TRUE", "false", "False", "FALSE"):
-        return switch(text)
+        return boolean(text)
     if _INTEGER.fullmatch(text):
         return int(text)
     if _RADIX.fullmatch(text):
@@ -75,7 +76,3 @@ def untyped(text: str) -> Any:
 
 def looks_like_number(text: str) -> bool:
     return any(form.fullmatch(text) for form in (_NUMBER, _RADIX, _NOT_FINITE))
-
-
-def _plain(text: str) -> str:
-    return text.replace("_", "")

@@ -1,0 +1,1 @@
+"""The sections of a job file, as typed settings with their defaults."""

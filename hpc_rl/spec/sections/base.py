@@ -1,4 +1,4 @@
-"""What the sections of a job file are made of. The reader converts text by these types."""
+"""The base class of all sections, and the value types that say how a setting's text is read."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ Bytes = Annotated[int, Meta(ge=0, extra={"kind": "size"})]
 LocalPath = Annotated[str, Meta(extra={"kind": "path"})]
 # A path, made absolute, or else a name on the Hugging Face hub.
 PathOrHubName = Annotated[str, Meta(extra={"kind": "path_or_hub_name"})]
-# Likewise, or a glob.
+# A path, a hub name or a glob.
 DataSource = Annotated[str, Meta(extra={"kind": "data_source"})]
 # `package.module:name`, `file.py:name` with the file made absolute, or a built-in's bare name.
 ImportString = Annotated[str, Meta(extra={"kind": "import"})]
@@ -26,7 +26,7 @@ SbatchOptions = Annotated[dict[str, str | bool], Meta(extra={"kind": "sbatch"})]
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A mapping with known keys. Defaults are a language job's; see `CONTROL_DEFAULTS`."""
+    """A mapping with known keys. Its defaults are a language job's: see `spec.defaults`."""
 
 
 def kind_of(shape: inspect.Type) -> str | None:

@@ -1,4 +1,4 @@
-"""The settings of where a run's jobs go."""
+"""The `cluster` section."""
 
 from typing import Literal
 
@@ -17,7 +17,10 @@ JobLayout = Literal["array", "het", "colocated"]
 
 
 class ContainerSettings(Section, kw_only=True, frozen=True):
-    """Its paths are the runtime's to read: an image may be a registry's, as in docker://name."""
+    """The container that the jobs run in.
+
+    Its paths are passed to the runtime as typed, since an image may be named as in docker://name.
+    """
 
     runtime: Literal["apptainer", "singularity", "pyxis"] = "apptainer"
     image: str
@@ -28,6 +31,8 @@ class ContainerSettings(Section, kw_only=True, frozen=True):
 
 
 class ClusterSettings(Section, kw_only=True, frozen=True):
+    """Where and how a run's jobs are started."""
+
     executor: ExecutorName | None = None
     layout: JobLayout = "array"
     replicas_per_node: Positive | Literal["fill"] = 1
@@ -60,7 +65,7 @@ class ClusterSettings(Section, kw_only=True, frozen=True):
 
     @property
     def is_confined(self) -> bool:
-        """Whether the run's jobs can start no others. They may not even see Slurm's commands."""
+        """Whether the run's jobs are unable to submit others. They may not even have sbatch."""
         if self.executor == "local":
             return False
         return self.executor == "allocation" or bool(self.container) or not self.jobs_may_submit

@@ -1,4 +1,4 @@
-"""The settings of what a control job trains."""
+"""The sections that only a control job has: `env`, `modules` and `warm_start`."""
 
 import re
 from typing import Any
@@ -10,6 +10,8 @@ from hpc_rl.spec.sections.base import ImportString, LocalPath, Positive, Section
 
 
 class EnvSettings(Section, kw_only=True, frozen=True):
+    """The `env` section: the environment, and how much of it one task plays."""
+
     id: ImportString
     kwargs: dict[str, Any] = {}
     policy_mapping: ImportString | None = None
@@ -18,7 +20,7 @@ class EnvSettings(Section, kw_only=True, frozen=True):
 
 
 class NetworkSettings(Section, kw_only=True, frozen=True):
-    """The settings that are saved with a module."""
+    """The settings of a module that are saved with it: its network and its normalisation."""
 
     hidden: list[Positive] = field(default_factory=lambda: [64, 64])
     # The channels, kernel and stride of each layer.
@@ -32,6 +34,8 @@ class NetworkSettings(Section, kw_only=True, frozen=True):
 
 
 class ModuleSettings(NetworkSettings, kw_only=True, frozen=True):
+    """One entry of `modules`: a policy with its value function."""
+
     load_from: LocalPath | None = None
     frozen: bool = False
 
@@ -43,6 +47,8 @@ class ModuleSettings(NetworkSettings, kw_only=True, frozen=True):
 
 
 class WarmStartSettings(Section, kw_only=True, frozen=True):
+    """The `warm_start` section: saved modules to start from."""
+
     path: LocalPath
     modules: list[str] | None = None
 
@@ -50,24 +56,10 @@ class WarmStartSettings(Section, kw_only=True, frozen=True):
 def check_module_name(name: str) -> None:
     if not re.fullmatch(r"\w[\w-]{0,63}", name):
         raise BadInput(
-            f'"{name}" can\'t name a module, whose folder and figures are named after it. '
-            "Use only letters, digits, _ and -, and 64 at most."
+            f'"{name}" is not a valid module name. It is used in folder and metric names. '
+            "Use at most 64 letters, digits, _ and -."
         )
 
-
-# What a control job gets, beneath its file, in place of a language job's defaults.
-CONTROL_DEFAULTS: dict[str, Any] = {
-    "modules": {"default": {}},
-    "trainer": {
-        "algorithm": "ppo",
-        "batch_size": 4,
-        "lr": 1e-3,
-        "precision": "float32",
-        "passes": 8,
-        "minibatches": 4,
-        "gamma": 0.99,
-    },
-}
 
 # The keys that a language job refuses.
 CONTROL_ONLY = ["env", "modules", "warm_start", "eval.episodes", "eval.max_steps"]

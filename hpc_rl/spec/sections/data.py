@@ -1,4 +1,4 @@
-"""The settings of a language job's prompts."""
+"""The `data` section of a language job."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ _INHERITED = ("config", "prompt_key", "answer_key", "system", "template")
 
 
 class SourceSettings(Section, kw_only=True, frozen=True):
-    """One of several data sets. What it leaves out is as in the `data` section."""
+    """One of several data sets. A key that it leaves out has the value of the `data` section."""
 
     path: DataSource | list[DataSource]
     weight: Annotated[float, Meta(gt=0)] | None = None
@@ -32,7 +32,7 @@ Sources = (
 
 
 class DataSet(NamedTuple):
-    """One data set, with all that applies to it."""
+    """One data set, with all the settings that apply to it."""
 
     paths: list[str]
     split: str
@@ -42,7 +42,7 @@ class DataSet(NamedTuple):
 
 
 class DataSettings(Section, kw_only=True, frozen=True):
-    """The `data` section."""
+    """Where the prompts come from, and how a row becomes a prompt."""
 
     train: Sources = None
     eval: Sources = None
@@ -63,12 +63,12 @@ class DataSettings(Section, kw_only=True, frozen=True):
 
     @property
     def continues_last_reply(self) -> bool:
-        """transformers' own word for a prefill counts too."""
+        """Whether the last reply is a prefill, by our key or by transformers' own."""
         by_template = self.chat_template_kwargs.get("continue_final_message")
         return self.last_assistant_message == "continue" or bool(by_template)
 
     def sets(self, part: Part) -> dict[str, DataSet]:
-        """By name. Where the part is a single path, its name is empty."""
+        """The data sets by name. If there is only one, given as paths, its name is empty."""
         given = self.train if part == "train" else self.eval
         split = self.train_split if part == "train" else self.eval_split
         sets = {}

@@ -1,4 +1,4 @@
-"""The settings of the trainer."""
+"""The `trainer` section, and the learning-rate schedule that it describes."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -26,13 +26,17 @@ LOSSES = ("clipped", "gspo", "cispo")
 
 
 class LoraSettings(Section, kw_only=True, frozen=True):
+    """The `trainer.lora` section."""
+
     rank: Positive = 16
     alpha: Annotated[float, Meta(gt=0)] = 32.0
     targets: list[str] = []
 
 
 class TrainerSettings(Section, kw_only=True, frozen=True):
-    # Only the name of the preset that was laid beneath the job. The defaults here are GRPO.
+    """The algorithm, the optimizer and the trainer job's resources."""
+
+    # It only names the preset that supplied the other keys' defaults. Those below are GRPO's.
     algorithm: Algorithm = "grpo"
     steps: Positive | None = None
     epochs: Positive | None = None
@@ -55,7 +59,7 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     weight_decay: NonNegative = 0.0
     adam_beta1: Beta = 0.9
     adam_beta2: Beta = 0.999
-    # AdamW computes in float32, where less is 0, and a weight with no gradient would become NaN.
+    # A smaller one is 0 in AdamW's float32, which would make a weight with no gradient NaN.
     adam_epsilon: Annotated[float, Meta(ge=1e-37)] = 1e-8
     max_grad_norm: Annotated[float, Meta(gt=0)] = 1.0
     passes: Positive = 1
@@ -93,9 +97,22 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
 
     @property
     def skips_flat_groups(self) -> bool:
-        """Only where a group whose advantages are all zero can have no gradient."""
+        """Whether to skip groups whose advantages are all zero: only if they have no gradient."""
         has_other_terms = self.kl_weight or self.entropy_weight or self.advantage == "gae"
         return self.skip_flat_groups and self.loss in LOSSES and not has_other_terms
+
+
+def lr_factor(step: int, settings: TrainerSettings) -> float:
+    """The factor on `trainer.lr` at a step, from 1. It has no state, so a replay repeats it."""
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+    if settings.lr_schedule == "constant":
+        return 1.0
+    assert settings.decay_until
+    decay_steps = settings.decay_until - settings.warmup_steps
+    done = min((step - 1 - settings.warmup_steps) / decay_steps, 1)
+    left = 1 - done if settings.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return settings.lr_floor + (1 - settings.lr_floor) * left
 
 
 # The keys that a control job refuses.
@@ -104,20 +121,3 @@ LANGUAGE_ONLY = [
     *("micro_batch_tokens", "share_prompts", "activation_checkpointing", "offload", "deepspeed"),
     "skip_flat_groups",
 ]
-
-
-# MERGED: The learning rate, as a function of the step alone, so that a replay repeats it.
-
-
-def lr_factor(step: int, settings: TrainerSettings) -> float:
-    """The share of `trainer.lr` that a step uses. Steps count from 1."""
-    if step <= settings.warmup_steps:
-        return step / settings.warmup_steps
-    if settings.lr_schedule == "constant":
-        return 1.0
-    assert settings.decay_until
-    done = min(
-        (step - 1 - settings.warmup_steps) / (settings.decay_until - settings.warmup_steps), 1
-    )
-    left = 1 - done if settings.lr_schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return settings.lr_floor + (1 - settings.lr_floor) * left
