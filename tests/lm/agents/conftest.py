@@ -9,7 +9,7 @@ from hpc_rl.lm.rollout.actor import LanguageActor
 from hpc_rl.lm.rollout.group_runner import GroupSettings
 from hpc_rl.rollout.actor import Task
 from hpc_rl.rundir.state import Inputs
-from hpc_rl.spec.job import Data, Job
+from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from tests.lm.engines.models import TOKENIZER_EOS, save_llama
 
@@ -21,7 +21,7 @@ class Bench:
 
     def __init__(self, run, model, rollout):
         self.run, self.rollout = run, rollout
-        job = Job(name="test", run_dir="unused", data=Data(train="unused"), rollout=rollout)
+        job = Job(name="test", run_dir="unused", data=DataSettings(train="unused"), rollout=rollout)
         self.actor = LanguageActor(job, Inputs(folder=str(model), train_items=0, model=str(model)))
 
     def script(self, *replies):

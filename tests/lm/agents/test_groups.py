@@ -9,7 +9,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.lm.check.job_checks import check_functions
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
-from hpc_rl.spec.job import Data, Job
+from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.load import load_job
 from hpc_rl.spec.sections.rollout import RolloutSettings
 from hpc_rl.stats import Count, metrics_of
@@ -138,5 +138,5 @@ def test_settings_that_contradict_each_other_are_refused(tmp_path, settings, mes
 def test_a_function_that_could_never_be_called_is_refused_before_submission(settings, message):
     with pytest.raises(BadInput, match=message):
         check_functions(
-            Job(name="a", run_dir="b", data=Data(), rollout=RolloutSettings(**settings))
+            Job(name="a", run_dir="b", data=DataSettings(), rollout=RolloutSettings(**settings))
         )

@@ -25,7 +25,7 @@ from hpc_rl.lm.rewards import gsm8k
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.rollout.actor import Task
-from hpc_rl.spec.job import Data, Job
+from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from tests.conftest import CHECKOUT
 from tests.lm.agents.conftest import MINE
@@ -86,7 +86,7 @@ class Reciter(ScriptedEngine):
 
 def job_with(**rollout):
     rollout = RolloutSettings(**{"workflow": "tools", "tools": TOOLS} | rollout)
-    return Job(name="a", run_dir="b", data=Data(train="c"), rollout=rollout)
+    return Job(name="a", run_dir="b", data=DataSettings(train="c"), rollout=rollout)
 
 
 def roll_out(name, replies, keywords=None, vocabulary=None, **rollout):
@@ -299,6 +299,6 @@ def test_an_argument_may_spell_the_end_of_reasoning(reasoning):
 
 
 def test_a_misspelt_option_of_the_template_is_refused():
-    job = replace(job_with(), data=Data(chat_template_kwargs={"enable_thinkng": False}))
+    job = replace(job_with(), data=DataSettings(chat_template_kwargs={"enable_thinkng": False}))
     with pytest.raises(BadInput, match="Did you mean enable_thinking"):
         check_chat(job, vocabulary_for("qwen3"), [])

@@ -9,7 +9,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.tools import Toolbox
 from hpc_rl.lm.check.job_checks import check_chat, check_model
 from hpc_rl.lm.model.vocabulary import Vocabulary
-from hpc_rl.spec.job import Data, Job
+from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings
 from hpc_rl.stats import metrics_of
 from tests.lm.agents.conftest import MINE
@@ -137,7 +137,9 @@ def test_a_tool_that_a_model_could_not_call_is_refused(names, message):
     ],
 )
 def test_a_model_that_can_not_do_what_is_asked_is_refused(model, settings, template, message):
-    job = Job(name="a", run_dir="b", data=Data(train="c"), rollout=RolloutSettings(**settings))
+    job = Job(
+        name="a", run_dir="b", data=DataSettings(train="c"), rollout=RolloutSettings(**settings)
+    )
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = template
     with pytest.raises(BadInput, match=message):
@@ -147,7 +149,10 @@ def test_a_model_that_can_not_do_what_is_asked_is_refused(model, settings, templ
 
 def test_a_model_that_sglang_would_serve_wrongly_is_refused():
     job = Job(
-        name="a", run_dir="b", data=Data(train="c"), rollout=RolloutSettings(backend="sglang")
+        name="a",
+        run_dir="b",
+        data=DataSettings(train="c"),
+        rollout=RolloutSettings(backend="sglang"),
     )
     check_model(job, AutoConfig.for_model("qwen3_moe"))
     with pytest.raises(BadInput, match="has dense layers"):

@@ -12,7 +12,7 @@ from hpc_rl.lm.rewards.functions import RewardFunction, RewardSetup, reward_setu
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rewards.scores import Score, score_of
 from hpc_rl.lm.sample import Sample
-from hpc_rl.spec.job import Data, Job
+from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.sections.rollout import RewardSettings, RolloutSettings
 
 VERL = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_info": {"index": 3}}
@@ -69,7 +69,7 @@ def scores(name, *samples, **setup):
 
 def given_by(rewards, samples):
     """Through real processes."""
-    data = Data(train="unused", answer_key="solution")
+    data = DataSettings(train="unused", answer_key="solution")
     job = Job(name="a", run_dir="b", data=data, rollout=RolloutSettings(reward=rewards))
 
     async def score():

@@ -10,7 +10,7 @@ from hpc_rl.lm.rollout.actor import _with_default_options
 from hpc_rl.lm.sample import decode_group
 from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
 from hpc_rl.rundir.state import Inputs
-from hpc_rl.spec.job import Data, EvalSettings, Job
+from hpc_rl.spec.job import DataSettings, EvalSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.stats import metrics_of
 from tests.lm.engines.models import save_llama
@@ -61,7 +61,7 @@ def start(run, inputs):
             name="test",
             run_dir=inputs.folder,
             seed=seed,
-            data=Data(train="unused"),
+            data=DataSettings(train="unused"),
             rollout=RolloutSettings(**defaults | rollout),
             eval=EvalSettings(samples=2, sampling=Sampling(max_new_tokens=1)),
         )
