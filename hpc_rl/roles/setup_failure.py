@@ -18,7 +18,8 @@ def main(run: RunDir) -> int:
     # Only an array's tasks have an underscore in their ids.
     role: Role = "rollout" if "_" in job_id else "trainer"
     path = scripts.log_file(run, role, job_id)
-    reason = f"Its cluster.setup lines failed. {path} ends:\n{scripts.log_tail(path)}"
+    tail = scripts.log_tail(path)
+    reason = f"Its cluster.setup lines failed. {path} ends:\n{tail}"
     run.clear_exit_reason(job_id)
     run.write_exit_reason(job_id, ExitReason("crash", reason))
     try:
