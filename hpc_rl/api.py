@@ -1,4 +1,4 @@
-"""Runs, from Python."""
+"""The Python API for runs: `submit` and `Run`."""
 
 import os
 from collections.abc import Sequence

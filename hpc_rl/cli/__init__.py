@@ -1,1 +1,1 @@
-"""The commands. They parse, call and print."""
+"""The commands of `hpc-rl`, which parse, call and print. `main` says which file has each."""

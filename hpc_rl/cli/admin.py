@@ -1,4 +1,4 @@
-"""The commands for many users' runs. All but `gc` only read."""
+"""`runs`, `exporter` and `gc`: the commands for many users' runs. Only `gc` writes."""
 
 import os
 import sys
@@ -15,10 +15,12 @@ from hpc_rl.errors import BadInput
 from hpc_rl.monitor.formatting import duration, number, one_line, summary_line
 
 if TYPE_CHECKING:
-    from hpc_rl.monitor.listing import RunListing, Summary
+    from hpc_rl.monitor.listing import RunListing, RunSummary
 
 
 class StateName(StrEnum):
+    """The choices of `runs --state`."""
+
     pending = "pending"
     running = "running"
     interrupted = "interrupted"
@@ -40,7 +42,7 @@ def _seconds(text: str) -> float:
 Roots = Annotated[
     list[Path] | None, Argument(metavar="ROOT...", help="Folders to search.", show_default=False)
 ]
-Depth = Annotated[int, Option(min=0, max=32, help="How many folders below a root a run may lie.")]
+Depth = Annotated[int, Option(min=0, max=32, help="How many folders below a root a run may be.")]
 Queued = Annotated[bool, Option("--queue", help="Also the runs that have jobs in Slurm's queue.")]
 _DEPTH = 4
 
@@ -49,28 +51,28 @@ def runs(
     roots: Roots = None,
     queued: Queued = False,
     depth: Depth = _DEPTH,
-    state: Annotated[list[StateName] | None, Option(help="Only these. May be repeated.")] = None,
+    state: Annotated[list[StateName] | None, Option(help="Only in this state. Repeatable.")] = None,
     stalled: Annotated[
         float | None,
-        Option(parser=_seconds, metavar="TIME", help="Only those with no progress for this long."),
+        Option(parser=_seconds, metavar="TIME", help="Only runs with no progress for this long."),
     ] = None,
     idle: Annotated[
         float | None,
         Option(
-            min=0, max=1, metavar="SHARE", help="Only live ones with this share of idle GPU time."
+            min=0, max=1, metavar="SHARE", help="Only live runs with this share of idle GPU time."
         ),
     ] = None,
-    why: Annotated[bool, Option("--why", help="With each one's reason and advice.")] = False,
+    why: Annotated[bool, Option("--why", help="Add each run's reason and advice.")] = False,
     as_json: AsJson = False,
-    print0: Annotated[bool, Option("--print0", help="Only paths, as for xargs -0.")] = False,
+    print0: Annotated[bool, Option("--print0", help="Print only paths, for xargs -0.")] = False,
 ) -> None:
     """List runs, with the GPU-hours that each has used, idled and lost."""
     chosen = {
         path: run
-        for path, run in _look(_checked(roots, queued), depth, queued).runs.items()
+        for path, run in _list_runs(_checked_roots(roots, queued), depth, queued).runs.items()
         if (not state or run.state in state)
         and (stalled is None or (run.quiet_s is not None and run.quiet_s >= stalled))
-        and (idle is None or _idles(run, idle))
+        and (idle is None or _is_idle(run, idle))
     }
     if print0:
         sys.stdout.buffer.writelines(os.fsencode(path) + b"\0" for path in chosen)
@@ -89,20 +91,22 @@ def exporter(
     textfile: Annotated[
         Path | None, Option(metavar="FILE", help="Write this once, for node_exporter, and exit.")
     ] = None,
-    address: Annotated[str, Option(help="Anybody who can reach it sees all runs.")] = "127.0.0.1",
+    address: Annotated[
+        str, Option(help="Where to listen. Anybody who can reach it sees all runs.")
+    ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 9868,
     interval: Annotated[
-        float, Option(parser=_seconds, metavar="TIME", help="Between two looks at the runs.")
+        float, Option(parser=_seconds, metavar="TIME", help="How often to read the runs.")
     ] = 60,
 ) -> None:
-    """Serve the runs' figures to Prometheus."""
+    """Serve the runs' metrics to Prometheus."""
     from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
 
     from hpc_rl.monitor.prometheus import RunCollector
 
-    roots, registry, snapshot = _checked(roots, queued), CollectorRegistry(), RunCollector()
-    registry.register(snapshot)
-    snapshot.take(_look(roots, depth, queued))
+    roots, registry, collector = _checked_roots(roots, queued), CollectorRegistry(), RunCollector()
+    registry.register(collector)
+    collector.update(_list_runs(roots, depth, queued))
     try:
         if textfile:
             write_to_textfile(str(textfile), registry)
@@ -114,7 +118,7 @@ def exporter(
     note(f"Serving http://{address}:{server.server_port}/metrics")
     while True:
         time.sleep(max(1, interval))
-        snapshot.take(_look(roots, depth, queued))
+        collector.update(_list_runs(roots, depth, queued))
 
 
 def gc(
@@ -122,7 +126,9 @@ def gc(
     delete: Annotated[bool, Option("--delete", help="Without this, it only lists.")] = False,
     older_than: Annotated[
         float,
-        Option(parser=_seconds, metavar="TIME", show_default="7d", help="Since a run ended."),
+        Option(
+            parser=_seconds, metavar="TIME", show_default="7d", help="Least time since a run ended."
+        ),
     ] = 7 * 86400,
     depth: Depth = _DEPTH,
 ) -> None:
@@ -132,34 +138,34 @@ def gc(
     from hpc_rl.monitor.listing import RunSearch
     from hpc_rl.monitor.reclaim import delete_reclaimable, find_reclaimable
 
-    search, total, complete = RunSearch(_checked(roots, queued=False), depth), 0, True
-    for gap in search.gaps:
-        note(gap)
+    search, total, complete = RunSearch(_checked_roots(roots, queued=False), depth), 0, True
+    for problem in search.errors:
+        note(problem)
     for path in dict.fromkeys(search.runs):
         try:
-            litter = find_reclaimable(path, older_than)
-            for name, size in litter.sizes.items():
+            found = find_reclaimable(path, older_than)
+            for name, size in found.sizes.items():
                 result(f"{format_bytes(size):>10}  {one_line(path / name)}")
-            if delete and litter.sizes:
-                listed, litter = litter, delete_reclaimable(path, litter, older_than)
-                if litter != listed:
+            if delete and found.sizes:
+                listed, found = found, delete_reclaimable(path, found, older_than)
+                if found != listed:
                     raise OwnerCallFailed(
                         "It was resumed meanwhile, or some files can't be deleted."
                     )
-            total += sum(litter.sizes.values())
+            total += sum(found.sizes.values())
         except OwnerCallFailed as error:
             complete = False
-            note(f"{one_line(path)} is passed over. {summary_line(str(error))}")
+            note(f"{one_line(path)} was skipped. {summary_line(str(error))}")
     if delete:
         note(f"Freed {format_bytes(total)}.")
     elif total:
         note(f"Nothing was deleted. --delete frees these {format_bytes(total)}.")
     else:
-        note(f"No run that ended over {duration(older_than)} ago has space to spare.")
+        note(f"No run that ended over {duration(older_than)} ago has anything to delete.")
     raise Exit(0 if complete else 1)
 
 
-def _checked(roots: list[Path] | None, queued: bool) -> list[Path]:
+def _checked_roots(roots: list[Path] | None, queued: bool) -> list[Path]:
     if not (roots or queued):
         raise BadInput("Name a folder to search, such as runs, or add --queue.")
     for root in roots or ():
@@ -168,29 +174,29 @@ def _checked(roots: list[Path] | None, queued: bool) -> list[Path]:
     return roots or []
 
 
-def _look(roots: list[Path], depth: int, queued: bool) -> "RunListing":
+def _list_runs(roots: list[Path], depth: int, queued: bool) -> "RunListing":
     from hpc_rl.monitor.listing import RunListing
 
-    fleet = RunListing(roots, depth, queued)
-    for gap in fleet.gaps:
-        note(gap)
-    return fleet
+    listing = RunListing(roots, depth, queued)
+    for error in listing.errors:
+        note(error)
+    return listing
 
 
-def _idles(run: "Summary", share: float) -> bool:
+def _is_idle(run: "RunSummary", share: float) -> bool:
     """Every run begins with a wait, so under an hour does not count."""
     is_live = run.state in ("pending", "running")
     return is_live and run.idle_gpu_hours >= max(1, share * run.gpu_hours)
 
 
-def _print_runs(found: list["Summary"], why: bool) -> None:
+def _print_runs(found: list["RunSummary"], why: bool) -> None:
     hours = [(run.gpu_hours, run.idle_gpu_hours, run.lost_gpu_hours) for run in found]
     rows = [["USER", "STATE", "STEP", "REWARD", "LEFT", "GPUS", "GPU-H", "IDLE", "LOST", "RUN"]]
     for run, own in zip(found, hours, strict=True):
         left = "-" if run.time_left is None else duration(run.time_left)
-        figures = [f"{run.step}/{run.steps}", number(run.reward), left, f"{run.gpus:g}"]
-        figures += [f"{each:.1f}" for each in own]
-        shown = ["-"] * len(figures) if run.state == "unreadable" else figures
+        cells = [f"{run.step}/{run.steps}", number(run.reward), left, f"{run.gpus:g}"]
+        cells += [f"{each:.1f}" for each in own]
+        shown = ["-"] * len(cells) if run.state == "unreadable" else cells
         rows.append([run.user, run.state, *shown, run.path])
     if len(found) > 1:
         sums = [f"{sum(column):.1f}" for column in zip(*hours, strict=True)]

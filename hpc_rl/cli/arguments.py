@@ -1,4 +1,4 @@
-"""Arguments that several commands take."""
+"""The arguments that several commands take."""
 
 from pathlib import Path
 from typing import Annotated
@@ -21,15 +21,13 @@ Overrides = Annotated[
     list[str] | None,
     Argument(
         metavar="[KEY=VALUE]...",
-        help="Such as trainer.lr=3e-6.",
+        help="Settings to override, such as trainer.lr=3e-6.",
         show_default=False,
         autocompletion=_keys_like,
     ),
 ]
 AcceptChanges = Annotated[
     bool,
-    Option(
-        "--accept-changes", help="Take edited Python and data files in place of the run's copies."
-    ),
+    Option("--accept-changes", help="Replace the run's copies with edited Python and data files."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -1,4 +1,7 @@
-"""The loop behind `hpc-rl top`. It only reads, and asks the scheduler twice a minute."""
+"""The screen of `hpc-rl top`. It only reads, and asks the scheduler twice a minute.
+
+Nothing that a run holds is read as markup.
+"""
 
 import math
 import os
@@ -29,10 +32,16 @@ from hpc_rl.monitor.formatting import (
     printable,
     summary_line,
 )
-from hpc_rl.monitor.status import RunStatus, job_rows, shares, status_of
+from hpc_rl.monitor.status import LIVE_STATES, RunStatus, job_rows, shares, status_of
 from hpc_rl.rundir.events import last_events
 from hpc_rl.rundir.heartbeat import IDLE_PHASES, LOST_PHASES, Phase, Usage
 from hpc_rl.rundir.layout import RunDir
+
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_STATES = {"running": "green", "completed": "blue", "failed": "red"}
+_METRICS = ("loss", "entropy", "grad_norm", "logprob_gap", "response_length", "staleness_max")
+_METRICS_SHOWN = 6
+_LABEL = 9
 
 
 def show(run: RunDir, once: bool) -> None:
@@ -42,7 +51,7 @@ def show(run: RunDir, once: bool) -> None:
     if console.is_terminal and not once:
         live = Live(console=console, screen=True, auto_refresh=False)
         with suppress(KeyboardInterrupt), _single_keys(), live:
-            while status.state in ("pending", "running"):
+            while status.state in LIVE_STATES:
                 live.update(dashboard(run, status, *console.size), refresh=True)
                 if _quits_within(1):
                     break
@@ -54,15 +63,15 @@ def show(run: RunDir, once: bool) -> None:
 
 def _statuses(run: RunDir) -> Iterator[RunStatus]:
     reconciler, asked = Reconciler(run), -math.inf
-    survey = RunSnapshot(run.state.read(), {})
+    snapshot = RunSnapshot(run.state.read(), {})
     while True:
         if (state := run.state.read()).ending:
-            survey = RunSnapshot(state, {})
+            snapshot = RunSnapshot(state, {})
         elif time.monotonic() - asked > 2 * reconciler.executor.pace:
             asked = time.monotonic()
             with suppress(SchedulerUnavailable):
-                survey = reconciler.take_snapshot()
-        yield status_of(run, survey)
+                snapshot = reconciler.take_snapshot()
+        yield status_of(run, snapshot)
 
 
 @contextmanager
@@ -84,20 +93,11 @@ def _quits_within(seconds: float) -> bool:
     return bool(pressed) and os.read(sys.stdin.fileno(), 1) in (b"q", b"Q", b"")
 
 
-# MERGED: One screen of `hpc-rl top`, as lines. Nothing that a run holds is read as markup.
-
-_BLOCKS = " ▁▂▃▄▅▆▇█"
-_STATES = {"running": "green", "completed": "blue", "failed": "red"}
-_METRICS = ("loss", "entropy", "grad_norm", "logprob_gap", "response_length", "staleness_max")
-_METRICS_SHOWN = 6
-_LABEL = 9
-
-
 def dashboard(run: RunDir, status: RunStatus, width: int, height: int) -> Text:
     """What does not fit is left out: events first, then the rows of jobs."""
     lines = sample_lines(run.metrics, 2 * width)
     parts = [
-        [_title(status, width), *_remarks(status, width)],
+        [_title(status, width), *_messages(status, width)],
         _reward(lines, last_lines(run.evaluations), width, max(3, min(9, height - 22))),
         _metrics(lines, width),
         _time_spent(run.usage.resolve(), width),
@@ -123,7 +123,7 @@ def _title(status: RunStatus, width: int) -> Text:
     return Text.assemble(left, ("━" * done, "cyan"), ("─" * (room - done), "dim"), right)
 
 
-def _remarks(status: RunStatus, width: int) -> list[Text]:
+def _messages(status: RunStatus, width: int) -> list[Text]:
     styled = [(status.reason, ""), *((each, "yellow") for each in status.warnings[:3])]
     return [
         Text(line, style)
@@ -139,26 +139,26 @@ def _reward(lines: list[Line], evaluations: list[Line], width: int, height: int)
     if scores := [each for each in evaluations if each.get("reward") is not None][-4:]:
         title.append("   eval ", "bold")
         shown = [f"{number(e['reward'])}{failed_suffix(e)} at step {e['step']}" for e in scores]
-        # The oldest give way, so that no score is shown without its failures.
+        # The oldest are dropped, so that no score is shown without its failures.
         while len(shown) > 1 and len(title) + len(", ".join(shown)) > width:
             del shown[0]
         title.append(", ".join(shown))
-    points = _fitted(values, max(1, width - _LABEL - 1))
+    points = _resampled(values, max(1, width - _LABEL - 1))
     labels = [number(max(points)), *[""] * (height - 2), number(min(points))]
     rows = zip(labels, _bars(points, height), strict=True)
     return [title, *(Text.assemble((f"{n:>{_LABEL}} ", "dim"), (row, "cyan")) for n, row in rows)]
 
 
 def _metrics(lines: list[Line], width: int) -> list[Text]:
-    """Side by side, each with its latest value and its course over the run."""
+    """Side by side, each with its latest value and its trend over the run."""
     found = {name: values for name in ("step_s", *_METRICS) if (values := _column(lines, name))}
     across = max(1, min(3, width // 40))
     room = (width + 3) // across - 3
     cells = []
     for name, values in list(found.items())[:_METRICS_SHOWN]:
-        course = _bars(_fitted(values, max(1, room - 26)), 1)[0]
+        trend = _bars(_resampled(values, max(1, room - 26)), 1)[0]
         cells.append(
-            Text.assemble((f"{name:<15}", "dim"), f"{number(values[-1]):>10} ", (course, "blue"))
+            Text.assemble((f"{name:<15}", "dim"), f"{number(values[-1]):>10} ", (trend, "blue"))
         )
     return [Text("   ").join(cells[n : n + across]) for n in range(0, len(cells), across)]
 
@@ -210,7 +210,7 @@ def _column(lines: list[Line], name: str) -> list[float]:
     return [each for each in values if isinstance(each, int | float) and math.isfinite(each)]
 
 
-def _fitted(values: Sequence[float], count: int) -> list[float]:
+def _resampled(values: Sequence[float], count: int) -> list[float]:
     """Stretched, or averaged down, to that many."""
     edges = [len(values) * n // count for n in range(count + 1)]
     return [fmean(values[first : max(end, first + 1)]) for first, end in pairwise(edges)]

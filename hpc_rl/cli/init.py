@@ -1,91 +1,64 @@
-"""The commands for the first hour on a cluster."""
+"""`init` and `schema`: the commands that help to write a job file or a site profile."""
 
+import json
 import os
 import shlex
-import shutil
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit
+from typer import Argument
 
 from hpc_rl.cli.output import note, result
 from hpc_rl.errors import BadInput, did_you_mean
-from hpc_rl.spec.load import SHIPPED_JOBS
 
-_MARKS = {"ok": "ok  ", "note": "note", "fault": "FAIL"}
+DEFAULT_STARTER = "arithmetic"
 
 
 def init(
     starter: Annotated[
         str, Argument(help="A shipped job, such as cartpole or gsm8k, or site for a profile.")
-    ] = "arithmetic",
+    ] = DEFAULT_STARTER,
     folder: Annotated[Path, Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
 ) -> None:
     """Write a job file to start from, or draft a site profile from what Slurm says."""
+    from hpc_rl.cluster.slurm import commands as slurm
     from hpc_rl.spec.site import SITE_VARIABLE, default_site
 
     if starter == "site":
-        result(profile := write_site(folder))
+        from hpc_rl.cluster.slurm.site import draft_profile
+
+        _write_new(profile := folder / "site.yaml", draft_profile().encode())
+        result(profile)
         export = f"export {SITE_VARIABLE}={shlex.quote(str(profile.absolute()))}"
-        note(f"Read it through, then: {export}; hpc-rl doctor")
+        note(f"Check it, then run: {export}; hpc-rl doctor")
         return
     result(job := write_starter(starter, folder))
     if (first := job.with_suffix("") / "first.yaml").exists():
         note(f"First train what it starts from: hpc-rl run {shlex.quote(str(first))}")
     note(f"Train it with: hpc-rl run {shlex.quote(str(job))}")
-    if shutil.which("sinfo") and not default_site():
+    if slurm.is_installed() and not default_site():
         note("For this cluster's partitions and GPUs, draft a profile with: hpc-rl init site")
-
-
-def doctor(
-    arguments: Annotated[
-        list[str] | None,
-        Argument(metavar="[JOB] [KEY=VALUE]...", help="Default: the site profile alone."),
-    ] = None,
-) -> None:
-    """Try the cluster with a short job, and say how to mend what fails."""
-    from hpc_rl.doctor.examine import examine
-    from hpc_rl.spec.load import job_layers, load_job
-
-    words = arguments or []
-    if words and ("=" not in words[0] or Path(words[0]).is_file()):
-        job = load_job(words[0], words[1:])
-    else:
-        job = job_layers(None, words).to_job()
-    faults = 0
-    for finding in examine(job, note):
-        faults += finding.verdict == "fault"
-        result(
-            f"{_MARKS[finding.verdict]}  {finding.topic}: {finding.text}".replace("\n", "\n      ")
-        )
-        if finding.mend:
-            result(f"      -> {finding.mend}")
-    result(f"{faults} check(s) failed." if faults else "This cluster is fit for hpc-rl.")
-    raise Exit(int(faults > 0))
 
 
 def schema() -> None:
     """Print a JSON Schema of job files and site profiles, for editors."""
-    import json
-
     from hpc_rl.spec.schema import job_schema
 
     result(json.dumps(job_schema(), indent=1))
 
 
-# MERGED: What `hpc-rl init` writes: a shipped job with the folder of its name, or a profile.
-
-DEFAULT_STARTER = "arithmetic"
-
-
 def starter_names() -> list[str]:
     """The default comes first."""
+    from hpc_rl.spec.load import SHIPPED_JOBS
+
     names = sorted(job.stem for job in SHIPPED_JOBS.glob("*.yaml"))
     return sorted(names, key=lambda name: name != DEFAULT_STARTER)
 
 
 def write_starter(name: str, folder: Path) -> Path:
     """Returns the job file. If any of the starter's files exists, none is written."""
+    from hpc_rl.spec.load import SHIPPED_JOBS
+
     names = starter_names()
     if name not in names:
         raise BadInput(
@@ -103,13 +76,6 @@ def write_starter(name: str, folder: Path) -> Path:
     for source, target in zip(sources, targets, strict=True):
         _write_new(target, source.read_bytes())
     return targets[-1]
-
-
-def write_site(folder: Path) -> Path:
-    from hpc_rl.cluster.slurm.site import draft_profile
-
-    _write_new(target := folder / "site.yaml", draft_profile().encode())
-    return target
 
 
 def _write_new(target: Path, data: bytes) -> None:

@@ -5,7 +5,7 @@ import sys
 
 from typer import Typer
 
-from hpc_rl.cli import admin, check, init, run, status
+from hpc_rl.cli import admin, check, export, init, run, status
 from hpc_rl.cli.output import note
 from hpc_rl.errors import BadInput, RunError
 
@@ -17,10 +17,10 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(init.init, init.doctor, run.check, run.run, run.submit),
-    *(run.wait, status.status, status.logs, status.top, status.report, status.wandb),
+    *(init.init, check.doctor, check.check, run.run, run.submit),
+    *(run.wait, status.status, status.logs, status.top, export.report, export.wandb),
     *(run.cancel, run.resume, run.scale),
-    *(status.audit, status.rollouts, run.export, init.schema),
+    *(status.audit, status.rollouts, export.export, init.schema),
     *(admin.runs, admin.exporter, admin.gc),
 ):
     app.command()(command)

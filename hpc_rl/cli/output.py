@@ -24,7 +24,7 @@ def result_json(value: object) -> None:
 
 
 def aligned(rows: list[list[str]], numbers: Container[int] = ()) -> list[str]:
-    """One line a row, however wide. The columns in `numbers` are set flush right."""
+    """One line a row, however wide. The columns in `numbers` are aligned to the right."""
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
@@ -37,8 +37,8 @@ def aligned(rows: list[list[str]], numbers: Container[int] = ()) -> list[str]:
 
 
 def result_rollout(rollout: dict[str, Any]) -> None:
-    figures = {k: v for k, v in rollout.items() if k not in ("prompt", "response", "messages")}
-    result("  ".join(f"{name} {number(value)}" for name, value in figures.items()))
+    fields = {k: v for k, v in rollout.items() if k not in ("prompt", "response", "messages")}
+    result("  ".join(f"{name} {number(value)}" for name, value in fields.items()))
     for name, text in turns_of(rollout):
         result(f"  {name}: " + str(text).replace("\n", "\n    "))
 

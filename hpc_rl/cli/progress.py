@@ -18,12 +18,12 @@ from hpc_rl.monitor.formatting import (
     number,
     printable,
 )
-from hpc_rl.monitor.status import RunStatus
+from hpc_rl.monitor.status import LIVE_STATES, RunStatus
 from hpc_rl.rundir.layout import RunDir
 
 _METRICS = ("reward", "loss", "grad_norm", "logprob_gap", "env_steps", "staleness_max", "step_s")
 # In a file, a line a step would bury the rest.
-_LEAST_SECONDS_BETWEEN_STEPS = 1.0
+_MIN_SECONDS_BETWEEN_STEPS = 1.0
 
 
 def show_until_end(run: RunDir) -> int:
@@ -33,22 +33,22 @@ def show_until_end(run: RunDir) -> int:
         "{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)
     )
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), activity)
-    narrator = _ProgressPrinter(live=console.is_terminal)
+    printer = _ProgressPrinter(live=console.is_terminal)
     with Progress(
         *columns, console=console, expand=True, transient=True, disable=not console.is_terminal
     ) as bar:
         task = bar.add_task("")
-        for news in follow(run):
-            narrator.tell(news)
-            status = news.status
+        for update in follow(run):
+            printer.print_update(update)
+            status = update.status
             headline = printable(status.reason.partition("\n")[0])
             if status.time_left is not None:
                 headline = f"{duration(status.time_left)} left. {headline}"
             bar.update(task, description=headline, completed=status.step, total=status.steps)
-    return _conclude(run, status)
+    return _print_outcome(run, status)
 
 
-def _conclude(run: RunDir, status: RunStatus) -> int:
+def _print_outcome(run: RunDir, status: RunStatus) -> int:
     if status.state == "completed":
         if status.advice:
             note(status.advice)
@@ -56,43 +56,43 @@ def _conclude(run: RunDir, status: RunStatus) -> int:
         return 0
     path = shlex.quote(str(run.path))
     note(f"{status.name} is {status.state} at step {status.step}. {status.reason}")
-    note(f"`hpc-rl logs {path}` shows more, and `hpc-rl resume {path}` goes on.")
+    note(f"`hpc-rl logs {path}` shows more, and `hpc-rl resume {path}` continues the run.")
     return 1
 
 
 class _ProgressPrinter:
     def __init__(self, live: bool) -> None:
         self._live = live
-        self._said: set[str] = set()
-        self._standing = ""
+        self._printed: set[str] = set()
+        self._last_reason = ""
         self._unshown_step: Line | None = None
         self._step_shown_at = 0.0
 
-    def tell(self, news: RunUpdate) -> None:
-        status = news.status
-        for event in news.events:
-            self._tell_event(event)
-        self._unshown_step = news.steps[-1] if news.steps else self._unshown_step
-        ended = status.state not in ("pending", "running")
-        overdue = time.monotonic() - self._step_shown_at > _LEAST_SECONDS_BETWEEN_STEPS
-        if self._unshown_step and (overdue or ended or news.evaluations):
-            self._tell_step(self._unshown_step, status.steps)
-        for line in news.evaluations:
+    def print_update(self, update: RunUpdate) -> None:
+        status = update.status
+        for event in update.events:
+            self._print_event(event)
+        self._unshown_step = update.steps[-1] if update.steps else self._unshown_step
+        ended = status.state not in LIVE_STATES
+        overdue = time.monotonic() - self._step_shown_at > _MIN_SECONDS_BETWEEN_STEPS
+        if self._unshown_step and (overdue or ended or update.evaluations):
+            self._print_step(self._unshown_step, status.steps)
+        for line in update.evaluations:
             note(describe_evaluation(line))
-        if status.state == "pending" and not self._live and status.reason != self._standing:
-            self._standing = status.reason
+        if status.state == "pending" and not self._live and status.reason != self._last_reason:
+            self._last_reason = status.reason
             note(status.reason)
         for warning in status.warnings:
             if self._is_new(warning):
                 note(warning)
 
-    def _tell_step(self, line: Line, steps: int) -> None:
+    def _print_step(self, line: Line, steps: int) -> None:
         names = [_METRICS[0], *(name for name in line if name.endswith("/reward")), *_METRICS[1:]]
-        figures = "  ".join(f"{name} {number(line[name])}" for name in names if name in line)
-        note(f"step {line['step']}/{steps}  {figures}")
+        metrics = "  ".join(f"{name} {number(line[name])}" for name in names if name in line)
+        note(f"step {line['step']}/{steps}  {metrics}")
         self._unshown_step, self._step_shown_at = None, time.monotonic()
 
-    def _tell_event(self, event: Line) -> None:
+    def _print_event(self, event: Line) -> None:
         """The same error, from the same place, is shown once."""
         if event["event"] in LIVE_EVENTS and self._is_new(event.get("error", str(event))):
             note(describe_event(event))
@@ -100,6 +100,6 @@ class _ProgressPrinter:
     def _is_new(self, text: str) -> bool:
         kind = "".join(character for character in text if not character.isdigit())
         key = text if text.startswith("{") else kind
-        known = key in self._said
-        self._said.add(key)
+        known = key in self._printed
+        self._printed.add(key)
         return not known

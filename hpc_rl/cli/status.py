@@ -1,18 +1,17 @@
-"""The commands that only read a run."""
+"""`status`, `logs`, `top`, `audit` and `rollouts`: the commands that only read a run."""
 
-import time
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
 from hpc_rl.cli.arguments import AsJson, RunOrJob, RunPath
 from hpc_rl.cli.output import aligned, note, result, result_json, result_rollout
-from hpc_rl.errors import BadInput
 
 
 class RoleName(StrEnum):
+    """The choices of `logs --role`."""
+
     trainer = "trainer"
     rollout = "rollout"
 
@@ -40,9 +39,13 @@ def status(path: RunOrJob, as_json: AsJson = False) -> None:
 
 def logs(
     path: RunOrJob,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
-    role: Annotated[RoleName | None, Option(help="Default: both.")] = None,
-    lines: Annotated[int, Option("--lines", "-n", min=0, help="Of each log. 0 is all.")] = 200,
+    follow: Annotated[
+        bool, Option("--follow", "-f", help="Keep printing until the run ends.")
+    ] = False,
+    role: Annotated[RoleName | None, Option(help="Only this role's logs. Default: both.")] = None,
+    lines: Annotated[
+        int, Option("--lines", "-n", min=0, help="Lines of each log. 0 prints all.")
+    ] = 200,
 ) -> None:
     """Print the end of each job's log."""
     from hpc_rl.monitor.listing import open_run
@@ -51,7 +54,7 @@ def logs(
     run, shown = open_run(path), None
     roles = [each.value for each in RoleName if role in (None, each)]
     if not may_read_logs(run):
-        note("The jobs' own output may show secrets, so it is the owner's. These are the events.")
+        note("Logs may show secrets, so only the run's owner can read them. These are its events.")
     for file, text in read_logs(run, roles, lines or None, follow):  # type: ignore[arg-type]
         if file != shown:
             result(f"==> {file.relative_to(run.path)} <==")
@@ -62,7 +65,7 @@ def logs(
 
 
 def audit(path: RunPath, as_json: AsJson = False) -> None:
-    """Check a run's record. Nothing may be skipped, trained twice, made twice or too stale."""
+    """Check that nothing was skipped, trained twice, generated twice or too stale."""
     from hpc_rl.rundir.audit import audit_run
     from hpc_rl.rundir.layout import RunDir
 
@@ -79,7 +82,7 @@ def audit(path: RunPath, as_json: AsJson = False) -> None:
 def rollouts(
     path: RunPath,
     as_json: AsJson = False,
-    step: Annotated[int | None, Option(help="Only this step's.")] = None,
+    step: Annotated[int | None, Option(help="Only this step's rollouts.")] = None,
 ) -> None:
     """Print the rollouts that were trained on."""
     from hpc_rl.monitor.rollouts import TrainedRollouts
@@ -95,65 +98,12 @@ def rollouts(
         note(f"{found.cleared} older groups are left out: see checkpoint.keep_rollouts.")
 
 
-# MERGED: The commands that draw a run, or send it to be drawn.
-
-
 def top(
     path: RunOrJob,
-    once: Annotated[bool, Option("--once", help="Print one screen, as into a file.")] = False,
+    once: Annotated[bool, Option("--once", help="Print one screen and exit.")] = False,
 ) -> None:
-    """Watch a run live. q leaves, and the run goes on."""
+    """Watch a run live. Press q to leave; the run goes on."""
     from hpc_rl.cli.dashboard import show
     from hpc_rl.monitor.listing import open_run
 
     show(open_run(path), once)
-
-
-def report(
-    path: RunOrJob,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Default: RUN/report.html.")
-    ] = None,
-) -> None:
-    """Write one HTML file with a run's curves, timeline and sample rollouts."""
-    from hpc_rl.fs.atomic import write_atomic
-    from hpc_rl.monitor.listing import open_run
-    from hpc_rl.monitor.report.page import render
-
-    run = open_run(path)
-    target, page = output or run.report, render(run)
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise BadInput(f"{target} is no name for a web page. End it with .html.")
-    try:
-        write_atomic(target, page.encode())
-    except OSError as error:
-        raise BadInput(f"Can't write {target}: {error.strerror}. Name another with -o.") from None
-    result(target)
-
-
-def wandb(
-    path: RunOrJob,
-    project: Annotated[str | None, Option(help="Default: the job's wandb.project.")] = None,
-    entity: Annotated[str | None, Option(help="Default: the job's wandb.entity.")] = None,
-    offline: Annotated[bool, Option("--offline", help="Only write RUN/wandb/.")] = False,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the run ends.")] = False,
-) -> None:
-    """Send a run's figures to Weights & Biases, from a host that has the internet."""
-    from hpc_rl.monitor.listing import open_run
-    from hpc_rl.monitor.wandb_upload import upload
-    from hpc_rl.roles.wandb_process import check_wandb
-    from hpc_rl.spec.job import WandbSettings
-
-    run = open_run(path)
-    check_wandb()
-    own = run.state.read().job.wandb or WandbSettings()
-
-    def goes_on() -> bool:
-        if is_live := follow and not run.state.read().ending:
-            time.sleep(5)
-        return is_live
-
-    settings = WandbSettings(
-        project=project or own.project, entity=entity or own.entity, offline=offline
-    )
-    result(upload(run, settings, goes_on))

@@ -1,11 +1,14 @@
-"""Whether a job's replicas fit where it puts them. Asked before anything is submitted."""
+"""Checks, before anything is submitted, that the ranks and replicas fit the job's resources."""
 
 from hpc_rl.cluster import resources
+from hpc_rl.cluster.slurm import shapes
 from hpc_rl.cluster.slurm.allocation import check_allocation
-from hpc_rl.cluster.slurm.options import effective, given_options, gpu_total, int_option
-from hpc_rl.cluster.slurm.shapes import binds_gpus
+from hpc_rl.cluster.slurm.options import (
+    check_one_cluster,
+    given_replica_nodes,
+    gpu_total,
+)
 from hpc_rl.errors import BadInput
-from hpc_rl.host.ports import PORTS_A_SERVER
 from hpc_rl.rundir.state import TRAINER, SubmitOrigin
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
@@ -13,8 +16,8 @@ from hpc_rl.spec.sections.backend import parse_backend
 
 def check_fit(job: Job, origin: SubmitOrigin) -> None:
     _check_ranks(job)
-    if job.cluster.layout == "colocated":
-        _check_colocated(job)
+    if colocation := resources.colocation_of(job):
+        _check_colocated(job, colocation)
     else:
         _check_nodes(job)
     if job.cluster.executor == "local":
@@ -23,12 +26,14 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
     elif job.cluster.executor == "allocation":
         check_allocation(job, origin)
     if job.cluster.executor != "local":
-        _check_cluster(job, origin)
+        check_one_cluster(job, origin)
         _check_folders(job, origin)
     if resources.layout_of(job) == "het":
-        _check_het_memory(job)
+        shapes.check_het_memory(
+            resources.options_for(job, "trainer"), resources.options_for(job, "rollout")
+        )
     _check_ports(job)
-    if job.family == "lm" and job.weights.via == "broadcast" and resources.shares_gpus(job, origin):
+    if job.needs_gpus and job.weights.via == "broadcast" and resources.shares_gpus(job, origin):
         raise BadInput(
             "weights.via is broadcast, but this job puts a replica on the same GPU as a trainer "
             "rank or another replica, and NCCL can't join two processes on one GPU. "
@@ -46,36 +51,22 @@ def _check_ranks(job: Job) -> None:
         )
 
 
-def _check_cluster(job: Job, origin: SubmitOrigin) -> None:
-    names = ",".join(resources.clusters_named(job)) or origin.slurm_cluster
-    if "," in names or names == "all":
-        raise BadInput(
-            f"The sbatch options or SLURM_CLUSTERS name the clusters {names}, but a run's jobs "
-            "must all be on one. Name that one alone, as in cluster.sbatch.clusters=gpu."
-        )
-
-
 def _check_nodes(job: Job) -> None:
-    own, backend = job.rollout.sbatch, f'rollout.backend "{job.rollout.backend}"'
-    tp, nodes = parse_backend(job.rollout.backend).tp, int_option(own, "nodes")
-    for name, allowed in {"ntasks": nodes, "ntasks-per-node": 1}.items():
-        if own.get(name) and int_option(own, name) != allowed:
-            raise BadInput(
-                f"rollout.sbatch.{name} is {own[name]}, but hpc-rl starts the replicas' processes "
-                "itself. Remove it. For several replicas a node, set cluster.replicas_per_node."
-            )
+    shapes.check_replica_tasks(job)
+    backend = f'rollout.backend "{job.rollout.backend}"'
+    tp, nodes = parse_backend(job.rollout.backend).tp, given_replica_nodes(job)
     if tp % nodes:
         raise BadInput(
             f"{backend} gives a replica {tp} GPU(s), which can't be spread evenly over the {nodes} "
             f"nodes of rollout.sbatch.nodes. That counts the nodes of one replica: remove it, or "
-            f"use sglang with a t that {nodes} divides."
+            f"give rollout.backend a t that {nodes} divides."
         )
     if nodes > 1 and job.rollout.servers:
         raise BadInput("rollout.servers run elsewhere, so remove rollout.sbatch.nodes.")
     asked, needed = resources.gpus_asked(job), resources.gpus_needed(job)
     if job.cluster.executor == "local":
         return
-    serves_a_model = job.family == "lm" and not job.rollout.servers
+    serves_a_model = job.needs_gpus and not job.rollout.servers
     if serves_a_model and asked > needed and (nodes > 1 or job.cluster.replicas_per_node != "fill"):
         use = (
             "raise the t of rollout.backend" if nodes > 1 else "set cluster.replicas_per_node: fill"
@@ -98,21 +89,20 @@ def _check_nodes(job: Job) -> None:
     )
 
 
-def _check_colocated(job: Job) -> None:
-    tp, replicas = parse_backend(job.rollout.backend).tp, resources.replica_count(job)
-    ranks, per_node = resources.trainer_ranks(job), resources.ranks_per_node(job)
+def _check_colocated(job: Job, colocation: resources.Colocation) -> None:
+    replicas, tp, ranks, per_node = colocation
     subject = f'cluster.layout is colocated, and rollout.backend "{job.rollout.backend}"'
     if replicas * tp > ranks:
         raise BadInput(
             f"{subject} needs the GPUs of {replicas * tp} trainer ranks for {replicas} replica(s), "
             f"but trainer.sbatch gives {ranks}. Lower its d or t, or ask for more ranks."
         )
-    if int_option(job.rollout.sbatch, "nodes") > 1 or (per_node % tp and replicas * tp > per_node):
+    if given_replica_nodes(job) > 1 or (per_node % tp and replicas * tp > per_node):
         raise BadInput(
             f"{subject} would spread a replica over nodes, which have {per_node} rank(s) each. "
             f"Use a t that divides {per_node} and no rollout.sbatch.nodes, or another layout."
         )
-    if tp > 1 and binds_gpus(effective(given_options(job, "trainer"))):
+    if tp > 1 and shapes.binds_trainer_gpus(job):
         raise BadInput(
             f"{subject} needs one rank to see {tp} GPUs, but trainer.sbatch binds each to its own. "
             "Use gpus-per-node, with no gpu-bind."
@@ -134,27 +124,17 @@ def _check_folders(job: Job, origin: SubmitOrigin) -> None:
             )
 
 
-def _check_het_memory(job: Job) -> None:
-    trainer, replicas = (resources.options_for(job, role) for role in ("trainer", "rollout"))
-    if "mem" in trainer and "mem" not in replicas:
-        raise BadInput(
-            f"cluster.layout is het, where sbatch would ask for the trainer's mem of "
-            f"{trainer['mem']} on each of the replicas' nodes too. Give the trainer's as "
-            "mem-per-gpu or mem-per-cpu, or set rollout.sbatch.mem."
-        )
-
-
 def _check_ports(job: Job) -> None:
-    backend, ports = parse_backend(job.rollout.backend), job.cluster.port_range
-    if backend.engine != "sglang" or job.rollout.servers:
+    engine, ports = parse_backend(job.rollout.backend).description, job.cluster.port_range
+    if not engine.ports or job.rollout.servers:
         return
     servers = resources.replica_count(job)
-    if job.cluster.layout == "colocated":
-        servers = min(servers, resources.ranks_per_node(job) // backend.tp)
+    if colocation := resources.colocation_of(job):
+        servers = colocation.replicas_per_node
     elif job.cluster.executor != "local":
         servers = min(servers, resources.replicas_per_node(job))
-    if len(ports) < (needed := servers * PORTS_A_SERVER):
+    if len(ports) < (needed := servers * engine.ports):
         raise BadInput(
-            f"cluster.ports holds {len(ports)} port(s), but {needed} are needed: {PORTS_A_SERVER} "
-            f"for each of the {servers} SGLang server(s) on a node. Widen it."
+            f"cluster.ports holds {len(ports)} port(s), but {needed} are needed: {engine.ports} "
+            f"for each of the {servers} {engine.title} server(s) on a node. Widen it."
         )

@@ -1,6 +1,9 @@
-"""Make the jobs that exist match those that should. Doing it twice changes nothing.
+"""Submits and cancels jobs until a run has those that it should. This replaces dead jobs.
 
-Submitting, resuming, scaling, cancelling and healing each change the run's state, then call this.
+Submitting, resuming, scaling and cancelling each change the run's state and then reconcile. The
+controller reconciles at intervals, and `watchdog` does while there is no controller. A dead
+replica gets a new job in `Reconciler._submit_missing_jobs`. One that shares its job with others
+is forked again instead, by `roles/replica_supervisor.py`.
 """
 
 import math
@@ -14,28 +17,32 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executors.base import (
+    ACTIVE_PHASES,
     LIVE_PHASES,
+    Executor,
     JobLimitReached,
     JobRefused,
     JobRequest,
     JobStatus,
     QueueFull,
-    executor_for,
+    warn_if_slow,
 )
+from hpc_rl.cluster.executors.local import LocalExecutor
 from hpc_rl.cluster.job_env import in_a_job
 from hpc_rl.cluster.resources import slot_at
 from hpc_rl.cluster.scripts import crash_from_log, log_file
-from hpc_rl.cluster.slurm.commands import warn_if_slow
+from hpc_rl.cluster.slurm.allocation import AllocationExecutor
+from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.lease import Lease, LeaseHeld
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, BadNode, ExitReason, PreviousLocation, Role, Slot, State
 
 _LEASE_SECONDS = 20
-# For a trainer that has completed the run to tidy up, so that its job doesn't end as cancelled.
-_TIDYING_SECONDS = 30
-# After spares were cancelled in vain to make room for work, until that is tried again.
-_KEEPING_SPARES_SECONDS = 600
+# For a trainer that has completed the run to clean up, so that its job doesn't end as cancelled.
+_CLEANUP_SECONDS = 30
+# If cancelling spares made no room for a job, how long to wait before trying that again.
+_KEEP_SPARES_SECONDS = 600
 
 
 class ReconcilerBusy(Exception):
@@ -43,12 +50,26 @@ class ReconcilerBusy(Exception):
 
 
 class RunSnapshot(NamedTuple):
+    """A run's state, and what the scheduler said of its jobs, by id."""
+
     state: State
     seen: dict[str, JobStatus]
 
 
+def executor_for(run: RunDir, state: State) -> Executor:
+    if state.job.cluster.executor == "slurm":
+        return SlurmExecutor(run)
+    if state.job.cluster.executor == "allocation":
+        return AllocationExecutor(run)
+    return LocalExecutor(run)
+
+
 class Reconciler:
-    """Its methods may raise SchedulerSilent and Busy. A refused job shows in `State.refusal`."""
+    """Makes a run's jobs match its state. Doing that twice changes nothing.
+
+    Its methods may raise SchedulerUnavailable and ReconcilerBusy. A job that the scheduler refuses
+    raises nothing, and shows in `State.refusal`.
+    """
 
     def __init__(self, run: RunDir, own_job: str | None = None, patience: float = 90) -> None:
         state = run.state.read()
@@ -64,41 +85,41 @@ class Reconciler:
     def take_snapshot(self) -> RunSnapshot:
         """What reconciling would make of the run. It changes nothing."""
         state, now = self._run.state.read(), time.time()
-        seen = self.executor.survey(state)
-        return RunSnapshot(plan.review(state, seen, self._farewells(state, seen), now), seen)
+        seen = self.executor.job_statuses(state)
+        return RunSnapshot(plan.review(state, seen, self._exit_reasons(state, seen), now), seen)
 
     def reconcile(self, *, by_hand: bool = False, hung: Mapping[str, str] = {}) -> RunSnapshot:
-        """`hung` gives jobs that run without doing their work, with what was seen of each."""
+        """`hung` names running jobs to replace, each with the reason why it counts as hung."""
         with self.exclusive():
-            survey = self._review(hung)
+            snapshot = self._review(hung)
             if by_hand or self.may_submit:
-                self._fill(survey, by_hand)
-                self._queue_spares(survey)
-            return self._after_submitting(survey)
+                self._submit_missing_jobs(snapshot, by_hand)
+                self._submit_spares(snapshot)
+            return self._after_submitting(snapshot)
 
     def settle(self) -> RunSnapshot:
-        """The first half of reconciling: take in what has ended, and submit nothing."""
+        """Record the jobs that have ended and cancel unwanted ones, but submit nothing."""
         with self.exclusive():
             return self._review()
 
     def clear(self) -> None:
         """Cancel the jobs of a run that has ended. It needs no lease, whose holder may be dead."""
-        seen = self.executor.survey(self._run.state.read())
-        # Read after the survey, so that no job of a resume since is among those seen.
+        seen = self.executor.job_statuses(self._run.state.read())
+        # Read after listing the jobs, so that those of a new resume are not cancelled.
         if self._run.state.read().ending:
-            self._cancel([job_id for job_id in seen if seen[job_id].phase in LIVE_PHASES[:-1]])
+            self._cancel(_active(seen))
 
     def wait_for_jobs_to_end(self, limit: float = 90) -> None:
         """For a run that has ended: return when its jobs have left the queue."""
         began, pause = time.monotonic(), 0.1
         while (waited := time.monotonic() - began) < limit:
-            survey = self.take_snapshot()
-            phases = {sighting.phase for sighting in survey.seen.values()}
+            snapshot = self.take_snapshot()
+            phases = {status.phase for status in snapshot.seen.values()}
             if phases.isdisjoint(LIVE_PHASES):
                 return
             # At first they are leaving by themselves.
-            is_early = pause <= 1 or (waited < _TIDYING_SECONDS and _is_tidying(survey))
-            if not (is_early or phases.isdisjoint(LIVE_PHASES[:-1])):
+            is_early = pause <= 1 or (waited < _CLEANUP_SECONDS and _is_cleaning_up(snapshot))
+            if not (is_early or phases.isdisjoint(ACTIVE_PHASES)):
                 self.settle()
             time.sleep(pause)
             pause = min(2 * pause, max(2, self.executor.pace / 3))
@@ -113,16 +134,16 @@ class Reconciler:
     def queue_behind_replicas(self) -> None:
         """For a trainer that gives its allocation back: its successor is to wait for a replica."""
         with self.exclusive():
-            survey = self._review()
-            self._drop(survey, lambda job_id, slot: slot == TRAINER and job_id != self._own_job)
+            snapshot = self._review()
+            self._drop(snapshot, lambda job_id, slot: slot == TRAINER and job_id != self._own_job)
             replicas = [
                 job_id
-                for job_id, slot in survey.state.jobs.items()
-                if slot != TRAINER and survey.seen[job_id].phase != "running"
+                for job_id, slot in snapshot.state.jobs.items()
+                if slot != TRAINER and snapshot.seen[job_id].phase != "running"
             ]
-            if not survey.state.ending:
-                self._submit(survey, JobRequest("trainer", after_start=tuple(replicas[:16])))
-            self._after_submitting(survey)
+            if not snapshot.state.ending:
+                self._submit(snapshot, JobRequest("trainer", after_start=tuple(replicas[:16])))
+            self._after_submitting(snapshot)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -138,17 +159,16 @@ class Reconciler:
     def _review(self, hung: Mapping[str, str] = {}) -> RunSnapshot:
         self._cancel_orphans()
         before, now = self._run.state.read(), time.time()
-        seen = self.executor.survey(before)
-        farewells = self._farewells(before, seen) | {
+        seen = self.executor.job_statuses(before)
+        exit_reasons = self._exit_reasons(before, seen) | {
             job_id: (job_id == self._own_job and self._run.farewell(job_id))
             or ExitReason("crash", why)
             for job_id, why in hung.items()
             if job_id in seen and seen[job_id].phase == "running"
         }
-        # Always written, so that others can tell that somebody has just looked.
-        state = self._run.state.update(lambda state: plan.review(state, seen, farewells, now))
-        unwanted = [job_id for job_id in seen if job_id not in state.jobs]
-        self._cancel([job_id for job_id in unwanted if seen[job_id].phase in LIVE_PHASES[:-1]])
+        # Always written, so that watchdogs can tell that the run was just reconciled.
+        state = self._run.state.update(lambda state: plan.review(state, seen, exit_reasons, now))
+        self._cancel([job_id for job_id in _active(seen) if job_id not in state.jobs])
         for job_id in before.jobs.keys() - state.jobs.keys():
             self._run.clear_exit_reason(job_id)
         if self.may_submit and (state.bad_nodes or before.bad_nodes):
@@ -156,29 +176,28 @@ class Reconciler:
         return RunSnapshot(state, seen)
 
     def _avoid_bad_nodes(self, state: State, seen: dict[str, JobStatus]) -> None:
-        """What a queued job can do without also changes as the run's others take nodes."""
+        """Which nodes a queued job can avoid also changes when the run's other jobs start."""
         states = {job_id: seen[job_id].state for job_id in state.jobs if job_id in seen}
         if (state.bad_nodes, states) != self._last_avoided:
-            waiting = [job_id for job_id, name in states.items() if name == "PENDING"]
-            self.executor.avoid_bad_nodes(state, waiting)
+            self.executor.avoid_bad_nodes(state, {job_id: seen[job_id] for job_id in states})
             self._last_avoided = state.bad_nodes, states
 
     def _cancel_orphans(self) -> None:
         """The jobs of a run that has since been moved would look for it in its old folder."""
         state = self._run.state.read()
-        for home in state.previous_locations:
-            if _is_vacated(home):
-                seen = self.executor.survey(replace(state, label=home.label, jobs={}))
-                self._cancel([job_id for job_id in seen if seen[job_id].phase in LIVE_PHASES[:-1]])
+        for location in state.previous_locations:
+            if _is_vacated(location):
+                seen = self.executor.job_statuses(replace(state, label=location.label, jobs={}))
+                self._cancel(_active(seen))
         if state.previous_locations:
             self._run.state.update(lambda state: replace(state, previous_locations=[]))
 
-    def _after_submitting(self, survey: RunSnapshot) -> RunSnapshot:
-        """Whoever has ended the run meanwhile may not have seen the new jobs."""
+    def _after_submitting(self, snapshot: RunSnapshot) -> RunSnapshot:
+        """If the run has ended meanwhile, cancel the new jobs: whoever ended it missed them."""
         state = self._run.state.read()
-        return self._review() if state.ending and state.jobs else survey._replace(state=state)
+        return self._review() if state.ending and state.jobs else snapshot._replace(state=state)
 
-    def _farewells(self, state: State, seen: dict[str, JobStatus]) -> dict[str, ExitReason]:
+    def _exit_reasons(self, state: State, seen: dict[str, JobStatus]) -> dict[str, ExitReason]:
         return {
             job_id: self._run.farewell(job_id)
             or crash_from_log(log_file(self._run, slot.role, job_id))
@@ -186,64 +205,68 @@ class Reconciler:
             if seen[job_id].phase not in LIVE_PHASES
         }
 
-    def _fill(self, survey: RunSnapshot, by_hand: bool) -> None:
-        state = survey.state
-        needs, head = (
-            plan.missing_jobs(state, survey.seen, self.executor.queues),
-            plan.current_trainer(state),
-        )
+    def _submit_missing_jobs(self, snapshot: RunSnapshot, by_hand: bool) -> None:
+        state = snapshot.state
+        missing = plan.missing_jobs(state, snapshot.seen, self.executor.queues)
+        trainer = plan.current_trainer(state)
         if state.refusal:
             self._run.state.update(lambda state: replace(state, refusal=""))
-        if needs.trainer:
-            head = next(iter(self._submit(survey, JobRequest("trainer", by_hand=by_hand))), None)
-        if needs.replicas and (head or not needs.trainer):
+        if missing.trainer:
+            trainer = next(
+                iter(self._submit(snapshot, JobRequest("trainer", by_hand=by_hand))), None
+            )
+        if missing.replicas and (trainer or not missing.trainer):
             crashed = any(
-                plan.crash_record_of(state, slot_at(state.job, n)).crashes for n in needs.replicas
+                plan.crash_record_of(state, slot_at(state.job, n)).crashes for n in missing.replicas
             )
             delay = state.job.rollout.restart_delay if crashed else 0
-            after = (head,) if head and survey.seen[head].phase != "running" else ()
-            self._submit(survey, JobRequest("rollout", needs.replicas, by_hand, after, delay=delay))
+            after = (trainer,) if trainer and snapshot.seen[trainer].phase != "running" else ()
+            self._submit(
+                snapshot, JobRequest("rollout", missing.replicas, by_hand, after, delay=delay)
+            )
         # Last, and worked out again, since the successor may just have made room for replicas.
-        if plan.missing_jobs(self._run.state.read(), survey.seen, self.executor.queues).successor:
-            self._submit(survey, JobRequest("trainer", after_end=head))
+        if plan.missing_jobs(self._run.state.read(), snapshot.seen, self.executor.queues).successor:
+            self._submit(snapshot, JobRequest("trainer", after_end=trainer))
 
-    def _queue_spares(self, survey: RunSnapshot) -> None:
+    def _submit_spares(self, snapshot: RunSnapshot) -> None:
         while not (state := self._run.state.read()).refusal and (more := plan.next_spares(state)):
-            self._submit(survey, more)
+            self._submit(snapshot, more)
 
-    def _submit(self, survey: RunSnapshot, request: JobRequest) -> dict[str, Slot]:
-        """No jobs if the scheduler refuses."""
+    def _submit(self, snapshot: RunSnapshot, request: JobRequest) -> dict[str, Slot]:
+        """Returns the new jobs. If the scheduler refuses any, that is recorded in the state."""
         try:
-            return self._queue(survey, request)
+            return self._submit_once(snapshot, request)
         except JobRefused as error:
-            is_ours = isinstance(error, JobLimitReached) and not isinstance(error, QueueFull)
+            is_users_limit = isinstance(error, JobLimitReached) and not isinstance(error, QueueFull)
             jobs = (
-                self._queue_at_limit(survey, request) if is_ours and not request.after_end else {}
+                self._submit_at_limit(snapshot, request)
+                if is_users_limit and not request.after_end
+                else {}
             )
             if len(jobs) < len(request.indices):
-                self._note_refusal(request, error)
+                self._record_refusal(request, error)
             return jobs
 
-    def _queue(self, survey: RunSnapshot, request: JobRequest) -> dict[str, Slot]:
-        jobs = self.executor.submit(survey.state, request)
+    def _submit_once(self, snapshot: RunSnapshot, request: JobRequest) -> dict[str, Slot]:
+        jobs = self.executor.submit(snapshot.state, request)
         self._run.state.update(lambda state: replace(state, jobs=state.jobs | jobs))
-        survey.seen.update(
-            {job: JobStatus(slot, "queued", "PENDING") for job, slot in jobs.items()}
-        )
+        snapshot.seen.update({job_id: JobStatus(slot, "queued") for job_id, slot in jobs.items()})
         return jobs
 
-    def _queue_at_limit(self, survey: RunSnapshot, request: JobRequest) -> dict[str, Slot]:
-        """Work comes before spares, and some of an array before none of it."""
+    def _submit_at_limit(self, snapshot: RunSnapshot, request: JobRequest) -> dict[str, Slot]:
+        """At the user's job limit, cancel spares to make room, or submit part of the array."""
         state, count = self._run.state.read(), len(request.indices)
-        spares = plan.spare_jobs(state, survey.seen)[:count]
+        spares = plan.spare_jobs(state, snapshot.seen)[:count]
         if spares and time.monotonic() > self._keep_spares_until:
-            self._drop(survey._replace(state=state), lambda job_id, _: job_id in spares)
-            self._keep_spares_until = time.monotonic() + _KEEPING_SPARES_SECONDS
+            self._drop(snapshot._replace(state=state), lambda job_id, _: job_id in spares)
+            self._keep_spares_until = time.monotonic() + _KEEP_SPARES_SECONDS
         else:
             count //= 2
         while count:
             try:
-                jobs = self._queue(survey, request._replace(indices=request.indices[:count]))
+                jobs = self._submit_once(
+                    snapshot, request._replace(indices=request.indices[:count])
+                )
             except JobRefused:
                 count //= 2
             else:
@@ -251,11 +274,11 @@ class Reconciler:
                 return jobs
         return {}
 
-    def _note_refusal(self, request: JobRequest, error: JobRefused) -> None:
+    def _record_refusal(self, request: JobRequest, error: JobRefused) -> None:
         what = f"{request.role}'s successor" if request.after_end else f"{request.role} job"
         if not isinstance(error, JobLimitReached):
             advice = (
-                f"Mend {request.role}.sbatch or cluster.sbatch. `hpc-rl submit --dry-run` shows "
+                f"Fix {request.role}.sbatch or cluster.sbatch. `hpc-rl submit --dry-run` shows "
                 "what was asked for."
             )
             if in_a_job():
@@ -268,12 +291,12 @@ class Reconciler:
                 "do cluster.replicas_per_node and cluster.layout: het."
             )
         refusal = f"Slurm refused the {what}:\n{error}\n{advice}"
-        # The first stands, since the work that is missing matters more than its spares.
+        # The first refusal is kept, since missing work matters more than missing spares.
         self._run.state.update(lambda state: replace(state, refusal=state.refusal or refusal))
 
-    def _drop(self, survey: RunSnapshot, chosen: Callable[[str, Slot], bool]) -> None:
-        """Off the books first, so that the cancel isn't taken for a person's."""
-        ids = [job_id for job_id, slot in survey.state.jobs.items() if chosen(job_id, slot)]
+    def _drop(self, snapshot: RunSnapshot, chosen: Callable[[str, Slot], bool]) -> None:
+        """Remove jobs from the state before cancelling, or it would look like a user's cancel."""
+        ids = [job_id for job_id, slot in snapshot.state.jobs.items() if chosen(job_id, slot)]
         self._run.state.update(
             lambda state: replace(state, jobs={j: s for j, s in state.jobs.items() if j not in ids})
         )
@@ -284,16 +307,20 @@ class Reconciler:
             self.executor.cancel(others)
 
 
-def _is_vacated(home: PreviousLocation) -> bool:
-    """False for the original of a copy, and whenever that can't be ruled out."""
+def _active(seen: dict[str, JobStatus]) -> list[str]:
+    return [job_id for job_id, status in seen.items() if status.phase in ACTIVE_PHASES]
+
+
+def _is_vacated(location: PreviousLocation) -> bool:
+    """Whether the run has left there. False for a copy's original, or if that is unknown."""
     try:
-        there = RunDir(home.path)
-        return not there.holds_run() or there.state.read().label != home.label
+        there = RunDir(location.path)
+        return not there.holds_run() or there.state.read().label != location.label
     except (OSError, BadInput, DecodeError):
         return False
 
 
-def _is_tidying(survey: RunSnapshot) -> bool:
-    ending = survey.state.ending
-    runs = any(seen.slot == TRAINER and seen.phase == "running" for seen in survey.seen.values())
+def _is_cleaning_up(snapshot: RunSnapshot) -> bool:
+    ending = snapshot.state.ending
+    runs = any(seen.slot == TRAINER and seen.phase == "running" for seen in snapshot.seen.values())
     return runs and ending is not None and ending.state == "completed"

@@ -1,4 +1,4 @@
-"""Keep a run alive from outside its trainer job, as its replicas and `hpc-rl wait` do."""
+"""Keeps a run alive from outside its trainer job. Replicas and `hpc-rl wait` each run one."""
 
 import logging
 import math
@@ -18,29 +18,29 @@ _HEARTBEAT_SECONDS = 5.0
 # controller, and how long its set-up may take before it first connects.
 ABSENCE_FACTOR = 3
 SETUP_FACTOR = 60
-# In multiples of the executor's pace: how often to look when nothing is amiss.
+# In multiples of the executor's pace: how often to reconcile while nothing is wrong.
 CALM_POLLS = 4
 
 
 def heartbeat_interval(silence_limit: float) -> float:
-    """The longest that a live controller leaves its name record unrefreshed."""
+    """The longest that a live controller leaves its heartbeat unchanged."""
     return min(_HEARTBEAT_SECONDS, silence_limit / 4)
 
 
 class Watchdog:
-    """Asks the scheduler only while the controller is silent, and nobody else has just asked.
+    """Reconciles a run while its controller is silent, unless another process just has.
 
-    Where the run's jobs can't submit, a watch outside them does the controller's rounds too.
+    Where the run's jobs can't submit, a watchdog outside them also reconciles for the controller.
     """
 
     def __init__(self, run: RunDir, own_job: str | None = None) -> None:
         self.reconciler = Reconciler(run, own_job, patience=0)
-        self.survey: RunSnapshot | None = None
+        self.snapshot: RunSnapshot | None = None
         self.quiet = False
         self._run = run
         cluster = run.state.read().job.cluster
         self._silence_limit = cluster.silence_limit
-        self._stands_in = cluster.is_confined and self.reconciler.may_submit
+        self._replaces_controller = cluster.is_confined and self.reconciler.may_submit
         self._beat: object = None
         self._beat_seen = self._asked = time.monotonic()
         self._serial = run.state.serial()
@@ -48,49 +48,51 @@ class Watchdog:
 
     @property
     def silence(self) -> float:
-        """How long the controller has shown no life, as of the last `tend`."""
+        """How long the controller's heartbeat has not changed, as of the last `tend`."""
         return time.monotonic() - self._beat_seen
 
     def tend(self, *, cut_off: bool = False) -> None:
         """Call it often. `cut_off` says that the caller has no connection to the controller."""
-        now, presence = time.monotonic(), self._run.names.resolve()
-        beat = presence and (presence.address.incarnation, presence.beat)
+        now, heartbeat = time.monotonic(), self._run.names.resolve()
+        beat = heartbeat and (heartbeat.address.incarnation, heartbeat.beat)
         if beat != self._beat:
             self._beat, self._beat_seen = beat, now
         pace = self.reconciler.executor.pace
         self.quiet = now - self._beat_seen > (
             pace / 5 if cut_off else 1.5 * heartbeat_interval(self._silence_limit)
         )
-        interval = pace if self.quiet else CALM_POLLS * pace if self._stands_in else math.inf
+        interval = (
+            pace if self.quiet else CALM_POLLS * pace if self._replaces_controller else math.inf
+        )
         if now - self._asked < interval * random.uniform(1, 1.2):
             return
         serial, self._asked = self._run.state.serial(), now
-        if serial == self._serial or self._stands_in:
-            self._reconcile(presence)
+        if serial == self._serial or self._replaces_controller:
+            self._reconcile(heartbeat)
         self._serial = self._run.state.serial()
 
-    def _hung(self, presence: Heartbeat) -> dict[str, str]:
+    def _hung(self, heartbeat: Heartbeat) -> dict[str, str]:
         """The trainer's job, if it has been seen running all through a long silence."""
         if not self._hung_since or self._hung_since[0] != self._beat:
             return {}
         if (silence := time.monotonic() - self._hung_since[1]) <= 3 * self._silence_limit:
             return {}
-        job_id, why = presence.job_id, f"It still ran after {silence:.0f} s without a sign of life."
+        job_id, why = heartbeat.job_id, f"It still ran after {silence:.0f} s without a heartbeat."
         # The scheduler may have forgotten the job. A requeued one may spend long on its set-up.
         with suppress(SchedulerUnavailable):
-            if not self.reconciler.executor.has_restarted(job_id, presence.address.launch):
+            if not self.reconciler.executor.has_restarted(job_id, heartbeat.address.launch):
                 return {job_id: why}
         return {}
 
-    def _reconcile(self, presence: Heartbeat | None) -> None:
+    def _reconcile(self, heartbeat: Heartbeat | None) -> None:
         try:
-            hung = self._hung(presence) if presence else {}
-            self.survey = self.reconciler.reconcile(hung=hung)
-            sighting = self.survey.seen.get(presence.job_id) if presence else None
-            if not sighting or sighting.phase != "running":
+            hung = self._hung(heartbeat) if heartbeat else {}
+            self.snapshot = self.reconciler.reconcile(hung=hung)
+            status = self.snapshot.seen.get(heartbeat.job_id) if heartbeat else None
+            if not status or status.phase != "running":
                 self._hung_since = None
             elif not self._hung_since or self._hung_since[0] != self._beat:
                 self._hung_since = self._beat, time.monotonic()
         except (ReconcilerBusy, SchedulerUnavailable, OSError) as error:
             if self.reconciler.may_submit:
-                log.info("The run's jobs could not be seen to: %s", error)
+                log.info("The run's jobs could not be checked: %s", error)

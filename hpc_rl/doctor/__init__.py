@@ -1,1 +1,1 @@
-"""Trying a cluster, and drafting its site profile."""
+"""Trying a cluster before the first run."""

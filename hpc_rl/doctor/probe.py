@@ -1,4 +1,7 @@
-"""What the doctor says of one thing that it tried."""
+"""What the doctor's job runs on each of its nodes: `python -m hpc_rl.doctor.probe RUN ROLE…`.
+
+The nodes talk through files, so that a broken network spoils only its own checks.
+"""
 
 import math
 import os
@@ -22,54 +25,49 @@ from msgspec import Struct
 from hpc_rl.cluster.executors.base import JobRefused, JobRequest, SchedulerUnavailable
 from hpc_rl.cluster.job_env import current_placement
 from hpc_rl.cluster.resources import options_for
+from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.cluster.slurm.options import mentions_gpus
-from hpc_rl.cluster.slurm.sbatch import forecast_start
-from hpc_rl.cluster.slurm.script import batch_script
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import is_listed, listing, write_atomic
 from hpc_rl.host import addresses
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.backend import server_engine
 from hpc_rl.weights.broadcast.group_spec import configure_nccl
 
-
-class Finding(Struct, frozen=True):
-    # A note is a limit that runs can live with.
-    verdict: Literal["ok", "note", "fault"]
-    topic: str
-    text: str
-    mend: str = ""
-
-
-# MERGED: What the doctor's job runs on each of its nodes: `python -m hpc_rl.doctor.probe RUN ROLE…`.
-# MERGED:
-# MERGED: The nodes talk through files, so that a broken network spoils only its own checks.
-
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _CONTESTED_NAMES = 50
-_FIND_SGLANG = "import importlib.util as u; u.find_spec('sglang').origin"
 _FIND_NCCL = """
 from importlib.metadata import distributions
 print(*(f"{d.name}=={d.version}" for d in distributions() if str(d.name).startswith("nvidia-nccl")))
 """
 
 
+class Finding(Struct, frozen=True):
+    """The result of one of the doctor's checks, and how to fix a fault."""
+
+    # A note is a limit that runs can live with.
+    verdict: Literal["ok", "note", "fault"]
+    topic: str
+    text: str
+    fix: str = ""
+
+
 class ProbeReport(Struct):
+    """One node's findings so far."""
+
     findings: list[Finding] = []
     complete: bool = False
 
 
 def report_of(run: RunDir, rank: int) -> ProbeReport:
     names = [name for name in listing(run.inputs) if name.startswith(f"report-{rank}-")]
-    return (
-        msgspec.json.decode((run.inputs / names[-1]).read_bytes(), type=ProbeReport)
-        if names
-        else ProbeReport()
-    )
+    if not names:
+        return ProbeReport()
+    return msgspec.json.decode((run.inputs / names[-1]).read_bytes(), type=ProbeReport)
 
 
 class NodeProbe:
-    """Each check yields its findings. Those that two nodes do together are told by the first."""
+    """The checks that one node runs, alone or with the other. Each yields its findings."""
 
     def __init__(self, run: RunDir, roles: list[str]) -> None:
         self._run = run
@@ -85,7 +83,7 @@ class NodeProbe:
     def checks(self) -> dict[str, Callable[[], Iterator[Finding]]]:
         alone = {
             "interpreter": self._interpreter,
-            "SGLang": self._sglang,
+            "engine": self._engine,
             "scratch": self._scratch,
             "sbatch": self._sbatch,
             "GPUs": self._count_gpus,
@@ -106,32 +104,31 @@ class NodeProbe:
             text = f"{sys.executable} on {self._host} has no {error.name}."
             yield Finding("fault", "interpreter", text, "Install hpc-rl there: `make install-gpu`.")
 
-    def _sglang(self) -> Iterator[Finding]:
+    def _engine(self) -> Iterator[Finding]:
         rollout = self._job.rollout
-        is_used = rollout.python or parse_backend(rollout.backend).engine == "sglang"
-        if "rollout" not in self._roles or rollout.servers or not is_used:
+        if "rollout" not in self._roles or not (engine := server_engine(rollout)):
             return
         python = rollout.python or sys.executable
-        command = [python, "-P", "-c", _FIND_SGLANG]
+        command = [python, "-P", "-c", engine.find_package]
         if shutil.which(python) and not subprocess.run(command, capture_output=True).returncode:
-            yield Finding("ok", "SGLang", f"{python} has it.")
-            yield from self._same_nccl(python)
+            yield Finding("ok", engine.title, f"{python} has it.")
+            yield from self._same_nccl(engine.title, python)
         else:
-            mend = "Set rollout.python to an interpreter that has it, and that the nodes can see."
-            yield Finding("fault", "SGLang", f"{python} on {self._host} can't import it.", mend)
+            fix = "Set rollout.python to an interpreter that has it, and that the nodes can see."
+            yield Finding("fault", engine.title, f"{python} on {self._host} can't import it.", fix)
 
-    def _same_nccl(self, sglang_python: str) -> Iterator[Finding]:
+    def _same_nccl(self, title: str, engine_python: str) -> Iterator[Finding]:
         """NCCL refuses a peer of another release."""
         if self._job.weights.via != "broadcast":
             return
         ours, theirs = (
             subprocess.check_output([python, "-P", "-c", _FIND_NCCL], text=True).strip()
-            for python in (sys.executable, sglang_python)
+            for python in (sys.executable, engine_python)
         )
         if ours and theirs and ours != theirs:
-            text = f"The trainer has {ours} and SGLang {theirs}, so no broadcast can join them."
-            mend = f"Run `{sys.executable} -m pip install --no-deps {theirs}`, or use delta."
-            yield Finding("fault", "NCCL", text, mend)
+            text = f"The trainer has {ours} and {title} {theirs}, so no broadcast can join them."
+            fix = f"Run `{sys.executable} -m pip install --no-deps {theirs}`, or use delta."
+            yield Finding("fault", "NCCL", text, fix)
 
     def _scratch(self) -> Iterator[Finding]:
         named = os.path.expanduser(os.path.expandvars(self._job.weights.scratch or ""))
@@ -156,7 +153,7 @@ class NodeProbe:
         if self._job.cluster.is_confined or self._place.rank:
             return
         try:
-            forecast_start(batch_script(self._run, self._state, JobRequest("trainer")))
+            SlurmExecutor(self._run).forecast_start(self._state, JobRequest("trainer"))
             yield Finding("ok", "sbatch", "Compute nodes can submit jobs.")
         except (JobRefused, SchedulerUnavailable) as error:
             text = f"{self._host} can't submit jobs: {error}"
@@ -198,8 +195,8 @@ class NodeProbe:
         if delay < limit / 4:
             yield Finding("ok", "filesystem", text)
         else:
-            mend = f"Move run_dir, or set cluster.silence_limit: {math.ceil(8 * delay)}."
-            yield Finding("fault", "filesystem", text, mend)
+            fix = f"Move run_dir, or set cluster.silence_limit: {math.ceil(8 * delay)}."
+            yield Finding("fault", "filesystem", text, fix)
 
     def _locks(self) -> Iterator[Finding]:
         """Runs rely on exclusive creation alone, since flock may hold only within a node."""
@@ -238,8 +235,8 @@ class NodeProbe:
             yield Finding("ok", "network", f"{self._host} reaches {name} at {route}.")
         elif theirs:
             text = f"{self._host} can't reach {name} at {', '.join(theirs)}."
-            mend = "Set cluster.interface to a network that all nodes share, with no firewall."
-            yield Finding("fault", "network", text, mend)
+            fix = "Set cluster.interface to a network that all nodes share, with no firewall."
+            yield Finding("fault", "network", text, fix)
 
     def _collective(self) -> Iterator[Finding]:
         on_gpus = self._exchange("gpus", self._gpus) and self._gpus
@@ -254,7 +251,7 @@ class NodeProbe:
         # Otherwise a collective that hangs ends the whole process.
         os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
         configure_nccl(self._job)
-        listener, limit = addresses.listener(loopback=False), timedelta(seconds=_PATIENCE_SECONDS)
+        listener, limit = addresses.listener(loopback=False), timedelta(seconds=_TIMEOUT_SECONDS)
         port = listener.getsockname()[1]
         theirs = self._exchange("store", port)
         try:
@@ -272,8 +269,8 @@ class NodeProbe:
                 raise RuntimeError("The sum is wrong.")
             yield Finding("ok", "collective", f"Two nodes add up a tensor over {backend}.")
         except RuntimeError as error:
-            mend = "Set cluster.interface. NCCL_DEBUG: INFO in cluster.env says more."
-            yield Finding("fault", "collective", f"{backend} fails on {self._host}: {error}", mend)
+            fix = "Set cluster.interface. NCCL_DEBUG: INFO in cluster.env says more."
+            yield Finding("fault", "collective", f"{backend} fails on {self._host}: {error}", fix)
         self._exchange("summed", True)
 
     def _exchange(self, name: str, value: Any) -> Any:
@@ -285,10 +282,10 @@ class NodeProbe:
         write_atomic(self._run.inputs / name, msgspec.json.encode(value), durable=False)
 
     def _fetch(self, name: str) -> Any:
-        path, deadline = self._run.inputs / name, time.monotonic() + _PATIENCE_SECONDS
+        path, deadline = self._run.inputs / name, time.monotonic() + _TIMEOUT_SECONDS
         while not is_listed(path):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"The other node's file did not show in {_PATIENCE_SECONDS} s.")
+                raise TimeoutError(f"The other node's file did not show in {_TIMEOUT_SECONDS} s.")
             time.sleep(0.02)
         return msgspec.json.decode(path.read_bytes())
 
@@ -301,10 +298,8 @@ def main() -> None:
         try:
             report.findings += check()
         except Exception as error:
-            mend = "`hpc-rl doctor` can say no more of this. Show it to the site's admins."
-            report.findings.append(
-                Finding("fault", topic, f"{type(error).__name__}: {error}", mend)
-            )
+            fix = "`hpc-rl doctor` can't explain this error. Show it to the site's admins."
+            report.findings.append(Finding("fault", topic, f"{type(error).__name__}: {error}", fix))
         # After each, so that a check which kills the job loses none before it.
         report.complete = serial == len(checks)
         write_atomic(run.inputs / f"report-{rank}-{serial:02d}", msgspec.json.encode(report))

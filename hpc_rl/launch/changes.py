@@ -1,15 +1,14 @@
-"""What may change in a run that has begun, and what has to be restarted for it."""
+"""Which settings may change in a run that has begun, and which jobs must restart for each."""
 
 import math
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpc_rl.cluster.resources import layout_of
+from hpc_rl.cluster.resources import layout_of, takes_turns
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.checksums import checksum
 from hpc_rl.launch.inputs import Show, data_files, stage_inputs, total_steps
-from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
@@ -24,9 +23,9 @@ _TRAINER: tuple[Role, ...] = ("trainer",)
 _REPLICAS: tuple[Role, ...] = ("rollout",)
 _BOTH = _TRAINER + _REPLICAS
 
-# Keys that say how the run is carried out, by the roles that read them. The rest say what is
+# The keys that may change, with the roles that must restart. All others say what is being
 # trained, and a replay after a change to one of those would not repeat the journal's steps.
-# The first entry that fits a key holds.
+# The first entry that matches a key applies.
 _CHANGEABLE = {
     "run_dir": (),
     "rollout.backend": (),
@@ -86,10 +85,10 @@ def revise(run: RunDir, job: Job, accept_changes: bool, show: Show) -> tuple[Sta
 
 
 def outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
-    """Raises BadInput for a change that a run can't take."""
+    """The roles that must restart for the change. Raises BadInput if it is not allowed."""
     outdated: set[Role] = set()
     fixed = []
-    # A job file that is refused for such a key must go on with its run once the key is removed.
+    # A job file is refused if it has an unused key, so removing that key must be allowed.
     unused = unused_keys(old) if takes_turns(old) == takes_turns(new) else {}
     for key in differences(old, new):
         found = [roles for name, roles in _CHANGEABLE.items() if f"{key}.".startswith(f"{name}.")]
@@ -102,7 +101,7 @@ def outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
     if fixed:
         raise BadInput(
             f"{run.path} holds a different job: {', '.join(fixed)} can't change once a run has "
-            f"begun, and nothing was touched. Its settings are in {run.job_file.name} there. "
+            f"begun, and nothing was changed. Its settings are in {run.job_file.name} there. "
             "For a new run, give another name or run_dir."
         )
     before, after = (parse_backend(job.rollout.backend) for job in (old, new))
@@ -132,7 +131,7 @@ def _with_new_inputs(run: RunDir, state: State, job: Job, ledger: Ledger, show: 
     counts = [(inputs.train_sizes, inputs.eval_items) for inputs in (old, new.inputs)]
     if (ledger.cursor or ledger.evaluations) and counts[0] != counts[1]:
         raise BadInput(
-            "The data now has another number of rows, so the run's place in it means nothing. "
+            "The data now has another number of rows, so the run's position in it is not valid. "
             "Leave out --accept-changes, or start a new run from `hpc-rl export`."
         )
     if (ledger.weights or ledger.batched) and not _is_same_model(old, new.inputs):

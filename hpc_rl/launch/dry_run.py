@@ -1,15 +1,15 @@
-"""What starting a job would submit, with nothing queued or written."""
+"""`submit --dry-run` and `--test-only`: what would be submitted. Nothing is queued or written."""
 
 from hpc_rl.cluster.executors.base import (
     JobLimitReached,
     JobRefused,
     JobRequest,
     SchedulerUnavailable,
-    executor_for,
 )
 from hpc_rl.cluster.executors.local import current_origin
+from hpc_rl.cluster.reconcile import executor_for
 from hpc_rl.cluster.resources import rollout_slots
-from hpc_rl.cluster.slurm.script import batch_script
+from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.errors import BadInput
 from hpc_rl.launch.inputs import check_resources
 from hpc_rl.launch.lifecycle import check_startable, new_label, with_executor
@@ -27,19 +27,16 @@ def scripts_for(job: Job) -> list[str]:
 
 def forecast_starts(job: Job) -> list[str]:
     """When Slurm expects that each job would start."""
-    from hpc_rl.cluster.slurm.sbatch import forecast_start
-
     state, answers = unsubmitted_state(with_executor(job, "slurm")), []
     if state.job.cluster.executor != "slurm":
         raise BadInput(
             "--test-only asks Slurm's queue. Add cluster.executor=slurm, or use --dry-run."
         )
     check_startable(state.job, state.origin, attached=False)
+    slurm = SlurmExecutor(RunDir(job.run_dir))
     for request in _first_requests(state):
         try:
-            answers.append(
-                f"{request.role}: {forecast_start(batch_script(RunDir(job.run_dir), state, request))}"
-            )
+            answers.append(f"{request.role}: {slurm.forecast_start(state, request)}")
         except SchedulerUnavailable as error:
             raise BadInput(f"Slurm did not answer: {error}") from None
         except JobLimitReached as error:
@@ -47,7 +44,7 @@ def forecast_starts(job: Job) -> list[str]:
         except JobRefused as error:
             raise BadInput(
                 f"Slurm would refuse the {request.role} job:\n{error}\n"
-                f"Mend {request.role}.sbatch or cluster.sbatch."
+                f"Fix {request.role}.sbatch or cluster.sbatch."
             ) from None
     return answers
 

@@ -1,8 +1,9 @@
-"""Whether a language job will fit, said before its model is downloaded."""
+"""Estimates of the disk and GPU memory that a model needs, shown before it is downloaded."""
 
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,17 +20,11 @@ _USABLE = 0.9
 
 
 class ResourceEstimate(NamedTuple):
-    """In bytes. The GPUs' figures are floors: they count no activations and no cache."""
+    """A run's needs in bytes. Those for GPUs count no activations and no cache."""
 
     disk: float
     rank: float
     replica: float
-
-
-class Capacity(NamedTuple):
-    folder: str
-    free: int
-    gpu: int | None
 
 
 def estimate_resources(job: Job, parameters: int, steps: int) -> ResourceEstimate:
@@ -56,89 +51,69 @@ def estimate_resources(job: Job, parameters: int, steps: int) -> ResourceEstimat
     return ResourceEstimate(disk, rank, weights / parse_backend(job.rollout.backend).tp)
 
 
-def summary(needs: ResourceEstimate) -> str:
-    return (
-        f"The run needs about {format_bytes(needs.disk)} of disk at its peak. On GPUs, a rank needs "
-        f"{format_bytes(needs.rank)} and each of a replica's {format_bytes(needs.replica)}, before activations."
+def describe_needs(job: Job) -> Iterator[str]:
+    """A summary, then a warning for each shortfall. Nothing if the model's size is unknown."""
+    if not (job.model and job.data and job.data.train):
+        return
+    parameters, to_download = _model_size(job.model)
+    if not parameters:
+        return  # Fetching the model will say what is wrong.
+    needs = estimate_resources(job, parameters, job.trainer.steps or 0)
+    disk, rank, replica = map(format_bytes, needs)
+    yield (
+        f"The run needs about {disk} of disk at its peak. Before activations, a trainer rank needs "
+        f"{rank} of GPU memory, and a replica needs {replica} on each of its GPUs."
     )
-
-
-def shortfalls(job: Job, needs: ResourceEstimate, room: Capacity) -> list[str]:
-    found = []
-    if needs.disk > room.free:
-        found.append(
-            f"The run needs about {format_bytes(needs.disk)} of disk, but {room.folder} has "
-            f"{format_bytes(room.free)} free. Move run_dir, or lower checkpoint.keep, keep_best or "
-            "export_every."
+    if short := _lack_of_disk(job.run_dir, needs.disk):
+        yield (
+            f"WARNING: The run needs about {disk} of disk, but {short}. Move run_dir, or lower "
+            "checkpoint.keep, keep_best or export_every."
         )
-    if not room.gpu:
-        return found
-    on_gpus = job.cluster.executor == "local" or mentions_gpus(options_for(job, "trainer"))
-    if on_gpus and needs.rank > _USABLE * room.gpu:
-        found.append(
-            f"A trainer rank needs {format_bytes(needs.rank)} before activations, but a GPU has "
-            f"{format_bytes(room.gpu)}. Use more ranks with a higher trainer.zero, or trainer.offload "
-            "or trainer.lora."
-        )
-    if needs.replica > _USABLE * room.gpu and not job.rollout.servers:
-        found.append(
-            f"A replica's weights take {format_bytes(needs.replica)} of each of its GPUs, which has "
-            f"{format_bytes(room.gpu)}. Raise the t of rollout.backend."
-        )
-    return found
-
-
-class Forecast(NamedTuple):
-    summary: str
-    warnings: list[str]
-
-
-class _ModelSize(NamedTuple):
-    parameters: int
-    to_download: int = 0
-
-
-def forecast(job: Job) -> Forecast | None:
-    """None where the model's size can't be learnt. Fetching it will say why."""
-    size = _size_of(job.model) if job.model and job.data and job.data.train else None
-    if not (size and size.parameters):
-        return None
-    needs = estimate_resources(job, size.parameters, job.trainer.steps or 0)
-    warnings = shortfalls(job, needs, Capacity(*_free_at(job.run_dir), _gpu_memory(job)))
-    if size.to_download:
+    if memory := _gpu_memory(job):
+        on_gpus = job.cluster.executor == "local" or mentions_gpus(options_for(job, "trainer"))
+        if on_gpus and needs.rank > _USABLE * memory:
+            yield (
+                f"WARNING: A trainer rank needs {rank} before activations, but a GPU has "
+                f"{format_bytes(memory)}. Use more ranks with a higher trainer.zero, or "
+                "trainer.offload or trainer.lora."
+            )
+        if needs.replica > _USABLE * memory and not job.rollout.servers:
+            yield (
+                f"WARNING: A replica's weights take {replica} of each of its GPUs, which has "
+                f"{format_bytes(memory)}. Raise the t of rollout.backend."
+            )
+    if to_download:
         from huggingface_hub.constants import HF_HUB_CACHE
 
-        cache, free = _free_at(HF_HUB_CACHE)
-        if size.to_download > free:
-            warnings.append(
-                f"The model is {format_bytes(size.to_download)}, but {cache} has {format_bytes(free)} free. "
-                "Set cluster.cache to a larger disk."
-            )
-    return Forecast(summary(needs), warnings)
+        if short := _lack_of_disk(HF_HUB_CACHE, to_download):
+            size = format_bytes(to_download)
+            yield f"WARNING: The model is {size}, but {short}. Set cluster.cache to a larger disk."
 
 
-def _size_of(model: str) -> _ModelSize | None:
+def _model_size(model: str) -> tuple[int, int]:
+    """Its parameters, 0 if that is unknown, and the bytes that are still to be downloaded."""
     from hpc_rl.lm.model.files import count_parameters
 
     if os.path.isabs(model):
-        return _ModelSize(count_parameters(Path(model)))
+        return count_parameters(Path(model)), 0
     from huggingface_hub import model_info, try_to_load_from_cache
 
     with suppress(Exception):  # Its HTTP client's errors come through as they are.
         config = try_to_load_from_cache(model, "config.json")
         if isinstance(config, str) and (count := count_parameters(Path(config).parent)):
-            return _ModelSize(count)
+            return count, 0
         info = model_info(model, files_metadata=True, timeout=10)
         files = [file for file in info.siblings or () if file.rfilename.endswith(".safetensors")]
         size = sum(file.size or 0 for file in files if "/" not in file.rfilename)
-        return _ModelSize(info.safetensors.total if info.safetensors else size // 2, size)
-    return None
+        return info.safetensors.total if info.safetensors else size // 2, size
+    return 0, 0
 
 
-def _free_at(path: str) -> tuple[str, int]:
-    """The nearest folder that exists, and the bytes that its filesystem has left."""
+def _lack_of_disk(path: str, needed: float) -> str:
+    """Empty if the filesystem has room. Otherwise, how much it has."""
     nearest = next(each for each in (Path(path), *Path(path).parents) if os.path.exists(each))
-    return str(nearest), shutil.disk_usage(nearest).free
+    free = shutil.disk_usage(nearest).free
+    return f"{nearest} has {format_bytes(free)} free" if needed > free else ""
 
 
 def _gpu_memory(job: Job) -> int | None:

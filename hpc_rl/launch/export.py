@@ -1,4 +1,4 @@
-"""Weights out of a run, as `final/` would hold them."""
+"""`hpc-rl export`: a saved step's weights, in the form that `final/` has."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ from hpc_rl.weights.disk.kept import KeptWeights, has_private_weights
 def export(run: RunDir, target: Path, step: int | None = None) -> int:
     """From a checkpoint, or from weights that the run has kept. Returns the step."""
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise BadInput(f"{target} is in the way, and is never overwritten. Name a new folder.")
+        raise BadInput(f"{target} is in the way, and will not be overwritten. Name a new folder.")
     kept = KeptWeights(run).by_step()
     checkpoints = {
         c.step: run.checkpoints / c.folder for c in read_tail(run.journal).ledger.checkpoints
@@ -48,17 +48,13 @@ def _convert(run: RunDir, checkpoint: Path, target: Path) -> None:
         )
     if fault := find_damage(checkpoint):
         raise BadInput(f"That checkpoint is damaged: {fault}. Choose another with --step.")
-    import torch
-
     from hpc_rl.train.checkpoint_files import saved_values
     from hpc_rl.weights.buckets import write_export
 
     state = run.state.read()
     apply_run_settings(state)
     job = state.job
-    # Where the checkpoint has every weight, the model needs no memory.
-    with torch.device("meta" if job.family == "lm" and not job.trainer.lora else "cpu"):
-        objective = family_of(job).build_objective(job, state.inputs)
+    objective = family_of(job).build_for_export(job, state.inputs)
     values = saved_values(objective, checkpoint)
     target.mkdir(PRIVATE_FOLDER if has_private_weights(job) else 0o777)
     write_export(objective.export(), target, job.weights.bucket_size, values)

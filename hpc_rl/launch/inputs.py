@@ -1,4 +1,4 @@
-"""A job's inputs: checked, fetched and copied into the run before any job is queued."""
+"""Checks a job's inputs, fetches them and copies them into the run, before any job is queued."""
 
 import os
 import secrets
@@ -14,7 +14,7 @@ from hpc_rl.fs.atomic import remove
 from hpc_rl.fs.checksums import checksum
 from hpc_rl.fs.owned import record_files
 from hpc_rl.host.isolated import call_isolated
-from hpc_rl.launch.estimates import forecast
+from hpc_rl.launch.estimates import describe_needs
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.wandb_process import check_wandb
 from hpc_rl.rundir.state import Inputs, SubmitOrigin
@@ -29,6 +29,8 @@ Show = Callable[[str], None]
 
 
 class StagedInputs(NamedTuple):
+    """The prepared inputs, the copies of the user's code, and the originals' checksums."""
+
     inputs: Inputs
     copies: dict[str, str]
     checksums: dict[str, str]
@@ -44,7 +46,7 @@ def check_resources(job: Job, origin: SubmitOrigin) -> None:
 
 
 def stage_inputs(job: Job, root: Path, show: Show) -> StagedInputs:
-    """Into a new folder under `root`, since jobs may still be reading an earlier one."""
+    """Stages them in a new folder under `root`, since jobs may still be reading an earlier one."""
     folder = root / secrets.token_hex(4)
     folder.mkdir()
     try:
@@ -54,9 +56,8 @@ def stage_inputs(job: Job, root: Path, show: Show) -> StagedInputs:
         if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
             call_isolated("importing the trainer's functions", check_functions, job.trainer)
         _use_cache(job.cluster.cache)
-        if outlook := forecast(job):
-            for line in (outlook.summary, *(f"WARNING: {each}" for each in outlook.warnings)):
-                show(line)
+        for line in describe_needs(job):
+            show(line)
         inputs = family_of(job).prepare(job, folder, show)
         copies = {}
         for number, file in enumerate(_code_files(job)):
@@ -70,7 +71,7 @@ def stage_inputs(job: Job, root: Path, show: Show) -> StagedInputs:
 
 
 def _code_files(job: Job) -> list[Path]:
-    """Those that the job names, and the user's modules that they import."""
+    """The Python files that the job names, and the user's modules that they import."""
     named = [text for _, text in values_of_kind(job, "import") if "." in text or ":" in text]
     imported = (
         call_isolated("importing your code", local_modules, named, os.getcwd()) if named else []
@@ -95,7 +96,7 @@ def total_steps(job: Job, inputs: Inputs) -> int:
 
 
 def _use_cache(folder: str | None) -> None:
-    """Before Hugging Face's libraries are imported. Not HF_HOME, which has the user's token."""
+    """Call it before Hugging Face's libraries are imported. HF_HOME stays: it has the token."""
     if folder:
         for name, part in {"HF_HUB": "hub", "HF_DATASETS": "datasets", "HF_XET": "xet"}.items():
             os.environ.setdefault(f"{name}_CACHE", os.path.join(folder, part))

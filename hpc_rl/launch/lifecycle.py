@@ -1,8 +1,7 @@
-"""Starting, resuming, scaling and stopping a run: a change of its state, then a reconcile."""
+"""Starting, resuming, scaling and stopping a run. Each changes its state and then reconciles."""
 
 import os
 import secrets
-import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -15,13 +14,14 @@ from hpc_rl.cluster.executors.base import (
     RunOnOtherHost,
     SchedulerUnavailable,
     SubmissionUnconfirmed,
+    warn_if_slow,
 )
 from hpc_rl.cluster.executors.local import current_origin, is_on_other_host
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
-from hpc_rl.cluster.resources import layout_of, slurm_cluster
-from hpc_rl.cluster.slurm.commands import warn_if_slow
-from hpc_rl.cluster.slurm.options import start_conditions
+from hpc_rl.cluster.resources import layout_of
+from hpc_rl.cluster.slurm import commands as slurm
+from hpc_rl.cluster.slurm.options import given_job_name, slurm_cluster, start_conditions
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_atomic
 from hpc_rl.launch.changes import outdated_roles, revise
@@ -35,10 +35,10 @@ from hpc_rl.spec.overrides import dump_job, override
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.cluster import ExecutorName
 
-_WINDING_DOWN = "Waiting for the run's earlier jobs to leave the queue."
+_WAITING_FOR_JOBS = "Waiting for the run's earlier jobs to leave the queue."
 
 
-def to_stderr(text: str) -> None:
+def _to_stderr(text: str) -> None:
     print(text, file=sys.stderr)
 
 
@@ -48,12 +48,19 @@ def start(
     *,
     accept_changes: bool = False,
     attached: bool = False,
-    show: Show = to_stderr,
+    show: Show = _to_stderr,
 ) -> RunDir:
     """Submit a new run, or go on with the one in its directory."""
     run, job = RunDir(job.run_dir), with_run_executor(job, default)
     if run.holds_run():
-        resume(run, job, accept_changes=accept_changes, attached=attached, waits=True, show=show)
+        resume(
+            run,
+            job,
+            accept_changes=accept_changes,
+            attached=attached,
+            with_start_conditions=True,
+            show=show,
+        )
     else:
         _create(run, job, attached, show)
         _submit_new(run, show)
@@ -61,7 +68,7 @@ def start(
 
 
 def start_each(jobs: Sequence[Job], *, accept_changes: bool, show: Show) -> Iterator[RunDir]:
-    """A mistake in the last job's settings or data shows before the first is queued."""
+    """Start a sweep. Every job's settings and data are checked before the first is queued."""
     unqueued: dict[str, RunDir] = {}
     try:
         for job in map(with_run_executor, jobs):
@@ -81,7 +88,7 @@ def start_each(jobs: Sequence[Job], *, accept_changes: bool, show: Show) -> Iter
 
 
 def start_replicas(job: Job) -> RunDir:
-    """With no trainer, data or evaluation, in a new folder beside the job's `run_dir`."""
+    """Start only the replicas, for a script, in a new folder beside the job's `run_dir`."""
     assert job.data
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     bare = replace(
@@ -97,7 +104,7 @@ def start_replicas(job: Job) -> RunDir:
 
 
 def with_executor(job: Job, default: ExecutorName | None) -> Job:
-    executor = job.cluster.executor or default or ("slurm" if shutil.which("sbatch") else "local")
+    executor = job.cluster.executor or default or ("slurm" if slurm.is_installed() else "local")
     return replace(job, cluster=replace(job.cluster, executor=executor))
 
 
@@ -114,15 +121,18 @@ def resume(
     *,
     accept_changes: bool = False,
     attached: bool = False,
-    waits: bool = False,
-    show: Show = to_stderr,
+    with_start_conditions: bool = False,
+    show: Show = _to_stderr,
 ) -> None:
-    """A person's word that the run is to go on, as `job`. Safe at any time.
+    """Continue the run with the settings of `job`, at a user's request. Safe at any time.
 
-    A hold, begin or dependency that the run has already waited for applies again only if `waits`.
+    A hold, begin or dependency that the run has already waited for applies again only if
+    `with_start_conditions` is set.
     """
     if not run.state.read().steps:
-        raise BadInput(f"{run.path} was a RolloutController's, and has no training to resume.")
+        raise BadInput(
+            f"{run.path} belonged to a RolloutController, and has no training to resume."
+        )
     origin = _origin_now(run.state.read())
     check_startable(job, origin, attached)
     revised, outdated = revise(run, job, accept_changes, show)
@@ -136,11 +146,13 @@ def resume(
             add_public_events(run)
             return
         if before.ending:
-            with warn_if_slow(_WINDING_DOWN):
+            with warn_if_slow(_WAITING_FOR_JOBS):
                 reconciler.wait_for_jobs_to_end()
         elif attached and TRAINER in before.jobs.values():
             raise BadInput(f"{run.path} has a trainer already. `hpc-rl cancel` it first.")
-        elif has_attached_trainer(run):
+        elif (
+            before.attached and (heartbeat := run.names.resolve()) and heartbeat.trainer.may_live()
+        ):
             raise BadInput(
                 f"{run.path} is being trained by a program of its own. Stop that first, or if it "
                 "has died, `hpc-rl cancel` the run."
@@ -164,28 +176,27 @@ def resume(
     run.make_folders()
     _write_job_file(run)
     has_waited = listing(run.journal) and start_conditions(job) == start_conditions(before.job)
-    _submit_jobs(run, waits or not has_waited, show)
+    _submit_jobs(run, with_start_conditions or not has_waited, show)
 
 
 def resume_if_interrupted(run: RunDir) -> None:
-    """For cron: heals a run, but never overrules a cancel or a failure.
+    """For cron: replaces a run's dead jobs, but never undoes a cancel or a failure.
 
-    A run that another host started without Slurm is that host's to heal.
+    A run that another host started without Slurm can only be resumed from that host.
     """
     if is_on_other_host(run.state.read()):
         return
 
-    def go_on(state: State) -> State:
-        stopped = state.steps and state.ending and state.ending.state == "interrupted"
-        return (
-            replace(state, ending=None, attached=False, term=state.term + 1) if stopped else state
-        )
+    def restart(state: State) -> State:
+        if state.steps and state.ending and state.ending.state == "interrupted":
+            return replace(state, ending=None, attached=False, term=state.term + 1)
+        return state
 
     with _scheduler_errors_as_bad_input():
         reconciler = Reconciler(run)
         if reconciler.settle().state.ending:
             reconciler.wait_for_jobs_to_end()
-            run.state.update(go_on)
+            run.state.update(restart)
         reconciler.reconcile()
 
 
@@ -198,20 +209,21 @@ def scale(run: RunDir, replicas: int) -> None:
         resume(run, changed)
         return
     check_fit(changed, run.state.read().origin)
-    rollout = changed.rollout
 
-    def scaled(state: State) -> State:
-        crash_records = [trouble for trouble in state.crash_records if trouble.slot == TRAINER]
-        return replace(state, job=replace(state.job, rollout=rollout), crash_records=crash_records)
+    def scale_to(new: Job) -> None:
+        def change(state: State) -> State:
+            kept = [record for record in state.crash_records if record.slot == TRAINER]
+            return replace(state, job=replace(state.job, rollout=new.rollout), crash_records=kept)
+
+        run.state.update(change)
 
     with _scheduler_errors_as_bad_input():
         reconciler = Reconciler(run)
         reconciler.settle()
-        run.state.update(scaled)
+        scale_to(changed)
         state, seen = reconciler.reconcile()
         if state.refusal and plan.missing_jobs(state, seen, queues=False).replicas:
-            rollout = job.rollout
-            run.state.update(scaled)
+            scale_to(job)
             raise BadInput(state.refusal)
     _write_job_file(run)
 
@@ -225,11 +237,6 @@ def stop(run: RunDir, ending: Ending, term: int | None = None) -> State:
     return state
 
 
-def has_attached_trainer(run: RunDir) -> bool:
-    state, presence = run.state.read(), run.names.resolve()
-    return bool(state.attached and not state.ending and presence and presence.trainer.may_live())
-
-
 def _origin_now(state: State) -> SubmitOrigin:
     """A run keeps its working directory and, once it has been on Slurm, its cluster."""
     origin, was = current_origin(), state.origin
@@ -238,21 +245,21 @@ def _origin_now(state: State) -> SubmitOrigin:
 
 
 def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
-    """Take a run over from another host, unless it shows a sign of life there."""
+    """Take a run over from another host, unless it is still active there."""
 
-    def signs() -> object:
+    def activity() -> object:
         return run.state.serial(), run.names.resolve()
 
     try:
         return reconciler.settle()
     except RunOnOtherHost:
-        state, before = run.state.read(), signs()
+        state, before = run.state.read(), activity()
         if state.job.cluster.executor == "allocation":
             raise
         host, deadline = state.origin.host, time.monotonic() + state.job.cluster.silence_limit
         with warn_if_slow(f"Waiting to see whether the run is still alive on {host}."):
             while time.monotonic() < deadline:
-                if signs() != before:
+                if activity() != before:
                     raise
                 time.sleep(0.5)
     run.end(Ending("interrupted", f"Its processes on {host} have gone."), state.term)
@@ -261,9 +268,9 @@ def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
 
 def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
     check_startable(job, current_origin(), attached)
-    if strangers := run.strangers():
+    if foreign_files := run.strangers():
         raise BadInput(
-            f"{run.path} is not a run directory, but holds {', '.join(strangers)}, which a run "
+            f"{run.path} is not a run directory, but holds {', '.join(foreign_files)}, which a run "
             "would overwrite. Give another name or run_dir."
         )
     try:
@@ -293,8 +300,10 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
 
 def check_startable(job: Job, origin: SubmitOrigin, attached: bool) -> None:
     if attached and layout_of(job) == "het":
-        raise BadInput("A Trainer of your own is no Slurm job, so set cluster.layout to array.")
-    if job.cluster.executor == "slurm" and not shutil.which("sbatch"):
+        raise BadInput(
+            "A Trainer in your own program is not a Slurm job, so set cluster.layout to array."
+        )
+    if job.cluster.executor == "slurm" and not slurm.is_installed():
         raise BadInput(
             "cluster.executor is slurm, but there is no sbatch here. "
             "Use a login node, or add cluster.executor=local."
@@ -306,17 +315,17 @@ def _submit_new(run: RunDir, show: Show) -> None:
     try:
         _submit_jobs(run, True, show)
     except BadInput as error:
-        # Jobs that Slurm may hold need the folder, to be taken up or to learn that they are over.
+        # Keep the folder if Slurm may have jobs: it is needed to adopt them, or to end them.
         if not (run.state.read().jobs or isinstance(error.__cause__, SubmissionUnconfirmed)):
             run.erase()
         raise
 
 
-def _submit_jobs(run: RunDir, waits: bool, show: Show) -> None:
-    """Of a run that has no jobs, all its work or none. A refusal never stops one that has."""
+def _submit_jobs(run: RunDir, with_start_conditions: bool, show: Show) -> None:
+    """If a run had no jobs and one is refused, all are cancelled. A running one goes on."""
     had_jobs, reconciler = bool(run.state.read().jobs), Reconciler(run)
     with _scheduler_errors_as_bad_input():
-        state, seen = reconciler.reconcile(by_hand=waits)
+        state, seen = reconciler.reconcile(by_hand=with_start_conditions)
         if not state.refusal:
             return
         if not (state.ending or any(plan.missing_jobs(state, seen, queues=False))):
@@ -325,7 +334,7 @@ def _submit_jobs(run: RunDir, waits: bool, show: Show) -> None:
         if not had_jobs:
             run.end(Ending("failed", state.refusal))
             reconciler.settle()
-            with warn_if_slow(_WINDING_DOWN):
+            with warn_if_slow(_WAITING_FOR_JOBS):
                 reconciler.wait_for_jobs_to_end()
         raise BadInput(state.refusal)
 
@@ -337,8 +346,7 @@ def _extends(before: State, revised: State) -> bool:
 
 def new_label(job: Job) -> str:
     # Slurm's --name filter splits at commas, and squeue cuts long names short.
-    name = job.trainer.sbatch.get("job-name") or job.cluster.sbatch.get("job-name") or job.name
-    return f"{safe_name(str(name))[:48]}-{secrets.token_hex(3)}"
+    return f"{safe_name(given_job_name(job))[:48]}-{secrets.token_hex(3)}"
 
 
 def _write_job_file(run: RunDir) -> None:
@@ -354,8 +362,8 @@ def _scheduler_errors_as_bad_input() -> Iterator[None]:
         raise BadInput(f"{error} Change it from there, or `hpc-rl cancel` it first.") from error
     except SubmissionUnconfirmed as error:
         raise BadInput(
-            f"Slurm did not answer:\n{error}\nIt may have queued the job all the same. Use the "
-            "same command again: it takes up what is there, and queues nothing twice."
+            f"Slurm did not answer:\n{error}\nIt may still have queued the job. Run the "
+            "same command again: it adopts any queued job, and queues nothing twice."
         ) from error
     except SchedulerUnavailable as error:
         raise BadInput(f"Slurm did not answer. Try again later.\n{error}") from error

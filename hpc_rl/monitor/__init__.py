@@ -1,1 +1,1 @@
-"""Read-only views of a run."""
+"""Views of runs for people and dashboards: status, advice, logs, the report and metrics."""

@@ -1,4 +1,4 @@
-"""Follow a run to its end, and keep it alive meanwhile."""
+"""Following a run to its end, while a watchdog keeps it alive."""
 
 import time
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ from hpc_rl.rundir.layout import RunDir
 
 
 class RunUpdate(NamedTuple):
+    """A run's status, and the lines that it has written since the last update."""
+
     status: RunStatus
     steps: list[Line]
     evaluations: list[Line]
@@ -23,13 +25,13 @@ class RunUpdate(NamedTuple):
 
 
 def follow(run: RunDir) -> Iterator[RunUpdate]:
-    """The first news has the recent lines. The last comes once the run's jobs have gone."""
+    """Updates until the end. The first has the recent lines; the last comes after its jobs end."""
     label = run.state.read().label
     try:
-        for news in _follow(run):
+        for update in _follow(run):
             if run.is_gone(label):
                 break
-            yield news
+            yield update
     except OSError:
         if not run.is_gone(label):
             raise
@@ -38,14 +40,16 @@ def follow(run: RunDir) -> Iterator[RunUpdate]:
 
 
 def _follow(run: RunDir) -> Iterator[RunUpdate]:
-    watch, files = Watchdog(run), (run.metrics, run.evaluations, readable_events(run))
+    watchdog, files = Watchdog(run), (run.metrics, run.evaluations, readable_events(run))
     readers = [LineReader(path, recent=True) for path in files]
     while not (state := run.state.read()).ending:
-        watch.tend()
-        # What the scheduler last said will do, for as long as the controller shows life.
-        survey = RunSnapshot(state, watch.survey.seen if watch.survey and watch.quiet else {})
-        yield RunUpdate(status_of(run, survey), *(reader.new_lines() for reader in readers))
-        time.sleep(min(1, watch.reconciler.executor.pace / 2))
+        watchdog.tend()
+        # The scheduler's last answer is only needed while the controller is silent.
+        snapshot = RunSnapshot(
+            state, watchdog.snapshot.seen if watchdog.snapshot and watchdog.quiet else {}
+        )
+        yield RunUpdate(status_of(run, snapshot), *(reader.new_lines() for reader in readers))
+        time.sleep(min(1, watchdog.reconciler.executor.pace / 2))
     with suppress(ReconcilerBusy, SchedulerUnavailable, OSError):
         Reconciler(run).wait_for_jobs_to_end()
     yield RunUpdate(

@@ -1,4 +1,4 @@
-"""Figures, events and other people's text, as a person is to read them."""
+"""Formatting numbers, events and untrusted text for people to read."""
 
 import re
 from collections import defaultdict
@@ -9,18 +9,18 @@ from typing import Any
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
-# What somebody who follows the run is told at once.
+# The events that `run` and `wait` print as they happen.
 LIVE_EVENTS = {
     "resumed": "Resumed from step {step}, with {replay} step(s) to replay from the journal.",
-    "preempted": "The trainer was given notice, and stops.",
+    "preempted": "The trainer got a signal to stop, and is stopping.",
     "journal_cut": "Cut {bytes} torn bytes from the journal's end, after step {step}.",
-    "checkpoint_damaged": "Passed over the checkpoint {folder}: {reason}.",
+    "checkpoint_damaged": "Skipped the damaged checkpoint {folder}: {reason}.",
     "trainer_hung": "The trainer hung while {activity}, and is replaced.",
     "filesystem_stalled": "The filesystem stalled for {seconds} s, and the run waited for it.",
     "trainer_suspended": "The trainer's job was suspended for {seconds} s.",
     "replica_lost": "Lost replica {index} ({reason}). Its {tasks} task(s) go to others.",
     "replica_back": "Replica {index} is back.",
-    "replica_broken": "Replica {index} broke:\n{error}",
+    "replica_broken": "Replica {index} failed:\n{error}",
     "weights_missed": "Replica {index} missed an update, and catches up. {reason}",
     "broadcast_avoided": (
         "WARNING: {failures} broadcasts in a row failed, so weights go through the disk until "
@@ -44,7 +44,7 @@ _EVENTS = LIVE_EVENTS | {
 
 
 def printable(text: object) -> str:
-    """A model's or a user's text must not drive the terminal, nor pass for other text."""
+    """A model's or a user's text is escaped, so it can't control the terminal or mislead."""
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
 
 
@@ -65,7 +65,7 @@ def describe_evaluation(line: Mapping[str, Any]) -> str:
 
 
 def failed_suffix(line: Mapping[str, Any]) -> str:
-    """What follows an evaluation's score."""
+    """The number of failed rollouts, to show after an evaluation's score."""
     return f" ({line['failed']} failed)" if line.get("failed") else ""
 
 
@@ -95,6 +95,6 @@ def turns_of(rollout: Mapping[str, Any]) -> list[tuple[str, object]]:
 
 
 def summary_line(text: str) -> str:
-    """In one line. The last of a traceback says most."""
+    """The text's first and last lines, since the last line of a traceback says most."""
     lines = text.strip().splitlines()
     return " ".join(lines[:1] + lines[1:][-1:])

@@ -1,4 +1,4 @@
-"""Many users' runs at a glance. Slurm is asked once for all, and no run hides another."""
+"""Finding runs, and summarising many users' runs for `hpc-rl runs` and the exporter."""
 
 import os
 import socket
@@ -10,13 +10,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors.base import RUNNING, SchedulerUnavailable
 from hpc_rl.cluster.reconcile import RunSnapshot
 from hpc_rl.cluster.resources import gpu_counts, replica_count
-
-# The executors are imported here, since a run's owner may not be able to read them.
-from hpc_rl.cluster.slurm.executor import WholeQueue
-from hpc_rl.cluster.slurm.queue import run_of_job, runs_in_queue
+from hpc_rl.cluster.slurm.queue import WholeQueue, run_of_job, runs_in_queue
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.lines import last_lines
 from hpc_rl.host.owner import OwnerCallFailed, as_owner, owners_name
@@ -28,11 +25,13 @@ from hpc_rl.rundir.state import State
 
 READ_TIMEOUT_SECONDS = 20
 
-# One that no float can hold would fail the whole scrape.
+# A count too large for a float would fail the whole Prometheus scrape.
 _Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
-class Summary(Struct, frozen=True, kw_only=True):
+class RunSummary(Struct, frozen=True, kw_only=True):
+    """One run's line in `hpc-rl runs`."""
+
     path: str = ""
     user: str = ""
     name: str = ""
@@ -62,45 +61,47 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 
 class RunListing:
+    """Summaries of many runs. Slurm is asked once for all, and no damaged run hides another."""
+
     def __init__(self, roots: Sequence[Path], depth: int, queued: bool) -> None:
         search = RunSearch(roots, depth)
-        self.gaps, paths = search.gaps, set(search.runs)
+        self.errors, paths = search.errors, set(search.runs)
         try:
-            paths.update(map(_real, runs_in_queue() if queued else ()))
+            paths.update(map(_real_path, runs_in_queue() if queued else ()))
         except SchedulerUnavailable as error:
-            self.gaps.append(f"Slurm did not answer: {error}")
+            self.errors.append(f"Slurm did not answer: {error}")
         self._queue: WholeQueue | None = None
         self._has_asked = False
         self.runs = {path: self._read(RunDir(path)) for path in sorted(paths)}
 
-    def _read(self, run: RunDir) -> Summary:
+    def _read(self, run: RunDir) -> RunSummary:
         try:
             while not (found := self._try_reading(run)):
                 self._ask_slurm()
         except OwnerCallFailed as error:
-            found = Summary(state="unreadable", reason=str(error))
+            found = RunSummary(state="unreadable", reason=str(error))
         name, user = one_line(found.name or run.path.name)[:100], owners_name(run.control)
         return replace(found, path=one_line(run.path), user=user, name=name)
 
-    def _try_reading(self, run: RunDir) -> Summary | None:
-        """None if it is the first that has jobs in Slurm's queue."""
+    def _try_reading(self, run: RunDir) -> RunSummary | None:
+        """None if the run needs Slurm's queue, which has not been read yet."""
 
-        def read() -> list[Summary]:
+        def read() -> list[RunSummary]:
             state = RunDir.open(run.path).state.read()
             is_queued = state.job.cluster.executor == "slurm" and not state.ending
             return [] if is_queued and not self._has_asked else [_summary(run, self._queue)]
 
-        return next(iter(as_owner(run.control, read, list[Summary], READ_TIMEOUT_SECONDS)), None)
+        return next(iter(as_owner(run.control, read, list[RunSummary], READ_TIMEOUT_SECONDS)), None)
 
     def _ask_slurm(self) -> None:
         self._has_asked = True
         try:
             self._queue = WholeQueue()
         except SchedulerUnavailable as error:
-            self.gaps.append(f"Slurm did not answer, so states may be out of date: {error}")
+            self.errors.append(f"Slurm did not answer, so states may be out of date: {error}")
 
 
-def _real(path: Path) -> Path:
+def _real_path(path: Path) -> Path:
     """If its links can't be followed, it is found unreadable later."""
     try:
         return Path(os.path.realpath(path))
@@ -108,13 +109,15 @@ def _real(path: Path) -> Path:
         return path
 
 
-def _summary(run: RunDir, queue: WholeQueue | None) -> Summary:
+def _summary(run: RunDir, queue: WholeQueue | None) -> RunSummary:
     state, usage = run.state.read(), run.usage.resolve() or Usage()
-    status = status_of(run, _survey(run, state, usage, queue))
+    status = status_of(run, _snapshot(run, state, usage, queue))
     is_metered = bool(status.trainer) and is_fresh(usage, state)
-    gpus, idle_gpus = (usage.gpus, usage.idle_gpus) if is_metered else _unmetered(state, status)
+    gpus, idle_gpus = (
+        (usage.gpus, usage.idle_gpus) if is_metered else _gpus_without_controller(state, status)
+    )
     evaluation = status.evaluation or {}
-    return Summary(
+    return RunSummary(
         name=status.name,
         state=status.state,
         reason=status.reason,
@@ -139,7 +142,7 @@ def _summary(run: RunDir, queue: WholeQueue | None) -> Summary:
     )
 
 
-def _survey(
+def _snapshot(
     run: RunDir, state: State, usage: Usage, queue: WholeQueue | None
 ) -> RunSnapshot | None:
     """None where the scheduler has to be asked what became of this run's jobs."""
@@ -152,15 +155,12 @@ def _survey(
     return RunSnapshot(state, {}) if is_elsewhere and is_fresh(usage, state) else None
 
 
-def _unmetered(state: State, status: RunStatus) -> tuple[float, float]:
-    """With no controller, the replicas can only wait."""
-    each, running = gpu_counts(state), [job for job in status.jobs if job.state == "RUNNING"]
+def _gpus_without_controller(state: State, status: RunStatus) -> tuple[float, float]:
+    """The GPUs held, and those of them that are idle: the replicas can only wait."""
+    each, running = gpu_counts(state), [job for job in status.jobs if job.state == RUNNING]
     slots = [state.jobs[job.id] for job in running if job.id in state.jobs]
     idle = each.replica * sum(len(slot.replicas) for slot in slots)
     return idle + each.trainer * any(job.role == "trainer" for job in running), idle
-
-
-# MERGED: Finding runs: by a job's id, or under a folder.
 
 
 def open_run(name: Path) -> RunDir:
@@ -169,19 +169,19 @@ def open_run(name: Path) -> RunDir:
         return RunDir.open(name)
     if not (path := run_of_job(str(name))):
         raise BadInput(
-            f"There is no folder {name}, and Slurm knows no job {name} of hpc-rl's. It forgets an "
+            f"There is no folder {name}, and Slurm knows no job {name} from hpc-rl. It forgets an "
             "ended job after a few minutes: give the run directory."
         )
     return RunDir.open(path)
 
 
 class RunSearch:
-    """It follows no link below a root, and looks inside no hidden folder and no run's own."""
+    """The runs under some folders. It skips links, hidden folders and a run's own folders."""
 
     def __init__(self, roots: Iterable[Path], depth: int) -> None:
         self.runs: list[Path] = []
-        # What may have hidden runs.
-        self.gaps: list[str] = []
+        # Each of these may have hidden runs.
+        self.errors: list[str] = []
         for root in roots:
             self._visit(Path(os.path.realpath(root)), depth)
 
@@ -190,7 +190,7 @@ class RunSearch:
             with os.scandir(folder) as entries:
                 inside = {each.name for each in entries if each.is_dir(follow_symlinks=False)}
         except OSError as error:
-            self.gaps.append(f"{folder} can't be searched: {error.strerror}.")
+            self.errors.append(f"{folder} can't be searched: {error.strerror}.")
             return
         run = RunDir(folder)
         # Any two will do, so that a run that has lost a part is shown as damaged.

@@ -1,4 +1,4 @@
-"""The jobs' logs, by role."""
+"""Reading the jobs' logs, by role."""
 
 import os
 import time
@@ -20,7 +20,7 @@ def read_logs(
 ) -> Iterator[tuple[Path, str]]:
     """Each file's new text. Following ends with the run.
 
-    One who may not read the logs gets the run's public events in their place.
+    A user who may not read the logs gets the run's public events instead.
     """
     offsets: dict[Path, int] = {}
     while True:
@@ -30,7 +30,7 @@ def read_logs(
                 if text := _new_text(path, offsets, last):
                     yield path, text
         elif is_listed(path := run.public_events) and (text := _new_text(path, offsets, last)):
-            yield path, "\n".join(_told(text))
+            yield path, "\n".join(_event_lines(text))
         if ended:
             return
         last = None
@@ -38,7 +38,7 @@ def read_logs(
 
 
 def may_read_logs(run: RunDir) -> bool:
-    """A log may echo any setting, so it is the owner's."""
+    """A log may echo any setting, so only the owner may read it."""
     folder = run.logs("trainer")
     return os.access(folder, os.X_OK) or not is_listed(folder)
 
@@ -48,9 +48,10 @@ def _files(folder: Path) -> list[Path]:
     return [folder / name for name in names if not (folder / name).is_dir()]
 
 
-def _told(events: str) -> Iterator[str]:
+def _event_lines(events: str) -> Iterator[str]:
     for event in filter(describe_event, parse(events.encode())):
-        yield f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event['time']))} {describe_event(event)}"
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
+        yield f"{when} {describe_event(event)}"
 
 
 def _new_text(path: Path, offsets: dict[Path, int], last: int | None) -> str:

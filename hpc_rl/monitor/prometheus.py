@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hpc_rl.monitor.listing import RunListing, Summary
+from hpc_rl.monitor.listing import RunListing, RunSummary
 from hpc_rl.monitor.status import RunState
 
 _LABELS = ["run", "name", "user"]
@@ -18,45 +18,45 @@ _GAUGES = {
     "reward": ("reward", "The last step's reward."),
     "eval_reward": ("eval_reward", "The last evaluation's reward."),
     "eval_failed": ("eval_failed", "The rollouts of the last evaluation that failed."),
-    "step_seconds": ("step_s", "The usual time from one step to the next, of late."),
+    "step_seconds": ("step_s", "The usual time between recent steps."),
     "left_seconds": ("time_left", "Training time until the last step, at that pace."),
     "quiet_seconds": ("quiet_s", "Time since a running run's last start, step or evaluation."),
     "replicas": ("replicas", "The replicas that are connected."),
     "replicas_wanted": ("replicas_wanted", "The replicas that the job asks for."),
     "gpus": ("gpus", "The GPUs that the run holds."),
-    "idle_gpus": ("idle_gpus", "Those of them that wait for the run's other half."),
+    "idle_gpus": ("idle_gpus", "Those of them that wait for the trainer or the replicas."),
 }
 # Likewise, with a factor.
 _COUNTERS = {
     "restarts": ("restarts", "Starts of the trainer after the first.", 1),
     "gpu_seconds": ("gpu_hours", "GPU time that the run has held.", 3600),
-    "idle_gpu_seconds": ("idle_gpu_hours", "The part spent waiting for the other half.", 3600),
+    "idle_gpu_seconds": ("idle_gpu_hours", "The part of it spent waiting.", 3600),
     "lost_gpu_seconds": ("lost_gpu_hours", "The part spent on restarts and replays.", 3600),
 }
 
 
 class RunCollector(Collector):
-    """A scrape gets the last look, so no number of scrapes adds load to Slurm or the filesystem."""
+    """The metrics of the last listing. Scrapes add no load to Slurm or the filesystem."""
 
     def __init__(self) -> None:
         self._metrics: list[Metric] = []
 
-    def take(self, fleet: RunListing) -> None:
-        self._metrics = list(_metrics(fleet))
+    def update(self, listing: RunListing) -> None:
+        self._metrics = list(_metrics(listing))
 
     def collect(self) -> list[Metric]:
         return self._metrics
 
 
-def _metrics(fleet: RunListing) -> Iterator[Metric]:
+def _metrics(listing: RunListing) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "hpc_rl_look_timestamp_seconds", "When the runs were read.", time.time()
     )
     yield GaugeMetricFamily(
-        "hpc_rl_search_errors", "Folders or queues that gave no answer.", len(fleet.gaps)
+        "hpc_rl_search_errors", "Folders or queues that gave no answer.", len(listing.errors)
     )
     # Two paths may read alike once they are escaped, and a series that comes twice spoils a file.
-    runs = list({tuple(_labels(run)): run for run in fleet.runs.values()}.values())
+    runs = list({tuple(_labels(run)): run for run in listing.runs.values()}.values())
     states = GaugeMetricFamily(
         "hpc_rl_run_state", "1 for the state that the run is in.", labels=[*_LABELS, "state"]
     )
@@ -78,5 +78,5 @@ def _metrics(fleet: RunListing) -> Iterator[Metric]:
         yield counter
 
 
-def _labels(run: Summary) -> list[str]:
+def _labels(run: RunSummary) -> list[str]:
     return [run.path, run.name, run.user]

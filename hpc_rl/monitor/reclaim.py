@@ -1,4 +1,4 @@
-"""What an ended run no longer needs. It can still be resumed, exported and audited without."""
+"""`hpc-rl gc`: the files that an ended run doesn't need to be resumed, exported or audited."""
 
 import time
 from pathlib import Path
@@ -7,8 +7,6 @@ from msgspec import Struct
 
 from hpc_rl.cluster.executors.base import LIVE_PHASES
 from hpc_rl.cluster.reconcile import Reconciler
-
-# The executors are imported here, since a run's owner may not be able to read them.
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import entries_matching
 from hpc_rl.host.owner import as_owner
@@ -23,33 +21,37 @@ _DELETING_SECONDS = 6 * 3600
 
 
 class Reclaimable(Struct, frozen=True):
+    """What can be deleted from one run."""
+
     # Bytes, by path within the run.
     sizes: dict[str, int]
 
 
 def find_reclaimable(path: Path, least_age: float) -> Reclaimable:
-    """Raises Failed."""
+    """Raises OwnerCallFailed, as `delete_reclaimable` does."""
 
     def find() -> Reclaimable:
         run = RunDir.open(path)
-        spent = _reclaimable_paths(run, least_age)
-        return Reclaimable({str(each.relative_to(run.path)): _size(each) for each in spent})
+        unneeded = _reclaimable_paths(run, least_age)
+        return Reclaimable({str(each.relative_to(run.path)): _size(each) for each in unneeded})
 
     return as_owner(RunDir(path).control, find, Reclaimable, READ_TIMEOUT_SECONDS)
 
 
-def delete_reclaimable(path: Path, litter: Reclaimable, least_age: float) -> Reclaimable:
-    """Of what was listed, what still is litter. Returns what was deleted. Raises Failed."""
+def delete_reclaimable(path: Path, listed: Reclaimable, least_age: float) -> Reclaimable:
+    """Deletes those of the listed paths that are still not needed, and returns them."""
 
     def delete() -> Reclaimable:
         run = RunDir.open(path)
         kept = read_tail(run.journal).ledger.checkpoints
         if kept and (fault := find_damage(run.checkpoints / kept[-1].folder)):
             raise RunError(f"Its last checkpoint is damaged, so everything is kept: {fault}")
-        # A resume waits, from the look to the end of the deletion.
+        # A resume has to wait until the check and the deletion are done.
         with Reconciler(run).exclusive():
-            spent = _reclaimable_paths(run, least_age)
-            gone = {name: size for name, size in litter.sizes.items() if run.path / name in spent}
+            unneeded = _reclaimable_paths(run, least_age)
+            gone = {
+                name: size for name, size in listed.sizes.items() if run.path / name in unneeded
+            }
             cleanup.delete([run.path / name for name in gone])
         return Reclaimable({name: n for name, n in gone.items() if not _is_left(run.path / name)})
 
@@ -60,33 +62,33 @@ def _reclaimable_paths(run: RunDir, least_age: float) -> list[Path]:
     """A run whose jobs have all died has no ending, and cron may be about to revive it."""
     if not run.state.read().ending or time.time() - run.state.changed_at() < least_age:
         return []
-    if not (spent := _unneeded_paths(run)):
+    if not (unneeded := _unneeded_paths(run)):
         return []
     return (
         []
         if any(job.phase in LIVE_PHASES for job in Reconciler(run).take_snapshot().seen.values())
-        else spent
+        else unneeded
     )
 
 
 def _unneeded_paths(run: RunDir) -> list[Path]:
     """Only what the run wrote: a person may have put their own files beside it, or into it."""
-    ledger, spent = read_tail(run.journal).ledger, []
+    ledger, unneeded = read_tail(run.journal).ledger, []
     present = [folder.name for folder in entries_matching(run.checkpoints, CHECKPOINT_NAME)]
     if ledger.checkpoints and (last := ledger.checkpoints[-1].folder) in present:
         # A later one than the journal knows of would mean that the journal is damaged.
         older = {name for name in present if name < last}
         own = older & {checkpoint.folder for checkpoint in ledger.checkpoints}
         own |= written_by_run(run.journal, older - own) if older - own else set()
-        spent += [run.checkpoints / name for name in sorted(own)]
+        unneeded += [run.checkpoints / name for name in sorted(own)]
     if not ledger.evaluations:
-        spent += cleanup.published(run)
-    spent += cleanup.drafts(run)
-    return [each for each in spent if _is_left(each) and not each.parent.is_symlink()]
+        unneeded += cleanup.published(run)
+    unneeded += cleanup.drafts(run)
+    return [each for each in unneeded if _is_left(each) and not each.parent.is_symlink()]
 
 
 def _is_left(path: Path) -> bool:
-    """Not if only a person's files keep the folder."""
+    """Whether it is still there. A folder that has only a user's files doesn't count."""
     return bool(cleanup.files_in(path)) or (path.is_dir() and not any(path.iterdir()))
 
 

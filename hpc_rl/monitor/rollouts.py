@@ -1,4 +1,4 @@
-"""The rollouts that a run has trained on, from its journal."""
+"""Reading the rollouts that a run has trained on from its journal."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,8 +15,10 @@ RolloutFields = dict[str, Any]
 
 
 class TrainedRollouts:
+    """An iterable of the rollouts of all steps, or of one, as far as their data is kept."""
+
     def __init__(self, run: RunDir, step: int | None = None) -> None:
-        # How many groups were passed over because their data had been cleared away.
+        # How many groups were skipped because their data had been deleted.
         self.cleared = 0
         self._run = run
         self._step = step

@@ -1,4 +1,4 @@
-"""Where a run stands, and why. It only reads."""
+"""A run's status: its state and jobs, and why it waits or failed. It only reads."""
 
 import time
 from itertools import pairwise
@@ -8,23 +8,25 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import LIVE_PHASES, RunOnOtherHost, SchedulerUnavailable
+from hpc_rl.cluster.executors.base import LIVE_PHASES, RUNNING, RunOnOtherHost, SchedulerUnavailable
 from hpc_rl.cluster.executors.local import CLOCK_SLACK_SECONDS, is_on_other_host
 from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
+from hpc_rl.cluster.slurm.commands import array_id
+from hpc_rl.cluster.slurm.queue import why_queued
 from hpc_rl.fs.lines import Line, last_lines
-from hpc_rl.monitor.advice import advice, why_overdue, why_queued
+from hpc_rl.monitor.advice import advice, why_overdue
 from hpc_rl.monitor.formatting import duration, number
 from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, Phase, ReplicaInfo, Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, BadNode, Role, State
 
 RunState = Literal["pending", "running", "interrupted", "completed", "failed", "cancelled"]
-
-# Slurm's states of a job whose processes are frozen.
-_SUSPENDED = ("SUSPENDED", "STOPPED")
+LIVE_STATES = ("pending", "running")
 
 
 class JobSummary(Struct, frozen=True):
+    """One live job, as `status` shows it."""
+
     role: Role
     id: str
     state: str
@@ -35,6 +37,8 @@ class JobSummary(Struct, frozen=True):
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):
+    """A run at one moment, as `status --json` prints it."""
+
     name: str
     state: RunState
     step: int
@@ -52,36 +56,38 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     evaluation: Line | None = None
 
 
-def status_of(run: RunDir, survey: RunSnapshot | None = None) -> RunStatus:
+def status_of(run: RunDir, snapshot: RunSnapshot | None = None) -> RunStatus:
     stored, warnings = run.state.read(), []
     try:
-        survey = survey or Reconciler(run).take_snapshot()
+        snapshot = snapshot or Reconciler(run).take_snapshot()
     except RunOnOtherHost:
-        survey = RunSnapshot(stored, {})
+        snapshot = RunSnapshot(stored, {})
     except SchedulerUnavailable as error:
-        survey = RunSnapshot(stored, {})
+        snapshot = RunSnapshot(stored, {})
         if not stored.ending:
             warnings.append(f"Slurm did not answer, so this may be out of date: {error}")
-    presence = _live_presence(run, survey)
-    state, reason = _state_and_reason(survey, presence)
-    if is_on_other_host(stored) and state in ("pending", "running"):
+    heartbeat = _live_heartbeat(run, snapshot)
+    state, reason = _state_and_reason(snapshot, heartbeat)
+    if is_on_other_host(stored) and state in LIVE_STATES:
         reason += f" It runs on {stored.origin.host}."
     lines, usage = last_lines(run.metrics), run.usage.resolve() or Usage()
-    line, pace = lines[-1] if lines else {}, step_seconds(lines)
-    if presence and usage.time and presence.address.incarnation == usage.incarnation:
-        overdue = why_overdue(run, stored.job, usage, pace, presence.activity)
+    line, step_s = lines[-1] if lines else {}, step_seconds(lines)
+    if heartbeat and usage.time and heartbeat.address.incarnation == usage.incarnation:
+        overdue = why_overdue(run, stored.job, usage, step_s, heartbeat.activity)
         reason = " ".join(filter(None, [reason, overdue]))
         if not is_fresh(usage, stored):
             warnings.append(
-                f"The controller has shown no life for {duration(time.time() - usage.time)}, so "
+                f"The controller has been silent for {duration(time.time() - usage.time)}, so "
                 "this is out of date. Its filesystem has stalled, its job is starting again, or it "
                 "hangs and will be replaced."
             )
-    if not survey.state.ending:
-        warnings += presence.warnings if presence else []
-        warnings += [trouble.reason for trouble in survey.state.crash_records]
-        warnings += [_avoiding(bad) for bad in survey.state.bad_nodes if bad.until > time.time()]
-        warnings += filter(None, [survey.state.refusal, _misses(survey.state)])
+    if not snapshot.state.ending:
+        warnings += heartbeat.warnings if heartbeat else []
+        warnings += [record.reason for record in snapshot.state.crash_records]
+        warnings += [
+            _bad_node_warning(bad) for bad in snapshot.state.bad_nodes if bad.until > time.time()
+        ]
+        warnings += filter(None, [snapshot.state.refusal, _missed_warning(snapshot.state)])
     step = line.get("step", 0)
     return RunStatus(
         name=stored.job.name,
@@ -89,21 +95,19 @@ def status_of(run: RunDir, survey: RunSnapshot | None = None) -> RunStatus:
         step=step,
         steps=stored.steps,
         reward=line.get("reward"),
-        time_left=(stored.steps - step) * pace
-        if pace and state in ("pending", "running")
-        else None,
+        time_left=(stored.steps - step) * step_s if step_s and state in LIVE_STATES else None,
         reason=reason,
         warnings=warnings,
         advice=advice(stored, usage.recent, step),
-        jobs=_jobs(survey),
-        replicas=presence.replicas if presence else [],
-        trainer=presence.trainer if presence else None,
+        jobs=_jobs(snapshot),
+        replicas=heartbeat.replicas if heartbeat else [],
+        trainer=heartbeat.trainer if heartbeat else None,
         evaluation=next(reversed(last_lines(run.evaluations)), None),
     )
 
 
 def step_seconds(lines: list[Line]) -> float:
-    """With checkpoints and evaluations, but without the longest tenth, which has the restarts."""
+    """The usual time between steps. The longest tenth, which has the restarts, is left out."""
     times = [line["time"] for line in lines[-51:] if "time" in line]
     gaps = sorted(later - earlier for earlier, later in pairwise(times))
     return float(mean(gaps[: max(1, len(gaps) * 9 // 10)])) if gaps else 0
@@ -113,12 +117,12 @@ def is_fresh(usage: Usage, state: State) -> bool:
     return time.time() - usage.time < state.job.cluster.silence_limit + CLOCK_SLACK_SECONDS
 
 
-def _avoiding(bad: BadNode) -> str:
+def _bad_node_warning(bad: BadNode) -> str:
     until = time.strftime("%H:%M", time.localtime(bad.until))
     return f"New jobs avoid {bad.names} until {until}, if they can run elsewhere. {bad.reason}"
 
 
-def _misses(state: State) -> str:
+def _missed_warning(state: State) -> str:
     if state.missed < 2:
         return ""
     return (
@@ -127,70 +131,75 @@ def _misses(state: State) -> str:
     )
 
 
-def _live_presence(run: RunDir, survey: RunSnapshot) -> Heartbeat | None:
-    presence, state = run.names.resolve(), survey.state
-    if not presence or state.ending:
+def _live_heartbeat(run: RunDir, snapshot: RunSnapshot) -> Heartbeat | None:
+    heartbeat, state = run.names.resolve(), snapshot.state
+    if not heartbeat or state.ending:
         return None
     if state.attached:
-        return presence if presence.trainer.may_live() else None
-    sighting = survey.seen.get(presence.job_id)
-    running = sighting.phase == "running" if sighting else presence.job_id in state.jobs
-    return presence if running else None
+        return heartbeat if heartbeat.trainer.may_live() else None
+    job = snapshot.seen.get(heartbeat.job_id)
+    running = job.phase == "running" if job else heartbeat.job_id in state.jobs
+    return heartbeat if running else None
 
 
-def _state_and_reason(survey: RunSnapshot, presence: Heartbeat | None) -> tuple[RunState, str]:
-    state = survey.state
+def _state_and_reason(snapshot: RunSnapshot, heartbeat: Heartbeat | None) -> tuple[RunState, str]:
+    state = snapshot.state
     if state.ending:
         return state.ending.state, state.ending.reason
-    if presence:
-        return "running", f"The trainer is {presence.activity}.{_replicas_note(survey, presence)}"
+    if heartbeat:
+        return (
+            "running",
+            f"The trainer is {heartbeat.activity}.{_replicas_note(snapshot, heartbeat)}",
+        )
     if state.attached and state.jobs:
         return "pending", "It waits for the program that started it."
-    if not (head := plan.current_trainer(state)):
-        return "interrupted", "It has no trainer job. `hpc-rl resume` goes on with it."
-    if not (sighting := survey.seen.get(head)):
+    if not (trainer := plan.current_trainer(state)):
+        return "interrupted", "It has no trainer job. `hpc-rl resume` continues it."
+    if not (job := snapshot.seen.get(trainer)):
         if is_on_other_host(state):
             return "running", "The trainer is starting."
         return "pending", "The trainer's job has been submitted."
-    if sighting.state in _SUSPENDED:
-        return "pending", f"The trainer's job {head} is suspended, and goes on when Slurm lets it."
-    match sighting.phase:
+    if job.suspended:
+        return (
+            "pending",
+            f"The trainer's job {trainer} is suspended, and goes on when Slurm lets it.",
+        )
+    match job.phase:
         case "running":
             return "running", "The trainer is starting."
         case "ending":
-            return "pending", f"The trainer's job {head} is ending."
+            return "pending", f"The trainer's job {trainer} is ending."
         case "held":
-            return "pending", f"The trainer's job is held. `scontrol release {head}` frees it."
-    others = sum(s.phase == "running" and s.slot != TRAINER for s in survey.seen.values())
+            return "pending", f"The trainer's job is held. `scontrol release {trainer}` frees it."
+    others = sum(s.phase == "running" and s.slot != TRAINER for s in snapshot.seen.values())
     idle = f" {others} replica(s) wait for it, {state.idle_limit:g} s at most." if others else ""
-    return "pending", f"The trainer is queued{why_queued(sighting.reason)}.{idle}"
+    return "pending", f"The trainer is queued{why_queued(job.reason)}.{idle}"
 
 
-def _replicas_note(survey: RunSnapshot, presence: Heartbeat) -> str:
-    if any(replica.version is not None for replica in presence.replicas):
+def _replicas_note(snapshot: RunSnapshot, heartbeat: Heartbeat) -> str:
+    if any(replica.version is not None for replica in heartbeat.replicas):
         return ""
-    if presence.replicas:
+    if heartbeat.replicas:
         return " The replicas are starting their engines."
-    queued = [s for s in survey.seen.values() if s.slot != TRAINER and s.phase in LIVE_PHASES[:2]]
-    if suspended := sum(sighting.state in _SUSPENDED for sighting in queued):
+    queued = [
+        s for s in snapshot.seen.values() if s.slot != TRAINER and s.phase in ("queued", "held")
+    ]
+    if suspended := sum(job.suspended for job in queued):
         return f" No replica is running: {suspended} suspended by Slurm."
     if queued:
         return f" No replica is running: {len(queued)} queued{why_queued(queued[0].reason)}."
     return " No replica has connected yet."
 
 
-def _jobs(survey: RunSnapshot) -> list[JobSummary]:
-    """Those that are alive."""
-    seen = sorted(survey.seen.items(), key=lambda item: (len(item[0].split("_")[0]), item[0]))
+def _jobs(snapshot: RunSnapshot) -> list[JobSummary]:
+    """The live jobs, the trainer's first."""
+    seen = sorted(snapshot.seen.items(), key=lambda item: (len(array_id(item[0])), item[0]))
     shown = [(job_id, s) for job_id, s in seen if s.phase in LIVE_PHASES]
     shown.sort(key=lambda item: (item[1].slot != TRAINER, item[1].slot.index))
     return [
         JobSummary(s.slot.role, job_id, s.state, s.slot.index, s.reason, s.time_left)
         for job_id, s in shown
     ]
-
-
-# MERGED: A run's status and usage in the words and rows that `status`, `top` and `report` share.
 
 
 def headline(status: RunStatus) -> str:
@@ -203,12 +212,12 @@ def headline(status: RunStatus) -> str:
 
 
 def job_rows(status: RunStatus) -> list[list[str]]:
-    """With a header. A replica that has no job of its own to show still has a row."""
+    """The table of jobs, with a header. A replica with no job of its own has a row too."""
     rows = [["PART", "JOB", "STATE", "LIMIT IN", "HOST", "VERSION", "TASKS"]]
     replicas = {replica.index: replica for replica in status.replicas}
     for position, job in enumerate(status.jobs):
         if job.role == "rollout":
-            replica = replicas.pop(job.index, None) if job.state == "RUNNING" else None
+            replica = replicas.pop(job.index, None) if job.state == RUNNING else None
             rows.append([f"replica {job.index}", *_job_cells(job), *_replica_cells(replica)])
         elif position:
             rows.append(["successor", *_job_cells(job), "", "", ""])
@@ -221,7 +230,7 @@ def job_rows(status: RunStatus) -> list[list[str]]:
 
 
 def shares(seconds: dict[Phase, float]) -> dict[Phase, float]:
-    """In the order of `Phase`, without those that round to nothing."""
+    """Each phase's share of the time, in the order of `Phase`. Tiny shares are left out."""
     total = sum(seconds.values())
     phases = (phase for phase in get_args(Phase) if seconds.get(phase, 0) > total / 200)
     return {phase: seconds[phase] / total for phase in phases}
@@ -229,7 +238,7 @@ def shares(seconds: dict[Phase, float]) -> dict[Phase, float]:
 
 def _job_cells(job: JobSummary) -> list[str]:
     state = f"{job.state} ({job.reason})" if job.reason else job.state
-    has_clock = job.time_left is not None and job.state == "RUNNING"
+    has_clock = job.time_left is not None and job.state == RUNNING
     return [job.id, state, duration(job.time_left or 0) if has_clock else ""]
 
 

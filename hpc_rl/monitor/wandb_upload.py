@@ -1,4 +1,4 @@
-"""A run's figures, sent to Weights & Biases from its result files. Sending again adds the new."""
+"""Sends a run's metrics to Weights & Biases. Sending again adds only the new steps."""
 
 import os
 import re
@@ -31,7 +31,7 @@ _OFFLINE_FOLDERS = ("files", "logs", "tmp/code", "tmp", "")
 
 
 def upload(run: RunDir, settings: WandbSettings, goes_on: Callable[[], bool]) -> str:
-    """Until `goes_on`, which also does the waiting, says no. Returns where the figures are."""
+    """Sends until `goes_on`, which also waits, returns False. Returns the URL or folder."""
     import wandb
 
     state = run.state.read()
@@ -104,7 +104,7 @@ def _delete_offline_run(folder: Path) -> None:
 
 
 def _feed(run: RunDir) -> None:
-    """Beside the controller, until that closes this process's input."""
+    """Runs beside the controller, until the controller closes this process's input."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     settings = run.state.read().job.wandb

@@ -86,5 +86,5 @@ def test_a_resume_does_not_wait_again_for_what_the_run_has_waited_for(queue, run
     assert "afterok:7" in resumed()
     write_step(Journal(run.journal), 1)
     assert "afterok" not in resumed()
-    assert "afterok:7" in resumed(waits=True)
+    assert "afterok:7" in resumed(with_start_conditions=True)
     assert "afterok:8" in resumed("trainer.sbatch.dependency=afterok:8")

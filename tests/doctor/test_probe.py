@@ -23,6 +23,6 @@ def test_the_doctor_finds_two_releases_of_nccl_before_a_broadcast_would(tmp_path
         "weights": WeightsSettings(via="broadcast"),
     }
     *_, finding = NodeProbe(make_run(tmp_path / "run", **sections), ["rollout"]).checks()[
-        "SGLang"
+        "engine"
     ]()
-    assert finding.verdict == "fault" and "--no-deps nvidia-nccl-cu13==2.28.9" in finding.mend
+    assert finding.verdict == "fault" and "--no-deps nvidia-nccl-cu13==2.28.9" in finding.fix

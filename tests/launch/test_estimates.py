@@ -50,9 +50,9 @@ def test_a_model_that_will_not_fit_is_warned_of_before_it_is_downloaded(tmp_path
         raise OSError(f"asked after {len(said)} lines")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr("hpc_rl.lm.prepare.call_apart", lambda *_: (None, []))
+    monkeypatch.setattr("hpc_rl.lm.prepare.call_isolated", lambda *_: (None, []))
     settings = ["model=lab/giant", "data.train=lab/rows", "cluster.gpu_memory=80G"]
     with pytest.raises(BadInput, match="asked after 5 lines"):
         stage_inputs(job(*settings, f"run_dir={tmp_path}/run"), tmp_path, said.append)
-    mends = ["checkpoint.keep", "trainer.zero", "t of rollout.backend", "cluster.cache"]
-    assert all(mend in line for mend, line in zip(mends, said[1:], strict=True))
+    fixes = ["checkpoint.keep", "trainer.zero", "t of rollout.backend", "cluster.cache"]
+    assert all(fix in line for fix, line in zip(fixes, said[1:], strict=True))

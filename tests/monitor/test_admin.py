@@ -13,8 +13,8 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from hpc_rl.cli import run as starting
-from hpc_rl.cli import run as steering
+from hpc_rl.cli.export import export
+from hpc_rl.cli.run import cancel, resume, scale, wait
 from hpc_rl.errors import BadInput
 from hpc_rl.host.owner import OwnerCallFailed, as_owner
 from hpc_rl.monitor import listing
@@ -125,14 +125,14 @@ def test_a_folder_that_goes_or_becomes_a_link_wins_no_other_identity(public):
 
 def test_root_steers_no_other_users_run(public):
     give_away(run := ended_run(public / "run"))
-    commands = {steering.cancel: (), steering.wait: (), steering.scale: (2,), starting.resume: ()}
-    for command, rest in (commands | {steering.export: (public / "out",)}).items():
+    commands = {cancel: (), wait: (), scale: (2,), resume: ()}
+    for command, rest in (commands | {export: (public / "out",)}).items():
         with pytest.raises(BadInput, match="sudo -u '#61001'"):
             command(run.path, *rest)
 
 
 def test_no_damaged_run_hides_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(listing, "PATIENCE_SECONDS", 4)
+    monkeypatch.setattr(listing, "READ_TIMEOUT_SECONDS", 4)
     names = ("fifo", "gone", "odd", "torn", "vast", "whole")
     runs = {name: ended_run(tmp_path / name) for name in names}
     runs["vast"].metrics.write_text(f'{{"step": {10**400}}}\n')
@@ -201,9 +201,9 @@ def test_gc_lists_first_and_spares_the_live_the_recent_and_the_last(tmp_path):
 
 def test_gc_spares_a_run_that_was_resumed_after_the_listing(tmp_path):
     run = saved(ended_run(tmp_path), [1, 2])
-    litter = find_reclaimable(run.path, 0)
+    listed = find_reclaimable(run.path, 0)
     resumed = run.state.update(lambda state: replace(state, ending=None, jobs={"7": TRAINER}))
-    assert litter.sizes and not delete_reclaimable(run.path, litter, 0).sizes
+    assert listed.sizes and not delete_reclaimable(run.path, listed, 0).sizes
     assert len(os.listdir(run.checkpoints)) == 2 and run.state.read() == resumed
 
 

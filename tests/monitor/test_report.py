@@ -96,7 +96,7 @@ def test_the_timeline_tells_a_preemption_from_a_death_and_a_survivor_from_a_succ
         *(event(70, "started", "3"), event(70, "trainer_back", since=60)),
         event(80, "replica_joined", "4", index=0),
     ]
-    trainer, replica = Timeline(events, last_life=100).lanes
+    trainer, replica = Timeline(events, last_alive=100).lanes
     assert [(span.start, span.end) for span in trainer.spans] == [(0, 25), (40, 60), (70, 100)]
     assert [(mark.time, mark.kind) for mark in trainer.marks] == [(20, "notice"), (60, "death")]
     assert replica.spans == [Span("2", "n", 5, 60), Span("4", "n", 80, 100)]

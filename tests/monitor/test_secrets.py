@@ -14,7 +14,7 @@ from typer import Exit
 
 from hpc_rl.cli import admin
 from hpc_rl.cli import status as reading
-from hpc_rl.cli import status as watching
+from hpc_rl.cli.export import report
 from hpc_rl.host.owner import as_owner
 from hpc_rl.monitor.wandb_upload import upload
 from hpc_rl.rundir.layout import RunDir
@@ -106,8 +106,8 @@ def public(monkeypatch):
 def all_commands(run, out):
     commands = [
         *(partial(command, run) for command in (reading.status, reading.logs, reading.audit)),
-        partial(watching.top, run, once=True),
-        partial(watching.report, run, out / "report.html"),
+        partial(reading.top, run, once=True),
+        partial(report, run, out / "report.html"),
         partial(admin.runs, [run], why=True),
         partial(admin.exporter, [run], textfile=out / "runs.prom"),
     ]

@@ -47,7 +47,7 @@ def test_slurms_reason_is_explained(tmp_path, reason, words):
 
 def test_a_silent_controller_is_not_believed(tmp_path):
     run = live_run(tmp_path, usage={"time": time.time() - 7200})
-    assert "no life for 2h" in status(run).warnings[0]
+    assert "silent for 2h" in status(run).warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def test_a_refused_submission_leaves_no_job_and_no_run(cluster):
     trial = cluster.trial(CARTPOLE)
     for role in ("trainer", "rollout"):
         said = trial.cli("submit", "job.yaml", f"{role}.sbatch.partition=nowhere", status=2).stderr
-        assert "invalid partition" in said and f"Mend {role}.sbatch" in said
+        assert "invalid partition" in said and f"Fix {role}.sbatch" in said
         assert "Traceback" not in said
         assert cluster.queue(trial) == [] and not trial.run.exists()
 

@@ -1,9 +1,8 @@
-"""The local executor: each job is a session of processes on this machine."""
+"""The local executor, for laptops and tests."""
 
 import os
 import secrets
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,10 +14,10 @@ from contextlib import suppress
 import psutil
 
 from hpc_rl.cluster import scripts
-from hpc_rl.cluster.executors.base import JobRefused, JobRequest, JobStatus, RunOnOtherHost
-from hpc_rl.cluster.job_env import in_a_job
+from hpc_rl.cluster.executors.base import RUNNING, JobRefused, JobRequest, JobStatus, RunOnOtherHost
+from hpc_rl.cluster.job_env import in_a_job, visible_gpus
 from hpc_rl.cluster.resources import local_share, slot_at, trainer_ranks
-from hpc_rl.cluster.slurm.commands import cluster_from_environment
+from hpc_rl.cluster.slurm.commands import cluster_from_environment, enclosing_job
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Ending, Role, Slot, State, SubmitOrigin
 
@@ -30,6 +29,8 @@ CLOCK_SLACK_SECONDS = 120
 
 
 class LocalExecutor:
+    """Runs each job as a session of processes on this machine. A job's id is its leader's pid."""
+
     queues = False
     pace = 0.5
 
@@ -50,7 +51,7 @@ class LocalExecutor:
         slots = (_slot(state, request.role, index) for index in request.indices)
         return {self._start(state, slot, request.delay): slot for slot in slots}
 
-    def survey(self, state: State) -> dict[str, JobStatus]:
+    def job_statuses(self, state: State) -> dict[str, JobStatus]:
         self._started = [process for process in self._started if process.poll() is None]
         seen = {job_id: JobStatus(slot, "failed", "EXITED") for job_id, slot in state.jobs.items()}
         roles: dict[str, Role] = {scripts.job_name(state, r): r for r in ("trainer", "rollout")}
@@ -58,11 +59,10 @@ class LocalExecutor:
             match process.info["cmdline"]:
                 case [_, _, leader, name, index, _] if leader == _LEADER and name in roles:
                     if _leads_a_session(process.pid):
-                        slot = state.jobs.get(str(process.pid)) or _slot(
-                            state, roles[name], int(index)
-                        )
-                        seen[str(process.pid)] = JobStatus(slot, "running", "RUNNING")
-        # Its processes may be here all the same, if the host has been renamed.
+                        job_id = str(process.pid)
+                        slot = state.jobs.get(job_id) or _slot(state, roles[name], int(index))
+                        seen[job_id] = JobStatus(slot, "running", RUNNING)
+        # Its processes may still be here if the host has been renamed.
         if is_on_other_host(state) and all(each.phase != "running" for each in seen.values()):
             return self._from_another_host(state)
         return seen
@@ -81,7 +81,7 @@ class LocalExecutor:
             with suppress(ProcessLookupError):
                 os.killpg(leader.pid, signal.SIGKILL)
 
-    def avoid_bad_nodes(self, state: State, ids: Collection[str]) -> None:
+    def avoid_bad_nodes(self, state: State, jobs: dict[str, JobStatus]) -> None:
         """Nothing is ever queued here."""
 
     def is_being_cancelled(self, job_id: str) -> bool:
@@ -91,7 +91,7 @@ class LocalExecutor:
         return False
 
     def _from_another_host(self, state: State) -> dict[str, JobStatus]:
-        """A live run writes its state every few seconds."""
+        """The run counts as alive there while its state changes, as it does every few seconds."""
         quiet = time.time() - self._run.state.changed_at()
         may_live = state.jobs and quiet < state.job.cluster.silence_limit + CLOCK_SLACK_SECONDS
         if may_live and not state.ending:
@@ -146,10 +146,9 @@ class LocalExecutor:
 
 def current_origin() -> SubmitOrigin:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    allocation = os.environ.get("SLURM_JOB_ID", "")
-    host = socket.gethostname()
+    host, cluster = socket.gethostname(), cluster_from_environment()
     return SubmitOrigin(
-        sys.executable, os.getcwd(), cores, _gpus(), host, allocation, cluster_from_environment()
+        sys.executable, os.getcwd(), cores, visible_gpus(), host, enclosing_job(), cluster
     )
 
 
@@ -157,17 +156,6 @@ def is_on_other_host(state: State) -> bool:
     """Whether another host starts the run's processes itself, with no queue in between."""
     is_queued = state.job.cluster.executor == "slurm"
     return not is_queued and state.origin.host not in ("", socket.gethostname())
-
-
-def _gpus() -> list[str]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None and shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        visible = ",".join(
-            subprocess.run(query, capture_output=True, text=True).stdout.splitlines()
-        )
-    names = (visible or "").split(",")
-    return [name for name in names if name.isdecimal() or name.startswith(("GPU-", "MIG-"))]
 
 
 def _slot(state: State, role: Role, index: int) -> Slot:

@@ -1,4 +1,4 @@
-"""The leader of a local job: submitit's task controller, with srun's manners.
+"""A local job's leader: it starts the job's tasks, and ends all when one fails, as srun does.
 
 Its arguments are the job's name and index, by which it is found again, and the log folder.
 """

@@ -1,0 +1,1 @@
+"""All that hpc-rl knows of Slurm: its commands, variables, options, job states and output."""

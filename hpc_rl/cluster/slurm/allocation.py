@@ -1,4 +1,4 @@
-"""The executor for an allocation that the user holds: a job is a local process that runs srun."""
+"""The executor for an allocation that the user holds, as from salloc."""
 
 import re
 
@@ -24,13 +24,15 @@ _SHAPE = (
     *("nodes", "ntasks", "ntasks-per-node", "nodelist", "exclude", "cpus-per-gpu", "gres"),
     *("gpus", "gpus-per-node", "gpus-per-task", "gpu-bind"),
 )
-# srun kills its tasks at once on TERM, but passes USR1 on, which is a notice too.
+# srun kills its tasks at once on TERM, but passes USR1 on, which also tells them to stop.
 _AWAIT = """\
 trap 'kill -USR1 $!' TERM
 while kill -0 $! 2>/dev/null; do wait $!; done"""
 
 
 class AllocationExecutor(LocalExecutor):
+    """Runs each job as a local process that starts a step in the allocation with srun."""
+
     pace = 3.0
 
     def submit(self, state: State, request: JobRequest) -> dict[str, Slot]:
@@ -40,10 +42,10 @@ class AllocationExecutor(LocalExecutor):
             raise JobRefused(reason)
         return super().submit(state, request)
 
-    def survey(self, state: State) -> dict[str, JobStatus]:
+    def job_statuses(self, state: State) -> dict[str, JobStatus]:
         origin = state.origin
         if not is_on_other_host(state):
-            return super().survey(state)
+            return super().job_statuses(state)
         if state.jobs and (in_a_job() or _is_running(origin)):
             raise RunOnOtherHost(f"It runs in allocation {origin.allocation}, from {origin.host}.")
         return {job_id: JobStatus(slot, "stopped", "ENDED") for job_id, slot in state.jobs.items()}
@@ -53,7 +55,7 @@ class AllocationExecutor(LocalExecutor):
 
     def _script(self, state: State, slot: Slot, delay: float) -> str:
         options, allocation = resources.options_for(state.job, slot.role), state.origin.allocation
-        # Left alone, the first step would take all of a node's cores and memory.
+        # Otherwise the first step would take all of a node's cores and memory.
         flags = [f"--jobid={allocation}", "--exact", "--mem=0"]
         cluster = [f"--clusters={name}" for name in [state.origin.slurm_cluster] if name]
         flags += cluster
@@ -77,31 +79,26 @@ class AllocationExecutor(LocalExecutor):
 
 
 def check_allocation(job: Job, origin: SubmitOrigin) -> None:
-    """A step that doesn't fit would wait for ever."""
+    """Refuses a job that is larger than the allocation, since its steps would wait for ever."""
     if not origin.allocation:
         raise BadInput(
             "cluster.executor is allocation, but this shell is in none. Use salloc first, or add "
             "cluster.executor=slurm."
         )
+    query = ("scontrol", "--details", "show", "job", origin.allocation)
     try:
-        shown = _ask(origin, "scontrol", "--details", "show", "job", origin.allocation)
+        shown = run_command(*query, cluster=origin.slurm_cluster)
     except SchedulerUnavailable as error:
-        raise BadInput(f"Allocation {origin.allocation} can't be looked at: {error}") from None
-    trainer = resources.options_for(job, "trainer")
-    steps = [
-        trainer,
-        *(resources.options_for(job, "rollout") for _ in resources.rollout_slots(job)),
-    ]
+        raise BadInput(f"Allocation {origin.allocation} can't be inspected: {error}") from None
+    slots = (TRAINER, *resources.rollout_slots(job))
+    steps = [resources.options_for(job, slot.role) for slot in slots]
+    nodes, cpus = (int(re.findall(rf"Num{name}=(\d+)", shown)[0]) for name in ("Nodes", "CPUs"))
+    gres = "".join(re.findall(r"^\s*JOB_GRES=(.*)", shown, re.MULTILINE))
+    gpus = sum(map(int, re.findall(r"\bgpu:(?:[^:,\s]+:)?(\d+)", gres)))
     amounts = {
-        "node(s)": (
-            max(int_option(each, "nodes") for each in steps),
-            _first(r"NumNodes=(\d+)", shown),
-        ),
-        "CPU(s)": (sum(map(_cpus, steps)), _first(r"NumCPUs=(\d+)", shown)),
-        "GPU(s)": (
-            sum(map(gpu_total, steps)),
-            sum(map(int, re.findall(r"\bgpu:(?:[^:,\s]+:)?(\d+)", _line("JOB_GRES", shown)))),
-        ),
+        "node(s)": (max(int_option(each, "nodes") for each in steps), nodes),
+        "CPU(s)": (sum(map(_cpus, steps)), cpus),
+        "GPU(s)": (sum(map(gpu_total, steps)), gpus),
     }
     for what, (needed, held) in amounts.items():
         if needed > held:
@@ -111,15 +108,10 @@ def check_allocation(job: Job, origin: SubmitOrigin) -> None:
             )
 
 
-def _ask(origin: SubmitOrigin, *command: str) -> str:
-    return run_command(*command, cluster=origin.slurm_cluster)
-
-
 def _is_running(origin: SubmitOrigin) -> bool:
+    query = ("squeue", "--noheader", "-j", origin.allocation, "--format=%T")
     try:
-        return "RUNNING" in _ask(
-            origin, "squeue", "--noheader", "-j", origin.allocation, "--format=%T"
-        )
+        return "RUNNING" in run_command(*query, cluster=origin.slurm_cluster)
     except SchedulerUnavailable as error:
         if "Invalid job id" in str(error):
             return False
@@ -130,11 +122,3 @@ def _cpus(options: Options) -> int:
     if "cpus-per-gpu" in options and gpu_total(options):
         return int_option(options, "cpus-per-gpu") * gpu_total(options)
     return int_option(options, "cpus-per-task") * task_count(options)
-
-
-def _first(pattern: str, text: str) -> int:
-    return int(re.findall(pattern, text)[0])
-
-
-def _line(name: str, text: str) -> str:
-    return "".join(re.findall(rf"^\s*{name}=(.*)", text, re.MULTILINE))

@@ -1,18 +1,20 @@
-"""Reading a role's sbatch options: which hold for it, and what they count up to."""
+"""Reading sbatch options: which apply to a role, and how many nodes, tasks and GPUs they mean."""
 
+import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import Role
+from hpc_rl.rundir.state import Role, SubmitOrigin
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.sbatch import GPU_OPTIONS, gres_entries, names_gpus, overridden_options
 from hpc_rl.spec.sections.cluster import ClusterSettings
 
 Options = dict[str, str | bool]
 
-# The user's say on when the run starts. It doesn't bind the jobs that keep the run going.
+# These delay the run's start. They don't apply to the jobs that are submitted to keep it going.
 START_CONDITIONS = ("hold", "begin", "dependency")
 _MAIL = ("mail-type", "mail-user")
 # sbatch refuses these in a job that has no GPUs.
@@ -20,8 +22,9 @@ _PER_GPU = ("cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu")
 
 
 def given_options(job: Job, role: Role) -> Options:
+    """The user's options for a role: its own over those of `cluster.sbatch`."""
     own = job.trainer.sbatch if role == "trainer" else job.rollout.sbatch
-    # Mail is about the run, which the trainer's job stands for.
+    # Mail is about the whole run, so only the trainer's job sends it.
     unwanted = {
         *overridden_options(job.cluster.sbatch, own),
         *job.cluster.drop_options,
@@ -31,13 +34,52 @@ def given_options(job: Job, role: Role) -> Options:
     return shared | {name: v for name, v in own.items() if name not in job.cluster.drop_options}
 
 
+def flags_as_overrides(flags: Mapping[str, object]) -> list[str]:
+    """sbatch's flags on the command line, as settings of the roles that they apply to."""
+    # The replicas wait for the trainer, and are named after it.
+    trainer_only = ("job-name", *START_CONDITIONS, *_MAIL)
+    return [
+        f"{role}.sbatch.{name}={json.dumps(value, ensure_ascii=False)}"
+        for role in ("trainer", "rollout")
+        for name, value in flags.items()
+        if value is not None and (role == "trainer" or name not in trainer_only)
+    ]
+
+
+def given_job_name(job: Job) -> str:
+    return str(job.trainer.sbatch.get("job-name") or job.cluster.sbatch.get("job-name") or job.name)
+
+
+def slurm_cluster(job: Job, origin: SubmitOrigin) -> str:
+    """Where all of a run's Slurm commands go. Empty for the default cluster."""
+    return next(iter(clusters_named(job)), origin.slurm_cluster)
+
+
+def clusters_named(job: Job) -> list[str]:
+    named = (given_options(job, role).get("clusters") for role in ("trainer", "rollout"))
+    return list(dict.fromkeys(str(name) for name in named if name))
+
+
+def check_one_cluster(job: Job, origin: SubmitOrigin) -> None:
+    names = ",".join(clusters_named(job)) or origin.slurm_cluster
+    if "," in names or names == "all":
+        raise BadInput(
+            f"The sbatch options or SLURM_CLUSTERS name the clusters {names}, but a run's jobs "
+            "must all be on one. Name that one alone, as in cluster.sbatch.clusters=gpu."
+        )
+
+
+def given_replica_nodes(job: Job) -> int:
+    return int_option(job.rollout.sbatch, "nodes")
+
+
 def start_conditions(job: Job) -> list[object]:
     sections = (job.cluster, job.trainer, job.rollout)
     return [section.sbatch.get(name) for section in sections for name in START_CONDITIONS]
 
 
 def with_site_gpu_option(options: Options, cluster: ClusterSettings) -> Options:
-    """GPUs by the option that the site wants, and of its type unless they name one."""
+    """Asks for the GPUs by the option that the site wants, and by default of the site's type."""
     asked = list(options.keys() & {"gpus-per-node", "gpus", "gpus-per-task"})
     if len(asked) != 1 or "," in str(options[asked[0]]):
         return options
@@ -57,6 +99,7 @@ def with_site_gpu_option(options: Options, cluster: ClusterSettings) -> Options:
 
 
 def effective(options: Options) -> Options:
+    """Without the options that are switched off, or that need GPUs where there are none."""
     kept: Options = {
         name: value
         for name, value in options.items()
@@ -80,7 +123,7 @@ def gpus_per_node(options: Options, nodes: int) -> int:
 
 
 def gpus_on_each_node(options: Options) -> int:
-    """By the options that count them for a node."""
+    """Only by the options that count GPUs per node. 0 if there is none."""
     if text := options.get("gpus-per-node"):
         return gpu_count(text)
     if text := options.get("gpus-per-socket"):
@@ -108,13 +151,13 @@ def _gpus_for_any_tasks(options: Options) -> int:
 
 
 def gpu_count(text: str | bool) -> int:
-    """Of entries such as 4, a100:4, gpu:a100:4, gpu=4, or a bare gpu, which is one."""
+    """The sum of entries such as 4, a100:4, gpu:a100:4, gpu=4, or a bare gpu, which is one."""
     lasts = (re.split("[:=]", entry)[-1] for entry in str(text).split(","))
     return sum(int(last) if last.isdecimal() else 1 for last in lasts)
 
 
 def task_count(options: Options) -> int:
-    """As sbatch works it out."""
+    """The number of tasks, as sbatch works it out."""
     if options.get("ntasks"):
         return int_option(options, "ntasks")
     if not options.get("ntasks-per-node") and (gpus := _gpus_for_any_tasks(options)):
@@ -126,7 +169,7 @@ def task_count(options: Options) -> int:
 
 
 def node_count(options: Options) -> int:
-    """The least that the job can have."""
+    """The fewest nodes that the job can have."""
     return nodes_named(options) or 1
 
 
@@ -145,7 +188,7 @@ def nodes_named(options: Options) -> int:
 
 
 def hosts_of(options: Options, name: str) -> str:
-    """Of nodelist or exclude, either of which may name a file of hosts."""
+    """The value of nodelist or exclude, either of which may name a file of hosts."""
     text = str(options.get(name) or "")
     try:
         return ",".join(Path(text).read_text().split()) if "/" in text else text
@@ -154,7 +197,7 @@ def hosts_of(options: Options, name: str) -> str:
 
 
 def _host_count(hosts: str) -> int:
-    """Of a list such as a1,b[01-04,7]."""
+    """The number of hosts in a list such as a1,b[01-04,7]."""
 
     def size(ranges: str) -> int:
         pairs = re.findall(r"(\d+)(?:-(\d+))?", ranges)

@@ -1,4 +1,4 @@
-"""Submission of submitit's batch script, less the defaults of its that a site might refuse.
+"""Running sbatch on a script that submitit writes, without the defaults that a site might refuse.
 
 A job runs a plain command, not a pickled function: submitit moves the pickle into place after
 sbatch returns, which a killed submitter never does and an NFS client may not see for a minute.
@@ -16,9 +16,9 @@ from hpc_rl.cluster.executors.base import (
     JobRefused,
     QueueFull,
     SubmissionUnconfirmed,
+    warn_if_slow,
 )
 from hpc_rl.cluster.scripts import clean_environment
-from hpc_rl.cluster.slurm.commands import warn_if_slow
 from hpc_rl.cluster.slurm.options import Options
 from hpc_rl.cluster.slurm.script import BatchScript
 
@@ -82,12 +82,11 @@ def forecast_start(batch: BatchScript) -> str:
 
 
 def submit(batch: BatchScript) -> str:
-    """Returns the job's id. Raises Refused or Unconfirmed."""
-    said = _sbatch(batch)
-    if not (
-        found := re.search(r"Submitted batch job (\d+)", said) or re.search(r"job (\d+)", said)
-    ):
-        raise SubmissionUnconfirmed(f"sbatch printed no job id: {said}")
+    """Returns the job's id. Raises JobRefused or SubmissionUnconfirmed."""
+    output = _sbatch(batch)
+    found = re.search(r"Submitted batch job (\d+)", output) or re.search(r"job (\d+)", output)
+    if not found:
+        raise SubmissionUnconfirmed(f"sbatch printed no job id: {output}")
     return found[1]
 
 
@@ -100,17 +99,17 @@ def _sbatch(batch: BatchScript, *flags: str) -> str:
     with tempfile.NamedTemporaryFile("w", suffix=".sh", errors="surrogateescape") as script:
         print(render(batch), file=script, flush=True)
         with warn_if_slow("Waiting for Slurm to answer sbatch."):
-            status, said = _output(["sbatch", *flags, script.name], environment)
+            status, output = _run_sbatch(["sbatch", *flags, script.name], environment)
     if not status:
-        return said
-    if _QUEUE_FULL.search(said):
+        return output
+    if _QUEUE_FULL.search(output):
         raise QueueFull("The cluster's queue is full (MaxJobCount), or Slurm is overloaded.")
-    if _NO_ANSWER.search(said):
-        raise SubmissionUnconfirmed(said)
-    raise (JobLimitReached if _USERS_LIMIT.search(said) else JobRefused)(said)
+    if _NO_ANSWER.search(output):
+        raise SubmissionUnconfirmed(output)
+    raise (JobLimitReached if _USERS_LIMIT.search(output) else JobRefused)(output)
 
 
-def _output(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
+def _run_sbatch(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
     """The exit status, and all that was printed."""
     try:
         process = subprocess.Popen(
@@ -123,12 +122,12 @@ def _output(command: list[str], environment: dict[str, str]) -> tuple[int, str]:
         )
     except OSError as error:
         raise JobRefused(f"sbatch can't be run: {error.strerror}.") from None
-    said = ""
+    output = ""
     with process:
         for line in process.stdout or ():
-            said += line
+            output += line
             if _QUEUE_FULL.search(line):
-                # Left alone, it would try again for two minutes.
+                # Otherwise it would try again for two minutes.
                 process.kill()
                 break
-    return process.returncode, said.strip()
+    return process.returncode, output.strip()

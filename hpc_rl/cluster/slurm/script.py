@@ -1,4 +1,4 @@
-"""What a Slurm job's script asks for and runs."""
+"""A Slurm job's script: its options, its set-up lines and the srun line that starts a role."""
 
 import math
 import shlex
@@ -12,26 +12,29 @@ from hpc_rl.cluster.job_env import JOB_VARIABLE, TIME_VARIABLE
 from hpc_rl.cluster.slurm.options import (
     START_CONDITIONS,
     Options,
-    effective,
-    given_options,
     hosts_of,
     mentions_gpus,
+    slurm_cluster,
 )
 from hpc_rl.cluster.slurm.queue import run_comment
-from hpc_rl.cluster.slurm.shapes import binds_gpus
+from hpc_rl.cluster.slurm.shapes import binds_trainer_gpus
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role, State
 from hpc_rl.spec.job import Job
 
+_SRUN = ("srun", "--unbuffered", "--export=ALL", "--kill-on-bad-exit=1", "--open-mode=append")
+_ON_RANK_NODES = ' --distribution=arbitrary --nodelist="$rank_nodes"'
 # Slurm sets these to the first component's, and srun would take them for the second's too.
-_FORGET_THE_FIRST = "unset SLURM_MEM_PER_{CPU,GPU,NODE} SLURM_{CPUS,TRES}_PER_TASK"
-# Their step is also cancelled when the trainer's has ended, which is no failure.
+_UNSET_FIRST_COMPONENT = "unset SLURM_MEM_PER_{CPU,GPU,NODE} SLURM_{CPUS,TRES}_PER_TASK"
+# The replicas' step is also cancelled when the trainer's has ended, which is no failure.
 _FAIL = """{ kill -0 $$ 2>&- && echo "The replicas failed: see their logs." >&2 && kill $$; }"""
 # sbatch gives a later component these options of the first, unless it has its own.
 _CARRIED_OVER = ("exclude", "reservation")
 
 
 class BatchScript(NamedTuple):
+    """The parts of a script for sbatch."""
+
     # Several in a heterogeneous job.
     components: list[Options]
     setup: list[str]
@@ -41,9 +44,12 @@ class BatchScript(NamedTuple):
 def batch_script(
     run: RunDir, state: State, request: JobRequest, program: Sequence[str] | None = None
 ) -> BatchScript:
-    """`program` is Python's arguments, for a trainer job that is to run something else."""
-    job, options = state.job, _options(run, state, request)
-    heals = not (program or job.cluster.is_confined)
+    """`program` is Python's arguments, to run once a node in place of the trainer."""
+    job, options = state.job, _job_options(run, state, request)
+    if program:
+        # A trainer would have a task for each GPU of a whole node.
+        options["ntasks-per-node"] = "1"
+    reports_failure = not (program or job.cluster.is_confined)
     is_trainer = request.role == "trainer"
     job_id = "$SLURM_JOB_ID" if is_trainer else "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
     tasks = resources.trainer_ranks(job) if is_trainer else resources.replica_nodes(job)
@@ -52,25 +58,23 @@ def batch_script(
         f"export {JOB_VARIABLE}={job_id}",
         *([time_left_line(job_id)] if is_trainer and job.cluster.is_confined else []),
         f"export OMP_NUM_THREADS=${{SLURM_CPUS_PER_TASK:-$(({cores}))}}",
-        *(_report_failure(run, state) if heals else []),
+        *(_setup_failure_traps(run, state) if reports_failure else []),
         *scripts.setup_lines(state),
-        *(rank_nodes_lines(job) if is_trainer else []),
+        *(_rank_nodes_lines(job) if is_trainer else []),
     ]
     if not is_trainer:
-        return BatchScript(
-            [options], setup, f'exec {srun_command(run, state, "rollout")} "$SLURM_ARRAY_TASK_ID"'
-        )
-    if job.cluster.layout == "het":
+        command = f'exec {srun_command(run, state, "rollout")} "$SLURM_ARRAY_TASK_ID"'
+    elif job.cluster.layout == "het":
         return _heterogeneous(run, state, request, options, setup)
-    return BatchScript(
-        [options], setup, _last(state, srun_command(run, state, "trainer", program=program))
-    )
+    else:
+        command = _trainer_lines(state, srun_command(run, state, "trainer", program=program))
+    return BatchScript([options], setup, command)
 
 
-def _report_failure(run: RunDir, state: State) -> list[str]:
+def _setup_failure_traps(run: RunDir, state: State) -> list[str]:
     """If the set-up lines end the script, no other job may be running to replace this one."""
     command = shlex.join([state.origin.python, *scripts.role_arguments(run, "setup-failed")])
-    # The exec that follows the set-up lines clears both. TERM is Slurm's doing, and no failure.
+    # The exec after the set-up lines clears both traps. TERM comes from Slurm, and is no failure.
     return [f"trap {shlex.quote(command)} EXIT", "trap 'trap - EXIT; exit 143' TERM"]
 
 
@@ -78,7 +82,7 @@ def _heterogeneous(
     run: RunDir, state: State, request: JobRequest, trainer: Options, setup: list[str]
 ) -> BatchScript:
     """A step for each component. The job ends with the trainer's, and fails with the replicas'."""
-    replicas = _named(run, state, JobRequest("rollout", avoid=request.avoid))
+    replicas = _component_options(run, state, JobRequest("rollout", avoid=request.avoid))
     replicas["job-name"] = trainer["job-name"]
     replicas |= {name: "" for name in _CARRIED_OVER if name in trainer and name not in replicas}
     # They end together, so they have one time limit.
@@ -89,14 +93,14 @@ def _heterogeneous(
     if "OMP_NUM_THREADS" in state.job.cluster.env:
         threads = ""
     steps = [
-        _FORGET_THE_FIRST,
+        _UNSET_FIRST_COMPONENT,
         f"{{ {threads}{srun_command(run, state, 'rollout', '--het-group=1')} 0 || {_FAIL}; }} &",
-        _last(state, srun_command(run, state, "trainer", "--het-group=0")),
+        _trainer_lines(state, srun_command(run, state, "trainer", "--het-group=0")),
     ]
     return BatchScript([trainer, replicas], setup, "\n".join(steps))
 
 
-def _last(state: State, trainer: str) -> str:
+def _trainer_lines(state: State, trainer: str) -> str:
     """Only the trainer that completes the run exits with 0. It may be unable to cancel spares."""
     if not state.job.cluster.is_confined:
         return f"exec {trainer}"
@@ -105,11 +109,11 @@ def _last(state: State, trainer: str) -> str:
     return "\n".join([f"{trainer} || exit", *cancels, "exit 0"])
 
 
-def _named(run: RunDir, state: State, request: JobRequest) -> Options:
+def _component_options(run: RunDir, state: State, request: JobRequest) -> Options:
     role, options = request.role, resources.options_for(state.job, request.role)
     if not request.by_hand:
         options = {name: value for name, value in options.items() if name not in START_CONDITIONS}
-    if cluster := resources.slurm_cluster(state.job, state.origin):
+    if cluster := slurm_cluster(state.job, state.origin):
         options["clusters"] = cluster
     if request.avoid:
         options["exclude"] = ",".join(filter(None, [hosts_of(options, "exclude"), *request.avoid]))
@@ -119,15 +123,15 @@ def _named(run: RunDir, state: State, request: JobRequest) -> Options:
     return options
 
 
-def _options(run: RunDir, state: State, request: JobRequest) -> Options:
-    options = _named(run, state, request)
+def _job_options(run: RunDir, state: State, request: JobRequest) -> Options:
+    options = _component_options(run, state, request)
     job_id = "%j" if request.role == "trainer" else "%A_%a"
-    options["output"] = "/".join(log_pattern(run, request.role, job_id, rank="0"))
+    options["output"] = "/".join(_log_pattern(run, request.role, job_id, rank="0"))
     if request.role == "rollout":
         options["array"] = _ranges(request.indices)
     if request.delay:
         options["begin"] = f"now+{math.ceil(request.delay)}"
-    # A task follows its own forerunner if that has ended well, and otherwise the whole array.
+    # An array task waits for its own predecessor to succeed, or else for that whole array to end.
     ends = ["afterany"] if request.role == "trainer" else ["aftercorr", "afterany"]
     waits = [
         str(options.get("dependency", "")),
@@ -148,12 +152,6 @@ def _ranges(indices: Collection[int]) -> str:
     return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
 
 
-# MERGED: The srun line that starts a role's processes, in a container if the site has one.
-
-_SRUN = ("srun", "--unbuffered", "--export=ALL", "--kill-on-bad-exit=1", "--open-mode=append")
-_ON_THOSE_NODES = ' --distribution=arbitrary --nodelist="$rank_nodes"'
-
-
 def srun_command(
     run: RunDir, state: State, role: Role, *flags: str, program: Sequence[str] | None = None
 ) -> str:
@@ -162,21 +160,18 @@ def srun_command(
     options = resources.options_for(job, role)
     if "cpus-per-task" in options:  # Since 22.05 srun doesn't inherit it.
         srun.append(f"--cpus-per-task={options['cpus-per-task']}")
-    if (
-        role == "rollout"
-        and resources.layout_of(job) == "array"
-        and resources.replica_nodes(job) > 1
-    ):
-        srun.append("--wait=15")  # A replica's other nodes go when its first has.
+    spans_nodes = resources.layout_of(job) == "array" and resources.replica_nodes(job) > 1
+    if role == "rollout" and spans_nodes:
+        srun.append("--wait=15")  # End a replica's other nodes once its first has ended.
     name = "node" if role == "rollout" and _is_supervised(job) else role
-    command = [*_python(run, state, role), *(program or scripts.role_arguments(run, name))]
-    folder, file = log_pattern(run, role, f"${{{JOB_VARIABLE}}}", "%t")
-    placed = _ON_THOSE_NODES if role == "trainer" and _is_spread_by_slurm(job) else ""
+    command = [*_python_command(run, state, role), *(program or scripts.role_arguments(run, name))]
+    folder, file = _log_pattern(run, role, f"${{{JOB_VARIABLE}}}", "%t")
+    placed = _ON_RANK_NODES if role == "trainer" and _is_spread_by_slurm(job) else ""
     output = f"--output={shlex.quote(folder)}/{file}"
     return f"{shlex.join(srun)}{placed} {output} {shlex.join(command)}"
 
 
-def rank_nodes_lines(job: Job) -> list[str]:
+def _rank_nodes_lines(job: Job) -> list[str]:
     """Lines for a trainer's script, if Slurm chooses how many of its GPUs each node has.
 
     gpus-per-task puts a task beside each GPU, but hides the node's others, which NCCL needs. So a
@@ -190,13 +185,13 @@ def rank_nodes_lines(job: Job) -> list[str]:
 
 
 def time_left_line(job_id: str, *flags: str) -> str:
-    """A line for a script whose processes may not be able to ask."""
+    """A line that exports the job's time left, for processes that may not see squeue."""
     left = f"$({shlex.join(['squeue', *flags])} --noheader --jobs={job_id} --format=%L | tail -n 1)"
     return f'export {TIME_VARIABLE}="$(date +%s) {left}"'
 
 
-def log_pattern(run: RunDir, role: Role, job_id: str, rank: str) -> tuple[str, str]:
-    """The folder and the name."""
+def _log_pattern(run: RunDir, role: Role, job_id: str, rank: str) -> tuple[str, str]:
+    """The folder and the name of a log, as Slurm's --output takes them."""
     path = scripts.log_file(run, role, job_id, rank)
     return str(path.parent).replace("%", "%%"), path.name
 
@@ -204,22 +199,21 @@ def log_pattern(run: RunDir, role: Role, job_id: str, rank: str) -> tuple[str, s
 def _is_spread_by_slurm(job: Job) -> bool:
     """Whether the trainer's tasks were tied to GPUs by us, and not by the user."""
     is_tied = "gpus-per-task" in resources.options_for(job, "trainer")
-    is_ours = not binds_gpus(effective(given_options(job, "trainer")))
-    return is_tied and is_ours and job.cluster.executor != "allocation"
+    return is_tied and not binds_trainer_gpus(job) and job.cluster.executor != "allocation"
 
 
 def _is_supervised(job: Job) -> bool:
-    """Otherwise a job is one replica's process, and another job takes its place if it dies."""
+    """Whether a supervisor forks the job's replicas. If not, a dead replica gets a new job."""
     several = resources.replica_nodes(job) * resources.replicas_per_node(job) > 1
     return several or resources.layout_of(job) == "het" or job.cluster.is_confined
 
 
-def _python(run: RunDir, state: State, role: Role) -> list[str]:
-    """With whatever must come between srun's own options and the interpreter."""
+def _python_command(run: RunDir, state: State, role: Role) -> list[str]:
+    """The interpreter, preceded by whatever starts it in the site's container."""
     if not (container := state.job.cluster.container):
         return [state.origin.python]
     image = (role == "rollout" and container.rollout_image) or container.image
-    workdir, mounts = state.origin.workdir, [*_folders(run, state), *container.mounts]
+    workdir, mounts = state.origin.workdir, [*_mounted_folders(run, state), *container.mounts]
     if container.runtime == "pyxis":
         pairs = ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in mounts)
         plugin = {"image": image, "mounts": pairs, "workdir": workdir}
@@ -231,8 +225,8 @@ def _python(run: RunDir, state: State, role: Role) -> list[str]:
     return [*runtime, image, container.python]
 
 
-def _folders(run: RunDir, state: State) -> list[str]:
-    """Those that the run reads or writes, less any that lies inside another."""
+def _mounted_folders(run: RunDir, state: State) -> list[str]:
+    """The folders that the run reads or writes, except any that lies inside another."""
     folders = {run.path, Path(state.origin.workdir), *(Path(file).parent for file in state.copies)}
     if state.inputs.model:
         # The files of a snapshot in the hub's cache are links to ../../blobs.

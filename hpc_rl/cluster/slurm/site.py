@@ -1,19 +1,30 @@
-"""What Slurm says of its own configuration. Each function may raise SchedulerSilent."""
+"""How a cluster is configured, and a first site profile for it. All ask Slurm."""
 
 import getpass
 import json
+import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
 
 from hpc_rl.cluster.executors.base import SchedulerUnavailable
-from hpc_rl.cluster.job_env import parse_duration
-from hpc_rl.cluster.slurm import site
-from hpc_rl.cluster.slurm.commands import cluster_from_environment, run_command
+from hpc_rl.cluster.slurm.commands import cluster_from_environment, parse_duration, run_command
+from hpc_rl.cluster.slurm.options import Options
 from hpc_rl.errors import BadInput
+
+_BY_HAND = """\
+  # Slurm can't tell these:
+  # gpu_memory: 80G
+  # runs: $SCRATCH/runs
+  # cache: $SCRATCH/huggingface
+  # interface: ib0
+  # setup: [module load cuda]
+"""
 
 
 class Partition(NamedTuple):
+    """A partition that is up."""
+
     name: str
     is_default: bool
     max_time: str
@@ -22,9 +33,35 @@ class Partition(NamedTuple):
     grace: int
     whole_nodes: bool
 
+    @property
+    def preempts(self) -> bool:
+        return self.preemption != "OFF"
+
+    @property
+    def suspends(self) -> bool:
+        return "SUSPEND" in self.preemption or self.preemption == "GANG"
+
+
+class SlurmConfig(NamedTuple):
+    """What hpc-rl needs to know of a cluster's slurm.conf."""
+
+    version: str
+    scheduler: str
+    starts_het_jobs: bool
+    counts_by_gpu: bool
+    max_array_size: int
+    # Seconds between a job's TERM and its KILL.
+    kill_wait: int
+    partitions: list[Partition]
+
+    def partitions_for(self, options: Options) -> list[Partition]:
+        named = options.get("partition") or os.environ.get("SBATCH_PARTITION")
+        names = str(named).split(",")
+        return [p for p in self.partitions if (p.name in names if named else p.is_default)]
+
 
 class NodeKind(NamedTuple):
-    """Those of one partition that are alike."""
+    """The nodes of one partition that are alike."""
 
     partition: str
     number: int
@@ -34,13 +71,22 @@ class NodeKind(NamedTuple):
     gpu_type: str
 
 
-def configuration(cluster: str) -> dict[str, str]:
+def read_config(cluster: str) -> SlurmConfig:
+    """Raises SchedulerUnavailable."""
     shown = run_command("scontrol", "show", "config", cluster=cluster)
-    return dict(re.findall(r"^(\w+) += (.*)", shown, re.MULTILINE))
+    config = dict(re.findall(r"^(\w+) += (.*)", shown, re.MULTILINE))
+    return SlurmConfig(
+        version=config["SLURM_VERSION"],
+        scheduler=config["SchedulerType"],
+        starts_het_jobs="backfill" in config["SchedulerType"],
+        counts_by_gpu="cons_tres" in config["SelectType"],
+        max_array_size=int(config["MaxArraySize"]),
+        kill_wait=int(config["KillWait"].split()[0]),
+        partitions=_partitions(cluster, config),
+    )
 
 
-def partitions(cluster: str, config: dict[str, str]) -> list[Partition]:
-    """Those that are up."""
+def _partitions(cluster: str, config: dict[str, str]) -> list[Partition]:
     lines = run_command("scontrol", "--oneliner", "show", "partition", cluster=cluster).splitlines()
     rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in lines if "State=UP" in line]
     top = max((int(row["PriorityTier"]) for row in rows), default=0)
@@ -63,7 +109,7 @@ def partitions(cluster: str, config: dict[str, str]) -> list[Partition]:
     ]
 
 
-def nodes(cluster: str) -> list[NodeKind]:
+def _node_kinds(cluster: str) -> list[NodeKind]:
     found = []
     table = run_command(
         "sinfo", "--noheader", "--exact", "--format=%R|%D|%c|%m|%G", cluster=cluster
@@ -79,47 +125,35 @@ def nodes(cluster: str) -> list[NodeKind]:
     return found
 
 
-# MERGED: A first site profile, from what Slurm says of itself.
-
-_BY_HAND = """\
-  # Slurm can't tell these:
-  # gpu_memory: 80G
-  # runs: $SCRATCH/runs
-  # cache: $SCRATCH/huggingface
-  # interface: ib0
-  # setup: [module load cuda]
-"""
-
-
 def draft_profile() -> str:
     try:
-        config = site.configuration(cluster := cluster_from_environment())
-        partitions, nodes = site.partitions(cluster, config), site.nodes(cluster)
+        config = read_config(cluster := cluster_from_environment())
+        nodes = _node_kinds(cluster)
     except SchedulerUnavailable as error:
         raise BadInput(f"Slurm did not answer: {error}\nDraft a profile on a login node.") from None
     # Of each partition, the kind of node that it has most of, among those with GPUs if it has any.
     kinds = {each.partition: each for each in sorted(nodes, key=lambda n: (n.gpus > 0, n.number))}
-    known = [each for each in partitions if each.name in kinds]
+    known = [each for each in config.partitions if each.name in kinds]
     if not known:
         raise BadInput("Slurm shows no partition that is up. Try again later.")
-    fit = [each for each in known if kinds[each.name].gpus] or known
-    trainer = max(fit, key=lambda each: (each.preemption == "OFF", each.is_default))
+    usable = [each for each in known if kinds[each.name].gpus] or known
+    trainer = max(usable, key=lambda each: (not each.preempts, each.is_default))
     # A lost replica costs only its unfinished groups.
     rollout = max(
-        fit, key=lambda each: ("REQUEUE" in each.preemption, each == trainer, each.is_default)
+        usable, key=lambda each: ("REQUEUE" in each.preemption, each == trainer, each.is_default)
     )
     lines = ["# Drafted by `hpc-rl init site`. The partitions are:"]
     lines += [f"#   {_described(each, kinds[each.name])}" for each in known]
     lines += ["", "cluster:"]
     if account := _account():
         lines.append(f"  sbatch: {{account: {json.dumps(account)}}}")
-    if "cons_tres" not in config["SelectType"]:
+    if not config.counts_by_gpu:
         lines.append("  gpu_option: gres")
     if rollout.whole_nodes and kinds[rollout.name].gpus:
         lines.append("  replicas_per_node: fill")
     lines.append(_BY_HAND)
     for role, partition in {"trainer": trainer, "rollout": rollout}.items():
-        options = _options(partition, kinds[partition.name], "cons_tres" in config["SelectType"])
+        options = _options(partition, kinds[partition.name], config.counts_by_gpu)
         if role == "trainer" and kinds[partition.name].gpus:
             options.setdefault("gpus-per-node", "1")
         lines += [

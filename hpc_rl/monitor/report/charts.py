@@ -1,4 +1,4 @@
-"""Figures as the coordinates of line charts. The page's template draws them."""
+"""The coordinates of the report's line charts and timeline. The page's template draws them."""
 
 import math
 from array import array
@@ -15,15 +15,28 @@ from hpc_rl.monitor.formatting import describe_event, duration, number, summary_
 _POINTS = 240
 _MAX_METRICS = 120
 
+_TRAINER = -1
+_MARKS = {
+    "checkpoint": "checkpoint",
+    **dict.fromkeys(("preempted", "stopping"), "notice"),
+    **dict.fromkeys(("replica_lost", "replica_broken", "trainer_hung"), "death"),
+}
+# After these, the trainer's end is no death.
+_ORDERLY_ENDS = ("preempted", "stopping", "completed", "trainer_hung")
+_GAPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, *(3600 * n for n in (1, 2, 3, 6, 12)))
+_MAX_LANES = 33
+
 
 class Curve:
+    """One metric's values by step."""
+
     def __init__(self) -> None:
         self.steps = array("q")
         self.values = array("d")
 
 
 class Point(NamedTuple):
-    """In percent of the plot, from its top left."""
+    """A point of a curve, in percent of the plot from its top left."""
 
     x: float
     y: float
@@ -33,11 +46,15 @@ class Point(NamedTuple):
 
 
 class Tick(NamedTuple):
+    """A label on an axis."""
+
     at: float
     label: str
 
 
 class Chart(NamedTuple):
+    """One line chart."""
+
     title: str
     series: dict[str, list[Point]]
     across: list[Tick]
@@ -103,22 +120,10 @@ def _round_gap(span: float, most: int) -> float:
     return next(each * power for each in (1, 2, 5, 10) if each * power * most >= span * (1 - 1e-9))
 
 
-# MERGED: When each of a run's jobs was there, from its events.
-
-_TRAINER = -1
-_MARKS = {
-    "checkpoint": "checkpoint",
-    **dict.fromkeys(("preempted", "stopping"), "notice"),
-    **dict.fromkeys(("replica_lost", "replica_broken", "trainer_hung"), "death"),
-}
-# After these, the trainer's end is no death.
-_ORDERLY_ENDS = ("preempted", "stopping", "completed", "trainer_hung")
-_GAPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, *(3600 * n for n in (1, 2, 3, 6, 12)))
-_MAX_LANES = 33
-
-
 @dataclass
 class Span:
+    """The time for which one job was there."""
+
     job: str
     host: str
     start: float
@@ -127,6 +132,8 @@ class Span:
 
 
 class Mark(NamedTuple):
+    """An event on the timeline."""
+
     time: float
     kind: str
     hint: str
@@ -134,6 +141,8 @@ class Mark(NamedTuple):
 
 @dataclass
 class Lane:
+    """The timeline's row for the trainer or one replica."""
+
     name: str
     spans: list[Span] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
@@ -144,17 +153,20 @@ class Lane:
 
 
 class Timeline:
-    """Only a controller sees the replicas, so one that outlives a trainer is known by its job."""
+    """When each of a run's jobs was there, from its events.
 
-    def __init__(self, events: Iterable[Line], last_life: float) -> None:
+    Only a controller sees the replicas, so one that outlives a trainer is recognised by its job.
+    """
+
+    def __init__(self, events: Iterable[Line], last_alive: float) -> None:
         self._lanes = {_TRAINER: Lane("trainer")}
-        self._said_farewell = False
+        self._ended_in_order = False
         # The spans that were cut short only because their controller went.
         self._orphans: dict[int, Span] = {}
-        self.start, self.end = math.inf, last_life
+        self.start, self.end = math.inf, last_alive
         for event in events:
             self.start, self.end = min(self.start, event["time"]), max(self.end, event["time"])
-            self._take(event)
+            self._add_event(event)
         for lane in self._lanes.values():
             lane.close(self.end)
         self.lanes = [lane for _, lane in sorted(self._lanes.items()) if lane.spans][:_MAX_LANES]
@@ -169,7 +181,7 @@ class Timeline:
         gap = next((gap for gap in _GAPS if span / gap < 8), 86400 * math.ceil(span / 86400 / 7))
         return [Tick(self.at(self.start + n), duration(n)) for n in range(0, int(span) + 1, gap)]
 
-    def _take(self, event: Line) -> None:
+    def _add_event(self, event: Line) -> None:
         name, time, index = event["event"], event["time"], event.get("index", _TRAINER)
         lane = self._lanes.setdefault(index, Lane(f"replica {index}"))
         match name:
@@ -187,20 +199,20 @@ class Timeline:
                     lane.spans.append(Span(event["job"], event["host"], time))
             case "replica_left" | "replica_lost":
                 lane.close(time)
-        self._said_farewell |= name in _ORDERLY_ENDS
+        self._ended_in_order |= name in _ORDERLY_ENDS
         if name in _MARKS:
             lane.marks.append(Mark(time, _MARKS[name], summary_line(describe_event(event))))
 
-    def _lose_trainer(self, last_life: float) -> None:
+    def _lose_trainer(self, last_alive: float) -> None:
         """The event comes just after the successor's start."""
         trainer = self._lanes[_TRAINER]
         if len(trainer.spans) < 2:
             return
         dead = trainer.spans[-2]
-        dead.end = end = max(last_life, dead.start, *(mark.time for mark in trainer.marks[-1:]))
-        if not self._said_farewell:
+        dead.end = end = max(last_alive, dead.start, *(mark.time for mark in trainer.marks[-1:]))
+        if not self._ended_in_order:
             trainer.marks.append(Mark(end, "death", f"Job {dead.job} died without notice."))
-        self._said_farewell = False
+        self._ended_in_order = False
         for index, lane in self._lanes.items():
             if index != _TRAINER and lane.spans and lane.spans[-1].end is None:
                 lane.close(end)

@@ -31,8 +31,8 @@ from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.public import public_state
 
-# After the reward, these are in view. All other figures are folded away.
-_CHIEF = {
+# After the reward, these are in view. All other metrics are folded away.
+_MAIN_CHARTS = {
     "Failed rollouts in evaluations": ("eval/failed",),
     "Staleness, in versions": ("staleness_max",),
     "Seconds": ("train_s", "wait_s", "publish_s"),
@@ -96,10 +96,10 @@ def render(run: RunDir) -> str:
 
 def _public_status(run: RunDir) -> RunStatus:
     try:
-        survey = Reconciler(run).take_snapshot()
+        snapshot = Reconciler(run).take_snapshot()
     except SchedulerUnavailable:
-        survey = RunSnapshot(run.state.read(), {})
-    return status_of(run, RunSnapshot(public_state(survey.state), survey.seen))
+        snapshot = RunSnapshot(run.state.read(), {})
+    return status_of(run, RunSnapshot(public_state(snapshot.state), snapshot.seen))
 
 
 def _events(run: RunDir) -> Iterator[dict[str, Any]]:
@@ -109,7 +109,7 @@ def _events(run: RunDir) -> Iterator[dict[str, Any]]:
 def _charts(
     curves: dict[str, Curve], scores: dict[str, Curve], last: int, restarts: list[int]
 ) -> dict[str, list[Chart]]:
-    """Each figure is drawn once, where there is room."""
+    """Each metric is drawn once, where there is room."""
     curves.pop("time", None)
     for name, curve in scores.items():
         is_all_zero = name.rpartition("/")[2] == "failed" and not any(curve.values)
@@ -126,15 +126,16 @@ def _charts(
     rewards = dict.fromkeys(["reward", "eval/reward", *parts])
     return {
         "reward": take("Reward", tuple(rewards)[:_REWARD_SERIES]),
-        "chief": [each for title, names in _CHIEF.items() for each in take(title, names)],
+        "main": [each for title, names in _MAIN_CHARTS.items() for each in take(title, names)],
         "others": [each for name in sorted(curves) for each in take(name, (name,))],
     }
 
 
 def _samples(run: RunDir) -> tuple[list[list[RolloutFields]], str]:
-    """Of each group, the best and the worst. And what kept them from being read."""
+    """The best and worst rollout of some groups, and the error if they can't be read."""
     try:
-        groups = TrainedRollouts(run).samples(2 if run.state.read().job.family == "lm" else 1)
+        # Where there are prompts, two groups of a step show two of them.
+        groups = TrainedRollouts(run).samples(2 if run.state.read().job.data else 1)
     except RunError as error:
         return [], str(error)
     ranked = (sorted(group, key=lambda each: -(each["reward"] or 0)) for group in groups)
