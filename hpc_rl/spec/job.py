@@ -17,7 +17,6 @@ from hpc_rl.spec.sections.base import (
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.control import EnvSettings, ModuleSettings, WarmStartSettings
 from hpc_rl.spec.sections.data import DataSettings
-from hpc_rl.spec.sections.data import DataSettings as Data  # noqa: F401
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.spec.sections.trainer import TrainerSettings
 
