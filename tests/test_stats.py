@@ -10,7 +10,7 @@ from hpc_rl.stats import Count, Distribution, Mean, Stats, merge, metrics_of
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.lists(st.integers(-99, 99), min_size=1), min_size=1))
-def test_merged_figures_do_not_depend_on_how_the_values_were_split(parts):
+def test_merged_metrics_do_not_depend_on_how_the_values_were_split(parts):
     sent = msgspec.msgpack.encode(
         [{"n": Count(len(p)), "x": Mean(sum(p), len(p)), "d": Distribution.of(p)} for p in parts]
     )
@@ -25,7 +25,7 @@ def test_merged_figures_do_not_depend_on_how_the_values_were_split(parts):
     }
 
 
-def test_a_figure_that_only_some_parts_have_is_kept():
+def test_a_metric_that_only_some_parts_have_is_kept():
     assert metrics_of(merge([{"a": Count(1)}, {}, {"b": Mean(3)}])) == {"a": 1, "b": 3}
 
 

@@ -1,1 +1,1 @@
-"""Gymnasium and PettingZoo environments: modules, the actor and the objective."""
+"""The control family: PPO on Gymnasium and PettingZoo environments."""

@@ -12,7 +12,7 @@ ByAgent = dict[str, Any]
 
 
 class MultiCartPole(ParallelEnv):  # type: ignore[misc]
-    """Each agent balances a pole of its own, and leaves the episode when that falls."""
+    """Several CartPoles. Each agent balances its own pole, and leaves when that falls."""
 
     metadata = {"name": "multi_cartpole"}
 
@@ -38,8 +38,8 @@ class MultiCartPole(ParallelEnv):  # type: ignore[misc]
         if seed is not None:
             seeds = np.random.SeedSequence(seed).generate_state(count).tolist()
         starts = {
-            agent: self._poles[agent].reset(seed=own)
-            for agent, own in zip(self.agents, seeds, strict=True)
+            agent: self._poles[agent].reset(seed=each)
+            for agent, each in zip(self.agents, seeds, strict=True)
         }
         observations, infos = _by_column(starts)
         return observations, infos

@@ -1,4 +1,4 @@
-"""`hpc-rl eval`: the episodes of saved modules, played in this process."""
+"""`hpc-rl eval` for a control job: playing episodes with saved modules, in this process."""
 
 import tempfile
 from collections.abc import Callable
@@ -30,13 +30,13 @@ Show = Callable[[str], None]
 def score(
     job: Job, weights: Path | None, count: int | None, show: Show
 ) -> tuple[list[MetricValues], MetricValues]:
-    """The figures of each episode and of all. A run of the job evaluates on the same ones."""
+    """The metrics of each episode, and of all. A run of the job evaluates on the same episodes."""
     assert job.env
-    cast, policies = resolve_mapping(job), {}
+    mapping, policies = resolve_mapping(job), {}
     for name, source in _sources(job, weights, show).items():
         show(f"{name}: {source.folder if source else 'fresh weights'}")
-        policies[name] = _policy(job, name, cast.spaces[name], source)
-    runner, numbers = EnvRunner(job, cast), range(count or job.eval.episodes)
+        policies[name] = _policy(job, name, mapping.spaces[name], source)
+    runner, numbers = EnvRunner(job, mapping), range(count or job.eval.episodes)
     with as_bad_input(f"An episode of {job.env.id} failed."):
         episodes = [runner.episode(policies, number, Event()) for number in numbers]
     parts = [runner.stats(episode) for episode in episodes]
@@ -56,8 +56,8 @@ def _sources(job: Job, weights: Path | None, show: Show) -> dict[str, WeightsSou
             show(f"This is the job's start. For its run's end, add --weights {final}")
             return starts
     saved = WeightsSource("--weights", weights) if weights else WeightsSource("run_dir", final)
-    mend = "Name a set with all the job's modules in --weights."
-    return {name: source_in(saved, name, mend) for name in job.modules}
+    fix = "Name a set with all the job's modules in --weights."
+    return {name: source_in(saved, name, fix) for name in job.modules}
 
 
 def _policy(job: Job, name: str, spaces: Spaces, source: WeightsSource | None) -> Policy:

@@ -1,4 +1,4 @@
-"""Control tasks, as the spine sees them."""
+"""The control family's side of `roles.family.Family`. Each function imports what it needs."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -42,7 +42,7 @@ def build_objective(job: Job, inputs: Inputs) -> "PpoObjective":
         folder = Path(inputs.folder, name)
         modules[name] = ActorCritic(read_description(folder))
         if is_listed(folder / WEIGHTS_FILE):
-            modules[name].take_weights(folder)
+            modules[name].load_weights(folder)
     frozen = [name for name, module in job.modules.items() if module.frozen]
     return PpoObjective(modules, job.trainer, frozen, job.rollout.max_staleness)
 
@@ -57,9 +57,7 @@ def describe(data: bytes) -> Iterator[dict[str, Any]]:
     yield {
         "group_index": fragment.task,
         "rollout_id": fragment.task,
-        "reward": sum(
-            float(trajectories.rewards.sum()) for trajectories in fragment.trajectories.values()
-        ),
+        "reward": sum(float(each.rewards.sum()) for each in fragment.trajectories.values()),
         "version": fragment.version,
         "env_steps": fragment.env_steps,
         "returns": [episode.reward for episode in fragment.episodes],

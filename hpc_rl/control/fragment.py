@@ -1,4 +1,4 @@
-"""A control task's group: a stretch of steps from several copies of an environment."""
+"""Fragments, which are a control job's groups, and how they are encoded."""
 
 from typing import Any
 
@@ -6,32 +6,34 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-# A number is wild at this many times the usual size.
-# A sparse reward can be a million times its mean, and still be meant.
+# A number is an outlier at this many times the usual size. The factor is so large because a
+# legitimate sparse reward can be a million times its mean.
 OUTLIER_FACTOR = 1e8
 
 
 class PackedTrajectories(msgspec.Struct, frozen=True, kw_only=True):
-    """What one module did. A trail is one agent's consecutive steps within an episode.
+    """One module's trajectories, end to end. Unless stated, shapes begin with [steps].
 
-    They lie end to end. Unless stated, shapes begin [steps].
+    A trajectory is one agent's consecutive steps within an episode.
     """
 
-    # [trails]. One that is not terminated was truncated, or cut by the fragment's end.
+    # [trajectories]. One that is not terminated was truncated, or cut by the fragment's end.
     lengths: np.ndarray
     terminated: np.ndarray
-    # The vector and each image, [steps + trails]: after each trail, the one that it led to.
+    # The vector and each image, [steps + trajectories]: each ends with the observation it led to.
     observations: list[np.ndarray]
     actions: np.ndarray
     logprobs: np.ndarray
     rewards: np.ndarray
     # The discounted sum of the episode's rewards so far, by whose deviation rewards are scaled.
     discounted: np.ndarray
-    # By trail, the version that chose its first move, where an earlier fragment left that open.
+    # By trajectory, the version that chose its first action, if that was in an earlier fragment.
     carried: dict[int, int] = {}
 
 
 class Episode(msgspec.Struct, frozen=True, array_like=True):
+    """The returns of one finished episode."""
+
     # The mean return of the agents whose modules are trained.
     reward: float
     # The mean return of each module's agents, if it had any.
@@ -39,42 +41,39 @@ class Episode(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Fragment(msgspec.Struct, frozen=True, kw_only=True):
+    """A stretch of steps from several copies of an environment."""
+
     task: int
     version: int
     env_steps: int
     # By module. One that is frozen or took no step is left out.
     trajectories: dict[str, PackedTrajectories] = msgspec.field(name="trails")
-    # Those that ended here, whole, in the order in which they ended.
+    # The episodes that ended in this fragment, in the order in which they ended.
     episodes: list[Episode]
 
 
 def without_actions_before(version: int, fragment: Fragment) -> Fragment:
-    """Admission bounds a fragment's age, but a carried move may be older than its fragment."""
-    trajectories = {
-        name: _without_first_moves(each, version) for name, each in fragment.trajectories.items()
-    }
-    return replace(
-        fragment,
-        trajectories={name: each for name, each in trajectories.items() if each.lengths.size},
-    )
+    """Admission bounds a fragment's age, but a carried action may be older than its fragment."""
+    kept = {name: _without_stale(each, version) for name, each in fragment.trajectories.items()}
+    return replace(fragment, trajectories={name: t for name, t in kept.items() if t.lengths.size})
 
 
-def _without_first_moves(trajectories: PackedTrajectories, oldest: int) -> PackedTrajectories:
-    stale = np.array([n for n, version in trajectories.carried.items() if version < oldest], int)
+def _without_stale(packed: PackedTrajectories, oldest: int) -> PackedTrajectories:
+    stale = np.array([n for n, version in packed.carried.items() if version < oldest], int)
     if not stale.size:
-        return trajectories
-    steps = (trajectories.lengths.cumsum() - trajectories.lengths)[stale]
-    lengths = trajectories.lengths - np.isin(np.arange(len(trajectories.lengths)), stale)
-    # A trail with no step left loses its closing observation too.
+        return packed
+    steps = (packed.lengths.cumsum() - packed.lengths)[stale]
+    lengths = packed.lengths - np.isin(np.arange(len(packed.lengths)), stale)
+    # A trajectory with no step left loses its last observation too.
     rows = np.append(steps + stale, (steps + stale + 1)[lengths[stale] == 0])
     return PackedTrajectories(
         lengths=lengths[lengths > 0],
-        terminated=trajectories.terminated[lengths > 0],
-        observations=[np.delete(each, rows, axis=0) for each in trajectories.observations],
-        actions=np.delete(trajectories.actions, steps, axis=0),
-        logprobs=np.delete(trajectories.logprobs, steps),
-        rewards=np.delete(trajectories.rewards, steps),
-        discounted=np.delete(trajectories.discounted, steps),
+        terminated=packed.terminated[lengths > 0],
+        observations=[np.delete(each, rows, axis=0) for each in packed.observations],
+        actions=np.delete(packed.actions, steps, axis=0),
+        logprobs=np.delete(packed.logprobs, steps),
+        rewards=np.delete(packed.rewards, steps),
+        discounted=np.delete(packed.discounted, steps),
     )
 
 

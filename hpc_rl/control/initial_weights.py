@@ -1,4 +1,4 @@
-"""Where a job's modules start from: their own `load_from`, the `warm_start`, or afresh."""
+"""The weights that a job's modules start from: `load_from`, `warm_start`, or fresh ones."""
 
 import json
 import zlib
@@ -15,6 +15,8 @@ from hpc_rl.spec.job import Job
 
 
 class WeightsSource(NamedTuple):
+    """A folder of saved weights, and the setting that named it."""
+
     # The key or the option that names it.
     key: str
     folder: Path
@@ -25,13 +27,13 @@ def source_of(job: Job, name: str) -> WeightsSource | None:
         return WeightsSource(f"modules.{name}.load_from", Path(own))
     start = job.warm_start
     if start and (start.modules is None or name in start.modules):
-        mend = "List those that it has in warm_start.modules, or give this one a load_from."
-        return source_in(WeightsSource("warm_start.path", Path(start.path)), name, mend)
+        fix = "List those that it has in warm_start.modules, or give this one a load_from."
+        return source_in(WeightsSource("warm_start.path", Path(start.path)), name, fix)
     return None
 
 
-def source_in(saved: WeightsSource, name: str, mend: str) -> WeightsSource:
-    """In a saved set, the module of that name. A single saved module serves any name."""
+def source_in(saved: WeightsSource, name: str, fix: str) -> WeightsSource:
+    """The module of that name in a saved set. A single saved module serves any name."""
     key, folder = saved
     if is_module(folder):
         return saved
@@ -40,14 +42,14 @@ def source_in(saved: WeightsSource, name: str, mend: str) -> WeightsSource:
         example = final if modules_in(final) else "a folder such as RUN/final"
         raise BadInput(f"{key} {folder} holds no saved module. Name {example}.")
     if name not in names:
-        raise BadInput(f"{key} {folder} has {', '.join(names)}, but no module {name}. {mend}")
+        raise BadInput(f"{key} {folder} has {', '.join(names)}, but no module {name}. {fix}")
     return WeightsSource(key, folder / name)
 
 
 def read_matching_description(
     source: WeightsSource, name: str, spaces: Spaces
 ) -> ModuleDescription:
-    """The saved description, if it is of a module for these spaces."""
+    """The saved module's description. Raises BadInput unless it was made for these spaces."""
     with naming_key(source):
         saved = read_description(source.folder)
         if saved.spaces.unscaled() != spaces.unscaled():
@@ -71,7 +73,7 @@ def write_initial_module(
     if source:
         saved = read_matching_description(source, name, spaces)
         _require_same_shape(saved, description, name, source)
-        # Its outputs mean what they meant when it was saved.
+        # Keep the saved action scales, so that its outputs keep their meaning.
         description = ModuleDescription(spaces=saved.spaces, shape=description.shape)
     problem = f"The network of the module {name} failed. See its class in docs/control.md."
     with torch.random.fork_rng(devices=[]), as_bad_input(problem):
@@ -89,12 +91,13 @@ def write_initial_module(
         )
     if source:
         with naming_key(source):
-            module.take_weights(source.folder)
+            module.load_weights(source.folder)
     module.save(folder)
 
 
 @contextmanager
 def naming_key(source: WeightsSource) -> Iterator[None]:
+    """Put the source's key before the message of any BadInput."""
     try:
         yield
     except BadInput as error:
@@ -104,7 +107,7 @@ def naming_key(source: WeightsSource) -> Iterator[None]:
 def _require_same_shape(
     saved: ModuleDescription, wanted: ModuleDescription, name: str, source: WeightsSource
 ) -> None:
-    """A class of the user's may have moved or changed its arguments: its tensors have to fit."""
+    """A user's class may have moved or changed its arguments, as long as its tensors fit."""
     old, new = saved.with_network(wanted.shape.network).shape, wanted.shape
     settings = ["network", "hidden", "normalize_observations", "normalize_returns"]
     for setting in settings + ["conv"] * bool(wanted.spaces.images):

@@ -1,4 +1,4 @@
-"""Checking a control job before it is queued."""
+"""Preparing and trying a control job on the login node, before it is queued."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -22,39 +22,42 @@ from hpc_rl.spec.sections.control import NetworkSettings
 
 
 def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
-    """Leaves the cast and each module in `folder`, so that the trainer needs nothing else."""
+    """Write the policy mapping and each module into `folder`: the trainer needs nothing else."""
     assert job.env
     if all(module.frozen for module in job.modules.values()):
         raise BadInput("Every module is frozen. Let one be trained, or use `hpc-rl eval`.")
-    cast = resolve_mapping(job)
+    mapping = resolve_mapping(job)
     folder.mkdir(parents=True, exist_ok=True)
-    cast.save(folder)
-    for name, spaces in cast.spaces.items():
+    mapping.save(folder)
+    for name, spaces in mapping.spaces.items():
         module, source = job.modules[name], source_of(job, name)
         if module.conv != NetworkSettings().conv and not spaces.images:
             raise BadInput(
                 f"modules.{name}.conv does nothing, since its agents see no image: they have "
                 f"{spaces}. Remove it. docs/control.md says what counts as an image."
             )
-        # No checkpoint holds what is not trained. The rest is left to the trainer, which has torch.
+        # Frozen weights are in no checkpoint, so save them here. A fresh default network is left
+        # to the trainer, so that submitting imports no torch.
         if source or module.frozen or module.network:
             write_initial_module(job, name, spaces, source, folder / name)
         else:
             ModuleDescription(spaces=spaces, shape=module.shape).save(folder / name)
-        who = f", {name} for {cast.modules.count(name)} agent(s)" * (len(cast.modules) > 1)
+        who = f", {name} for {mapping.modules.count(name)} agent(s)" * (len(mapping.modules) > 1)
         start = f", from {source.folder}" if source else ""
         show(f"{job.env.id}{who}: {spaces}{start}{', frozen' * module.frozen}")
     return Inputs(
-        folder=str(folder), eval_items=job.eval.episodes, fingerprints={"model": _digest(folder)}
+        folder=str(folder),
+        eval_items=job.eval.episodes,
+        fingerprints={"model": _folder_checksum(folder)},
     )
 
 
 def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     """Act at random for one fragment, in one copy. Returns the number of warnings."""
     assert job.env
-    cast = read_mapping(Path(inputs.folder))
-    policies = {name: Policy.untrained(spaces) for name, spaces in cast.spaces.items()}
-    runner = EnvRunner(replace(job, env=replace(job.env, copies=1)), cast)
+    mapping = read_mapping(Path(inputs.folder))
+    policies = {name: Policy.untrained(spaces) for name, spaces in mapping.spaces.items()}
+    runner = EnvRunner(replace(job, env=replace(job.env, copies=1)), mapping)
     with as_bad_input(f"The environment {job.env.id} failed on random actions."), closing(runner):
         runner.open()
         fragment = runner.fragment(policies, 0, 0, Event())
@@ -74,7 +77,7 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     return len(idle)
 
 
-def _digest(folder: Path) -> str:
+def _folder_checksum(folder: Path) -> str:
     digest = xxhash.xxh3_128()
     for file in sorted(folder.rglob("*.*")):
         digest.update(file.read_bytes())

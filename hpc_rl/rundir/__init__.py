@@ -1,1 +1,1 @@
-"""One run's record on the shared filesystem."""
+"""The run directory: where each of a run's files lies, and how it is written and read."""

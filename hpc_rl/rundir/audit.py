@@ -1,4 +1,7 @@
-"""Check a run's record against the promises. It shares no logic with the controller."""
+"""`hpc-rl audit`: checking in a run's journal that no task was skipped, repeated or too stale.
+
+It shares no logic with the controller, so that one mistake can't hide in both.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -23,7 +26,7 @@ from hpc_rl.rundir.layout import RunDir
 
 
 class AuditLimits(Struct, frozen=True):
-    """What the job promised."""
+    """The settings of the job that its journal is checked against."""
 
     batch_size: int
     max_staleness: int
@@ -34,10 +37,12 @@ class AuditLimits(Struct, frozen=True):
 
 
 class Audit(Struct, kw_only=True):
+    """The result of an audit. Its fields are the keys of `hpc-rl audit --json`."""
+
     ok: bool = True
     steps: int = 0
     trained: int = 0
-    # Neither trained, nor rejected with a reason, nor still on their way.
+    # Tasks that were neither trained, nor rejected with a reason, nor are still under way.
     skipped: int = 0
     trained_twice: int = 0
     # Issued or finished again although the journal held their group.
@@ -54,14 +59,14 @@ class Audit(Struct, kw_only=True):
 def audit_run(run: RunDir) -> Audit:
     state = run.state.read()
     job = state.job
-    # Before the journal, which a live run writes first.
+    # Read the metrics before the journal: a live run writes them in the opposite order.
     lines = [line.get("step") for line in parse(complete_lines(run.metrics))]
     completed = state.ending is not None and state.ending.state == "completed"
     last_step = state.steps if completed else None
     items = state.inputs.train_items
-    terms = AuditLimits(job.trainer.batch_size, job.rollout.max_staleness, items, last_step)
+    limits = AuditLimits(job.trainer.batch_size, job.rollout.max_staleness, items, last_step)
     try:
-        result = audit(history(run.journal), terms)
+        result = audit(history(run.journal), limits)
     except RunError as error:
         return Audit(ok=False, problems=[str(error)])
     steps = result.steps if completed else min(len(lines), result.steps)
@@ -73,34 +78,34 @@ def audit_run(run: RunDir) -> Audit:
     return result
 
 
-def audit(records: Iterable[Record], terms: AuditLimits) -> Audit:
-    tally = _AuditCounter(terms)
+def audit(records: Iterable[Record], limits: AuditLimits) -> Audit:
+    counter = _AuditCounter(limits)
     for record in records:
-        tally.add(record)
-    result = tally.result
-    result.skipped = tally.skipped()
-    result.trained = len(tally.trained)
-    result.trained_twice = tally.trained_twice()
-    result.rejected = len(tally.rejected)
-    result.problems += _broken_promises(result, terms)
+        counter.add(record)
+    result = counter.result
+    result.skipped = counter.skipped()
+    result.trained = len(counter.trained)
+    result.trained_twice = counter.trained_twice()
+    result.rejected = len(counter.rejected)
+    result.problems += _violations(result, limits)
     result.ok = not result.problems
     return result
 
 
-def _broken_promises(result: Audit, terms: AuditLimits) -> Iterator[str]:
+def _violations(result: Audit, limits: AuditLimits) -> Iterator[str]:
     if result.skipped:
         yield f"{result.skipped} tasks were skipped."
     if result.trained_twice:
         yield f"{result.trained_twice} tasks were trained twice in one pass."
     if result.regenerated:
         yield f"{result.regenerated} finished groups were made again."
-    if result.staleness_max > terms.max_staleness:
-        yield f"Staleness reached {result.staleness_max}; the bound is {terms.max_staleness}."
+    if result.staleness_max > limits.max_staleness:
+        yield f"Staleness reached {result.staleness_max}; the bound is {limits.max_staleness}."
 
 
 class _AuditCounter:
-    def __init__(self, terms: AuditLimits) -> None:
-        self.terms = terms
+    def __init__(self, limits: AuditLimits) -> None:
+        self.limits = limits
         self.result = Audit()
         self.issued: set[Task] = set()
         self.versions: dict[Task, int] = {}
@@ -134,7 +139,7 @@ class _AuditCounter:
         problems = self.result.problems
         if batch.step != self.batched + 1:
             problems.append(f"The batch of step {batch.step} follows that of {self.batched}.")
-        if len(batch.tasks) != self.terms.batch_size:
+        if len(batch.tasks) != self.limits.batch_size:
             problems.append(f"Step {batch.step} has {len(batch.tasks)} groups.")
         self.batched = batch.step
         self.trained.update(batch.tasks)
@@ -148,13 +153,13 @@ class _AuditCounter:
         ids = {task.id for task in self.issued}
         never_issued = max(ids, default=-1) + 1 - len(ids)
         left = self.issued - self.trained.keys() - self.rejected
-        if self.batched != self.terms.last_step:
-            # Until the end, only a finished group that is too old for the next step is given up.
-            oldest = self.batched - self.terms.max_staleness
+        if self.batched != self.limits.last_step:
+            # Before the end, only a finished group that is too old for the next step is skipped.
+            oldest = self.batched - self.limits.max_staleness
             left = {task for task in left if self.versions.get(task, oldest) < oldest}
         return never_issued + len(left)
 
     def trained_twice(self) -> int:
-        items = self.terms.items
+        items = self.limits.items
         rows = {(task.id // items, task.item) if items else task for task in self.trained}
         return self.trained.total() - len(rows)

@@ -1,4 +1,4 @@
-"""Checkpoint folders. One counts only once the journal has recorded it."""
+"""Checkpoint folders: their names, files and manifests. One counts once the journal records it."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -9,15 +9,15 @@ import msgspec
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import entries_matching, sync
-from hpc_rl.fs.checksums import Damaged, verify, write_manifest
+from hpc_rl.fs.checksums import Damaged, read_manifest, verify, write_manifest
 from hpc_rl.fs.owned import OwnFiles, files_matching
 from hpc_rl.rundir.journal.records import Batched, Checkpointed
 from hpc_rl.rundir.journal.segments import history, incarnations
 
 CHECKPOINT_NAME = r"step-\d+\.\d+\.\d+"
 _MANIFEST = r"manifest-\d+-of-\d+\.json"
-# What a trainer writes before the manifests list it, with its own drafts and safetensors'.
-_UNSEALED = rf"learner-\d+\.safetensors|learner\.json|\.tmp\w{{6}}|\.{_MANIFEST}\.[0-9a-f]{{8}}"
+# The files that a trainer writes before a manifest lists them, with our and safetensors' drafts.
+_UNLISTED = rf"learner-\d+\.safetensors|learner\.json|\.tmp\w{{6}}|\.{_MANIFEST}\.[0-9a-f]{{8}}"
 
 
 def checkpoint_name(step: int, incarnation: int, serial: int) -> str:
@@ -25,9 +25,10 @@ def checkpoint_name(step: int, incarnation: int, serial: int) -> str:
 
 
 def written_by_run(journal: Path, names: Collection[str]) -> set[str]:
-    """Of some checkpoints' names, those that this journal accounts for. It reads all of it.
+    """Those of the checkpoint names that this journal accounts for. It reads the whole journal.
 
-    A kill may have come between an incarnation's placing its next one and recording it.
+    That includes each incarnation's next name: it may have been killed between writing that
+    checkpoint and recording it.
     """
     recorded, last_serials, last_step = set(), Counter[int](), 0
     with suppress(RunError):
@@ -48,11 +49,11 @@ def written_by_run(journal: Path, names: Collection[str]) -> set[str]:
 
 
 def checkpoint_files(folder: Path) -> OwnFiles:
-    """Ours, in a checkpoint or a draft of one."""
-    names, manifests = files_matching(folder, _UNSEALED).names, entries_matching(folder, _MANIFEST)
+    """The files that we wrote into a checkpoint, or into a draft of one."""
+    names, manifests = files_matching(folder, _UNLISTED).names, entries_matching(folder, _MANIFEST)
     for manifest in manifests:
         with suppress(OSError, msgspec.DecodeError):
-            names += msgspec.json.decode(manifest.read_bytes(), type=dict[str, str])
+            names += read_manifest(manifest)
     return OwnFiles(folder, [*dict.fromkeys(names), *(manifest.name for manifest in manifests)])
 
 
@@ -61,7 +62,7 @@ def draft_name(name: str) -> str:
 
 
 def write_rank_manifest(folder: Path, files: Iterable[Path], rank: int, ranks: int) -> None:
-    """Put the files that one rank wrote on the disk, and describe them."""
+    """Flush the files that one rank wrote to the disk, and list them in that rank's manifest."""
     files = list(files)
     for file in files:
         sync(file)
@@ -69,7 +70,7 @@ def write_rank_manifest(folder: Path, files: Iterable[Path], rank: int, ranks: i
 
 
 def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
-    """What is wrong with one rank's share of the checking, if anything."""
+    """Verify this rank's share of the manifests. Returns what is wrong, if anything."""
     manifests = [path.name for path in entries_matching(folder, _MANIFEST)]
     if not manifests or not manifests[0].endswith(f"-of-{len(manifests)}.json"):
         return f"{folder} lacks a manifest"

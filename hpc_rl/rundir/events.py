@@ -1,4 +1,4 @@
-"""events.jsonl, which is the owner's, and its public twin, which has no error's text."""
+"""Writing and reading events.jsonl, which is private, and its public copy without error texts."""
 
 import os
 from collections.abc import Iterator
@@ -12,32 +12,32 @@ from hpc_rl.rundir.public import public_event
 
 
 class EventWriter:
-    """Takes both files over from the last incarnation."""
+    """The writer of both event files. It takes them over from the last incarnation."""
 
     def __init__(self, run: RunDir) -> None:
         public = (encode([public_event(event)]) for event in every_line(run.events))
         self._public = LineWriter(run.public_events, public)
-        self._whole = LineWriter(run.events, line_blocks(run.events), mode=PRIVATE_FILE)
+        self._private = LineWriter(run.events, line_blocks(run.events), mode=PRIVATE_FILE)
 
     def append(self, event: Line) -> None:
         self._public.append(public_event(event))
-        self._whole.append(event)
+        self._private.append(event)
 
     def close(self) -> None:
         self._public.close()
-        self._whole.close()
+        self._private.close()
 
 
 def add_public_events(run: RunDir) -> None:
-    """Give an ended run the public twin, if the release that stored it wrote none."""
+    """Give an ended run the public copy, if the release that stored it wrote none."""
     if is_listed(run.events) and not is_listed(run.public_events):
         EventWriter(run).close()
 
 
 def readable_events(run: RunDir) -> Path:
-    """The file that this user may read."""
-    is_anothers = is_listed(run.events) and not os.access(run.events, os.R_OK)
-    return run.public_events if is_anothers else run.events
+    """The event file that this user may read."""
+    is_closed = is_listed(run.events) and not os.access(run.events, os.R_OK)
+    return run.public_events if is_closed else run.events
 
 
 def last_events(run: RunDir) -> list[Line]:

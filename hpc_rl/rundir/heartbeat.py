@@ -1,50 +1,13 @@
-"""The controller's name record: where to reach it, and how the run is doing."""
+"""What a live controller keeps publishing: its heartbeat, and how the run has used its time.
+
+Both are stored: add fields with defaults, and pin the name of one that you rename.
+"""
 
 import socket
 from typing import Literal
 
 import psutil
 from msgspec import Struct, field
-
-
-class Address(Struct, frozen=True):
-    incarnation: int
-    # The start of the trainer job that this controller belongs to. Ranks wait for their own.
-    launch: str
-    hosts: list[str]
-    port: int
-
-
-class HostProcess(Struct, frozen=True):
-    host: str
-    pid: int
-
-    def may_live(self) -> bool:
-        """Of a process on another host, there is no telling."""
-        return self.host != socket.gethostname() or psutil.pid_exists(self.pid)
-
-
-class ReplicaInfo(Struct, frozen=True):
-    index: int
-    host: str
-    pid: int
-    # None while it starts its engine.
-    version: int | None
-    running: int
-
-
-class Heartbeat(Struct, frozen=True, kw_only=True):
-    address: Address
-    # Rises while the controller lives.
-    beat: int
-    job_id: str
-    trainer: HostProcess
-    activity: str
-    warnings: list[str] = []
-    replicas: list[ReplicaInfo] = []
-
-
-# MERGED: How a run has spent its time, as its controllers saw it. Stored: add fields with defaults.
 
 USAGE_FORMAT = 1
 
@@ -57,15 +20,60 @@ Phase = Literal[
     "waiting",
     "restarting",
     "replaying",
-    # A replica lives on while there is no trainer.
+    # A replica is running while there is no trainer.
     "stranded",
 ]
 IDLE_PHASES: tuple[Phase, ...] = ("waiting",)
 LOST_PHASES: tuple[Phase, ...] = ("restarting", "replaying", "stranded")
 
 
+class Address(Struct, frozen=True):
+    """Where a listener, such as the controller, can be reached."""
+
+    incarnation: int
+    # Names the start of the trainer job that this controller belongs to. Ranks wait for their own.
+    launch: str
+    hosts: list[str]
+    port: int
+
+
+class HostProcess(Struct, frozen=True):
+    """A process on some host."""
+
+    host: str
+    pid: int
+
+    def may_live(self) -> bool:
+        """False only if it is known to be dead, which can't be known for another host."""
+        return self.host != socket.gethostname() or psutil.pid_exists(self.pid)
+
+
+class ReplicaInfo(Struct, frozen=True):
+    """One connected replica, as the controller sees it."""
+
+    index: int
+    host: str
+    pid: int
+    # None while it starts its engine.
+    version: int | None
+    running: int
+
+
+class Heartbeat(Struct, frozen=True, kw_only=True):
+    """The controller's name record: where to reach it, and what the run is doing."""
+
+    address: Address
+    # It keeps rising while the controller is alive.
+    beat: int
+    job_id: str
+    trainer: HostProcess
+    activity: str
+    warnings: list[str] = []
+    replicas: list[ReplicaInfo] = []
+
+
 class GpuTime(Struct):
-    """In GPU-seconds. The idle and the lost are parts of the used."""
+    """GPU-seconds. `idle` and `lost` are parts of `used`."""
 
     used: float = 0
     idle: float = 0
@@ -73,7 +81,7 @@ class GpuTime(Struct):
 
 
 class RecentLoad(Struct):
-    """Recent seconds in which both halves were up. The older count for less."""
+    """Recent seconds in which both the trainer and replicas were up. Older ones count for less."""
 
     seconds: float = 0
     training: float = 0
@@ -83,18 +91,18 @@ class RecentLoad(Struct):
 
 
 class PendingWork(Struct, frozen=True):
-    """What the next step depends on."""
+    """The work that the next step is waiting for."""
 
     finished: int = 0
     running: int = 0
-    # Since the oldest running task was given out.
+    # Seconds since the oldest running task was issued.
     longest_s: float = 0
     loading: int = 0
     evaluations: int = 0
 
 
 class Usage(Struct, kw_only=True):
-    """Each incarnation goes on from its predecessor's last."""
+    """How a run has spent its time and GPUs. Each incarnation continues the last one's totals."""
 
     format: int = USAGE_FORMAT
     incarnation: int = 0
@@ -103,7 +111,7 @@ class Usage(Struct, kw_only=True):
     progress_at: float = 0
     step: int = 0
     reward: float | None = None
-    # Seconds. The replicas' are summed.
+    # Seconds in each phase. The replicas' are summed.
     trainer: dict[Phase, float] = {}
     replicas: dict[Phase, float] = {}
     gpu_time: GpuTime = field(default_factory=GpuTime)
@@ -112,5 +120,5 @@ class Usage(Struct, kw_only=True):
     idle_gpus: float = 0
     recent: RecentLoad = field(default_factory=RecentLoad)
     backlog: PendingWork = PendingWork()
-    # Of each replica that has ever held weights, its latest boot that did.
+    # By replica, the id of its latest start in which it loaded weights.
     boots: dict[int, str] = {}

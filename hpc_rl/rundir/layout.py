@@ -36,17 +36,21 @@ from hpc_rl.rundir.journal.segments import incarnations
 from hpc_rl.rundir.public import public_exit_reason, public_state
 from hpc_rl.rundir.state import Ending, ExitReason, PreviousLocation, Role, State, decode_state
 
-# A replica's index, then a time.
+# The name of a file in `RunDir.heads`: a replica's index, then a time.
 HEAD_NAME = r"\d+\.\d{19}"
+# Disk space that is held back, and freed to record a failure on a full disk.
 _RESERVE_BYTES = 2**20
-# Root, and what a filesystem that squashes root makes of it.
+# Root, and the id that a filesystem which squashes root gives it.
 _ROOT_IDS = (0, 65534)
 # Others may list the logs, and so tell whether a job has begun, but can open none of them.
 _LISTABLE = 0o744
 
 
 class RunDir:
-    """A run's folder. One that `is_public` shows the owner only the events that others see."""
+    """A run's folder: its paths, and the small records in state/.
+
+    With `is_public`, even the owner reads only the events that other users see.
+    """
 
     def __init__(self, path: str | os.PathLike[str], *, is_public: bool = False) -> None:
         self.is_public = is_public
@@ -72,7 +76,7 @@ class RunDir:
         self._names = self.path / "names"
         self.control = self.path / "state"
         self._values = self.control / "values"
-        self._farewells = self.control / "farewells"
+        self._exit_reasons = self.control / "farewells"
         # Where the first node of each replica that spans several can be reached.
         self.heads = self.control / "heads"
         self._secret = self.control / "secret"
@@ -102,7 +106,7 @@ class RunDir:
 
     @classmethod
     def open_to_steer(cls, path: str | os.PathLike[str]) -> Self:
-        """For whatever executes the run's code or writes its state."""
+        """Open a run to execute its code or write its state. Root is refused a user's run."""
         run = cls.open(path)
         if os.geteuid() == 0 and (owner := run.owner()) not in _ROOT_IDS:
             raise BadInput(
@@ -122,17 +126,17 @@ class RunDir:
             return True
 
     def strangers(self) -> list[str]:
-        """What lies in a folder that holds no run, and would be in the way of one."""
+        """The entries that would be in the way of a new run, in a folder that holds none."""
         present = listing(self.path)
         if self._secret.name in listing(self.control):
             return []  # A submission was interrupted here.
         return [name for name in self.own_names() if name in present]
 
     def own_names(self) -> list[str]:
-        return [path.name for path in (*self._parts(), self.exports, self.best, self.final)]
+        return [path.name for path in (*self._own_paths(), self.exports, self.best, self.final)]
 
     def make_folders(self) -> None:
-        """All at submission, so that no job ever looks for one that another host has just made."""
+        """Make all at submission, so that no job looks for one that another host has just made."""
         self.path.mkdir(parents=True, exist_ok=True)
         for folder in self._folders():
             make_folder(folder, 0o755)
@@ -144,7 +148,7 @@ class RunDir:
             write_atomic(self._reserve, os.urandom(_RESERVE_BYTES))
 
     def keep_private(self) -> None:
-        """Close to other users whatever holds or may echo a free-form setting."""
+        """Hide from other users whatever holds or may print a private setting."""
         for folder in (self.inputs, self.wandb):
             restrict(folder, PRIVATE_FOLDER)
         for folder in (self.logs("trainer"), self.logs("rollout")):
@@ -153,7 +157,7 @@ class RunDir:
         self.state.hide_past()
 
     def erase(self) -> None:
-        """Undo a submission whose trainer never started. Files of the user's stay."""
+        """Undo a submission whose trainer never started. The user's own files stay."""
         if incarnations(self.journal):
             return
         if self.holds_run():
@@ -169,15 +173,16 @@ class RunDir:
             files_matching(
                 self._logs, rf"(?:trainer|rollout)/{job}_(?:replica)?\d+_log\.(?:out|err)"
             ),
-            files_matching(self._farewells, rf"\.?{job}(?:\.\d+)?(?:\.public)?"),
+            files_matching(self._exit_reasons, rf"\.?{job}(?:\.\d+)?(?:\.public)?"),
             files_matching(self.heads, HEAD_NAME),
             *(OwnFiles(folder, []) for folder in (self.lease, *reversed(self._folders()))),
         ]
         for part in parts:
             part.delete()
         self._reserve.unlink(missing_ok=True)
-        # Beside folders that had to stay, the secret tells the next submission that they are ours.
-        left = [path for path in self._parts() if is_listed(path)]
+        # If some folders had to stay, the secret stays too: it tells the next submission that
+        # they are ours.
+        left = [path for path in self._own_paths() if is_listed(path)]
         if left == [self.control] and listing(self.control) == [self._secret.name]:
             OwnFiles(self.control, [self._secret.name]).delete()
         OwnFiles(self.path, []).delete()
@@ -192,7 +197,7 @@ class RunDir:
         return self._secret.read_bytes()
 
     def end(self, ending: Ending, term: int | None = None) -> State:
-        """The first ending of a term stands."""
+        """Record the run's ending, unless this term already has one or is over."""
 
         def change(state: State) -> State:
             late = state.ending or term not in (None, state.term)
@@ -201,18 +206,18 @@ class RunDir:
         if ending.state == "failed":
             # If the disk is full, cancelling the other jobs needs some room too.
             self._reserve.unlink(missing_ok=True)
-        self._even_on_a_full_disk(lambda: self.state.update(change))
+        self._write_using_reserve(lambda: self.state.update(change))
         return self.state.read()
 
-    def write_exit_reason(self, job_id: str, farewell: ExitReason) -> None:
-        """The first word stands: when one rank ends, the others soon crash."""
-        farewell = replace(farewell, node=os.environ.get("SLURMD_NODENAME", ""))
-        whole, public = map(msgspec.json.encode, (farewell, public_exit_reason(farewell)))
-        if not is_listed(path := self._farewells / job_id):
-            self._even_on_a_full_disk(lambda: write_with_public_copy(path, whole, public))
+    def write_exit_reason(self, job_id: str, exit_reason: ExitReason) -> None:
+        """Only the first is kept: when one rank ends, the others soon crash."""
+        exit_reason = replace(exit_reason, node=os.environ.get("SLURMD_NODENAME", ""))
+        whole, public = map(msgspec.json.encode, (exit_reason, public_exit_reason(exit_reason)))
+        if not is_listed(path := self._exit_reasons / job_id):
+            self._write_using_reserve(lambda: write_with_public_copy(path, whole, public))
 
     def farewell(self, job_id: str) -> ExitReason | None:
-        path = self._farewells / job_id
+        path = self._exit_reasons / job_id
         return (
             msgspec.json.decode(read_or_public_copy(path), type=ExitReason)
             if is_listed(path)
@@ -220,51 +225,44 @@ class RunDir:
         )
 
     def clear_exit_reason(self, job_id: str) -> None:
-        if is_listed(path := self._farewells / job_id):
+        if is_listed(path := self._exit_reasons / job_id):
             path.unlink(missing_ok=True)
             public_copy_of(path).unlink(missing_ok=True)
 
     def _folders(self) -> list[Path]:
-        """Each after its parent."""
-        shared = (self.inputs, self.journal, self.checkpoints, self.weights, self._names)
-        logs = (self._logs, self.logs("trainer"), self.logs("rollout"))
-        state = (self.control, self._values, self._farewells, self.heads, self._usage)
-        return [*shared, *logs, *state]
+        """The folders that are made at submission, each after its parent."""
+        top = (self.inputs, self.journal, self.checkpoints, self.weights, self._names, self._logs)
+        state = (self.control, self._values, self._exit_reasons, self.heads, self._usage)
+        return [*top, self.logs("trainer"), self.logs("rollout"), *state]
 
-    def _parts(self) -> list[Path]:
-        folders = (
-            self.inputs,
-            self.journal,
-            self.checkpoints,
-            self.weights,
-            self._names,
-            self._logs,
-            self.tensorboard,
-        )
-        return [*folders, self.job_file, self.metrics, self.evaluations, self.events, self.control]
+    def _own_paths(self) -> list[Path]:
+        """The entries that a run writes at the top of its folder, other than exported weights."""
+        folders = [folder for folder in self._folders() if folder.parent == self.path]
+        files = (self.job_file, self.metrics, self.evaluations, self.events)
+        return [*folders, self.tensorboard, *files]
 
     def _decode_state(self, data: bytes) -> State:
         """A run that was moved or copied finds its files here, and none of the original's jobs."""
         state = decode_state(data)
-        was = state.job.run_dir
+        old_path = state.job.run_dir
         with suppress(OSError):
-            if was == str(self.path) or os.path.samefile(was, self.path):
+            if old_path == str(self.path) or os.path.samefile(old_path, self.path):
                 return state
 
-        def here(path: str) -> str:
-            return str(self.path / os.path.relpath(path, was))
+        def relocated(path: str) -> str:
+            return str(self.path / os.path.relpath(path, old_path))
 
         return replace(
             state,
             job=replace(state.job, run_dir=str(self.path)),
-            inputs=replace(state.inputs, folder=here(state.inputs.folder)),
-            copies={original: here(copy) for original, copy in state.copies.items()},
+            inputs=replace(state.inputs, folder=relocated(state.inputs.folder)),
+            copies={original: relocated(copy) for original, copy in state.copies.items()},
             label=f"{state.label}-{zlib.crc32(os.fsencode(self.path)) % 2**16:04x}",
             jobs={},
-            previous_locations=[*state.previous_locations, PreviousLocation(was, state.label)],
+            previous_locations=[*state.previous_locations, PreviousLocation(old_path, state.label)],
         )
 
-    def _even_on_a_full_disk(self, write: Callable[[], object]) -> None:
+    def _write_using_reserve(self, write: Callable[[], object]) -> None:
         try:
             write()
         except OSError as error:

@@ -1,4 +1,4 @@
-"""metrics.jsonl, eval.jsonl, events.jsonl and tensorboard/. Only the controller writes them."""
+"""Writing metrics.jsonl, eval.jsonl and tensorboard/. Only the controller does this."""
 
 import socket
 import struct
@@ -20,31 +20,31 @@ from hpc_rl.rundir.layout import RunDir
 
 
 class MetricsWriter:
-    """Opening it makes the figures agree with the journal, whatever a kill left."""
+    """The writer of a run's metrics and events. It first makes the files agree with the journal."""
 
     def __init__(self, run: RunDir, ledger: Ledger) -> None:
         self._run = run
-        self._board = _TensorBoardFile(run.tensorboard)
+        self._tensorboard = _TensorBoardFile(run.tensorboard)
         last = Trained(ledger.trained, ledger.figures)
-        self._metrics = self._take_over(run.metrics, Trained, ledger.trained, last)
-        self._evaluations = self._take_over(run.evaluations, Evaluated, ledger.evaluated)
+        self._metrics = self._reopen(run.metrics, Trained, ledger.trained, last)
+        self._evaluations = self._reopen(run.evaluations, Evaluated, ledger.evaluated)
         self.events = EventWriter(run)
 
     def add(self, record: Trained | Evaluated) -> None:
-        """Only once the record is committed."""
-        # First, so that TensorBoard has whatever the other files have.
+        """Call it only once the record is committed."""
+        # TensorBoard first, so that after a kill it has every line that the other files have.
         self._plot(record)
         writer = self._metrics if isinstance(record, Trained) else self._evaluations
         writer.append(_line(record))
 
     def close(self) -> None:
-        for writer in (self._metrics, self._evaluations, self.events, self._board):
+        for writer in (self._metrics, self._evaluations, self.events, self._tensorboard):
             writer.close()
 
-    def _take_over(
+    def _reopen(
         self, path: Path, kind: type[Trained | Evaluated], count: int, last: Trained | None = None
     ) -> LineWriter:
-        """A kill mostly leaves all lines, or all but the `last`. Then the journal is not read."""
+        """A kill usually leaves all lines, or all but the `last`. Then the journal is not read."""
         found = count_lines(path)
         if found == count:
             return LineWriter(path, line_blocks(path))
@@ -61,21 +61,19 @@ class MetricsWriter:
             yield encode([_line(record)])
 
     def _plot(self, record: Trained | Evaluated) -> None:
-        self._board.add(_line(record), "train" if isinstance(record, Trained) else "eval")
+        self._tensorboard.add(_line(record), "train" if isinstance(record, Trained) else "eval")
 
 
 def _line(record: Trained | Evaluated) -> Line:
     return {"step": record.step, **record.figures}
 
 
-# MERGED: Event files for TensorBoard.
-# MERGED:
-# MERGED: Its own writer would cost each start of the controller NumPy's import, and a thread's buffer that a
-# MERGED: kill loses. Only its message types are used.
-
-
 class _TensorBoardFile:
-    """A new one for each incarnation. TensorBoard reads a folder's files in the order of names."""
+    """One incarnation's event file. TensorBoard reads a folder's files in the order of their names.
+
+    It frames the records itself. Importing TensorBoard's RecordWriter would load NumPy and add half
+    a second to each start of the controller, and its other writers buffer what a kill loses.
+    """
 
     def __init__(self, folder: Path) -> None:
         make_folder(folder)
@@ -96,10 +94,10 @@ class _TensorBoardFile:
     def _write(self, event: Event) -> None:
         data = event.SerializeToString()
         size = struct.pack("<Q", len(data))
-        self._file.write(size + _checksum(size) + data + _checksum(data))
+        self._file.write(size + _masked_crc(size) + data + _masked_crc(data))
 
 
-def _checksum(data: bytes) -> bytes:
-    """As the TFRecord format masks it."""
+def _masked_crc(data: bytes) -> bytes:
+    """The checksum of the TFRecord format."""
     crc = crc32c(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)

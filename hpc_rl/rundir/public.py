@@ -1,6 +1,6 @@
-"""What other users, the report and outside services may learn of a run.
+"""The parts of a run's state and events that other users and outside services may see.
 
-An error's text may quote a setting, the environment or the user's code, so only its type is told.
+An error's text may quote a setting, the environment or the user's code, so only its type is shown.
 """
 
 import re
@@ -13,9 +13,9 @@ from hpc_rl.spec.public import without_private_settings
 
 _EXCEPTION = re.compile(r"^((?:\w+\.)*\w*(?:Error|Exception))(?::|$)", re.MULTILINE)
 _WITHHELD = "Only the run's owner can read the details, with `hpc-rl status` or `hpc-rl logs`."
-# The texts of an event that hpc-rl words itself. Any other is taken for an error's.
+# The text fields of an event that hpc-rl words itself. Any other is treated as an error's text.
 _PUBLIC_DETAILS = {"event", "job", "host", "nodes", "folder", "activity", "task", "files"}
-_PUBLIC_REASONS = {
+_EVENTS_WITH_PUBLIC_REASON = {
     *("preempted", "stopping", "replica_lost", "replica_left"),
     *("checkpoint_damaged", "logprob_gap_high", "update_skipped"),
 }
@@ -39,13 +39,15 @@ def public_state(state: State) -> State:
     )
 
 
-def public_exit_reason(farewell: ExitReason) -> ExitReason:
-    is_error = farewell.cause in ("crash", "gave up")
-    return replace(farewell, reason=public_error(farewell.reason)) if is_error else farewell
+def public_exit_reason(exit_reason: ExitReason) -> ExitReason:
+    is_error = exit_reason.cause in ("crash", "gave up")
+    return (
+        replace(exit_reason, reason=public_error(exit_reason.reason)) if is_error else exit_reason
+    )
 
 
 def public_event(event: Line) -> Line:
-    has_own_reason = str(event.get("event")) in _PUBLIC_REASONS
+    has_own_reason = str(event.get("event")) in _EVENTS_WITH_PUBLIC_REASON
     shown = _PUBLIC_DETAILS | {"reason"} if has_own_reason else _PUBLIC_DETAILS
     return {
         name: value
@@ -55,8 +57,8 @@ def public_event(event: Line) -> Line:
     }
 
 
-def _public_crash_record(trouble: CrashRecord) -> CrashRecord:
-    if trouble.final == "cancelled":
-        return trouble
-    lead = f"{str(trouble.slot).capitalize()} has failed:"
-    return replace(trouble, reason=f"{lead}\n{public_error(trouble.reason)}")
+def _public_crash_record(record: CrashRecord) -> CrashRecord:
+    if record.final == "cancelled":
+        return record
+    lead = f"{str(record.slot).capitalize()} has failed:"
+    return replace(record, reason=f"{lead}\n{public_error(record.reason)}")

@@ -1,4 +1,4 @@
-"""An evaluation's figures, in which a rollout that has no score counts as failed.
+"""An evaluation's metrics, in which a rollout that has no score counts as failed.
 
 A failed rollout has not passed. It earns 0, or the lowest reward of any evaluation so far if that
 is less, so failing never raises a score.
@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from hpc_rl.stats import Count, Distribution, Mean, MetricValues, Stats
 
-# No data set or module has a colon in its name.
+# The prefix of a reward's range. No data set or module has a colon in its name.
 _RANGE = "range:"
 
 
 class EvaluationSize(NamedTuple):
-    """What a whole evaluation consists of."""
+    """The number of tasks and rollouts in a whole evaluation."""
 
     # How many prompts or episodes each data set has. A single set has no name.
     tasks: Mapping[str, int]
@@ -32,7 +32,7 @@ def reward_stats(name: str, rewards: Sequence[float]) -> Stats:
 
 
 def with_lowest(lowest: Mapping[str, float], stats: Stats) -> dict[str, float]:
-    """By figure, the lowest value below 0: of those in `lowest` and those in `stats`."""
+    """By metric, the lowest value below 0 among those in `lowest` and those in `stats`."""
     found = dict(lowest)
     for key, stat in stats.items():
         if isinstance(stat, Count):
@@ -47,7 +47,7 @@ def with_lowest(lowest: Mapping[str, float], stats: Stats) -> dict[str, float]:
 def evaluation_metrics(
     stats: Stats, size: EvaluationSize, lowest: Mapping[str, float]
 ) -> MetricValues:
-    """`stats` are of the rollouts that were scored, and `lowest` is of earlier ones."""
+    """`stats` cover the rollouts that were scored, and `lowest` covers earlier evaluations."""
     lowest = with_lowest(lowest, stats)
     by_set: dict[str, Stats] = {name: {} for name in ("", *size.tasks)}
     for key, stat in stats.items():
@@ -56,43 +56,43 @@ def evaluation_metrics(
             by_set[dataset][name] = stat
         else:
             by_set[""][key] = stat
-    figures = _of_set(by_set.pop(""), sum(size.tasks.values()), size, lowest)
-    if figures["reward"] is not None:
+    metrics = _set_metrics(by_set.pop(""), sum(size.tasks.values()), size, lowest)
+    if metrics["reward"] is not None:
         for own in by_set.values():
             own.setdefault("reward", Mean(0, 0))
-        if figures["failed"]:
-            figures["failed_reward"] = lowest.get("reward", 0.0)
+        if metrics["failed"]:
+            metrics["failed_reward"] = lowest.get("reward", 0.0)
     for dataset, own in by_set.items():
-        found = _of_set(own, size.tasks[dataset], size, lowest)
-        figures |= {f"{dataset}/{name}": value for name, value in found.items()}
-    return figures
+        found = _set_metrics(own, size.tasks[dataset], size, lowest)
+        metrics |= {f"{dataset}/{name}": value for name, value in found.items()}
+    return metrics
 
 
 def ranking_key(
-    figures: MetricValues, rollouts: int, lowest: Mapping[str, float]
+    metrics: MetricValues, rollouts: int, lowest: Mapping[str, float]
 ) -> tuple[float, float]:
-    """Of a finished evaluation: its reward by what a failure earns now, then its scored rollouts.
+    """The key by which evaluations are compared: the reward, then the number of scored rollouts.
 
-    A later evaluation may have shown that a reward can be lower than this one assumed.
+    Failures are counted at today's lowest reward: a later evaluation may have found a lower one.
     """
-    reward, count, failed, earned = (
-        figures.get(name) or 0 for name in ("reward", "count", "failed", "failed_reward")
+    reward, count, failed, failed_reward = (
+        metrics.get(name) or 0 for name in ("reward", "count", "failed", "failed_reward")
     )
     scored = count - failed
-    total = reward * count - failed * earned + (rollouts - scored) * lowest.get("reward", 0)
+    total = reward * count - failed * failed_reward + (rollouts - scored) * lowest.get("reward", 0)
     return total / rollouts, scored
 
 
-def _of_set(
+def _set_metrics(
     stats: Stats, tasks: int, size: EvaluationSize, lowest: Mapping[str, float]
 ) -> MetricValues:
     scored, count = stats.get("count", Count(0)).total, tasks * size.samples
     failed = count - scored
-    figures: MetricValues = {"reward": None, "count": count, "failed": failed}
-    figures |= {f"pass@{k}": 0.0 for k in size.pass_at}
+    metrics: MetricValues = {"reward": None, "count": count, "failed": failed}
+    metrics |= {f"pass@{k}": 0.0 for k in size.pass_at}
     for name, stat in stats.items():
         if name.startswith("pass@"):
-            figures[name] = stat.total / tasks
+            metrics[name] = stat.total / tasks
         elif isinstance(stat, Mean):
-            figures |= stat.merged(Mean(failed * lowest.get(name, 0), failed)).metrics(name)
-    return figures
+            metrics |= stat.merged(Mean(failed * lowest.get(name, 0), failed)).metrics(name)
+    return metrics

@@ -1,4 +1,7 @@
-"""What a run needs from outside, fetched and checked once, at submission."""
+"""The run's state: what it should be doing, and which jobs do it.
+
+All of it is stored in state/: add fields with defaults, and pin the name of one that you rename.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -8,12 +11,16 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.checksums import Stamp, is_unchanged
+from hpc_rl.fs.checksums import Stamp, format_of, is_unchanged
 from hpc_rl.spec.job import Job
+
+FORMAT = 2
+
+Role = Literal["trainer", "rollout"]
 
 
 class Inputs(Struct, frozen=True, kw_only=True):
-    """Stored in the run's state: add fields with defaults."""
+    """What a run needs from outside: its data and model, fetched and checked once at submission."""
 
     # The folder in the run directory where the family put its files.
     folder: str
@@ -27,14 +34,14 @@ class Inputs(Struct, frozen=True, kw_only=True):
     model: str | None = None
     # A checksum or revision for each source, by its job key, so that a change is noticed.
     fingerprints: dict[str, str] = {}
-    # Of the model's files, by name. They are too large to copy.
+    # A stamp for each of the model's files, which are too large to copy.
     model_files: dict[str, Stamp] = {}
 
     def check_model(self) -> None:
         """Raises BadInput unless the model's folder still holds what the run began with."""
         if not self.model:
             return
-        folder, ending = Path(self.model), "Put back what the run began with, then resume it."
+        folder, fix = Path(self.model), "Put back what the run began with, then resume it."
         try:
             names = {file.name for file in folder.iterdir()}
             changed = [
@@ -42,28 +49,19 @@ class Inputs(Struct, frozen=True, kw_only=True):
             ]
         except OSError as error:
             reason = f"{error.filename}: {error.strerror}"
-            raise BadInput(
-                f"The run's model in {folder} can't be read ({reason}). {ending}"
-            ) from None
+            raise BadInput(f"The run's model in {folder} can't be read ({reason}). {fix}") from None
         # transformers would prefer a new model.safetensors to the shards that it began with.
         added = [name for name in names - self.model_files.keys() if name.endswith(".safetensors")]
         if self.model_files and (changed := changed + added):
-            raise BadInput(f"The run's model in {folder} has changed, in {min(changed)}. {ending}")
-
-
-# MERGED: What a run should be doing and which jobs do it. Stored: add fields with defaults.
-
-FORMAT = 2
-
-Role = Literal["trainer", "rollout"]
+            raise BadInput(f"The run's model in {folder} has changed, in {min(changed)}. {fix}")
 
 
 class Slot(Struct, frozen=True, array_like=True):
-    """A place that one job at a time fills."""
+    """A place that one job at a time fills: the trainer's, or that of some replicas."""
 
     role: Role
     index: int = 0
-    # How many replicas it has room for, from `index` on.
+    # How many replicas the job holds, from `index` on.
     room: int = 1
 
     @property
@@ -80,34 +78,34 @@ TRAINER = Slot("trainer")
 
 
 class Ending(Struct, frozen=True):
-    """Final until a person resumes the run."""
+    """How and why a run ended. It is final until the user resumes the run."""
 
     state: Literal["completed", "failed", "cancelled", "interrupted"]
     reason: str
 
 
 class CrashRecord(Struct, frozen=True):
-    """Why a slot's jobs have been ending, or the process of one replica among a job's several."""
+    """The recent crashes of a slot's jobs, or of one replica in a job that holds several."""
 
     slot: Slot
-    # In a row, with no progress in between.
+    # Crashes in a row, with no progress in between.
     crashes: int = 0
     reason: str = ""
-    # Set when the slot is not to be filled again.
+    # Set when the slot gets no more jobs.
     final: Literal["failed", "cancelled"] | None = None
     # It gave up on one node, and is being tried on another.
     moved: bool = False
 
 
 class BadNode(Struct, frozen=True):
-    """Where a job failed before it had done any work. New jobs stay away from it for a while."""
+    """A node where a job failed before it had done any work. New jobs avoid it for a while."""
 
     # As Slurm writes them. All of the job's nodes, if the one at fault is not known.
     names: str
     reason: str
     # In Unix time.
     until: float
-    # The jobs that were submitted before this was known. Their failing there is no new crash.
+    # The jobs that were submitted before this was known. If they fail there, it is no new crash.
     excused: list[str] = []
 
 
@@ -119,78 +117,76 @@ class PreviousLocation(Struct, frozen=True):
 
 
 class SubmitOrigin(Struct, frozen=True):
-    """Where a person last started the run. A job that submits another passes this on."""
+    """The environment in which the user last started the run. Jobs pass it on to later jobs."""
 
     python: str
     workdir: str
-    # What the local executor shares out.
+    # The cores and GPUs that the local executor divides among the jobs.
     cores: int
     gpus: list[str]
     host: str = ""
-    # The Slurm job that they were in, if any.
+    # The Slurm job in which the user ran the command, if any.
     allocation: str = ""
     # The cluster that SLURM_CLUSTERS named when the run first went to Slurm.
     slurm_cluster: str = ""
 
 
 class State(Struct, frozen=True, kw_only=True):
+    """Everything that the commands and the jobs share about a run, apart from its journal."""
+
     format: int = FORMAT
     job: Job
     inputs: Inputs
     # `trainer.steps`, or what `trainer.epochs` comes to. 0 for a RolloutController's replicas.
     steps: int
-    # Begins the names of the run's jobs, and of no other run's.
+    # The prefix of the names of the run's jobs. No other run has it.
     label: str
     origin: SubmitOrigin
-    # The run's copies of the user's Python files, by their own paths.
+    # The run's copies of the user's Python files, by the originals' paths.
     copies: dict[str, str] = {}
-    # Of the user's Python and data files, by path, as they were when the run took them.
+    # The checksums of the user's Python and data files when the run took them, by path.
     checksums: dict[str, str] = {}
-    # Those that were new or changed when a person last accepted changes, if they ever have.
+    # The files that were new or changed when the user last accepted changes, if they ever have.
     accepted: list[str] | None = None
 
-    # Counts the times that a person has started the run. An earlier term's trainer can't end it.
+    # How often the user has started or resumed the run. An earlier term's trainer can't end it.
     term: int = 1
     ending: Ending | None = None
-    # The trainer is in a user's own process, and is no job.
+    # Whether the trainer runs in the user's own process, and not as a job.
     attached: bool = False
     # The live jobs by id, oldest first.
     jobs: dict[str, Slot] = {}
     crash_records: list[CrashRecord] = field(default_factory=list, name="troubles")
-    # How often a half has given its allocation back since the two last met.
+    # How often the trainer or a replica has left for being idle, since both last ran together.
     missed: int = 0
-    # Why the scheduler would not take a job that the run needs. It is asked again and again.
+    # Why the scheduler refused a job that the run needs. The job is submitted again and again.
     refusal: str = ""
     # Those of `jobs` that have trained a step or handed in a group since they started, and when.
     productive: dict[str, float] = {}
     bad_nodes: list[BadNode] = []
-    # Until the jobs that were submitted from there have been dealt with.
+    # Kept until the jobs that were submitted from there have been dealt with.
     previous_locations: list[PreviousLocation] = field(default_factory=list, name="former_homes")
 
     @property
     def idle_limit(self) -> float:
-        """Doubles with each miss, so that the two halves meet in the end."""
+        """It doubles with each miss, so that the trainer and the replicas overlap in the end."""
         return self.job.cluster.idle_limit * float(2**self.missed)
 
 
 class ExitReason(Struct, frozen=True):
-    """What a job says of its own end, which the scheduler can't know."""
+    """A job's own account of why it ended, which the scheduler can't know."""
 
     cause: Literal["notice", "dismissed", "cancelled", "idle", "crash", "gave up"]
     reason: str = ""
     # What `State.missed` is to become.
     missed: int = 0
-    # Slurm's name for the node of the process that said it.
+    # Slurm's name for the node of the process that wrote this.
     node: str = ""
-
-
-class _Versioned(Struct):
-    format: int
 
 
 def decode_state(data: bytes) -> State:
     """The result has the current format, in which it will be written again."""
-    if (found := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+    if (found := format_of(data)) > FORMAT:
         raise BadInput(f"This run has format {found}, from a newer hpc-rl. Upgrade to open it.")
     try:
         return replace(msgspec.json.decode(data, type=State), format=FORMAT)

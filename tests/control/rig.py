@@ -16,6 +16,7 @@ from tests.runs.trial import merged
 
 ENVS, NETWORKS = (Path(__file__).with_name(name) for name in ("envs.py", "networks.py"))
 MULTI_CARTPOLE = "hpc_rl.control.envs:multi_cartpole"
+OWN = {"network": "tests.control.networks:Own"}
 PLAIN = {"hidden": [8, 8], "normalize_observations": False, "normalize_returns": False}
 
 
@@ -76,7 +77,7 @@ class Rig:
         return minibatch[name].steps
 
 
-def trails_of(trajectories):
+def unpacked(trajectories):
     """Each as the first entries of its vectors, its rewards and whether it was terminated."""
     seen, rewards = (
         iter(trajectories.observations[0][:, 0].tolist()),

@@ -94,7 +94,7 @@ DOCTORED = {
 
 
 @pytest.mark.parametrize("name", DOCTORED)
-def test_a_doctored_record_fails(audited, name):
+def test_an_altered_record_fails(audited, name):
     records, complaint = DOCTORED[name]
     result = audited(records)
     assert not result.ok and complaint in " ".join(result.problems)

@@ -43,7 +43,7 @@ def test_an_episode_that_timed_out_is_as_bad_as_the_worst_for_each_module():
     }
 
 
-def test_a_set_that_failed_whole_keeps_its_figures_and_parts_count_failures_too():
+def test_a_set_that_failed_whole_keeps_its_metrics_and_parts_count_failures_too():
     own = prompt(1) | {"pass@1": Mean(1), "reward/format": Mean(1)}
     stats = own | {f"easy/{name}": stat for name, stat in own.items()}
     figures = evaluation_metrics(stats, EvaluationSize({"easy": 1, "hard": 3}, 1, [1]), {})

@@ -27,7 +27,7 @@ def assert_refused(trial, arguments, *words):
         ("cluster.env.ABSENT_TOKEN=", ["ABSENT_TOKEN", "Export it"]),
     ],
 )
-def test_a_wrong_setting_is_named_with_its_mend(llama, override, words):
+def test_a_wrong_setting_is_named_with_its_fix(llama, override, words):
     assert_refused(llama(), ["run", "job.yaml", override], *words)
 
 

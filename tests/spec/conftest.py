@@ -12,6 +12,7 @@ rollout:
 trainer:
   steps: 3
 """
+CONTROL = "env: {id: CartPole-v1}\ntrainer:\n  steps: 3\n"
 
 
 @pytest.fixture

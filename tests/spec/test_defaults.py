@@ -50,6 +50,6 @@ def test_lengthening_a_run_leaves_its_schedule_as_it_was(read):
 
 
 def test_a_decay_needs_an_end_that_lies_after_the_warmup(refusal):
-    assert "no room for a decay" in refusal("  lr_schedule: linear\n  warmup_steps: 3")
+    assert "below the end of the decay" in refusal("  lr_schedule: linear\n  warmup_steps: 3")
     in_epochs = refusal("  lr_schedule: linear\n  epochs: 2", "trainer.steps=null")
     assert "Set trainer.decay_until" in in_epochs

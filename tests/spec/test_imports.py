@@ -28,7 +28,7 @@ def write(path, text):
 
 
 @pytest.mark.parametrize("text", ["os.path:join", "os.path.join", "os:path.join"])
-def test_module_forms(text):
+def test_a_module_is_named_with_a_colon_or_a_dot(text):
     assert load(text) is os.path.join
 
 
@@ -66,7 +66,7 @@ def test_failure_shows_the_users_traceback_alone(tmp_path, statement):
         (".relative:x", "not an import string"),
     ],
 )
-def test_wrong_string_says_how_to_mend_it(text, message):
+def test_wrong_string_says_how_to_fix_it(text, message):
     with pytest.raises(BadInput, match=message):
         load(text)
 

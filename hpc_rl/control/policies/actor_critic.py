@@ -1,14 +1,15 @@
-"""What a control job trains: a module, or a set of them by name. They need no trainer."""
+"""The torch modules that a control job trains, and their networks. They work without a trainer."""
 
 import math
 import os
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import torch
+from gymnasium import Space
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
@@ -25,19 +26,26 @@ from hpc_rl.control.policies.saved import (
     read_file,
     require_tensors,
 )
-from hpc_rl.control.policies.spaces import Array, ContinuousActions, DiscreteActions, Observation
+from hpc_rl.control.policies.spaces import (
+    Array,
+    ContinuousActions,
+    DiscreteActions,
+    Observation,
+    spaces_of,
+)
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import write_atomic
 from hpc_rl.spec import imports
 from hpc_rl.spec.parsing import paths
 from hpc_rl.spec.sections.control import NetworkSettings, check_module_name
 
-if TYPE_CHECKING:
-    from gymnasium import Space
+ImageShape = tuple[int, int, int]
+
+_IMAGE_FEATURES = 128
 
 
 class ActionScores(NamedTuple):
-    """Every shape is [batch]."""
+    """What a module computes for a batch of actions. Every shape is [batch]."""
 
     logprobs: Tensor
     entropies: Tensor
@@ -45,15 +53,16 @@ class ActionScores(NamedTuple):
 
 
 class ActorCritic(nn.Module):
-    """A network, with the statistics that normalise what it observes and what it earns."""
+    """A policy and value network, with the statistics that normalise observations and rewards."""
 
     def __init__(self, description: ModuleDescription) -> None:
         super().__init__()
         self.description = description
         spaces = description.spaces
-        self.network = build_network(description)
+        self.network = _build_network(description)
         continuous = isinstance(spaces.actions, ContinuousActions)
         self.log_std = nn.Parameter(torch.zeros(spaces.actions.outputs)) if continuous else None
+        # The statistics of observations and of returns. Saved files hold these two names.
         self.seen = RunningMeanVariance(
             [not part.binary for part in spaces.vector for _ in range(part.size)]
         )
@@ -63,11 +72,9 @@ class ActorCritic(nn.Module):
 
     @classmethod
     def build(
-        cls, observation_space: "Space[Any]", action_space: "Space[Any]", **settings: Any
+        cls, observation_space: Space[Any], action_space: Space[Any], **settings: Any
     ) -> Self:
-        """A fresh one. `settings` are those of a module in a job file, such as `hidden`."""
-        from hpc_rl.control.policies.spaces import spaces_of
-
+        """A fresh module. `settings` are those of a module in a job file, such as `hidden`."""
         try:
             if network := settings.get("network"):
                 settings["network"] = paths.import_string(str(network), Path.cwd())
@@ -83,7 +90,7 @@ class ActorCritic(nn.Module):
     def load(cls, folder: str | os.PathLike[str], network: str | None = None) -> Self:
         """`network` is the import string of the module's own class, if that has moved."""
         module = cls(read_description(Path(folder)).with_network(network))
-        module.take_weights(Path(folder))
+        module.load_weights(Path(folder))
         return module
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -91,7 +98,7 @@ class ActorCritic(nn.Module):
         tensors = {name: storable_copy(each).cpu() for name, each in self.state_dict().items()}
         write_atomic(Path(folder, WEIGHTS_FILE), save(tensors))
 
-    def take_weights(self, folder: Path) -> None:
+    def load_weights(self, folder: Path) -> None:
         try:
             tensors = load(read_file(folder, WEIGHTS_FILE))
         except SafetensorError as error:
@@ -113,7 +120,7 @@ class ActorCritic(nn.Module):
         outputs, values = outputs.float(), values.float().reshape(len(vector))
         return (outputs, values) if count else (outputs[:0], values[:0])
 
-    def judge(self, batch: Sequence[Tensor], actions: Tensor) -> ActionScores:
+    def score_actions(self, batch: Sequence[Tensor], actions: Tensor) -> ActionScores:
         """Each action's log-probability, and the entropy and the value where it was taken."""
         spaces = self.description.spaces
         outputs, values = self(batch)
@@ -133,7 +140,7 @@ class ActorCritic(nn.Module):
             table.gather(-1, actions).sum(-1), -(table.exp() * table).sum(-1), values
         )
 
-    def for_acting(self) -> Self:
+    def to_best_device(self) -> Self:
         return self.to("cuda" if torch.cuda.is_available() else "cpu")
 
     @torch.no_grad()
@@ -146,7 +153,7 @@ class ActorCritic(nn.Module):
 
 
 class ModuleSet(dict[str, ActorCritic]):
-    """Saved as a run's `final/` is: one folder for each module."""
+    """Modules by name. It is saved like a run's `final/`: one folder for each module."""
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
@@ -169,14 +176,7 @@ def storable_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().to(dtype, copy=True).contiguous()
 
 
-# MERGED: The built-in network, and the user's own. Each gives a policy's outputs and a value.
-
-ImageShape = tuple[int, int, int]
-
-_IMAGE_FEATURES = 128
-
-
-def build_network(description: ModuleDescription) -> nn.Module:
+def _build_network(description: ModuleDescription) -> nn.Module:
     spaces, shape = description.spaces, description.shape
     sizes = spaces.vector_size, [image.shape for image in spaces.images], spaces.actions.outputs
     if not shape.network:
@@ -190,12 +190,13 @@ def build_network(description: ModuleDescription) -> nn.Module:
 
 
 class _DefaultNetwork(nn.Module):
-    """Two separate tanh networks, which share a small CNN for each image."""
+    """Separate tanh networks for the policy and the value, which share a small CNN per image."""
 
     def __init__(
         self, inputs: int, images: list[ImageShape], outputs: int, shape: NetworkSettings
     ) -> None:
         super().__init__()
+        # Saved files hold this name.
         self.eyes = nn.ModuleList(_cnn(image, shape.conv) for image in images)
         sizes = [inputs + _IMAGE_FEATURES * len(images), *shape.hidden]
         # The small gain makes the first policy nearly uniform.
@@ -204,8 +205,8 @@ class _DefaultNetwork(nn.Module):
 
     def forward(self, vector: Tensor, images: list[Tensor]) -> tuple[Tensor, Tensor]:
         if images:
-            seen = (eye(image) for eye, image in zip(self.eyes, images, strict=True))
-            vector = torch.cat([vector, *seen], dim=1)
+            features = (cnn(image) for cnn, image in zip(self.eyes, images, strict=True))
+            vector = torch.cat([vector, *features], dim=1)
         return self.actor(vector), self.critic(vector)
 
 

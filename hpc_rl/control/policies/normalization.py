@@ -1,4 +1,4 @@
-"""Running means and variances, by which observations and rewards are normalised."""
+"""Running statistics that normalise observations and rewards, and the detection of outliers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,9 +11,12 @@ from hpc_rl.control.fragment import OUTLIER_FACTOR
 from hpc_rl.control.policies.saved import MAX_DEVIATIONS, MIN_VARIANCE
 from hpc_rl.control.policies.spaces import Array
 
+# The square of a larger number does not fit into float32.
+_MAX_SIZE = 1e19
+
 
 class BatchMoments(NamedTuple):
-    """Of some rows, in a form that can be sent to other ranks."""
+    """The mean and variance of some rows, in a form that can be sent to other ranks."""
 
     rows: int
     mean: list[float]
@@ -26,7 +29,7 @@ def moments_of(rows: np.ndarray) -> BatchMoments:
 
 
 class RunningMeanVariance(nn.Module):
-    """Of every row so far. The columns that are not `measured` keep mean 0 and variance 1."""
+    """The mean and variance of all rows so far. A column that is not `measured` keeps 0 and 1."""
 
     count: Tensor
     mean: Tensor
@@ -39,12 +42,12 @@ class RunningMeanVariance(nn.Module):
         self.register_buffer("mean", torch.zeros(len(measured), dtype=torch.float64))
         self.register_buffer("variance", torch.ones(len(measured), dtype=torch.float64))
 
-    def add(self, summary: BatchMoments) -> None:
-        """As Chan et al. (1979) do, since sums of squares lose a small variance."""
-        self.count += summary.rows
-        share = summary.rows / int(self.count)
-        mean = self.mean.new_tensor(np.where(self._measured, summary.mean, 0))
-        variance = self.mean.new_tensor(np.where(self._measured, summary.variance, 1))
+    def add(self, batch: BatchMoments) -> None:
+        """Merge as Chan et al. (1979) do, since sums of squares lose a small variance."""
+        self.count += batch.rows
+        share = batch.rows / int(self.count)
+        mean = self.mean.new_tensor(np.where(self._measured, batch.mean, 0))
+        variance = self.mean.new_tensor(np.where(self._measured, batch.variance, 1))
         between = share * (1 - share) * (mean - self.mean).square()
         self.variance.lerp_(variance, share).add_(between)
         self.mean.lerp_(mean, share)
@@ -57,27 +60,21 @@ class RunningMeanVariance(nn.Module):
         return exact.clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS).float()
 
 
-# MERGED: Fragments whose numbers are so far beyond all others that they would spoil the statistics.
+def outliers(batches: Sequence[BatchMoments], running: RunningMeanVariance) -> list[float]:
+    """For each fragment's moments, their size if they are an outlier, and else 0.
 
-# Its square does not fit into float32.
-_MOST_SIZE = 1e19
-
-
-def outliers(summaries: Sequence[BatchMoments], so_far: RunningMeanVariance) -> list[float]:
-    """For each of a batch's summaries, its size if that is wild, and else 0.
-
-    The usual size is that so far, or the batch's median where that is larger, as at the start.
+    The usual size is the running one, or the step's median where that is larger, as at the start.
     """
-    sizes = np.array([np.hypot(each.mean, np.sqrt(each.variance)) for each in summaries])
+    sizes = np.array([np.hypot(each.mean, np.sqrt(each.variance)) for each in batches])
     median = np.sort(sizes, axis=0)[(len(sizes) - 1) // 2]
-    earlier = _size(so_far)
-    # One fragment alone has only the past to be judged by.
-    usual = earlier if len(sizes) == 1 and so_far.count else np.maximum(earlier, median)
+    earlier = _size(running)
+    # A single fragment can only be compared with the past.
+    usual = earlier if len(sizes) == 1 and running.count else np.maximum(earlier, median)
     return list(np.where(sizes > _limits(usual), sizes, 0).max(axis=1, initial=0).tolist())
 
 
 def largest_return(earned: RunningMeanVariance) -> float:
-    """An episode beyond it had a wild reward: one that was accepted is part of `earned`."""
+    """An episode with a larger return had an outlier, since `earned` covers all other rewards."""
     return float(_limits(_size(earned)).item())
 
 
@@ -86,4 +83,4 @@ def _size(moments: RunningMeanVariance) -> Array:
 
 
 def _limits(usual: Array) -> Array:
-    return np.minimum(np.maximum(usual, 1) * OUTLIER_FACTOR, _MOST_SIZE)
+    return np.minimum(np.maximum(usual, 1) * OUTLIER_FACTOR, _MAX_SIZE)

@@ -28,6 +28,8 @@ _LAYERS = "network.actor.layers"
 
 
 class Policy:
+    """A saved module that chooses actions."""
+
     def __init__(
         self, spaces: Spaces, outputs: Callable[[Observation], Array], log_std: Array | float = 0.0
     ) -> None:
@@ -44,7 +46,7 @@ class Policy:
         if spaces.images or description.shape.network:
             from hpc_rl.control.policies.actor_critic import ActorCritic
 
-            module = ActorCritic.load(folder, network).for_acting()
+            module = ActorCritic.load(folder, network).to_best_device()
             log_std = 0.0 if module.log_std is None else module.log_std.numpy(force=True)
             return cls(spaces, module.outputs, log_std)
         tensors = _acting_tensors(folder, description)
@@ -52,11 +54,11 @@ class Policy:
 
     @classmethod
     def untrained(cls, spaces: Spaces) -> "Policy":
-        """Drawn from, it gives every allowed choice the same chance."""
+        """A policy that samples every allowed discrete action with the same probability."""
         return cls(spaces, lambda batch: np.zeros((len(batch[0]), spaces.actions.outputs)))
 
     def act(self, observation: Any, random: np.random.Generator | None = None) -> Any:
-        """For one observation as the environment gives it: the likeliest action, or a drawn one."""
+        """The action for one observation: the likeliest, or with `random` a sampled one."""
         actions, _ = self.choose(stacked([self.spaces.encode(observation)]), random)
         return self.spaces.actions.decode(actions)[0]
 
@@ -106,7 +108,7 @@ def _acting_tensors(folder: Path, description: ModuleDescription) -> dict[str, A
 
 
 class _NumpyActor:
-    """It mirrors what `modules.ActorCritic` computes for the actor."""
+    """The default network's policy head in numpy. It must compute what `ActorCritic` does."""
 
     def __init__(self, description: ModuleDescription, tensors: dict[str, Array]) -> None:
         shape = description.shape

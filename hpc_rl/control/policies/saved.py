@@ -1,4 +1,4 @@
-"""What a saved module is, so that it loads without its job. A saved set is a folder of modules."""
+"""The files of a saved module, which loads without its job. A saved set is a folder of modules."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ import msgspec
 from hpc_rl.control.policies.spaces import Spaces
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import is_listed, listing, write_atomic
+from hpc_rl.fs.checksums import format_of
 from hpc_rl.spec import imports
 from hpc_rl.spec.sections.control import NetworkSettings
 
@@ -16,20 +17,18 @@ FORMAT = 1
 WEIGHTS_FILE = "model.safetensors"
 DESCRIPTION_FILE = "module.json"
 
-# Both the trainer and `Policy` compute with these. Normalised values are clipped to the first.
+# The trainer and `Policy` must agree on these. Normalised values are clipped to MAX_DEVIATIONS.
 MAX_DEVIATIONS = 10.0
 MIN_VARIANCE = 1e-8
-# Finite, so that the entropy is, but with a probability of exactly 0.
+# It gives a probability of exactly 0, but is finite so that the entropy is too.
 MASKED_LOGIT = -1e4
 
 TensorShapes = Mapping[str, Sequence[int]]
 
 
-class _Versioned(msgspec.Struct, frozen=True):
-    format: int
+class ModuleDescription(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of module.json: a module's spaces and network settings."""
 
-
-class ModuleDescription(_Versioned, frozen=True, kw_only=True):
     format: int = FORMAT
     spaces: Spaces
     shape: NetworkSettings
@@ -42,7 +41,7 @@ class ModuleDescription(_Versioned, frozen=True, kw_only=True):
         write_atomic(folder / DESCRIPTION_FILE, self.encode(), durable=False)
 
     def with_network(self, network: str | None) -> "ModuleDescription":
-        """The same, where the user's class is now found under another name."""
+        """A copy that finds the user's network class under a new import string."""
         if not (network and self.shape.network):
             return self
         source, name = imports.split(network)
@@ -63,7 +62,7 @@ def modules_in(folder: Path) -> list[str]:
 def read_description(folder: Path) -> ModuleDescription:
     data = read_file(folder, DESCRIPTION_FILE)
     try:
-        if (found := msgspec.json.decode(data, type=_Versioned).format) == FORMAT:
+        if (found := format_of(data)) == FORMAT:
             return msgspec.json.decode(data, type=ModuleDescription)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise damaged(folder / DESCRIPTION_FILE, error) from None
@@ -98,7 +97,7 @@ def _difference(found: TensorShapes, wanted: TensorShapes) -> str | None:
         if name not in found:
             return f"has no {name}"
         if name not in wanted:
-            return f"has {name}, which the module has not"
+            return f"has {name}, which the module lacks"
         if list(found[name]) != list(wanted[name]):
             return f"has {name} of shape {list(found[name])}, not {list(wanted[name])}"
     return None

@@ -1,4 +1,8 @@
-"""What an agent sees and does, as plain data, and how that becomes a network's arrays and back."""
+"""Observation and action spaces as plain data, which a saved module can hold.
+
+They turn observations into a network's arrays and its outputs into actions. `spaces_of` builds them
+from Gymnasium's.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,30 +21,37 @@ Array = NDArray[Any]
 # A float32 vector, which may be empty, and then each image with its channels first.
 Observation = Sequence[Array]
 
+# See `ContinuousActions.scales`.
 NARROW_RANGE = 1e6
 # It stands for no bound, since JSON has no infinity.
 NO_BOUND = float(np.finfo(np.float32).max)
+# The least height and width at which an array that does not hold bytes is taken for an image.
+_MIN_IMAGE_SIDE = 16
 
 
 class _ObservationPart(Struct, frozen=True, tag_field="kind"):
     # The keys and positions that lead to it through dicts and tuples.
     path: list[str | int]
 
-    def _within(self, observation: Any) -> Any:
+    def _select(self, observation: Any) -> Any:
         for key in self.path:
             observation = observation[key]
         return observation
 
 
 class FlatPart(_ObservationPart, frozen=True, tag="numbers"):
+    """A part of an observation that is flattened into the vector."""
+
     size: int
     binary: bool
 
     def encode(self, observation: Any) -> Array:
-        return np.array(self._within(observation), np.float32).reshape(self.size)
+        return np.array(self._select(observation), np.float32).reshape(self.size)
 
 
 class OneHotPart(_ObservationPart, frozen=True, tag="one_hot"):
+    """A discrete part of an observation, which is one-hot encoded into the vector."""
+
     sizes: list[int]
     starts: list[int]
 
@@ -53,7 +64,7 @@ class OneHotPart(_ObservationPart, frozen=True, tag="one_hot"):
         return True
 
     def encode(self, observation: Any) -> Array:
-        values, vector = np.ravel(self._within(observation)), np.zeros(self.size, np.float32)
+        values, vector = np.ravel(self._select(observation)), np.zeros(self.size, np.float32)
         ends = accumulate(self.sizes)
         for value, start, size, end in zip(values, self.starts, self.sizes, ends, strict=True):
             if not start <= value < start + size:
@@ -63,6 +74,8 @@ class OneHotPart(_ObservationPart, frozen=True, tag="one_hot"):
 
 
 class ImagePart(_ObservationPart, frozen=True, tag="image"):
+    """A part of an observation that goes to a CNN."""
+
     # Channels, height and width.
     shape: tuple[int, int, int]
     channels_last: bool
@@ -70,7 +83,7 @@ class ImagePart(_ObservationPart, frozen=True, tag="image"):
     dtype: str
 
     def encode(self, observation: Any) -> Array:
-        pixels = np.array(self._within(observation), self.dtype)
+        pixels = np.array(self._select(observation), self.dtype)
         return (np.moveaxis(pixels, -1, -3) if self.channels_last else pixels).reshape(self.shape)
 
 
@@ -78,12 +91,12 @@ class _ActionSpace(Struct, frozen=True, tag_field="kind"):
     shape: list[int]
     dtype: str
 
-    def _each(self, actions: Array) -> list[Any]:
+    def _as_env_actions(self, actions: Array) -> list[Any]:
         return list(actions.astype(self.dtype).reshape(len(actions), *self.shape))
 
 
 class DiscreteActions(_ActionSpace, frozen=True, tag="choices"):
-    """One choice among each of `sizes`. A network gives all their logits, end to end."""
+    """One choice from each of `sizes` options. A network gives all their logits, end to end."""
 
     sizes: list[int]
     starts: list[int]
@@ -96,7 +109,7 @@ class DiscreteActions(_ActionSpace, frozen=True, tag="choices"):
 
     def decode(self, actions: Array) -> list[Any]:
         chosen = actions + self.starts
-        return self._each(chosen) if self.shape else list(chosen[:, 0].tolist())
+        return self._as_env_actions(chosen) if self.shape else list(chosen[:, 0].tolist())
 
 
 class ContinuousActions(_ActionSpace, frozen=True, tag="amounts", omit_defaults=True):
@@ -120,10 +133,12 @@ class ContinuousActions(_ActionSpace, frozen=True, tag="amounts", omit_defaults=
         else:
             spread = low + (actions + 1) / 2 * (high - low)
             scaled = np.where(high - low < NARROW_RANGE, spread, actions)
-        return self._each(scaled.clip(low, high))
+        return self._as_env_actions(scaled.clip(low, high))
 
 
 class Spaces(Struct, frozen=True):
+    """What one agent observes and how it acts."""
+
     vector: list[FlatPart | OneHotPart]
     images: list[ImagePart]
     actions: DiscreteActions | ContinuousActions
@@ -140,7 +155,7 @@ class Spaces(Struct, frozen=True):
         return None
 
     def unscaled(self) -> "Spaces":
-        """All that two modules for one environment have in common: each keeps its own scales."""
+        """The spaces without their action scales, in which two modules for one agent may differ."""
         if isinstance(actions := self.actions, DiscreteActions):
             return self
         low, high = np.clip([actions.low, actions.high], -NO_BOUND, NO_BOUND).tolist()
@@ -168,14 +183,8 @@ class Spaces(Struct, frozen=True):
 
 
 def stacked(observations: Sequence[Observation]) -> Observation:
-    """As one batch: every array gains a first dimension."""
+    """The observations as one batch: every array gains a first dimension."""
     return [np.array(column) for column in zip(*observations, strict=True)]
-
-
-# MERGED: Gymnasium's spaces as ours, which a saved module can hold.
-
-# The least height and width at which an array that does not hold bytes is taken for an image.
-_LEAST_SIDE = 16
 
 
 def spaces_of(observation_space: Space[Any], action_space: Space[Any]) -> Spaces:
@@ -235,7 +244,7 @@ def _image(space: Box, path: list[str | int]) -> ImagePart | None:
         case (*frames, first, middle, last) if len(frames) <= 1:
             channels_last = last < first
             sides, channels = ((first, middle), last) if channels_last else ((middle, last), first)
-            if holds_bytes or min(sides) >= _LEAST_SIDE:
+            if holds_bytes or min(sides) >= _MIN_IMAGE_SIDE:
                 return ImagePart(path, (math.prod(frames) * channels, *sides), channels_last, dtype)
     return None
 
@@ -250,7 +259,7 @@ def _actions(space: Space[Any]) -> DiscreteActions | ContinuousActions:
                 shape, dtype.name, [2] * math.prod(shape), [0] * math.prod(shape)
             )
         case Box() if dtype.kind == "f":
-            return _amounts(space)
+            return _continuous_actions(space)
     raise BadInput(
         f"The environment acts in {space}, but only Discrete, MultiDiscrete, MultiBinary and a Box "
         "of floats can be trained. Name a factory that wraps it in "
@@ -258,7 +267,7 @@ def _actions(space: Space[Any]) -> DiscreteActions | ContinuousActions:
     )
 
 
-def _amounts(space: Box) -> ContinuousActions:
+def _continuous_actions(space: Box) -> ContinuousActions:
     dtype = np.dtype(space.dtype)
     bounds = np.array([space.low.ravel(), space.high.ravel()], float)
     # People write a float type's limit for infinity, and float32's also in a Box of float64.

@@ -1,4 +1,4 @@
-"""A control job's replica: a training task is a fragment, and an evaluation task an episode."""
+"""A control job's actor: a training task gives a fragment, and an evaluation task an episode."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,27 +18,29 @@ from hpc_rl.spec.job import Job
 T = TypeVar("T")
 
 # How many seconds an environment gets to finish the step that it is in, or to close.
-_GRACE = 10.0
+_GRACE_SECONDS = 10.0
 
 
 class ControlActor:
-    _served: tuple[Policies, int]
+    """The Actor that steps environments, on one thread of their own."""
 
-    def __init__(self, job: Job, cast: PolicyMapping) -> None:
+    _loaded: tuple[Policies, int]
+
+    def __init__(self, job: Job, mapping: PolicyMapping) -> None:
         assert job.env
         self._settings = job.env
         self._names = list(job.modules)
-        self._runner = EnvRunner(job, cast)
+        self._runner = EnvRunner(job, mapping)
         # Tasks take turns on one thread, since simulators are often tied to the one that made them.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="environments")
-        self._abandoned: Future[Any] | None = None
+        self._cancelled_work: Future[Any] | None = None
         self._broken: ActorBroken | None = None
 
     async def start(self) -> None:
         await self._in_thread(lambda _: self._runner.open())
 
     async def load(self, folder: Path, version: int) -> None:
-        self._served = await asyncio.to_thread(self._read, folder), version
+        self._loaded = await asyncio.to_thread(self._read, folder), version
 
     async def run(self, task: Task) -> Group:
         await self._require_responsive()
@@ -55,35 +57,35 @@ class ControlActor:
     async def close(self) -> None:
         # An environment that broke may fail or hang here too, which would hide the first error.
         with suppress(Exception):
-            await asyncio.wait_for(self._in_thread(lambda _: self._runner.close()), _GRACE)
+            await asyncio.wait_for(self._in_thread(lambda _: self._runner.close()), _GRACE_SECONDS)
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, folder: Path) -> Policies:
         return {name: Policy.load(folder / name) for name in self._names}
 
     def _collect(self, task: Task, stop: Event) -> Group:
-        policies, version = self._served
+        policies, version = self._loaded
         fragment = self._runner.fragment(policies, version, task.id, stop)
-        cost = sum(len(trajectories.rewards) for trajectories in fragment.trajectories.values())
+        cost = sum(len(each.rewards) for each in fragment.trajectories.values())
         return Group(encode_fragment(fragment), version, cost)
 
     def _evaluate(self, task: Task, stop: Event) -> Group:
-        policies, version = self._served
+        policies, version = self._loaded
         episode = self._runner.episode(policies, task.item, stop)
         return Group(b"", version, stats=self._runner.stats(episode))
 
     async def _in_thread(self, work: Callable[[Event], T]) -> T:
         stop = Event()
-        future = self._thread.submit(self._blaming_environment, work, stop)
+        future = self._thread.submit(self._catching_env_errors, work, stop)
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
             stop.set()
             if future.running():
-                self._abandoned = future
+                self._cancelled_work = future
             raise
 
-    def _blaming_environment(self, work: Callable[[Event], T], stop: Event) -> T:
+    def _catching_env_errors(self, work: Callable[[Event], T], stop: Event) -> T:
         try:
             return work(stop)
         except (ContractError, ActorBroken, CancelledError):
@@ -95,7 +97,7 @@ class ControlActor:
     async def _require_responsive(self) -> None:
         """A thread can't be killed, so a step that hangs would hold up every later task."""
         for _ in range(100):
-            if not (self._abandoned and self._abandoned.running()):
+            if not (self._cancelled_work and self._cancelled_work.running()):
                 return
-            await asyncio.sleep(_GRACE / 100)
+            await asyncio.sleep(_GRACE_SECONDS / 100)
         raise ActorBroken(f"The environment {self._settings.id} hangs in a step or a reset.")

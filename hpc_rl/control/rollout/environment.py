@@ -1,11 +1,10 @@
-"""Gymnasium's environments and both kinds of PettingZoo's, as one kind: agents that take turns."""
+"""One interface to Gymnasium's environments and to both kinds of PettingZoo's."""
 
 import contextlib
 import re
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import gymnasium
 
 from hpc_rl.control.policies.spaces import Spaces, spaces_of
-from hpc_rl.errors import BadInput, did_you_mean
+from hpc_rl.errors import BadInput, did_you_mean, user_traceback
 from hpc_rl.rollout.actor import ContractError
 from hpc_rl.spec import imports
 from hpc_rl.spec.sections.control import EnvSettings
@@ -26,22 +25,22 @@ _ONLY_AGENT = "agent_0"
 
 
 class AgentTurn(NamedTuple):
-    """What an agent is told. Unless it has ended, it is then to act."""
+    """What the environment reports to one agent. Unless the agent has ended, it must then act."""
 
     agent: Agent
     # Not read after a termination.
     observation: Any
-    # Since it last acted.
+    # The reward since it last acted.
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
 
 
 class Environment(ABC):
-    """An episode is over when no agent is left to act."""
+    """An environment as agents that take turns. An episode ends when none is left to act."""
 
     # The calls of `step` in which every agent acts once.
-    steps_a_round = 1
+    steps_per_round = 1
 
     def __init__(self, inner: Any, agents: list[Agent]) -> None:
         self.agents = agents
@@ -95,7 +94,7 @@ class _ParallelEnv(Environment):
 class _TurnBasedEnv(Environment):
     def __init__(self, inner: Any, agents: list[Agent]) -> None:
         super().__init__(inner, agents)
-        self.steps_a_round = len(agents)
+        self.steps_per_round = len(agents)
 
     def reset(self, seed: int | None) -> list[AgentTurn]:
         self._inner.reset(seed=seed)
@@ -176,12 +175,9 @@ def _from_registry(name: str, settings: EnvSettings) -> object:
     )
 
 
-# MERGED: Faults of the user's code that show before a run is submitted.
-
-
-@contextlib.contextmanager
+@contextmanager
 def as_bad_input(problem: str) -> Iterator[None]:
-    """What the user's code raises is shown after `problem`, with none of our frames."""
+    """Turn an exception of the user's code into BadInput: `problem`, then the user's traceback."""
     try:
         yield
     except BadInput:
@@ -189,7 +185,5 @@ def as_bad_input(problem: str) -> Iterator[None]:
     except ContractError as error:
         raise BadInput(str(error)) from None
     except (Exception, SystemExit) as error:
-        report = traceback.TracebackException.from_exception(error)
-        ours = (str(Path(__file__).parents[1]), contextlib.__file__)
-        report.stack[:] = [each for each in report.stack if not each.filename.startswith(ours)]
-        raise BadInput(f"{problem}\n{''.join(report.format(chain=False)).rstrip()}") from None
+        ours = (str(Path(__file__).parents[2]), contextlib.__file__)
+        raise BadInput(f"{problem}\n{user_traceback(error, ours, chain=False)}") from None

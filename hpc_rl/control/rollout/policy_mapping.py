@@ -1,4 +1,4 @@
-"""Which module plays each agent. It is settled once, so that every replica agrees."""
+"""Which module plays each agent. It is decided once, at submission, so that all replicas agree."""
 
 from contextlib import closing
 from pathlib import Path
@@ -16,8 +16,10 @@ _FILE = "cast.json"
 
 
 class PolicyMapping(msgspec.Struct, frozen=True, kw_only=True):
+    """Each agent's module, and each module's spaces. It is stored among the run's inputs."""
+
     format: Literal[1] = 1
-    # One for each agent, in the environment's order.
+    # Each agent's module, in the environment's order of agents.
     modules: list[str]
     # By module, in the job's order.
     spaces: dict[str, Spaces]
@@ -31,9 +33,9 @@ def read_mapping(folder: Path) -> PolicyMapping:
 
 
 def resolve_mapping(job: Job) -> PolicyMapping:
-    """It makes and resets the environment. Raises BadInput."""
-    spaces = _survey(job)
-    modules = _mapped(job, list(spaces))
+    """Make and reset the environment, and map its agents to modules. Raises BadInput."""
+    spaces = _agent_spaces(job)
+    modules = _module_of_each(job, list(spaces))
     first_agents: dict[str, Agent] = {}
     for agent, name in zip(spaces, modules, strict=True):
         if spaces[first := first_agents.setdefault(name, agent)] != spaces[agent]:
@@ -51,7 +53,7 @@ def resolve_mapping(job: Job) -> PolicyMapping:
     )
 
 
-def _survey(job: Job) -> dict[Agent, Spaces]:
+def _agent_spaces(job: Job) -> dict[Agent, Spaces]:
     assert job.env
     problem = f"Can't start the environment {job.env.id}. Check env.id and env.kwargs."
     with as_bad_input(problem), closing(make_environment(job.env)) as environment:
@@ -63,11 +65,11 @@ def _survey(job: Job) -> dict[Agent, Spaces]:
     return spaces
 
 
-def _mapped(job: Job, agents: list[Agent]) -> list[str]:
+def _module_of_each(job: Job, agents: list[Agent]) -> list[str]:
     assert job.env
     names = list(job.modules)
     if job.env.policy_mapping:
-        return [_ask(job.env.policy_mapping, agent, names) for agent in agents]
+        return [_call_mapping(job.env.policy_mapping, agent, names) for agent in agents]
     if len(names) not in (1, len(agents)):
         raise BadInput(
             f"modules names {', '.join(names)}, but {job.env.id} has {len(agents)} agent(s). "
@@ -76,7 +78,7 @@ def _mapped(job: Job, agents: list[Agent]) -> list[str]:
     return names * (len(agents) // len(names))
 
 
-def _ask(mapping: str, agent: Agent, names: list[str]) -> str:
+def _call_mapping(mapping: str, agent: Agent, names: list[str]) -> str:
     function = imports.load(mapping)
     if not callable(function):
         raise BadInput(

@@ -1,7 +1,7 @@
-"""One copy of an environment, played episode after episode, and what its agents did there."""
+"""Stepping copies of an environment with policies, and recording the agents' trajectories."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -19,13 +19,20 @@ from hpc_rl.rollout.actor import ContractError
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import Count, Mean, Stats
 
+Policies = Mapping[str, Policy]
+
+# Each use of the job's seed has a random stream of its own.
+_RESETS, _ACTIONS, _EVALUATION = range(3)
+
 
 @dataclass(slots=True)
 class Trajectory:
+    """One agent's consecutive steps within an episode and a fragment."""
+
     module: str
     # One more than it has steps.
     observations: list[Observation]
-    # The version that chose its first move, if that was in an earlier fragment.
+    # The version that chose its first action, if that was in an earlier fragment.
     carried: int | None = None
     # The action, its log-probability, the reward and the discounted sum so far.
     steps: list[tuple[Array, float, float, float]] = field(default_factory=list)
@@ -34,187 +41,163 @@ class Trajectory:
 
 @dataclass(slots=True)
 class AgentState:
-    """One agent's place."""
+    """One agent in one copy of the environment, which records its own trajectories."""
 
     agent: Agent
     module: str
     spaces: Spaces
+    is_trained: bool
     observation: Observation = ()
-    # What it is about to do, as the environment takes it.
-    command: Any = None
-    # Its last action and that one's log-probability, until it learns what came of it.
-    move: tuple[Array, float] | None = None
-    # The version that chose that move, once a fragment has ended with it open.
+    # Its next action, in the form that the environment takes.
+    env_action: Any = None
+    # Its last action with the log-probability, until the environment reports the outcome.
+    pending: tuple[Array, float] | None = None
+    # The version that chose the pending action, if a fragment has ended since.
     carried: int | None = None
-    trail: Trajectory | None = None
+    trajectory: Trajectory | None = None
     discounted: float = 0.0
-    # The size of its rewards of late. It at most doubles in a step, so a burst stays wild.
-    usual: float = 1.0
+    # The size of its recent rewards. It at most doubles in a step, so a burst stays an outlier.
+    usual_reward: float = 1.0
+
+    def reset(self) -> None:
+        self.pending, self.carried, self.trajectory, self.discounted = None, None, None, 0.0
+
+    def act(self, action: Array, logprob: float, env_action: Any) -> None:
+        self.pending, self.env_action = (action, logprob), env_action
+
+    def observe(self, turn: AgentTurn, gamma: float, started: list[Trajectory]) -> None:
+        """Record the outcome of the pending action. A new trajectory is added to `started`."""
+        reward, before = float(turn.reward), self.observation
+        self.discounted = gamma * self.discounted + reward
+        if not turn.terminated:
+            self.observation = self.spaces.encode(turn.observation)
+        if self.pending and self.is_trained:
+            if not self.trajectory:
+                self.trajectory = Trajectory(self.module, [before], self.carried)
+                started.append(self.trajectory)
+            self.trajectory.observations.append(self.observation)
+            self.trajectory.steps.append((*self.pending, reward, self.discounted))
+            self.trajectory.terminated = bool(turn.terminated)
+        self.pending = self.carried = None
+        if abs(reward) > OUTLIER_FACTOR * self.usual_reward:
+            # The trainer skips this fragment, so the next ones must hold no trace of it.
+            self.discounted = 0.0
+        self.usual_reward = max(1.0, min(abs(reward), 2 * self.usual_reward))
+        if turn.terminated or turn.truncated:
+            self.reset()
+
+    def end_fragment(self, version: int) -> None:
+        self.trajectory = None
+        if self.pending and self.carried is None:
+            self.carried = version
 
 
 class EnvInstance:
-    def __init__(
-        self, environment: Environment, cast: PolicyMapping, trained: Collection[str], gamma: float
-    ) -> None:
+    """One copy of an environment, played episode after episode."""
+
+    def __init__(self, environment: Environment, agents: list[AgentState], gamma: float) -> None:
         self.environment = environment
-        # Those that are to act now.
+        # The agents that must act now. If there are none, the episode is over.
         self.waiting: list[AgentState] = []
-        self._seats = {
-            agent: AgentState(agent, module, cast.spaces[module])
-            for agent, module in zip(environment.agents, cast.modules, strict=True)
-        }
-        self._trained = trained
+        self._agents = {state.agent: state for state in agents}
         self._gamma = gamma
         self._returns: dict[Agent, float] = defaultdict(float)
-        self._trails: list[Trajectory] = []
+        self._trajectories: list[Trajectory] = []
 
     def reset(self, seed: int | None = None) -> None:
         self._returns.clear()
-        for member in self._seats.values():
-            member.move, member.carried, member.trail, member.discounted = None, None, None, 0.0
-        self._hear(self.environment.reset(seed))
+        for state in self._agents.values():
+            state.reset()
+        self._observe(self.environment.reset(seed))
         if not self.waiting:
             raise ContractError("The environment has no agent after a reset. Give it at least one.")
 
     def step(self) -> None:
-        """Once each waiting seat has its command. If none waits afterwards, the episode is over."""
-        self._hear(self.environment.step({member.agent: member.command for member in self.waiting}))
+        """Call it once every waiting agent has acted."""
+        self._observe(self.environment.step({each.agent: each.env_action for each in self.waiting}))
 
     def episode(self) -> Episode:
-        """The one that is being played, so far."""
-        returns = defaultdict(list)
+        """The returns of the current episode so far."""
+        by_module, trained = defaultdict(list), []
         for agent, total in self._returns.items():
-            returns[self._seats[agent].module].append(total)
-        counted = [name for name in returns if name in self._trained] or returns
-        reward = _mean([total for name in counted for total in returns[name]])
-        return Episode(reward, {name: _mean(totals) for name, totals in returns.items()})
+            by_module[self._agents[agent].module].append(total)
+            if self._agents[agent].is_trained:
+                trained.append(total)
+        reward = _mean(trained or list(self._returns.values()))
+        return Episode(reward, {name: _mean(totals) for name, totals in by_module.items()})
 
-    def in_suspense(self) -> bool:
-        """Whether a move that is to be trained on awaits its outcome, as it does between turns."""
-        return any(
-            member.move and member.module in self._trained for member in self._seats.values()
-        )
+    def awaits_outcome(self) -> bool:
+        """Whether an action that will be trained on has no outcome yet, as between turns."""
+        return any(state.pending and state.is_trained for state in self._agents.values())
 
-    def cut(self, version: int) -> list[Trajectory]:
-        """Hand over the trails. The episode goes on, in new ones, which open moves will begin."""
-        trajectories, self._trails = self._trails, []
-        for member in self._seats.values():
-            member.trail = None
-            if member.move and member.carried is None:
-                member.carried = version
+    def take_trajectories(self, version: int) -> list[Trajectory]:
+        """The episode goes on in new trajectories, which begin with any pending actions."""
+        trajectories, self._trajectories = self._trajectories, []
+        for state in self._agents.values():
+            state.end_fragment(version)
         return trajectories
 
-    def _hear(self, turns: list[AgentTurn]) -> None:
+    def _observe(self, turns: list[AgentTurn]) -> None:
         self.waiting = []
-        for agent, observation, reward, terminated, truncated in turns:
-            member, reward = self._seats[agent], float(reward)
-            self._returns[agent] += reward
-            member.discounted = self._gamma * member.discounted + reward
-            before = member.observation
-            if not terminated:
-                member.observation = member.spaces.encode(observation)
-            if member.move and member.module in self._trained:
-                if not member.trail:
-                    member.trail = Trajectory(member.module, [before], member.carried)
-                    self._trails.append(member.trail)
-                member.trail.observations.append(member.observation)
-                member.trail.steps.append((*member.move, reward, member.discounted))
-                member.trail.terminated = bool(terminated)
-            member.move = member.carried = None
-            if abs(reward) > OUTLIER_FACTOR * member.usual:
-                # The trainer skips this fragment, so the next ones must hold no trace of it.
-                member.discounted = 0.0
-            member.usual = max(1.0, min(abs(reward), 2 * member.usual))
-            if terminated or truncated:
-                member.trail, member.discounted = None, 0.0
-            else:
-                self.waiting.append(member)
-
-
-def pack_trajectories(trajectories: Sequence[Trajectory]) -> PackedTrajectories:
-    actions, *numbers = zip(*(step for trail in trajectories for step in trail.steps), strict=True)
-    logprobs, rewards, discounted = np.array(numbers, np.float32)
-    return PackedTrajectories(
-        lengths=np.array([len(trail.steps) for trail in trajectories]),
-        terminated=np.array([trail.terminated for trail in trajectories]),
-        observations=list(stacked([each for trail in trajectories for each in trail.observations])),
-        actions=np.array(actions),
-        logprobs=logprobs,
-        rewards=rewards,
-        discounted=discounted,
-        carried={
-            n: trail.carried for n, trail in enumerate(trajectories) if trail.carried is not None
-        },
-    )
-
-
-def _mean(values: list[float]) -> float:
-    return sum(values) / len(values)
-
-
-# MERGED: Stepping environments with policies.
-
-Policies = Mapping[str, Policy]
-
-# Each use of the job's seed has a stream of its own.
-_RESETS, _ACTIONS, _EVALUATION = range(3)
+        for turn in turns:
+            state = self._agents[turn.agent]
+            self._returns[turn.agent] += float(turn.reward)
+            state.observe(turn, self._gamma, self._trajectories)
+            if not (turn.terminated or turn.truncated):
+                self.waiting.append(state)
 
 
 class EnvRunner:
-    """Copies of an environment, whose episodes go on from one fragment to the next."""
+    """The copies of an environment in one replica. Their episodes go on across fragments."""
 
-    def __init__(self, job: Job, cast: PolicyMapping) -> None:
+    def __init__(self, job: Job, mapping: PolicyMapping) -> None:
         assert job.env
-        self._job, self._settings, self._cast = job, job.env, cast
-        self._stages: list[EnvInstance] = []
+        self._job, self._settings, self._mapping = job, job.env, mapping
+        self._envs: list[EnvInstance] = []
         self._resources = ExitStack()
 
     def open(self) -> None:
         """Make the copies, which only fragments need."""
         for _ in range(self._settings.copies):
-            self._stages.append(self._new_stage(self._resources))
+            self._envs.append(self._new_env(self._resources))
 
     def fragment(self, policies: Policies, version: int, task: int, stop: Event) -> Fragment:
         # No other replica runs this task, so none shares these streams.
         random = np.random.default_rng([self._job.seed, _ACTIONS, task])
-        if not self._stages[0].waiting:
-            self._start(self._stages, _RESETS, task)
+        if not self._envs[0].waiting:
+            self._seed_and_reset(self._envs, _RESETS, task)
         try:
             env_steps, episodes = self._play(policies, random, stop)
         finally:
-            # Also those of a cancelled task, which would be older than the next one's version.
-            made = [trail for stage in self._stages for trail in stage.cut(version)]
+            # Take them also from a cancelled task: they would be older than the next one's version.
+            made = [each for env in self._envs for each in env.take_trajectories(version)]
         by_module = defaultdict(list)
-        for trail in made:
-            by_module[trail.module].append(trail)
-        trajectories = {name: pack_trajectories(each) for name, each in by_module.items()}
+        for trajectory in made:
+            by_module[trajectory.module].append(trajectory)
+        packed = {name: _pack(each) for name, each in by_module.items()}
         self._require_finite_returns(episodes)
-        for each in trajectories.values():
+        for each in packed.values():
             self._require_finite("a reward", each.rewards, each.discounted)
             self._require_finite("an observation", *each.observations)
         return Fragment(
-            task=task,
-            version=version,
-            env_steps=env_steps,
-            trajectories=trajectories,
-            episodes=episodes,
+            task=task, version=version, env_steps=env_steps, trajectories=packed, episodes=episodes
         )
 
     def episode(self, policies: Policies, number: int, stop: Event) -> Episode:
-        """Of the likeliest actions, from a start that the number alone decides."""
+        """Play one evaluation episode with the likeliest actions. `number` decides its start."""
         with ExitStack() as resources:
-            stage = self._new_stage(resources)
-            self._start([stage], _EVALUATION, number)
+            env = self._new_env(resources)
+            self._seed_and_reset([env], _EVALUATION, number)
             for _ in range(self._job.eval.max_steps):
-                _step([stage], policies, None, stop)
-                stage.cut(version=0)
-                if not stage.waiting:
+                _step([env], policies, None, stop)
+                env.take_trajectories(version=0)
+                if not env.waiting:
                     break
-        self._require_finite_returns([episode := stage.episode()])
+        self._require_finite_returns([episode := env.episode()])
         return episode
 
     def stats(self, episode: Episode) -> Stats:
-        """Of an evaluation's episode."""
+        """The statistics of an evaluation episode."""
         stats: Stats = {"reward": Mean(episode.reward), "count": Count(1)}
         if len(self._job.modules) > 1:
             stats |= {f"{name}/reward": Mean(each) for name, each in episode.by_module.items()}
@@ -226,18 +209,20 @@ class EnvRunner:
     def _play(
         self, policies: Policies, random: np.random.Generator, stop: Event
     ) -> tuple[int, list[Episode]]:
-        """A copy goes on, for up to as long again, while a move awaits its outcome."""
-        length = self._settings.fragment_steps * self._stages[0].environment.steps_a_round
-        playing, env_steps, episodes = self._stages, 0, []
+        """A copy goes on, for up to twice the length, while an action awaits its outcome."""
+        length = self._settings.fragment_steps * self._envs[0].environment.steps_per_round
+        playing, env_steps, episodes = self._envs, 0, []
         for number in range(2 * length):
-            if number >= length and not (playing := list(filter(EnvInstance.in_suspense, playing))):
+            if number >= length:
+                playing = [env for env in playing if env.awaits_outcome()]
+            if not playing:
                 break
             _step(playing, policies, random, stop)
             env_steps += len(playing)
-            for stage in playing:
-                if not stage.waiting:
-                    episodes.append(stage.episode())
-                    stage.reset()
+            for env in playing:
+                if not env.waiting:
+                    episodes.append(env.episode())
+                    env.reset()
         return env_steps, episodes
 
     def _require_finite_returns(self, episodes: list[Episode]) -> None:
@@ -252,36 +237,54 @@ class EnvRunner:
                 "Make it give finite numbers."
             )
 
-    def _new_stage(self, resources: ExitStack) -> EnvInstance:
+    def _new_env(self, resources: ExitStack) -> EnvInstance:
         environment = resources.enter_context(closing(make_environment(self._settings)))
-        trained = {name for name, module in self._job.modules.items() if not module.frozen}
-        return EnvInstance(environment, self._cast, trained, self._job.trainer.gamma)
+        agents = [
+            AgentState(agent, name, self._mapping.spaces[name], not self._job.modules[name].frozen)
+            for agent, name in zip(environment.agents, self._mapping.modules, strict=True)
+        ]
+        return EnvInstance(environment, agents, self._job.trainer.gamma)
 
-    def _start(self, stages: Sequence[EnvInstance], stream: int, number: int) -> None:
-        seeds = np.random.SeedSequence([self._job.seed, stream, number]).generate_state(len(stages))
-        for stage, seed in zip(stages, seeds.tolist(), strict=True):
-            stage.reset(seed)
+    def _seed_and_reset(self, envs: Sequence[EnvInstance], stream: int, number: int) -> None:
+        seeds = np.random.SeedSequence([self._job.seed, stream, number]).generate_state(len(envs))
+        for env, seed in zip(envs, seeds.tolist(), strict=True):
+            env.reset(seed)
 
 
 def _step(
-    stages: Sequence[EnvInstance],
-    policies: Policies,
-    random: np.random.Generator | None,
-    stop: Event,
+    envs: list[EnvInstance], policies: Policies, random: np.random.Generator | None, stop: Event
 ) -> None:
     """Each policy chooses for its agents in all copies at once."""
     if stop.is_set():
         raise CancelledError
-    waiting = defaultdict(list)
-    for stage in stages:
-        for member in stage.waiting:
-            waiting[member.module].append(member)
-    for name, seats in waiting.items():
+    by_module = defaultdict(list)
+    for env in envs:
+        for state in env.waiting:
+            by_module[state.module].append(state)
+    for name, agents in by_module.items():
         policy = policies[name]
-        actions, logprobs = policy.choose(stacked([member.observation for member in seats]), random)
-        moves = zip(actions, logprobs.tolist(), strict=True)
-        commands = policy.spaces.actions.decode(actions)
-        for member, move, command in zip(seats, moves, commands, strict=True):
-            member.move, member.command = move, command
-    for stage in stages:
-        stage.step()
+        actions, logprobs = policy.choose(stacked([each.observation for each in agents]), random)
+        env_actions = policy.spaces.actions.decode(actions)
+        for state, *choice in zip(agents, actions, logprobs.tolist(), env_actions, strict=True):
+            state.act(*choice)
+    for env in envs:
+        env.step()
+
+
+def _pack(trajectories: Sequence[Trajectory]) -> PackedTrajectories:
+    actions, *numbers = zip(*(step for each in trajectories for step in each.steps), strict=True)
+    logprobs, rewards, discounted = np.array(numbers, np.float32)
+    return PackedTrajectories(
+        lengths=np.array([len(each.steps) for each in trajectories]),
+        terminated=np.array([each.terminated for each in trajectories]),
+        observations=list(stacked([seen for each in trajectories for seen in each.observations])),
+        actions=np.array(actions),
+        logprobs=logprobs,
+        rewards=rewards,
+        discounted=discounted,
+        carried={n: t.carried for n, t in enumerate(trajectories) if t.carried is not None},
+    )
+
+
+def _mean(values: list[float]) -> float:
+    return sum(values) / len(values)

@@ -1,0 +1,1 @@
+"""What a control job's trainer runs: advantages and the PPO objective."""

@@ -1,4 +1,4 @@
-"""Trails as steps to train on, with their advantages."""
+"""Turning trajectories into steps to train on, with their advantages."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from hpc_rl.spec.sections.trainer import TrainerSettings
 
 
 class Steps(NamedTuple):
-    """One module's. Every shape begins [steps]."""
+    """One module's environment steps, ready for the loss. Every shape begins with [steps]."""
 
     observations: list[Tensor]
     actions: Tensor
@@ -24,7 +24,7 @@ class Steps(NamedTuple):
     advantages: Tensor
     value_targets: Tensor
 
-    def chosen(self, rows: Tensor) -> "Steps":
+    def select(self, rows: Tensor) -> "Steps":
         return Steps([each[rows] for each in self.observations], *(each[rows] for each in self[1:]))
 
 
@@ -45,28 +45,22 @@ def no_steps(module: ActorCritic) -> Steps:
 
 
 @torch.no_grad()
-def steps_of(
-    trajectories: PackedTrajectories, module: ActorCritic, settings: TrainerSettings
-) -> Steps:
+def steps_of(packed: PackedTrajectories, module: ActorCritic, settings: TrainerSettings) -> Steps:
     """Values and proximal log-probabilities are the trainer's own, so they are never stale."""
-    tensor, lengths = module.tensor, trajectories.lengths
+    tensor, lengths = module.tensor, packed.lengths
     last_rows = (lengths + 1).cumsum() - 1
-    observations = [
-        tensor(np.delete(each, last_rows, axis=0)) for each in trajectories.observations
-    ]
-    actions, rewards = tensor(trajectories.actions), tensor(trajectories.rewards)
-    logprobs, _, values = module.judge(observations, actions)
+    observations = [tensor(np.delete(each, last_rows, axis=0)) for each in packed.observations]
+    actions, rewards = tensor(packed.actions), tensor(packed.rewards)
+    logprobs, _, values = module.score_actions(observations, actions)
     next_values, last_steps = values.roll(-1), tensor(lengths.cumsum() - 1)
-    next_values[last_steps] = module(
-        [tensor(each[last_rows]) for each in trajectories.observations]
-    )[1]
+    next_values[last_steps] = module([tensor(each[last_rows]) for each in packed.observations])[1]
     if module.description.shape.normalize_returns:
         rewards = module.earned.scaled(rewards)
 
-    # A column for each trail. The zeros below a short one add nothing to its advantages.
+    # A column for each trajectory. The zeros below a short one add nothing to its advantages.
     places = np.arange(lengths.max())
     present, is_last = places < lengths[:, None], places == lengths[:, None] - 1
-    filled, ended = tensor(present), trajectories.terminated[:, None]
+    filled, ended = tensor(present), packed.terminated[:, None]
     advantages = generalized_advantages(
         _in_columns(rewards, filled),
         _in_columns(values, filled),
@@ -76,7 +70,7 @@ def steps_of(
         gamma=settings.gamma,
         lam=settings.gae_lambda,
     ).T[filled]
-    behaviour = tensor(trajectories.logprobs)
+    behaviour = tensor(packed.logprobs)
     return Steps(observations, actions, behaviour, logprobs, advantages, values + advantages)
 
 

@@ -1,0 +1,1 @@
+"""The journal: the append-only record of tasks, batches and steps from which a run recovers."""

@@ -1,4 +1,4 @@
-"""The files that hold the groups' data. Groups pass in chunks, and many may arrive at once."""
+"""The files that hold the groups' data. A group arrives in chunks, and many may arrive at once."""
 
 import os
 import threading
@@ -15,12 +15,12 @@ from hpc_rl.fs.atomic import open_fresh
 from hpc_rl.rundir.journal.records import Extent
 
 SEGMENT_BYTES = 2**25
-MEND = "Restore it from a backup, or start a new run from `hpc-rl export`."
-_KEPT_OPEN = 8
+RESTORE_ADVICE = "Restore it from a backup, or start a new run from `hpc-rl export`."
+_MAX_OPEN_FILES = 8
 
 
 class _GroupFile:
-    """One data file, made at the first write. Any thread may write to it."""
+    """One data file, which is made at the first write. Any thread may write to it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -41,62 +41,62 @@ class _GroupFile:
 
 
 class GroupWriter:
-    """One group's place in a file."""
+    """The writer of one group's reserved place in a file."""
 
     def __init__(self, name: str, file: _GroupFile, offset: int) -> None:
-        # Of what has been added so far.
+        # It covers what has been added so far.
         self.extent = Extent(name, offset, 0, 0)
         self._file = file
 
     def add(self, chunk: bytes) -> None:
-        """In any thread."""
+        """Write the next chunk. Any thread may call it."""
         name, offset, size = self.extent.file, self.extent.offset, self.extent.size
         self._file.write(offset + size, chunk)
         self.extent = Extent(name, offset, size + len(chunk), crc32(chunk, self.extent.checksum))
 
 
 class GroupFiles:
-    """Gives out places in the files. Only `GroupWriter.add`, `close` and a flush touch the disk."""
+    """The allocator of places in the data files. Only `close`, a flush and writers use the disk."""
 
     def __init__(self, folder: Path, next_name: Callable[[], str]) -> None:
-        # The current one, and those in which a room is still being filled.
+        # The current file, and older ones into which a group is still being written.
         self.open: dict[str, _GroupFile] = {}
         self._folder = folder
         self._next_name = next_name
         self._current = ""
         self._end = 0
-        self._filling: Counter[str] = Counter()
+        self._writers: Counter[str] = Counter()
         self._unwritten: list[tuple[GroupWriter, bytes]] = []
         self._full: list[_GroupFile] = []
 
     def store(self, data: bytes) -> Extent:
-        """It is written by the next flush."""
-        with self.room_for(len(data)) as room:
-            self._unwritten.append((room, data))
-        return Extent(room.extent.file, room.extent.offset, len(data), crc32(data))
+        """Reserve a place for a whole group. The next flush writes it."""
+        with self.room_for(len(data)) as writer:
+            self._unwritten.append((writer, data))
+        return Extent(writer.extent.file, writer.extent.offset, len(data), crc32(data))
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[GroupWriter]:
-        """One that is left unfilled stays as a gap, at which no record points."""
+        """Reserve a place. If it is not filled, it stays as a gap to which no record points."""
         if not self._current or self._end >= SEGMENT_BYTES:
             self._begin_file()
         name, offset, self._end = self._current, self._end, self._end + size
-        self._filling[name] += 1
+        self._writers[name] += 1
         try:
             yield GroupWriter(name, self.open[name], offset)
         finally:
-            self._filling[name] -= 1
-            self._retire_if_done(name)
+            self._writers[name] -= 1
+            self._close_if_done(name)
 
     def prepare_flush(self) -> Callable[[], None]:
-        """Writes what has been stored so far, and closes the full files. For any thread."""
+        """A function, for any thread, that writes what was stored so far and closes full files."""
         unwritten, self._unwritten = self._unwritten, []
         full, self._full = self._full, []
 
         def flush() -> None:
             try:
-                for room, data in unwritten:
-                    room.add(data)
+                for writer, data in unwritten:
+                    writer.add(data)
             finally:
                 for file in full:
                     file.close()
@@ -112,23 +112,23 @@ class GroupFiles:
         self.open[name] = _GroupFile(self._folder / name)
         self._current, self._end = name, 0
         if last:
-            self._retire_if_done(last)
+            self._close_if_done(last)
 
-    def _retire_if_done(self, name: str) -> None:
-        if name != self._current and not self._filling[name]:
-            del self._filling[name]
+    def _close_if_done(self, name: str) -> None:
+        if name != self._current and not self._writers[name]:
+            del self._writers[name]
             self._full.append(self.open.pop(name))
 
 
 class GroupReader:
-    """It keeps files open: on a shared filesystem, each opening asks the metadata server."""
+    """A reader of groups. It keeps files open, since each opening asks the metadata server."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._open: dict[str, BufferedReader] = {}
 
     def chunks(self, extent: Extent, size: int) -> Iterator[bytes]:
-        """At least one, and the last only if all were sound. Finish one group before the next."""
+        """At least one chunk, and the last only if the checksum holds. Read one group at a time."""
         file, crc, left = self._file(extent.file), 0, extent.size
         file.seek(extent.offset)
         while left > size:
@@ -136,7 +136,7 @@ class GroupReader:
             crc = crc32(chunk, crc)
             yield chunk
         if crc32(last := file.read(left), crc) != extent.checksum:
-            raise RunError(f"{file.name} is damaged at byte {extent.offset}. {MEND}")
+            raise RunError(f"{file.name} is damaged at byte {extent.offset}. {RESTORE_ADVICE}")
         yield last
 
     def close(self) -> None:
@@ -145,13 +145,13 @@ class GroupReader:
 
     def _file(self, name: str) -> BufferedReader:
         if name not in self._open:
-            if len(self._open) == _KEPT_OPEN:
+            if len(self._open) == _MAX_OPEN_FILES:
                 self.close()
             try:
                 self._open[name] = open_fresh(self._folder / name)
             except FileNotFoundError:
                 path = self._folder / name
-                raise RunError(f"{path} is missing from the journal. {MEND}") from None
+                raise RunError(f"{path} is missing from the journal. {RESTORE_ADVICE}") from None
         return self._open[name]
 
 

@@ -1,4 +1,4 @@
-"""The state that the journal's records add up to."""
+"""The ledger: the state that the journal's records add up to. It is stored in segment headers."""
 
 from msgspec import Struct, field
 
@@ -16,6 +16,8 @@ from hpc_rl.stats import MetricValues, Stats, merge
 
 
 class OpenEvaluation(Struct):
+    """An evaluation that has begun and not yet ended."""
+
     weights: Weights
     # The ids of the tasks that have no outcome yet.
     open: set[int]
@@ -23,9 +25,10 @@ class OpenEvaluation(Struct):
 
 
 class Ledger(Struct):
-    """Changed only by `apply`, so that a live controller and a recovered one can't differ.
+    """The state of all tasks, batches, versions, checkpoints and evaluations that still matter.
 
-    Its size depends on the window and the checkpoints kept, not on the run's length.
+    Only `apply` changes it, so that a live controller and a recovered one can't differ. Its size
+    depends on the admission window and on the checkpoints kept, not on the run's length.
     """
 
     # The id of the next new training task.
@@ -34,7 +37,7 @@ class Ledger(Struct):
     lost: set[Task] = set()
     failures: dict[Task, int] = {}
     finished: dict[Task, FinishedTask] = {}
-    # Running on weights that have been replaced, so to be issued again when they finish.
+    # Tasks that are running on replaced weights. They are issued again when they finish.
     obsolete: set[Task] = field(default_factory=set, name="void")
 
     # The last step that has a batch, and the last one that was trained and reported.
@@ -53,10 +56,10 @@ class Ledger(Struct):
     evaluations: dict[int, OpenEvaluation] = {}
     last_evaluation: int = -1
     evaluated: int = 0
-    # By figure, the lowest value below 0 that any evaluation has seen.
+    # By metric, the lowest value below 0 that any evaluation has seen.
     lowest: dict[str, float] = {}
     sums: dict[str, float] = {}
-    # The name of the folder of inputs whose acceptance was last recorded.
+    # The folder of the last InputsAccepted record.
     inputs: str = ""
 
     def apply(self, record: Record) -> None:
@@ -67,13 +70,13 @@ class Ledger(Struct):
                 if task.eval_step is None:
                     self.cursor = max(self.cursor, task.id + 1)
             case records.FinishedTask(task):
-                self._settle(task)
+                self._finish(task)
                 self.finished[task] = record
             case records.ScoredTask(task, stats):
-                self._settle(task, stats)
+                self._finish(task, stats)
                 self.lowest = with_lowest(self.lowest, stats)
             case records.RejectedTask(task):
-                self._settle(task)
+                self._finish(task)
             case records.LostTask(task, failed):
                 del self.running[task]
                 self.obsolete.discard(task)
@@ -87,11 +90,11 @@ class Ledger(Struct):
             case records.Published(weights, oldest):
                 self.weights = {v: kept for v, kept in self.weights.items() if v >= oldest}
                 self.weights[weights.version] = weights
-                # They are published again when a folder is found damaged.
-                judged = self.evaluations.get(weights.version)
-                is_copy = judged and judged.weights.checksum == weights.checksum
-                if judged and is_copy and weights.form == "whole":
-                    judged.weights = weights
+                # An evaluation's weights are published again if their folder is found damaged.
+                evaluation = self.evaluations.get(weights.version)
+                is_copy = evaluation and evaluation.weights.checksum == weights.checksum
+                if evaluation and is_copy and weights.form == "whole":
+                    evaluation.weights = weights
             case records.Trained(step, figures):
                 self.trained, self.figures = step, figures
             case records.WeightsReplaced():
@@ -117,7 +120,7 @@ class Ledger(Struct):
             case records.CallbackSums(sums):
                 self.sums = sums
 
-    def _settle(self, task: Task, stats: Stats | None = None) -> None:
+    def _finish(self, task: Task, stats: Stats | None = None) -> None:
         del self.running[task]
         self.obsolete.discard(task)
         self.failures.pop(task, None)

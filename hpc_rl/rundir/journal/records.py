@@ -1,4 +1,8 @@
-"""What the journal records. Stored: add fields with defaults, and rename nothing."""
+"""The types of the journal's records.
+
+They are stored by tag and by the position of each field. So keep every tag, and add fields only at
+the end, with defaults.
+"""
 
 from typing import Literal
 
@@ -8,13 +12,15 @@ from hpc_rl.stats import MetricValues, Stats
 
 
 class Task(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """One prompt, or one request for environment steps, for training or for an evaluation."""
+
     # Counts the run's training tasks from 0. In an evaluation it counts that evaluation's.
     id: int
     # The row of the training or evaluation data.
     item: int
     # The step whose weights are evaluated, or None for training.
     eval_step: int | None = None
-    # Where a user's script gives the task, all that the actor needs to know of it.
+    # For a task from a user's script: everything that the actor needs to know about it.
     request: bytes = b""
 
     def __str__(self) -> str:
@@ -23,22 +29,25 @@ class Task(Struct, frozen=True, array_like=True, omit_defaults=True):
         return f"task {self.id} of the evaluation at step {self.eval_step}"
 
 
-# How a version is published. Only a whole folder is a model by itself.
+# How a version is published. Only a whole folder can be loaded by itself.
 Form = Literal["whole", "delta", "adapter", "broadcast"]
 
 
 class LogprobProbe(Struct, frozen=True):
-    """What the trainer made of a fixed input."""
+    """The trainer's log-probabilities of a fixed input, which a replica must reproduce."""
 
     logprobs: tuple[float, ...]
     precision: str
 
 
 class Weights(Struct, frozen=True, omit_defaults=True):
-    """A replayed step need not be bit-equal on a GPU, so the number alone names no weights."""
+    """One publication of a version of the weights.
+
+    A replayed step need not be bit-equal on a GPU, so the version alone does not identify them.
+    """
 
     version: int
-    # That of their first publication, also when they are published again in another form.
+    # The checksum of their first publication, even if they are published again in another form.
     checksum: str
     # Names this publication. A broadcast has the name, but no folder.
     folder: str
@@ -51,7 +60,7 @@ class Weights(Struct, frozen=True, omit_defaults=True):
 
 
 class Extent(Struct, frozen=True, array_like=True):
-    """Where a group's data lies, relative to the journal's folder."""
+    """The place of a group's data, in a file relative to the journal's folder."""
 
     file: str
     offset: int
@@ -60,16 +69,20 @@ class Extent(Struct, frozen=True, array_like=True):
 
 
 class _JournalRecord(Struct, frozen=True, array_like=True):
-    pass
+    """The base of all records."""
 
 
 class IssuedTask(_JournalRecord, frozen=True, tag="Issued"):
+    """A task was given to a replica that holds `version`."""
+
     task: Task
     replica: int
     version: int
 
 
 class FinishedTask(_JournalRecord, frozen=True, tag="Finished"):
+    """A training task's group arrived. `version` is that of its oldest token."""
+
     task: Task
     version: int
     cost: int
@@ -77,77 +90,93 @@ class FinishedTask(_JournalRecord, frozen=True, tag="Finished"):
 
 
 class ScoredTask(_JournalRecord, frozen=True, tag="Scored"):
-    """An evaluation's task has finished."""
+    """An evaluation's task finished."""
 
     task: Task
     stats: Stats
 
 
 class LostTask(_JournalRecord, frozen=True, tag="Lost"):
-    """The task is to be issued again. `failed` blames the task, and not its replica."""
+    """A task must be issued again. `failed` means that it, and not its replica, was at fault."""
 
     task: Task
     failed: bool = False
 
 
 class RejectedTask(_JournalRecord, frozen=True, tag="Rejected"):
+    """A task gave nothing to train on, and is not tried again."""
+
     task: Task
     reason: str
 
 
 class Batched(_JournalRecord, frozen=True, tag="Batched"):
+    """These tasks' groups were chosen as a step's batch."""
+
     step: int
     tasks: list[Task]
 
 
 class Published(_JournalRecord, frozen=True, tag="Published"):
+    """A version of the weights is ready for the replicas."""
+
     weights: Weights
-    # No task is issued with a version below this one any more.
+    # From now on, no task is issued with a version below this one.
     oldest: int
 
 
 class Trained(_JournalRecord, frozen=True, tag="Trained"):
+    """A step was trained, with these metrics."""
+
     step: int
     figures: MetricValues
 
 
 class UpdateSkipped(_JournalRecord, frozen=True, tag="Skipped"):
-    """Updates of the step were not applied. Its batch counts as trained all the same."""
+    """Updates of a step were not applied. Its batch still counts as trained."""
 
     step: int
     reason: str
 
 
 class WeightsReplaced(_JournalRecord, frozen=True, tag="Replaced"):
-    """Other weights were loaded as this step's. What older ones made or are making is void."""
+    """Other weights were loaded at this step. Groups from the older ones must not be trained."""
 
     step: int
 
 
 class InputsAccepted(_JournalRecord, frozen=True, tag="InputsTaken"):
-    """From the step after this one, the run has the code and data that this folder holds."""
+    """After this step, the run uses the code and data that this folder holds."""
 
     step: int
     folder: str
 
 
 class EvaluationOpened(_JournalRecord, frozen=True, tag="EvaluationOpened"):
+    """An evaluation of `count` tasks began."""
+
     weights: Weights
     count: int
 
 
 class Evaluated(_JournalRecord, frozen=True, tag="Evaluated"):
+    """An evaluation ended, with these metrics."""
+
     step: int
     figures: MetricValues
 
 
 class Checkpointed(_JournalRecord, frozen=True, tag="Checkpointed"):
+    """A checkpoint was completely written."""
+
     step: int
     folder: str
     seconds: float
 
 
 class CheckpointDropped(_JournalRecord, frozen=True, tag="CheckpointDropped"):
+    """A checkpoint is no longer kept."""
+
     folder: str
 
 
@@ -158,7 +187,7 @@ class BatchesReleased(_JournalRecord, frozen=True, tag="Released"):
 
 
 class CallbackSums(_JournalRecord, frozen=True, tag="Summed"):
-    """The callbacks' lifetime sums."""
+    """The callbacks' sums over the whole run."""
 
     sums: dict[str, float]
 

@@ -1,4 +1,4 @@
-"""The journal's files, and how to read them.
+"""The journal's file format, and reading it.
 
     journal/<incarnation>/<serial>.ledger   a header, then records
     journal/<incarnation>/<serial>.groups   the groups' data, with gaps where one never arrived
@@ -20,7 +20,8 @@ from zlib_ng.zlib_ng import crc32
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import fresh_size, listing, read_fresh
-from hpc_rl.rundir.journal.group_files import MEND
+from hpc_rl.fs.checksums import format_of
+from hpc_rl.rundir.journal.group_files import RESTORE_ADVICE
 from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.journal.records import Extent, FinishedTask, Record
 
@@ -31,11 +32,15 @@ _records = msgspec.msgpack.Decoder(Record)
 
 
 class Position(NamedTuple):
+    """A point in the journal: a segment, and the number of bytes of it that count."""
+
     segment: str
     length: int
 
 
 class SegmentHeader(msgspec.Struct):
+    """A segment's first entry: where the previous segment ends, and the ledger at that point."""
+
     format: int
     previous: Position | None
     ledger: Ledger
@@ -74,7 +79,7 @@ def read_tail(journal: Path) -> JournalTail:
         if first := next(found, None):
             ledger, length = _header(first[0], journal / name).ledger, first[1]
             sizes = group_file_sizes(journal)
-            with _understanding(journal / name):
+            with _decoding(journal / name):
                 for payload, end in found:
                     record = _records.decode(payload)
                     if isinstance(record, FinishedTask) and _is_cut_short(record.data, sizes):
@@ -92,12 +97,12 @@ def history(journal: Path) -> Iterator[Record]:
     position = read_tail(journal).position
     while position:
         chain.append(position)
-        header, _ = next(_sealed(journal, position))
+        header, _ = next(_sealed_entries(journal, position))
         position = _header(header, journal / position.segment).previous
     for position in reversed(chain):
-        found = _sealed(journal, position)
+        found = _sealed_entries(journal, position)
         next(found)
-        with _understanding(journal / position.segment):
+        with _decoding(journal / position.segment):
             yield from (_records.decode(payload) for payload, _ in found)
 
 
@@ -106,7 +111,7 @@ def incarnations(journal: Path) -> list[str]:
 
 
 def journal_files(journal: Path, suffix: str) -> list[str]:
-    """Oldest first."""
+    """The names of the files with this suffix, oldest first."""
     return [
         f"{incarnation}/{name}"
         for incarnation in incarnations(journal)
@@ -124,12 +129,12 @@ def group_file_sizes(journal: Path) -> dict[str, int]:
 
 
 def _is_cut_short(extent: Extent, sizes: dict[str, int]) -> bool:
-    # A file that is gone altogether was cleared away when its groups were no longer needed.
+    # A file that is missing was deleted because its groups were no longer needed.
     end = extent.offset + extent.size if extent.size else 0
     return sizes.get(extent.file, end) < end
 
 
-def _sealed(journal: Path, position: Position) -> Iterator[tuple[memoryview, int]]:
+def _sealed_entries(journal: Path, position: Position) -> Iterator[tuple[memoryview, int]]:
     path, end = journal / position.segment, 0
     try:
         data = read_fresh(path)[: position.length]
@@ -142,15 +147,15 @@ def _sealed(journal: Path, position: Position) -> Iterator[tuple[memoryview, int
 
 
 def _header(payload: memoryview, path: Path) -> SegmentHeader:
-    with _understanding(path):
-        if (found := msgspec.msgpack.decode(payload, type=_Versioned).format) > FORMAT:
+    with _decoding(path):
+        if (found := format_of(payload, msgspec.msgpack.decode)) > FORMAT:
             raise RunError(f"{path} has format {found}, from a newer hpc-rl. Upgrade to read it.")
         return msgspec.msgpack.decode(payload, type=SegmentHeader)
 
 
 @contextmanager
-def _understanding(path: Path) -> Iterator[None]:
-    """An entry with a good checksum is not torn, so it is never cut."""
+def _decoding(path: Path) -> Iterator[None]:
+    """An entry with a good checksum is not torn. So if it can't be decoded, that is an error."""
     try:
         yield
     except (msgspec.DecodeError, KeyError) as error:
@@ -158,8 +163,4 @@ def _understanding(path: Path) -> Iterator[None]:
             raise RunError(
                 f"{path} holds a record {kind[1]}, from a newer hpc-rl. Upgrade to read it."
             ) from error
-        raise RunError(f"{path} holds an entry that makes no sense: {error}. {MEND}") from error
-
-
-class _Versioned(msgspec.Struct):
-    format: int
+        raise RunError(f"{path} holds an invalid entry: {error}. {RESTORE_ADVICE}") from error

@@ -1,4 +1,4 @@
-"""The writing end of the journal. `segments` describes the files."""
+"""Writing the journal. `segments` describes the files."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -24,14 +24,16 @@ LEDGER_SEGMENT_BYTES = 2**20
 
 
 class Superseded(Exception):
-    """A later incarnation has begun, or the journal is gone. Nothing more may be committed."""
+    """The error that stops a writer: a later incarnation has begun, or the journal is gone."""
 
 
 class Journal:
-    """Opening it claims the next incarnation, recovers the ledger and seals what came before.
+    """The journal's one writer. It claims the next incarnation and recovers the ledger.
 
-    The claim comes before the reading, and a commit checks for a successor after its writing.
-    So whatever an earlier incarnation has acknowledged is in the ledger that this one recovers.
+    It also records where the journal ended, so that readers ignore what an earlier writer adds
+    later. The claim comes before the reading, and a commit checks for a successor after its
+    writing. So whatever an earlier incarnation has acknowledged is in the ledger that this one
+    recovers.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -54,12 +56,12 @@ class Journal:
             self._unsynced.add(record.data.file)
 
     def store(self, data: bytes) -> Extent:
-        """It is on the disk after the next commit."""
+        """Store a group's data. It is on the disk after the next commit."""
         return self.groups.store(data)
 
     @contextmanager
     def reading(self) -> Iterator[GroupReader]:
-        """For groups that have been committed by now."""
+        """A reader for the groups that have been committed by now."""
         try:
             with closing(GroupReader(self.folder)) as reader:
                 yield reader
@@ -71,7 +73,7 @@ class Journal:
         return bool(self._pending)
 
     def prepare_commit(self) -> Callable[[], None]:
-        """The slow half of a commit of all that was appended so far, to be run in any thread.
+        """A function, for any thread, that writes and syncs all that was appended so far.
 
         Appending may go on meanwhile. Another commit may not.
         """
@@ -80,9 +82,9 @@ class Journal:
         groups, self._unsynced = self._unsynced, set()
         flush_groups = self.groups.prepare_flush()
         end = Position(self._position.segment, self._position.length + len(records))
-        # A header grows with the batches that are kept, and must not be most of what is written.
-        room = max(LEDGER_SEGMENT_BYTES, self._header_size // 2)
-        full = records and end.length > self._header_size + room
+        # A header grows with the batches that are kept, and must not become most of the journal.
+        allowance = max(LEDGER_SEGMENT_BYTES, self._header_size // 2)
+        full = records and end.length > self._header_size + allowance
         following = (self._next_name(".ledger"), self._header(end)) if full else None
 
         def commit() -> None:
@@ -103,7 +105,7 @@ class Journal:
                 self._failure = error
                 raise
             finally:
-                # Also after a failure: a successor may have cleared this one's files away.
+                # Also after a failure: a successor may have deleted this one's files.
                 self.check_current()
 
         return commit
@@ -116,19 +118,19 @@ class Journal:
             raise Superseded(f"Incarnation {self.incarnation} has been replaced.")
 
     def find_spent_files(self, keep_bytes: int) -> Callable[[], list[Path]]:
-        """A search, for any thread, for the data files that no replay needs as of now.
+        """A function, for any thread, that lists the data files which no replay needs any more.
 
         It leaves out the newest `keep_bytes` of them.
         """
         batched = (group for batch in self.ledger.batches.values() for group in batch)
         needed = {group.data.file for group in (*self.ledger.finished.values(), *batched)}
         needed |= self.groups.open.keys()
-        unborn = f"{self.incarnation:06d}/{self._serial + 1:06d}"
+        next_name = f"{self.incarnation:06d}/{self._serial + 1:06d}"
 
         def search() -> list[Path]:
-            spent, room = [], keep_bytes
+            spent, allowance = [], keep_bytes
             for name, size in reversed(group_file_sizes(self.folder).items()):
-                if name < unborn and name not in needed and (room := room - size) < 0:
+                if name < next_name and name not in needed and (allowance := allowance - size) < 0:
                     spent.append(self.folder / name)
             return spent
 

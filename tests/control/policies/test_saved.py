@@ -46,7 +46,7 @@ def test_a_module_and_a_set_are_built_saved_loaded_and_added_to_without_a_traine
         assert_equal(ActorCritic.load(tmp_path / name), module)
     observation, _ = envs.Nested().reset()
     assert Policy.load(tmp_path / "seeing").act(observation) in envs.Nested.action_space
-    with pytest.raises(BadInput, match="only letters"):
+    with pytest.raises(BadInput, match="at most 64 letters"):
         ModuleSet({"../out": built()}).save(tmp_path)
     with pytest.raises(BadInput, match=r"`hiden`.*takes hidden"):
         built(hiden=[3])
@@ -84,7 +84,7 @@ def test_a_class_that_was_named_by_a_relative_path_is_found_from_elsewhere(tmp_p
     ("hidden", "message"),
     [
         ([8, 8], r"layers.1.weight of shape \[8, 8\], not \[2, 8\]"),
-        ([8, 2], "which the module has not|of shape"),
+        ([8, 2], "which the module lacks|of shape"),
         ([], r"layers.0.weight of shape \[2, 4\], not \[8, 4\]"),
     ],
 )

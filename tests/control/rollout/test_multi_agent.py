@@ -10,7 +10,7 @@ from hpc_rl.control.fragment import decode_fragment, without_actions_before
 from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import Task
 from hpc_rl.stats import metrics_of
-from tests.control.rig import MULTI_CARTPOLE, Rig, env, trails_of
+from tests.control.rig import MULTI_CARTPOLE, Rig, env, unpacked
 from tests.control.saved_modules import SHAPES
 
 
@@ -36,7 +36,7 @@ def test_a_mapping_sends_each_agent_to_a_module_with_its_own_shape(tmp_path):
 def test_agents_join_and_end_at_different_times(tmp_path):
     rig = Rig(tmp_path, env("Relay") | {"copies": 1, "fragment_steps": 5}, modules=SHAPES)
     (fragment,) = rig.fragments(0)
-    assert {name: trails_of(each) for name, each in fragment.trajectories.items()} == {
+    assert {name: unpacked(each) for name, each in fragment.trajectories.items()} == {
         "policy_0": [([0, 1, 1], [1, 1], True), ([0, 1], [1], False)],
         "policy_1": [([1, 2, 2], [2, 2], True)],
         "policy_2": [([0, 1, 2, 3, 4], [3, 3, 3, 3], False), ([0, 1], [3], False)],
@@ -57,8 +57,8 @@ def duel(folder, fragment_steps, modules=None, **kwargs):
 def test_in_turns_a_fragment_goes_on_until_every_move_has_its_outcome(tmp_path):
     # After four moves, the outcome of the fourth is open. It then loses the game.
     (fragment,) = duel(tmp_path, 2).fragments(0)
-    assert trails_of(fragment.trajectories["a"]) == [([0, 2, 4, 4], [0, 0, 1], True)]
-    assert trails_of(fragment.trajectories["b"]) == [([1, 3, 3], [0, -1], True)]
+    assert unpacked(fragment.trajectories["a"]) == [([0, 2, 4, 4], [0, 0, 1], True)]
+    assert unpacked(fragment.trajectories["b"]) == [([1, 3, 3], [0, -1], True)]
     assert [each.by_module for each in fragment.episodes] == [{"a": 1, "b": -1}]
     assert fragment.env_steps == 5
 
@@ -68,26 +68,24 @@ def test_a_move_that_a_fragment_leaves_open_is_trained_with_the_next(tmp_path):
     rig = duel(tmp_path, 1, solo=True)
     first, second = rig.run(Task(0, 0), Task(1, 0))
     assert "a" not in decode_fragment(first.data).trajectories
-    assert trails_of(decode_fragment(second.data).trajectories["a"])[0] == ([0, 0], [1], True)
+    assert unpacked(decode_fragment(second.data).trajectories["a"])[0] == ([0, 0], [1], True)
     assert len(rig.steps(second, "a").actions) == 1
 
 
 def test_a_carried_move_is_left_out_only_past_the_staleness_bound(tmp_path):
     # Version 3 chose each agent's first move here, before the fragment began.
     fragment = duel(tmp_path, 1).fragments(0, 1)[1]
-    assert trails_of(without_actions_before(3, fragment).trajectories["b"])[0] == (
+    assert unpacked(without_actions_before(3, fragment).trajectories["b"])[0] == (
         [3, 3],
         [-1],
         True,
     )
-    assert trails_of(without_actions_before(4, fragment).trajectories["b"]) == [
-        ([1, 3], [0], False)
-    ]
+    assert unpacked(without_actions_before(4, fragment).trajectories["b"]) == [([1, 3], [0], False)]
 
 
 def test_an_agent_that_waits_longer_than_a_fragment_is_trained_or_check_warns(tmp_path):
     (fragment,) = duel(tmp_path / "enough", 2, solo=True).fragments(0)
-    assert trails_of(fragment.trajectories["a"]) == [([0, 0], [1], True)]
+    assert unpacked(fragment.trajectories["a"]) == [([0, 0], [1], True)]
     rig, shown = duel(tmp_path / "short", 1, solo=True), []
     family.try_out(rig.job, rig.inputs, shown.append)
     assert shown[0] == "4 random steps end 0 episode(s)."
@@ -96,9 +94,9 @@ def test_an_agent_that_waits_longer_than_a_fragment_is_trained_or_check_warns(tm
 
 def test_a_fragment_that_has_doubled_ends_and_loses_no_move(tmp_path):
     early, late = duel(tmp_path, 1).fragments(0, 1)
-    assert trails_of(early.trajectories["b"]) == [([1, 3], [0], False)]
-    assert trails_of(late.trajectories["a"])[0] == ([4, 4], [1], True)
-    assert trails_of(late.trajectories["b"]) == [([3, 3], [-1], True), ([1, 3], [0], False)]
+    assert unpacked(early.trajectories["b"]) == [([1, 3], [0], False)]
+    assert unpacked(late.trajectories["a"])[0] == ([4, 4], [1], True)
+    assert unpacked(late.trajectories["b"]) == [([3, 3], [-1], True), ([1, 3], [0], False)]
 
 
 def test_a_scripted_rival_needs_no_parameter_if_it_is_frozen(tmp_path):

@@ -55,7 +55,7 @@ def test_damage_to_a_sealed_segment_is_named_and_does_not_stop_a_resume(run, seg
 
 
 @pytest.mark.parametrize("record", [["FromTheFuture", 1], 7, ["Batched", 3, [[9, 9]]]])
-def test_a_whole_record_that_makes_no_sense_is_a_clear_error(run, segments, record):
+def test_a_whole_record_that_is_invalid_is_a_clear_error(run, segments, record):
     segments[-1].write_bytes(segments[-1].read_bytes() + framed(record))
     with pytest.raises(RunError, match=r"000002/000001\.ledger"):
         read_tail(run.journal)

@@ -108,7 +108,7 @@ def test_an_incarnation_that_died_on_its_claim_changes_nothing(run, open_journal
     assert list(history(run.journal)) == written
 
 
-def test_a_persons_files_in_the_folder_are_ignored(run, open_journal):
+def test_a_users_files_in_the_folder_are_ignored(run, open_journal):
     first = open_journal()
     written = write_step(first, 1)
     (run.journal / "notes.txt").touch()

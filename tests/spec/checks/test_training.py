@@ -25,7 +25,7 @@ def language(trainer="", rest="rollout: {reward: gsm8k}\n"):
         (language("deepspeed: {optimizer: {type: Adam}}"), "Take optimizer out"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_with_the_mend(read, text, message):
+def test_settings_that_cannot_work_are_refused_with_the_fix(read, text, message):
     with pytest.raises(BadInput, match=message):
         read(base=text)
 

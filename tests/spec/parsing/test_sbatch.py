@@ -40,7 +40,7 @@ def test_options_get_their_long_names(read, written, options):
         ("test_only: true", "submit --test-only"),
     ],
 )
-def test_refused_option_comes_with_its_mend(refusal, written, message):
+def test_refused_option_comes_with_its_fix(refusal, written, message):
     text = refusal(f"  sbatch: {{{written}}}")
     assert text.startswith("my jobs/job.yaml:8: trainer.sbatch.")
     assert message in text
