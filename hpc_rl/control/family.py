@@ -6,11 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rollout.actor import Actor
+from hpc_rl.rundir.scores import EvaluationSize
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 
 if TYPE_CHECKING:
     from hpc_rl.control.training.objective import PpoObjective
+
+# A replica plays one fragment at a time. A second task would wait there while other replicas idle.
+MAX_RUNNING_TASKS = 1
 
 
 def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
@@ -48,6 +52,10 @@ def build_objective(job: Job, inputs: Inputs) -> "PpoObjective":
 
 
 build_for_export = build_objective
+
+
+def evaluation_size(job: Job, inputs: Inputs) -> EvaluationSize:
+    return EvaluationSize({"": inputs.eval_items})
 
 
 def describe(data: bytes) -> Iterator[dict[str, Any]]:
