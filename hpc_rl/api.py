@@ -39,7 +39,7 @@ class Run:
         lifecycle.scale(self._to_steer(), replicas)
 
     def _to_steer(self) -> RunDir:
-        return RunDir.open_to_steer(self.path)
+        return RunDir.open_to_modify(self.path)
 
 
 def submit(job: Job) -> Run:

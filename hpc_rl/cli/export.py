@@ -20,7 +20,7 @@ def export(
     from hpc_rl.launch.export import export
     from hpc_rl.rundir.layout import RunDir
 
-    step = export(RunDir.open_to_steer(path), folder, step)
+    step = export(RunDir.open_to_modify(path), folder, step)
     note(f"Exported step {step}.")
     result(folder)
 

@@ -136,7 +136,7 @@ def resume(
     from hpc_rl.rundir.layout import RunDir
     from hpc_rl.spec.overrides import override
 
-    directory = RunDir.open_to_steer(path)
+    directory = RunDir.open_to_modify(path)
     if not if_interrupted:
         job = override(directory.state.read().job, overrides or ())
         lifecycle.resume(directory, job, accept_changes=accept_changes, show=note)
@@ -158,7 +158,7 @@ def wait(path: RunPath) -> None:
     from hpc_rl.cli.progress import show_until_end
     from hpc_rl.rundir.layout import RunDir
 
-    raise Exit(show_until_end(RunDir.open_to_steer(path)))
+    raise Exit(show_until_end(RunDir.open_to_modify(path)))
 
 
 def cancel(path: RunPath) -> None:
@@ -167,7 +167,7 @@ def cancel(path: RunPath) -> None:
     from hpc_rl.rundir.layout import RunDir
     from hpc_rl.rundir.state import Ending
 
-    run = RunDir.open_to_steer(path)
+    run = RunDir.open_to_modify(path)
     ending = lifecycle.stop(run, Ending("cancelled", "`hpc-rl cancel` was used.")).ending
     assert ending
     result(f"{path} is {ending.state}.")
@@ -178,7 +178,7 @@ def scale(path: RunPath, replicas: Annotated[int, Argument(metavar="N", min=1)])
     from hpc_rl.launch import lifecycle
     from hpc_rl.rundir.layout import RunDir
 
-    run = RunDir.open_to_steer(path)
+    run = RunDir.open_to_modify(path)
     lifecycle.scale(run, replicas)
     result(f"{path} has {replicas} replica(s).")
     if ending := run.state.read().ending:

@@ -161,7 +161,7 @@ class Reconciler:
         before, now = self._run.state.read(), time.time()
         seen = self.executor.job_statuses(before)
         exit_reasons = self._exit_reasons(before, seen) | {
-            job_id: (job_id == self._own_job and self._run.farewell(job_id))
+            job_id: (job_id == self._own_job and self._run.exit_reason(job_id))
             or ExitReason("crash", why)
             for job_id, why in hung.items()
             if job_id in seen and seen[job_id].phase == "running"
@@ -199,7 +199,7 @@ class Reconciler:
 
     def _exit_reasons(self, state: State, seen: dict[str, JobStatus]) -> dict[str, ExitReason]:
         return {
-            job_id: self._run.farewell(job_id)
+            job_id: self._run.exit_reason(job_id)
             or crash_from_log(log_file(self._run, slot.role, job_id))
             for job_id, slot in state.jobs.items()
             if seen[job_id].phase not in LIVE_PHASES

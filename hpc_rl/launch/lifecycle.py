@@ -111,7 +111,7 @@ def with_executor(job: Job, default: ExecutorName | None) -> Job:
 def with_run_executor(job: Job, default: ExecutorName | None = None) -> Job:
     """A run that has begun keeps its executor, unless the job names another."""
     if RunDir(job.run_dir).holds_run():
-        default = RunDir.open_to_steer(job.run_dir).state.read().job.cluster.executor
+        default = RunDir.open_to_modify(job.run_dir).state.read().job.cluster.executor
     return with_executor(job, default)
 
 

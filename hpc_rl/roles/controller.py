@@ -225,8 +225,8 @@ class Incarnation:
         self._controller.event("trainer_hung", activity=self._desk.activity)
         raise TimeoutError(f"The trainer spent over {limit:g} s {self._desk.activity}.")
 
-    async def _say(self, farewell: ExitReason) -> None:
-        await asyncio.to_thread(self._run.write_exit_reason, self._place.job_id, farewell)
+    async def _say(self, exit_reason: ExitReason) -> None:
+        await asyncio.to_thread(self._run.write_exit_reason, self._place.job_id, exit_reason)
 
     async def _wind_up(self) -> int:
         controller, run, job_id = self._controller, self._run, self._place.job_id

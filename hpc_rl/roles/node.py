@@ -69,11 +69,11 @@ def _hold(run: RunDir, place: Placement, berths: dict[int, NodeShare]) -> None:
     if is_ours:
         run.clear_exit_reason(place.job_id)
     with closing(ReplicaSupervisor(run, place, berths)) as brood:
-        while not (noticed.is_set() or brood.farewell) and (brood.has_work or not is_ours):
+        while not (noticed.is_set() or brood.exit_reason) and (brood.has_work or not is_ours):
             brood.tend()
             time.sleep(POLL_SECONDS)
         if is_ours and not run.state.read().ending:
-            run.write_exit_reason(place.job_id, brood.farewell or ExitReason("notice"))
+            run.write_exit_reason(place.job_id, brood.exit_reason or ExitReason("notice"))
 
 
 async def _follow(run: RunDir, place: Placement, index: int, node: int) -> None:

@@ -46,18 +46,18 @@ def main(run: RunDir, index: str) -> int:
         with logging_in_a_thread():
             # Not asyncio.run, which would wait for tasks and threads that may never end.
             serving = _serve(run, state, int(index), place, name)
-            farewell = asyncio.new_event_loop().run_until_complete(serving)
+            exit_reason = asyncio.new_event_loop().run_until_complete(serving)
     except GaveUp as error:
-        farewell = ExitReason("gave up", str(error))
+        exit_reason = ExitReason("gave up", str(error))
     except Exception as error:
-        farewell = ExitReason("crash", describe_error(error))
+        exit_reason = ExitReason("crash", describe_error(error))
     if run.is_gone(state.label):
         log.error("Leaving. %s has been deleted or moved.", run.path)
         return 1
-    log.info("Leaving. %s", farewell.reason)
+    log.info("Leaving. %s", exit_reason.reason)
     if not run.state.read().ending:
-        run.write_exit_reason(name, farewell)
-    return int(farewell.cause in ("gave up", "crash"))
+        run.write_exit_reason(name, exit_reason)
+    return int(exit_reason.cause in ("gave up", "crash"))
 
 
 async def _serve(run: RunDir, state: State, index: int, place: Placement, name: str) -> ExitReason:
@@ -86,9 +86,9 @@ async def _serve(run: RunDir, state: State, index: int, place: Placement, name: 
     done, _ = await asyncio.wait([*endings, supervising, *chores], return_when="FIRST_COMPLETED")
     supervising.cancel()
     await asyncio.wait([supervising], timeout=_HANDING_IN_SECONDS)
-    farewell = done.pop().result()
-    assert isinstance(farewell, ExitReason)
-    return farewell
+    exit_reason = done.pop().result()
+    assert isinstance(exit_reason, ExitReason)
+    return exit_reason
 
 
 async def _until_dismissed(worker: Worker) -> ExitReason:
@@ -101,13 +101,13 @@ async def _until_notice(run: RunDir, name: str, worker: Worker) -> ExitReason:
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, noticed.set)
     await noticed.wait()
-    farewell = ExitReason("notice", "It was given notice.")
+    exit_reason = ExitReason("notice", "It was given notice.")
     if not (await asyncio.to_thread(run.state.read)).ending:
         # Now, since the kill may come first.
-        await asyncio.to_thread(run.write_exit_reason, name, farewell)
+        await asyncio.to_thread(run.write_exit_reason, name, exit_reason)
         worker.leave()
         await asyncio.sleep(_HANDING_IN_SECONDS)
-    return farewell
+    return exit_reason
 
 
 async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker) -> ExitReason:

@@ -57,7 +57,7 @@ class ReplicaSupervisor:
 
     def __init__(self, run: RunDir, place: Placement, berths: Mapping[int, NodeShare]) -> None:
         # Set when the whole job is to end: a replica has waited in vain, or can't start here.
-        self.farewell: ExitReason | None = None
+        self.exit_reason: ExitReason | None = None
         self._run = run
         self._place = place
         self._berths = berths
@@ -145,26 +145,28 @@ class ReplicaSupervisor:
     def _bury(self, index: int) -> None:
         fork, name = self._forks.pop(index), farewell_name(self._place.job_id, index)
         fork.process.stop()
-        farewell = self._run.farewell(name) or scripts.crash_from_log(self._log_of(index))
+        exit_reason = self._run.exit_reason(name) or scripts.crash_from_log(self._log_of(index))
         self._run.clear_exit_reason(name)
         if fork.patience < 0:
-            farewell = ExitReason("crash", "It went on running without a word to the controller.")
+            exit_reason = ExitReason(
+                "crash", "It went on running without a word to the controller."
+            )
         self._look_again = time.monotonic()
         self._not_before[index] = time.monotonic() + self._job.rollout.restart_delay
-        if farewell.cause == "dismissed":
+        if exit_reason.cause == "dismissed":
             self._dismissed.add(index)
-        elif farewell.cause == "idle":
-            self.farewell = farewell
-        elif farewell.cause in ("crash", "gave up") and index in self._wanted:
+        elif exit_reason.cause == "idle":
+            self.exit_reason = exit_reason
+        elif exit_reason.cause in ("crash", "gave up") and index in self._wanted:
             how = f"Its process in job {self._place.job_id} ended with {fork.process.returncode}"
             slot, state = Slot("rollout", index), self._run.state.read()
-            trouble = plan.crash_record_of(plan.record_crash(state, slot, how, farewell), slot)
+            trouble = plan.crash_record_of(plan.record_crash(state, slot, how, exit_reason), slot)
             if trouble.final and plan.may_retry_elsewhere(state, self._place.job_id):
-                self.farewell = ExitReason("gave up", trouble.reason)
+                self.exit_reason = ExitReason("gave up", trouble.reason)
                 return
             self._run.state.update(
                 lambda state: (
-                    state if state.ending else plan.record_crash(state, slot, how, farewell)
+                    state if state.ending else plan.record_crash(state, slot, how, exit_reason)
                 )
             )
 

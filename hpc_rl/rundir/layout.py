@@ -105,7 +105,7 @@ class RunDir:
         return run
 
     @classmethod
-    def open_to_steer(cls, path: str | os.PathLike[str]) -> Self:
+    def open_to_modify(cls, path: str | os.PathLike[str]) -> Self:
         """Open a run to execute its code or write its state. Root is refused a user's run."""
         run = cls.open(path)
         if os.geteuid() == 0 and (owner := run.owner()) not in _ROOT_IDS:
@@ -216,7 +216,7 @@ class RunDir:
         if not is_listed(path := self._exit_reasons / job_id):
             self._write_using_reserve(lambda: write_with_public_copy(path, whole, public))
 
-    def farewell(self, job_id: str) -> ExitReason | None:
+    def exit_reason(self, job_id: str) -> ExitReason | None:
         path = self._exit_reasons / job_id
         return (
             msgspec.json.decode(read_or_public_copy(path), type=ExitReason)

@@ -32,10 +32,10 @@ class Queue:
         self.seen[job_id := str(next(self._ids))] = JobStatus(slot, phase, phase.upper())
         return job_id
 
-    def becomes(self, slot, phase, farewell=None, nodes=""):
+    def becomes(self, slot, phase, exit_reason=None, nodes=""):
         job_id = next(job_id for job_id, each in self.state.jobs.items() if each == slot)
         self.seen[job_id] = JobStatus(slot, phase, phase.upper(), nodes=nodes)
-        self.farewells |= {job_id: farewell} if farewell else {}
+        self.farewells |= {job_id: exit_reason} if exit_reason else {}
 
     def reconcile(self, queues=False):
         self.state = plan.review(self.state, self.seen, self.farewells, self.now)

@@ -39,5 +39,5 @@ def test_only_dials_that_fail_put_the_blame_on_the_interface(tmp_path, dials, ca
 
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        farewell = asyncio.run(live(deaf.getsockname()[1]))
-    assert farewell.cause == cause and ("cluster.interface" in farewell.reason) == dials
+        exit_reason = asyncio.run(live(deaf.getsockname()[1]))
+    assert exit_reason.cause == cause and ("cluster.interface" in exit_reason.reason) == dials
