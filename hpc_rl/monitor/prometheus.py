@@ -11,7 +11,7 @@ from hpc_rl.monitor.listing import RunListing, RunSummary
 from hpc_rl.monitor.status import RunState
 
 _LABELS = ["run", "name", "user"]
-# By name: the field of a summary, and its meaning.
+# By name: the field of a summary, and its meaning. Hours are exported as seconds.
 _GAUGES = {
     "step": ("step", "The last step that was trained."),
     "steps": ("steps", "The step at which the run ends."),
@@ -26,12 +26,11 @@ _GAUGES = {
     "gpus": ("gpus", "The GPUs that the run holds."),
     "idle_gpus": ("idle_gpus", "Those of them that wait for the trainer or the replicas."),
 }
-# Likewise, with a factor.
 _COUNTERS = {
-    "restarts": ("restarts", "Starts of the trainer after the first.", 1),
-    "gpu_seconds": ("gpu_hours", "GPU time that the run has held.", 3600),
-    "idle_gpu_seconds": ("idle_gpu_hours", "The part of it spent waiting.", 3600),
-    "lost_gpu_seconds": ("lost_gpu_hours", "The part spent on restarts and replays.", 3600),
+    "restarts": ("restarts", "Starts of the trainer after the first."),
+    "gpu_seconds": ("gpu_hours", "GPU time that the run has held."),
+    "idle_gpu_seconds": ("idle_gpu_hours", "The part of it spent waiting."),
+    "lost_gpu_seconds": ("lost_gpu_hours", "The part spent on restarts and replays."),
 }
 
 
@@ -65,17 +64,14 @@ def _metrics(listing: RunListing) -> Iterator[Metric]:
             states.add_metric([*_labels(run), state], run.state == state)
     yield states
     runs = [run for run in runs if run.state != "unreadable"]
-    for name, (field, meaning) in _GAUGES.items():
-        gauge = GaugeMetricFamily(f"hpc_rl_run_{name}", meaning, labels=_LABELS)
-        for run in runs:
-            if (value := getattr(run, field)) is not None:
-                gauge.add_metric(_labels(run), value)
-        yield gauge
-    for name, (field, meaning, factor) in _COUNTERS.items():
-        counter = CounterMetricFamily(f"hpc_rl_run_{name}", meaning, labels=_LABELS)
-        for run in runs:
-            counter.add_metric(_labels(run), getattr(run, field) * factor)
-        yield counter
+    for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for name, (field, meaning) in table.items():
+            metric = kind(f"hpc_rl_run_{name}", meaning, labels=_LABELS)
+            factor = 3600 if field.endswith("_hours") else 1
+            for run in runs:
+                if (value := getattr(run, field)) is not None:
+                    metric.add_metric(_labels(run), value * factor)
+            yield metric
 
 
 def _labels(run: RunSummary) -> list[str]:
