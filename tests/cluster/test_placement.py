@@ -6,10 +6,8 @@ from msgspec.structs import replace
 from hpc_rl.cluster import plan, resources
 from hpc_rl.cluster.executors.base import JobRequest
 from hpc_rl.cluster.fit import check_fit
-from hpc_rl.cluster.job_env import Placement
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.node import share_out
-from hpc_rl.roles.replica_supervisor import gpus_of
 from hpc_rl.rundir.state import TRAINER, ExitReason, Slot, SubmitOrigin
 from hpc_rl.spec.load import job_layers
 from tests.rundir.builders import make_state
@@ -106,7 +104,7 @@ def test_the_replicas_ask_for_what_their_shape_needs_in_the_sites_words(backend,
         ("sglang:d4t2", f"{COLOCATED} weights.via=broadcast", "NCCL.*delta or disk"),
     ],
 )
-def test_a_placement_that_cannot_work_is_refused_with_its_mend(backend, settings, message):
+def test_a_placement_that_cannot_work_is_refused_with_a_fix(backend, settings, message):
     with pytest.raises(BadInput, match=message):
         check_fit(job(backend, settings), machine())
 
@@ -135,9 +133,15 @@ def test_the_replicas_of_a_node_have_gpus_and_cores_of_their_own():
 
 
 def test_a_colocated_replica_has_the_gpus_of_its_ranks():
-    place = Placement("1", "1.0", rank=6, ranks=8, local_rank=2, nodes=2)
-    assert gpus_of(place, 2, list("4567")) == ["6", "7"]
-    assert gpus_of(place, 1, ["0"]) == ["0"] and gpus_of(place, 2, []) == []
+    pairs, singles = (resources.colocation_of(job(b, COLOCATED)) for b in ("sglang:t2", "torch"))
+    assert pairs.gpus_of(2, list("4567")) == ["6", "7"]
+    assert singles.gpus_of(2, ["0"]) == ["0"] and pairs.gpus_of(2, []) == []
+
+
+def test_a_colocated_replica_is_forked_by_the_first_of_its_ranks():
+    colocation = resources.colocation_of(job("sglang:d3t2", COLOCATED))
+    assert [colocation.replica_of(rank) for rank in range(4)] == [0, None, 1, None]
+    assert (colocation.nodes, colocation.replicas_per_node) == (2, 2)
 
 
 def test_a_job_of_several_replicas_is_wanted_until_the_last_of_them_is_given_up():

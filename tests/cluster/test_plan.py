@@ -25,7 +25,7 @@ class Queue:
         rollout = RolloutSettings(backend="torch:d2", restarts=1)
         trainer, cluster = TrainerSettings(max_crashes=3), ClusterSettings(executor="slurm")
         self.state = make_state(rollout=rollout, trainer=trainer, cluster=cluster)
-        self.seen, self.farewells, self._ids = {}, {}, itertools.count(8)
+        self.seen, self.exit_reasons, self._ids = {}, {}, itertools.count(8)
         self.now = 0
 
     def add(self, slot, phase="running"):
@@ -35,10 +35,10 @@ class Queue:
     def becomes(self, slot, phase, exit_reason=None, nodes=""):
         job_id = next(job_id for job_id, each in self.state.jobs.items() if each == slot)
         self.seen[job_id] = JobStatus(slot, phase, phase.upper(), nodes=nodes)
-        self.farewells |= {job_id: exit_reason} if exit_reason else {}
+        self.exit_reasons |= {job_id: exit_reason} if exit_reason else {}
 
     def reconcile(self, queues=False):
-        self.state = plan.review(self.state, self.seen, self.farewells, self.now)
+        self.state = plan.review(self.state, self.seen, self.exit_reasons, self.now)
         needs = plan.missing_jobs(self.state, self.seen, queues)
         slots = [TRAINER] * (needs.trainer + needs.successor)
         slots += [Slot("rollout", index) for index in needs.replicas]
@@ -72,7 +72,7 @@ def test_reconciling_twice_changes_nothing_and_no_replica_runs_twice(jobs):
         if known:
             queue.state = replace(queue.state, jobs=queue.state.jobs | {job_id: slot})
             if cause and phase in PHASES[4:]:
-                queue.farewells[job_id] = ExitReason(cause)
+                queue.exit_reasons[job_id] = ExitReason(cause)
     queue.reconcile()
     once = queue.state
     assert queue.reconcile() == MissingJobs() and queue.state == once
@@ -207,7 +207,7 @@ def test_a_hung_job_is_replaced_although_it_runs(queue):
     assert queue.reconcile() == MissingJobs(replicas=(0,))
 
 
-def test_an_idle_half_is_queued_again_and_waits_longer_next_time(queue):
+def test_an_idle_replica_is_queued_again_and_waits_longer_next_time(queue):
     patience = queue.state.idle_limit
     queue.becomes(FIRST, "failed", ExitReason("idle", missed=1))
     assert queue.reconcile() == MissingJobs(replicas=(0,))

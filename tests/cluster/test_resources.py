@@ -102,7 +102,7 @@ def test_a_local_job_too_wide_for_the_machine_is_refused():
         shares(job(), "a")
 
 
-def test_local_processes_share_the_cores_unless_the_halves_take_turns():
+def test_local_processes_share_the_cores_unless_training_is_synchronous():
     assert [each.threads for each in shares(job(), "", cores=6)] == [2, 2, 2]
     assert [each.threads for each in shares(job(staleness=0), "", cores=6)] == [6, 3, 3]
     assert [each.threads for each in shares(job(), "", cores=1)] == [1, 1, 1]

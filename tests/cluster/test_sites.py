@@ -1,33 +1,17 @@
-"""Site profiles, sweeps, the schema and completion."""
+"""Site profiles: which one applies, and how it shapes a job's scripts."""
 
 import os
-import re
-import subprocess
 
-import jsonschema
 import pytest
-import yaml
 
-from hpc_rl.cli.run import submit
 from hpc_rl.cluster.resources import options_for
-from hpc_rl.cluster.slurm.queue import _runs_in, run_comment
 from hpc_rl.errors import BadInput
 from hpc_rl.launch.dry_run import scripts_for
 from hpc_rl.spec import site
-from hpc_rl.spec.load import load_job, load_sweep
-from hpc_rl.spec.overrides import dump_job
-from hpc_rl.spec.schema import job_schema
+from hpc_rl.spec.load import load_job
 from tests.conftest import CHECKOUT
-from tests.runs.trial import COMMAND
 
 PROFILES = sorted(CHECKOUT.glob("templates/sites/*.yaml"))
-JOB = """\
-model: org/model
-data: {train: org/rows}
-rollout: {backend: "sglang:d4t2", reward: gsm8k}
-trainer: {steps: 3, sbatch: {gpus-per-node: 4, mem: 99G}}
-cluster: {executor: slurm}
-"""
 SAYS = {
     "example": ["--partition=scavenge", "module load cuda"],
     "gres": ["--gres=gpu:a100:4", "--gres=gpu:a100:2", "--ntasks-per-node=4"],
@@ -37,15 +21,6 @@ SAYS = {
     "no-submit": ["HPC_RL_TIME_LEFT", "hpc_rl.roles.main node"],
 }
 NEVER_SAYS = {"gres": "--gpus", "whole-node": "--mem", "pyxis": "#SBATCH --container"}
-
-
-@pytest.fixture
-def file(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SCRATCH", str(tmp_path / "scratch"))
-    monkeypatch.setenv("HF_TOKEN", "made-up")
-    (tmp_path / "job.yaml").write_text(JOB)
-    return tmp_path / "job.yaml"
 
 
 @pytest.mark.parametrize("profile", PROFILES, ids=lambda path: path.stem)
@@ -98,56 +73,3 @@ def test_a_gres_that_is_no_gpu_and_the_gpus_leave_each_other_alone(file, shared,
 def test_an_option_to_drop_that_would_match_nothing_is_refused(file, written):
     with pytest.raises(BadInput, match=r"(Write|mean) mem-per-cpu\b"):
         load_job(file, [f"cluster.drop_options=[{written}]"])
-
-
-def test_sbatchs_flags_are_refused_where_no_sbatch_would_get_them(file):
-    with pytest.raises(BadInput, match="flags would do nothing"):
-        submit(file, ["cluster.executor=local"], hold=True)
-
-
-def test_a_sweep_names_a_run_for_each_combination(file):
-    jobs = load_sweep(file, ["seed=7"], ["trainer.lr=1e-6, 3e-6", "eval.pass_at=[1],[1,1]"])
-    assert [(job.trainer.lr, job.eval.pass_at, job.seed) for job in jobs] == [
-        (lr, ks, 7) for lr in (1e-6, 3e-6) for ks in ([1], [1, 1])
-    ]
-    assert jobs[2].name == os.path.basename(jobs[2].run_dir) == "job-lr-3e-6-pass_at-1"
-
-
-@pytest.mark.parametrize(
-    ("sweeps", "message"),
-    [
-        (["seed"], "needs a key and values"),
-        (["seed=1,,2"], "needs a key and values"),
-        (["seed=1,1"], "two runs one folder"),
-        (["seed=1", "seed=2"], "a key twice"),
-        (["sed=1,2"], "Did you mean seed"),
-        ([f"seed={','.join(map(str, range(101)))}"], "limit is 100"),
-    ],
-)
-def test_a_sweep_that_makes_no_sense_is_refused(file, sweeps, message):
-    with pytest.raises(BadInput, match=message):
-        load_sweep(file, [], sweeps)
-
-
-def test_the_schema_takes_what_is_shipped_and_flags_mistakes(file):
-    jsonschema.Draft7Validator.check_schema(job_schema())
-    validator = jsonschema.Draft7Validator(job_schema())
-    shipped = [path.read_text() for path in (*PROFILES, *CHECKOUT.glob("jobs/*.yaml"))]
-    for text in (*shipped, dump_job(load_job(file))):
-        # Editors read YAML 1.2, where 1e-6 is a number.
-        validator.validate(yaml.safe_load(re.sub(r"(?<= \d)e(?=-\d)", ".0e", text)))
-    for mistake in ("trainer: {step: 3}", "cluster: {layout: ring}", "rollout: {group_size: 0}"):
-        assert not validator.is_valid(yaml.safe_load(mistake))
-
-
-def test_the_shell_completes_keys():
-    asking = {"_HPC_RL_COMPLETE": "complete_bash", "COMP_CWORD": "3"}
-    asking["COMP_WORDS"] = "hpc-rl submit job.yaml trainer.lr_"
-    offered = subprocess.check_output([COMMAND], env=os.environ | asking, text=True)
-    assert offered.split() == ["trainer.lr_schedule=", "trainer.lr_floor="]
-
-
-def test_a_comment_gives_back_any_path_and_strangers_comments_give_none(tmp_path):
-    run = tmp_path / "a b%20'\n$|\udcff"
-    others = "(null)\nhpc-rl=relative\nhpc-rl=/a%00b\nnot-hpc-rl=/x\n"
-    assert _runs_in(f"{others}{run_comment(run, 'mine')}\n") == [run]

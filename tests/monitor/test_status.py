@@ -28,6 +28,9 @@ def test_the_time_left_goes_by_the_usual_step_and_not_by_a_restart(tmp_path):
     assert status(run).time_left is None
     write_steps(run, [30 * n + 7200 * (n > 15) for n in range(20)])
     assert status(run).time_left == 100 * 30
+
+
+def test_a_duration_is_shown_in_its_two_largest_units():
     assert [duration(each) for each in (0.2, 3000, 3661, 86460)] == ["0s", "50m", "1h 1m", "1d"]
 
 
@@ -95,5 +98,12 @@ def test_help_and_status_import_nothing_heavy(tmp_path):
     for words in (["--help"], ["status", ended_run(tmp_path).path]):
         imports = call(sys.executable, "-Ximporttime", "-c", main, *words).stderr
         assert heavy & {line.split()[-1] for line in imports.splitlines()} == set()
+
+
+def test_an_ended_run_has_no_time_left(tmp_path):
+    ended_run(tmp_path)
     assert json.loads(cli("status", tmp_path, "--json").stdout)["time_left"] is None
+
+
+def test_a_job_id_that_slurm_does_not_know_is_refused():
     assert "Slurm knows no job 12_3" in cli("status", "12_3", status=2, PATH="").stderr

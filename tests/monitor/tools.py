@@ -10,14 +10,20 @@ from html.parser import HTMLParser
 from msgspec.structs import replace
 
 from hpc_rl.fs.lines import encode
+from hpc_rl.rundir.checkpoints import checkpoint_name, write_rank_manifest
 from hpc_rl.rundir.heartbeat import Address, Heartbeat, HostProcess, Usage
+from hpc_rl.rundir.journal.records import Checkpointed
+from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.state import TRAINER, Ending
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from tests.conftest import CHECKOUT, missing
-from tests.rundir.builders import make_run
+from tests.rundir.builders import commit, make_run
 from tests.runs.trial import COMMAND
 
 ADMIN = CHECKOUT / "templates/admin"
+HOUR = 3600
+LOCAL = ClusterSettings(executor="local")
+ODD = "a \"b\" 'c' %j $HOME\nd"
 HOSTILE = "</pre><script>document.title='hacked'</script><img src=x> \x1b]0;x\x07\x9b2J [red]"
 
 
@@ -87,3 +93,21 @@ def opened_in_chromium(page):
     fetches = [each for each in document.elements if each.keys() & {"src", "href"}]
     assert fetches == [{"tag": "link", "rel": "icon", "href": "data:,"}]
     return document
+
+
+def give_away(run):
+    call("chown", "-hR", "61001:61001", run.path)
+
+
+def saved(run, steps, days_ago=30):
+    journal = Journal(run.journal)
+    for step in steps:
+        (folder := run.checkpoints / checkpoint_name(step, 1, 1)).mkdir()
+        (folder / "weights").write_bytes(bytes(1000))
+        write_rank_manifest(folder, [folder / "weights"], 0, 1)
+        journal.append(Checkpointed(step, folder.name, 0))
+    commit(journal)
+    run.usage.publish(2, 0, Usage(time=time.time() - 30 * 24 * HOUR))
+    for value in run.path.glob("state/values/*/*"):
+        os.utime(value, (time.time() - days_ago * 24 * HOUR,) * 2)
+    return run

@@ -27,8 +27,8 @@ def test_a_starter_is_sound_and_runs(trial_of, smollm, tiny_llama, name):
     assert f"{job} is sound" in trial.cli("check", job, *own).stdout
 
     if name in EVALUATED:
-        figures = json.loads(trial.cli("eval", job, *tiny, "--limit", 2, "--json").stdout)
-        assert (figures["count"], figures["rejected"]) == (8, 0)
+        metrics = json.loads(trial.cli("eval", job, *tiny, "--limit", 2, "--json").stdout)
+        assert (metrics["count"], metrics["rejected"]) == (8, 0)
     elif name not in TRAINED_ELSEWHERE:
         trial.cli("run", job, *tiny, "trainer.steps=1", "eval.every=0", "run_dir=run")
         (line,) = trial.lines("metrics")

@@ -118,7 +118,7 @@ class Cluster:
                 daemon.resume()
 
     def until_completed(self, trial, steps):
-        """By looking only: `hpc-rl wait` would itself mend a run that had lost a job."""
+        """By looking only: `hpc-rl wait` would itself repair a run that had lost a job."""
         trial.pace(None)
         trial.until(lambda: trial.events("completed"), limit=300)
         trial.until(lambda: not self.queue(trial))

@@ -37,7 +37,7 @@ def test_a_sound_cluster_passes(cluster):
     assert "5 s of notice" in found["note"]["preemption"]
 
 
-def test_each_fault_is_named_with_its_mend(cluster):
+def test_each_fault_is_named_with_a_fix(cluster):
     trial = cluster.trial({})
     (trial.folder / "sbatch").write_text("#!/bin/sh\necho not from here >&2; exit 1\n")
     (trial.folder / "sbatch").chmod(0o755)
@@ -50,7 +50,7 @@ def test_each_fault_is_named_with_its_mend(cluster):
         "weights.scratch=$NO_SUCH_DISK/weights",
     ]
     found = verdicts(trial, *faults, status=1)["FAIL"]
-    mends = {topic: text.partition("->")[2] for topic, text in found.items()}
+    fixes = {topic: text.partition("->")[2] for topic, text in found.items()}
     expected = {
         "network": "cluster.interface",
         "sbatch": "cluster.jobs_may_submit",
@@ -59,8 +59,8 @@ def test_each_fault_is_named_with_its_mend(cluster):
         "SGLang": "rollout.python",
         "scratch": "weights.scratch",
     }
-    assert mends.keys() == expected.keys()
-    assert all(expected[topic] in mend for topic, mend in mends.items())
+    assert fixes.keys() == expected.keys()
+    assert all(expected[topic] in fix for topic, fix in fixes.items())
 
 
 def test_a_job_that_is_refused_or_never_gets_to_its_checks_is_explained(cluster):

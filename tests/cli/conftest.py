@@ -1,0 +1,3 @@
+from tests.cluster.conftest import file
+
+__all__ = ["file"]
