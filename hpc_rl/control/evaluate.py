@@ -5,14 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from threading import Event
 
-from hpc_rl.control.initial_weights import (
-    WeightsSource,
-    naming_key,
-    read_matching_description,
-    source_in,
-    source_of,
-    write_initial_module,
-)
+from hpc_rl.control.initial_weights import SavedWeights, initial_weights, write_initial_module
 from hpc_rl.control.policies.policy import Policy
 from hpc_rl.control.policies.spaces import Spaces
 from hpc_rl.control.rollout.environment import as_bad_input
@@ -45,26 +38,28 @@ def score(
     return list(map(metrics_of, rewards)), evaluation_metrics(merge(parts), size, {})
 
 
-def _sources(job: Job, weights: Path | None, show: Show) -> dict[str, WeightsSource | None]:
+def _sources(job: Job, weights: Path | None, show: Show) -> dict[str, SavedWeights | None]:
     """`weights`, or else those that the job starts from, or else those that its run ended with."""
     final = RunDir(job.run_dir).final
     if not weights:
-        starts = {name: source_of(job, name) for name in job.modules}
+        starts = {name: initial_weights(job, name) for name in job.modules}
         if not is_listed(final):
             return starts
         if any(starts.values()):
-            show(f"This is the job's start. For its run's end, add --weights {final}")
+            show(
+                f"These are the job's initial weights. For the trained ones, add --weights {final}"
+            )
             return starts
-    saved = WeightsSource("--weights", weights) if weights else WeightsSource("run_dir", final)
+    saved = SavedWeights("--weights", weights) if weights else SavedWeights("run_dir", final)
     fix = "Name a set with all the job's modules in --weights."
-    return {name: source_in(saved, name, fix) for name in job.modules}
+    return {name: saved.module(name, fix) for name in job.modules}
 
 
-def _policy(job: Job, name: str, spaces: Spaces, source: WeightsSource | None) -> Policy:
+def _policy(job: Job, name: str, spaces: Spaces, source: SavedWeights | None) -> Policy:
     if not source:
         with tempfile.TemporaryDirectory(prefix="hpc-rl-eval-") as folder:
             write_initial_module(job, name, spaces, None, Path(folder))
             return Policy.load(folder)
-    read_matching_description(source, name, spaces)
-    with naming_key(source), as_bad_input(f"The network of {source.folder} failed."):
+    source.description_for(name, spaces)
+    with source.key_in_errors(), as_bad_input(f"The network of {source.folder} failed."):
         return Policy.load(source.folder, job.modules[name].network)

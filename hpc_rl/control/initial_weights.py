@@ -14,55 +14,58 @@ from hpc_rl.errors import BadInput
 from hpc_rl.spec.job import Job
 
 
-class WeightsSource(NamedTuple):
-    """A folder of saved weights, and the setting that named it."""
+class SavedWeights(NamedTuple):
+    """A folder of saved weights, and the job key or option that named it."""
 
-    # The key or the option that names it.
     key: str
     folder: Path
 
+    def module(self, name: str, fix: str) -> "SavedWeights":
+        """The module of that name in a saved set. A single saved module serves any name."""
+        key, folder = self
+        if is_module(folder):
+            return self
+        if not (names := modules_in(folder)):
+            final = folder / "final"
+            example = final if modules_in(final) else "a folder such as RUN/final"
+            raise BadInput(f"{key} {folder} holds no saved module. Name {example}.")
+        if name not in names:
+            raise BadInput(f"{key} {folder} has {', '.join(names)}, but no module {name}. {fix}")
+        return SavedWeights(key, folder / name)
 
-def source_of(job: Job, name: str) -> WeightsSource | None:
+    def description_for(self, name: str, spaces: Spaces) -> ModuleDescription:
+        """The saved module's description. Raises BadInput unless it was made for these spaces."""
+        with self.key_in_errors():
+            saved = read_description(self.folder)
+            if saved.spaces.unscaled() != spaces.unscaled():
+                alike = ", with other keys, bounds or types" * (str(saved.spaces) == str(spaces))
+                raise BadInput(
+                    f"{self.folder} has {saved.spaces}, but the agents of {name} have {spaces}"
+                    f"{alike}. Name a module that was made for this environment."
+                )
+        return saved
+
+    @contextmanager
+    def key_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput as error:
+            raise BadInput(f"{self.key}: {error}") from None
+
+
+def initial_weights(job: Job, name: str) -> SavedWeights | None:
+    """None for a module that starts with fresh weights."""
     if own := job.modules[name].load_from:
-        return WeightsSource(f"modules.{name}.load_from", Path(own))
+        return SavedWeights(f"modules.{name}.load_from", Path(own))
     start = job.warm_start
     if start and (start.modules is None or name in start.modules):
         fix = "List those that it has in warm_start.modules, or give this one a load_from."
-        return source_in(WeightsSource("warm_start.path", Path(start.path)), name, fix)
+        return SavedWeights("warm_start.path", Path(start.path)).module(name, fix)
     return None
 
 
-def source_in(saved: WeightsSource, name: str, fix: str) -> WeightsSource:
-    """The module of that name in a saved set. A single saved module serves any name."""
-    key, folder = saved
-    if is_module(folder):
-        return saved
-    if not (names := modules_in(folder)):
-        final = folder / "final"
-        example = final if modules_in(final) else "a folder such as RUN/final"
-        raise BadInput(f"{key} {folder} holds no saved module. Name {example}.")
-    if name not in names:
-        raise BadInput(f"{key} {folder} has {', '.join(names)}, but no module {name}. {fix}")
-    return WeightsSource(key, folder / name)
-
-
-def read_matching_description(
-    source: WeightsSource, name: str, spaces: Spaces
-) -> ModuleDescription:
-    """The saved module's description. Raises BadInput unless it was made for these spaces."""
-    with naming_key(source):
-        saved = read_description(source.folder)
-        if saved.spaces.unscaled() != spaces.unscaled():
-            alike = ", with other keys, bounds or types" * (str(saved.spaces) == str(spaces))
-            raise BadInput(
-                f"{source.folder} has {saved.spaces}, but the agents of {name} have {spaces}"
-                f"{alike}. Name a module that was made for this environment."
-            )
-    return saved
-
-
 def write_initial_module(
-    job: Job, name: str, spaces: Spaces, source: WeightsSource | None, folder: Path
+    job: Job, name: str, spaces: Spaces, source: SavedWeights | None, folder: Path
 ) -> None:
     """Build the module, try it and save it with its first weights."""
     import torch
@@ -71,7 +74,7 @@ def write_initial_module(
 
     description = ModuleDescription(spaces=spaces, shape=job.modules[name].shape)
     if source:
-        saved = read_matching_description(source, name, spaces)
+        saved = source.description_for(name, spaces)
         _require_same_shape(saved, description, name, source)
         # Keep the saved action scales, so that its outputs keep their meaning.
         description = ModuleDescription(spaces=saved.spaces, shape=description.shape)
@@ -90,22 +93,13 @@ def write_initial_module(
             f"modules.{name}.network has no parameter to train. Set modules.{name}.frozen: true."
         )
     if source:
-        with naming_key(source):
+        with source.key_in_errors():
             module.load_weights(source.folder)
     module.save(folder)
 
 
-@contextmanager
-def naming_key(source: WeightsSource) -> Iterator[None]:
-    """Put the source's key before the message of any BadInput."""
-    try:
-        yield
-    except BadInput as error:
-        raise BadInput(f"{source.key}: {error}") from None
-
-
 def _require_same_shape(
-    saved: ModuleDescription, wanted: ModuleDescription, name: str, source: WeightsSource
+    saved: ModuleDescription, wanted: ModuleDescription, name: str, source: SavedWeights
 ) -> None:
     """A user's class may have moved or changed its arguments, as long as its tensors fit."""
     old, new = saved.with_network(wanted.shape.network).shape, wanted.shape

@@ -9,7 +9,7 @@ from threading import Event
 import xxhash
 from msgspec.structs import replace
 
-from hpc_rl.control.initial_weights import source_of, write_initial_module
+from hpc_rl.control.initial_weights import initial_weights, write_initial_module
 from hpc_rl.control.policies.policy import Policy
 from hpc_rl.control.policies.saved import ModuleDescription
 from hpc_rl.control.rollout.environment import as_bad_input
@@ -30,7 +30,7 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     folder.mkdir(parents=True, exist_ok=True)
     mapping.save(folder)
     for name, spaces in mapping.spaces.items():
-        module, source = job.modules[name], source_of(job, name)
+        module, source = job.modules[name], initial_weights(job, name)
         if module.conv != NetworkSettings().conv and not spaces.images:
             raise BadInput(
                 f"modules.{name}.conv does nothing, since its agents see no image: they have "

@@ -12,9 +12,6 @@ from filelock import FileLock, Timeout
 
 from hpc_rl.spec.sections.cluster import ClusterSettings
 
-# One for its HTTP routes, and one where its own ranks meet.
-PORTS_A_SERVER = 2
-
 _allowed = ClusterSettings().port_range
 
 

@@ -4,7 +4,7 @@ It shares no logic with the controller, so that one mistake can't hide in both.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -82,25 +82,7 @@ def audit(records: Iterable[Record], limits: AuditLimits) -> Audit:
     counter = _AuditCounter(limits)
     for record in records:
         counter.add(record)
-    result = counter.result
-    result.skipped = counter.skipped()
-    result.trained = len(counter.trained)
-    result.trained_twice = counter.trained_twice()
-    result.rejected = len(counter.rejected)
-    result.problems += _violations(result, limits)
-    result.ok = not result.problems
-    return result
-
-
-def _violations(result: Audit, limits: AuditLimits) -> Iterator[str]:
-    if result.skipped:
-        yield f"{result.skipped} tasks were skipped."
-    if result.trained_twice:
-        yield f"{result.trained_twice} tasks were trained twice in one pass."
-    if result.regenerated:
-        yield f"{result.regenerated} finished groups were made again."
-    if result.staleness_max > limits.max_staleness:
-        yield f"Staleness reached {result.staleness_max}; the bound is {limits.max_staleness}."
+    return counter.finish()
 
 
 class _AuditCounter:
@@ -135,6 +117,21 @@ class _AuditCounter:
                     self.result.problems.append(f"Step {step} is recorded out of turn.")
                 self.result.steps = step
 
+    def finish(self) -> Audit:
+        result, bound = self.result, self.limits.max_staleness
+        result.trained, result.rejected = len(self.trained), len(self.rejected)
+        result.skipped, result.trained_twice = self._skipped(), self._trained_twice()
+        if result.skipped:
+            result.problems.append(f"{result.skipped} tasks were skipped.")
+        if result.trained_twice:
+            result.problems.append(f"{result.trained_twice} tasks were trained twice in one pass.")
+        if result.regenerated:
+            result.problems.append(f"{result.regenerated} finished groups were made again.")
+        if (reached := result.staleness_max) > bound:
+            result.problems.append(f"Staleness reached {reached}; the bound is {bound}.")
+        result.ok = not result.problems
+        return result
+
     def _add_batch(self, batch: Batched) -> None:
         problems = self.result.problems
         if batch.step != self.batched + 1:
@@ -149,7 +146,7 @@ class _AuditCounter:
                 problems.append(f"Step {batch.step} trains {task}, which wasn't finished by then.")
             self.result.staleness_max = max(self.result.staleness_max, staleness)
 
-    def skipped(self) -> int:
+    def _skipped(self) -> int:
         ids = {task.id for task in self.issued}
         never_issued = max(ids, default=-1) + 1 - len(ids)
         left = self.issued - self.trained.keys() - self.rejected
@@ -159,7 +156,7 @@ class _AuditCounter:
             left = {task for task in left if self.versions.get(task, oldest) < oldest}
         return never_issued + len(left)
 
-    def trained_twice(self) -> int:
+    def _trained_twice(self) -> int:
         items = self.limits.items
         rows = {(task.id // items, task.item) if items else task for task in self.trained}
         return self.trained.total() - len(rows)

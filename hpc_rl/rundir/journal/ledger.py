@@ -3,14 +3,7 @@
 from msgspec import Struct, field
 
 from hpc_rl.rundir.journal import records
-from hpc_rl.rundir.journal.records import (
-    Checkpointed,
-    FinishedTask,
-    IssuedTask,
-    Record,
-    Task,
-    Weights,
-)
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.rundir.scores import with_lowest
 from hpc_rl.stats import MetricValues, Stats, merge
 
@@ -27,16 +20,16 @@ class OpenEvaluation(Struct):
 class Ledger(Struct):
     """The state of all tasks, batches, versions, checkpoints and evaluations that still matter.
 
-    Only `apply` changes it, so that a live controller and a recovered one can't differ. Its size
-    depends on the admission window and on the checkpoints kept, not on the run's length.
+    Only its own methods change it, so that a live controller and a recovered one can't differ. Its
+    size depends on the admission window and on the checkpoints kept, not on the run's length.
     """
 
     # The id of the next new training task.
     cursor: int = 0
-    running: dict[Task, IssuedTask] = {}
+    running: dict[Task, records.IssuedTask] = {}
     lost: set[Task] = set()
     failures: dict[Task, int] = {}
-    finished: dict[Task, FinishedTask] = {}
+    finished: dict[Task, records.FinishedTask] = {}
     # Tasks that are running on replaced weights. They are issued again when they finish.
     obsolete: set[Task] = field(default_factory=set, name="void")
 
@@ -45,11 +38,11 @@ class Ledger(Struct):
     trained: int = 0
     figures: MetricValues = {}
     # The batches after step `released`.
-    batches: dict[int, list[FinishedTask]] = {}
+    batches: dict[int, list[records.FinishedTask]] = {}
     released: int = 0
 
     weights: dict[int, Weights] = {}
-    checkpoints: list[Checkpointed] = []
+    checkpoints: list[records.Checkpointed] = []
     # How many incarnations have begun since the last checkpoint.
     unsaved_starts: int = 0
 
@@ -62,7 +55,7 @@ class Ledger(Struct):
     # The folder of the last InputsAccepted record.
     inputs: str = ""
 
-    def apply(self, record: Record) -> None:
+    def apply(self, record: records.Record) -> None:
         match record:
             case records.IssuedTask(task):
                 self.running[task] = record
@@ -119,6 +112,10 @@ class Ledger(Struct):
                 self.released = step
             case records.CallbackSums(sums):
                 self.sums = sums
+
+    def count_start(self) -> None:
+        """A start has no record: it is stored in the header of the segment that it begins."""
+        self.unsaved_starts += 1
 
     def _finish(self, task: Task, stats: Stats | None = None) -> None:
         del self.running[task]

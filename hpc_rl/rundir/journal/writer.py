@@ -40,7 +40,7 @@ class Journal:
         self.folder = folder
         self.incarnation = _claim(folder)
         self.ledger, self._position, self.torn_bytes = read_tail(folder)
-        self.ledger.unsaved_starts += 1
+        self.ledger.count_start()
         self._serial = 0
         self._pending: list[bytes] = []
         self.groups = GroupFiles(folder, partial(self._next_name, ".groups"))

@@ -101,9 +101,9 @@ def test_eval_scores_the_named_weights_or_the_start_or_the_runs_end(tmp_path):
     def balancing(weights=None, **changes):
         two = env(MULTI_CARTPOLE, max_episode_steps=300)
         job = job_in(tmp_path, two, modules={"a": {"hidden": []}, "b": {}}, **changes)
-        episodes, figures = score(job, weights, 3, print)
-        assert len(episodes) == figures["count"] == 3
-        return [name for name in "ab" if figures[f"{name}/reward"] == 300]
+        episodes, metrics = score(job, weights, 3, print)
+        assert len(episodes) == metrics["count"] == 3
+        return [name for name in "ab" if metrics[f"{name}/reward"] == 300]
 
     assert balancing() == []
     assert balancing(tmp_path / "set") == ["a"]
