@@ -9,7 +9,7 @@ from hpc_rl.stats import metrics_of
 
 
 @pytest.mark.parametrize(
-    ("current", "proximal", "behaviour", "advantage", "over_cap", "loss", "slope", "figure"),
+    ("current", "proximal", "behaviour", "advantage", "over_cap", "loss", "slope", "metric"),
     [
         pytest.param(0.44, 0.4, 0.8, 2, "mask", -1.1, -1.1, None, id="weighted"),
         pytest.param(0.6, 0.4, 0.4, 1, "mask", -1.2, 0, "clipped_share", id="gain is clipped"),
@@ -21,7 +21,7 @@ from hpc_rl.stats import metrics_of
     ],
 )
 def test_the_loss_and_its_slope_are_the_formulas(
-    current, proximal, behaviour, advantage, over_cap, loss, slope, figure
+    current, proximal, behaviour, advantage, over_cap, loss, slope, metric
 ):
     logs = [torch.tensor([each]).log().requires_grad_() for each in (current, proximal)]
     known = torch.tensor([behaviour]).log(), torch.tensor([float(advantage)]), torch.tensor([0])
@@ -33,7 +33,7 @@ def test_the_loss_and_its_slope_are_the_formulas(
     assert losses.tolist() == pytest.approx([loss])
     assert logs[0].grad.item() == pytest.approx(slope)
     assert logs[1].grad is None
-    assert {name for name, share in metrics_of(stats).items() if share} == {figure} - {None}
+    assert {name for name, share in metrics_of(stats).items() if share} == {metric} - {None}
 
 
 def evaluate(loss, ratios, advantages, sequences, **settings):

@@ -69,10 +69,13 @@ def test_an_earlier_releases_state_gets_the_new_format_and_is_closed_to_others(r
     assert old.stat().st_mode & 0o077 == 0
 
 
-def test_a_later_releases_setting_or_record_asks_for_an_upgrade(run, open_journal):
+def test_a_later_releases_setting_asks_for_an_upgrade(run):
     rewrite_state(run, lambda stored: stored["job"].update(novelty=1))
     with pytest.raises(BadInput, match="Upgrade"):
         RunDir.open(run.path)
+
+
+def test_a_later_releases_record_asks_for_an_upgrade(run, open_journal):
     open_journal()
     record = msgspec.msgpack.encode(["Novelty", 1])
     with next(run.journal.glob("*/*.ledger")).open("ab") as file:

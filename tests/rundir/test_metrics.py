@@ -29,9 +29,9 @@ def test_metrics_have_one_line_a_step_whatever_a_kill_left(run, open_journal, le
     if left:
         run.metrics.write_bytes(left)
     second = open_journal()
-    results = MetricsWriter(run, second.ledger)
-    results.add(write_step(second, 3)[-1])
-    results.close()
+    writer = MetricsWriter(run, second.ledger)
+    writer.add(write_step(second, 3)[-1])
+    writer.close()
     assert run.metrics.read_bytes() == FIRST + SECOND + b'{"step":3,"reward":0.375}\n'
 
 
@@ -46,15 +46,19 @@ def test_a_long_runs_metrics_are_taken_over_without_its_history(run, open_journa
     assert run.metrics.read_bytes() == b"".join(lines)
 
 
-def test_evaluations_are_rebuilt_and_events_go_on_after_a_torn_one(run, open_journal):
+def test_evaluations_are_rebuilt_from_the_journal(run, open_journal):
     journal = open_journal()
     journal.append(records.EvaluationOpened(records.Weights(0, "", ""), 0))
     journal.append(records.Evaluated(0, {"count": 5}))
     commit(journal)
-    run.events.write_text('{"event":"started"}\n{"eve')
-    results = MetricsWriter(run, open_journal().ledger)
-    results.events.append({"event": "resumed"})
-    results.close()
+    MetricsWriter(run, open_journal().ledger).close()
     assert json.loads(run.evaluations.read_text()) == {"step": 0, "count": 5}
+
+
+def test_events_go_on_after_a_torn_one(run, open_journal):
+    run.events.write_text('{"event":"started"}\n{"eve')
+    writer = MetricsWriter(run, open_journal().ledger)
+    writer.events.append({"event": "resumed"})
+    writer.close()
     events = [json.loads(line)["event"] for line in run.events.read_text().splitlines()]
     assert events == ["started", "resumed"]

@@ -46,8 +46,14 @@ def test_a_module_and_a_set_are_built_saved_loaded_and_added_to_without_a_traine
         assert_equal(ActorCritic.load(tmp_path / name), module)
     observation, _ = envs.Nested().reset()
     assert Policy.load(tmp_path / "seeing").act(observation) in envs.Nested.action_space
+
+
+def test_a_modules_name_cannot_lead_out_of_its_set(tmp_path):
     with pytest.raises(BadInput, match="at most 64 letters"):
         ModuleSet({"../out": built()}).save(tmp_path)
+
+
+def test_building_with_an_unknown_setting_lists_the_known_ones():
     with pytest.raises(BadInput, match=r"`hiden`.*takes hidden"):
         built(hiden=[3])
 
