@@ -59,7 +59,9 @@ def build_follower(job: Job, inputs: Inputs, node: int) -> "FollowerLauncher":
     assert inputs.model
     model = ServedModel.read(Path(inputs.model), job.trainer.precision, job.trust_remote_code)
     engine = parse_backend(job.rollout.backend).description
-    return cast("FollowerLauncher", engine.follower(model, job.rollout, node))
+    return cast(
+        "FollowerLauncher", engine.follower(model, job.rollout, job.cluster.port_range, node)
+    )
 
 
 def build_objective(job: Job, inputs: Inputs) -> "Objective[Any]":

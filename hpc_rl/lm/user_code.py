@@ -28,9 +28,6 @@ def resolve_function(
     return function
 
 
-# MERGED: Calling a user's function, sync or async, without blocking the replica's event loop.
-
-
 async def call_off_loop(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """A sync call gets a thread of its own: in a pool, those that hang would starve the rest."""
     if inspect.iscoroutinefunction(function):

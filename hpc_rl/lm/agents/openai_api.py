@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from hpc_rl.lm.agents.parsers import ToolCall
+from hpc_rl.lm.agents.tool_support import call_as_dict
 from hpc_rl.lm.model.chat_template import Message, Tools
 
 _Count = Annotated[int, Meta(ge=1)]
@@ -200,9 +202,8 @@ def _message_of(given: _RequestMessage) -> Message:
         message["reasoning_content"] = given.reasoning_content
     for call in given.tool_calls or []:
         arguments = msgspec.json.decode(call.function.arguments or "{}", type=dict[str, Any])
-        function = {"name": call.function.name, "arguments": arguments}
-        described = {"id": call.id, "type": "function", "function": function}
-        message.setdefault("tool_calls", []).append(described)
+        listed = call_as_dict(ToolCall(call.function.name, arguments), call.id)
+        message.setdefault("tool_calls", []).append(listed)
     return message
 
 

@@ -6,13 +6,15 @@ import ast
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.user_code import resolve_function
+
+Schema = dict[str, Any]
 
 
 class ToolCall(NamedTuple):
@@ -83,8 +85,7 @@ class QwenXml(_Blocks):
             "it must be <function=NAME> with its </function>",
         )
         pairs = _each(r"<parameter=([^>]+)>\n?(.*?)\n?", "<parameter=", "</parameter>", inside)
-        parameters = parameters_of(name, tools)
-        return [ToolCall(name, {key: typed_argument(text, key, parameters) for key, text in pairs})]
+        return [_typed_call(name, pairs, tools)]
 
     def write(self, call: ToolCall) -> str:
         lines = ["<tool_call>", f"<function={call.name}>"]
@@ -102,8 +103,7 @@ class Glm(_Blocks):
         name, inside = _whole(r"\s*([\w.-]+)(.*)", body, "it must begin with the tool's name")
         pattern = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)"
         pairs = _each(pattern, "<arg_key>", "</arg_value>", inside)
-        parameters = parameters_of(name, tools)
-        return [ToolCall(name, {key: typed_argument(text, key, parameters) for key, text in pairs})]
+        return [_typed_call(name, pairs, tools)]
 
     def write(self, call: ToolCall) -> str:
         pairs = (
@@ -324,15 +324,11 @@ def _in_python(call: ToolCall) -> str:
     return f"{call.name}({', '.join(keywords)})"
 
 
-# MERGED: The value of a tool's argument that a model wrote as bare text.
-
-Schema = dict[str, Any]
-
-
-def parameters_of(name: str, tools: list[Schema]) -> Schema:
-    """Empty for a tool that there is not."""
-    functions = (tool["function"] for tool in tools)
-    return next((each.get("parameters") or {} for each in functions if each["name"] == name), {})
+def _typed_call(name: str, texts: Iterable[tuple[str, ...]], tools: Tools) -> ToolCall:
+    """A call from arguments that the model wrote as bare text. The tool may not exist."""
+    functions = (tool["function"] for tool in tools if tool["function"]["name"] == name)
+    parameters = next(functions, dict[str, Any]()).get("parameters") or {}
+    return ToolCall(name, {key: typed_argument(text, key, parameters) for key, text in texts})
 
 
 def typed_argument(text: str, name: str, parameters: Schema) -> Any:

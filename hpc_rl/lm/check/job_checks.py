@@ -4,7 +4,6 @@ import inspect
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,31 +23,33 @@ from hpc_rl.lm.rewards.functions import TRL_KEYWORDS, VERL_KEYWORDS, RewardFunct
 from hpc_rl.lm.rewards.plain_numbers import expected_number
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.user_code import resolve_function
+from hpc_rl.spec.imports import check_call
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
 
-_KEYWORDS_OF = {
-    "workflow": "workflow_kwargs",
-    "agent": "workflow_kwargs",
-    "reward": "reward_kwargs",
-}
+_FIX_WORKFLOW = "Change the function or rollout.workflow_kwargs."
+_FIX_REWARD = "Change the function or rollout.reward_kwargs."
 
 
 def check_functions(job: Job) -> tuple[RowRequirements, Tools]:
     """They import, and take the arguments that they will be given. None is called."""
     rollout = job.rollout
     workflow, keywords = resolve_workflow(rollout.workflow), rollout.workflow_kwargs
-    _check_call("workflow", rollout.workflow, workflow, ["engine", "sample"], keywords)
-    if not inspect.iscoroutinefunction(workflow) and _is_plain_function(workflow):
-        raise BadInput(f"rollout.workflow {rollout.workflow} must be async. Write async def.")
+    subject = f"rollout.workflow {rollout.workflow}"
+    check_call(subject, workflow, ["engine", "sample"], keywords, _FIX_WORKFLOW)
+    is_plain_function = inspect.isfunction(workflow) and not hasattr(workflow, "__wrapped__")
+    if is_plain_function and not inspect.iscoroutinefunction(workflow):
+        raise BadInput(f"{subject} must be async. Write async def.")
     if rollout.agent:
         agent = resolve_function("rollout.agent", rollout.agent, {})
-        _check_call("agent", rollout.agent, agent, ["sample", "base_url", "api_key"], keywords)
+        arguments = ["sample", "base_url", "api_key"]
+        check_call(f"rollout.agent {rollout.agent}", agent, arguments, keywords, _FIX_WORKFLOW)
     needs = RowRequirements()
     for setup in reward_setups(job).values():
         _check_reward(RewardFunction(setup), needs)
     if rollout.filter:
-        _check_call("filter", rollout.filter, resolve_filter(rollout.filter), ["samples"], {})
+        subject, function = f"rollout.filter {rollout.filter}", resolve_filter(rollout.filter)
+        check_call(subject, function, ["samples"], {}, "Change the function.")
     if rollout.tool_parser:
         resolve_parser(rollout.tool_parser)
     if not rollout.workflow.isidentifier():
@@ -61,7 +62,7 @@ def _check_reward(reward: RewardFunction, needs: RowRequirements) -> None:
     """Adds what it needs of each row."""
     name, kwargs = reward.setup.function, reward.setup.kwargs
     if reward.form == "sample":
-        _check_call("reward", name, reward.function, ["sample"], kwargs)
+        check_call(f"rollout.reward {name}", reward.function, ["sample"], kwargs, _FIX_REWARD)
         for built_in, check in ((gsm8k, expected_number), (math, label_text)):
             if reward.function is built_in:
                 needs.label_checks.append(check)
@@ -74,40 +75,11 @@ def _check_reward(reward: RewardFunction, needs: RowRequirements) -> None:
     if reward.form == "trl":
         needs.prompt_keys, needs.answer_keys = reward.setup.prompt_keys, reward.setup.answer_keys
         for key, each in parameters.items():
-            is_required = each.default is each.empty and each.kind not in (
-                each.VAR_KEYWORD,
-                each.VAR_POSITIONAL,
-            )
-            if is_required and key not in (*given, *kwargs):
+            is_variadic = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if each.default is each.empty and not is_variadic and key not in (*given, *kwargs):
                 given[key] = None
                 needs.columns[key] = name
-    _check_call("reward", name, reward.function, [], given | kwargs)
-
-
-def _is_plain_function(function: Callable[..., Any]) -> bool:
-    return inspect.isfunction(function) and not hasattr(function, "__wrapped__")
-
-
-def _check_call(
-    role: str,
-    name: str,
-    function: Callable[..., Any],
-    arguments: list[str],
-    kwargs: Mapping[str, Any],
-) -> None:
-    try:
-        signature = inspect.signature(function, follow_wrapped=False)
-    except ValueError:  # Compiled functions may have none.
-        return
-    try:
-        signature.bind(*arguments, **kwargs)
-    except TypeError as error:
-        given = ", ".join([*arguments, *(f"{key}=..." for key in kwargs)])
-        other_mend = f" or rollout.{_KEYWORDS_OF[role]}" if role in _KEYWORDS_OF else ""
-        raise BadInput(
-            f"rollout.{role} {name} takes ({', '.join(signature.parameters)}), but is called "
-            f"with ({given}): {error}. Change the function{other_mend}."
-        ) from None
+    check_call(f"rollout.reward {name}", reward.function, [], given | kwargs, _FIX_REWARD)
 
 
 def check_interpreter(job: Job) -> None:

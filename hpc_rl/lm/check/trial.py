@@ -1,15 +1,15 @@
 """What `hpc-rl check` shows of a language job: a prompt, and what two answers to it earn."""
 
+import asyncio
 import bdb
 import re
-import traceback
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, user_traceback
 from hpc_rl.host.isolated import call_isolated
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.check.scripted import MAX_REPLIES, ScriptedRunner, ScriptEnded
@@ -38,6 +38,7 @@ _WITHOUT_LABEL = ["Let me work it out. The answer is \\boxed{42}.", "No."]
 # A reward may have no verdict on a few rows. A data set fails if so many in a row do.
 _ROWS_TRIED = 3
 _MAX_SHOWN = 4000
+_OUR_FRAMES = (str(Path(__file__).parents[2]), str(Path(asyncio.__file__).parent))
 _PLACEHOLDERS = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
@@ -77,9 +78,8 @@ def _try_job(job: Job, inputs: Inputs) -> TrialReport:
     """It runs the user's code, so call it apart."""
     assert inputs.model and job.data
     report = TrialReport()
-    with closing(
-        ScriptedRunner(job, Path(inputs.model), custom_template(Path(inputs.folder)))
-    ) as scripted:
+    model, template = Path(inputs.model), custom_template(Path(inputs.folder))
+    with closing(ScriptedRunner(job, model, template)) as scripted:
         for part, rows in _first_rows(Path(inputs.folder)):
             name = rows[0].dataset
             key, data = f"data.{part}.{name}".rstrip("."), job.data.sets(part)[name].settings
@@ -100,8 +100,7 @@ def _first_rows(folder: Path) -> Iterator[tuple[Part, list[Row]]]:
         while start < len(rows):
             name = rows[start].dataset
             end = bisect_left(rows, True, start, key=lambda row: row.dataset != name)
-            first = [rows[n] for n in range(start, min(end, start + _ROWS_TRIED))]
-            yield part, first
+            yield part, [rows[n] for n in range(start, min(end, start + _ROWS_TRIED))]
             start = end
 
 
@@ -170,7 +169,9 @@ class _Trial:
         except (ContractError, RolloutRejected, BadInput) as error:
             raise _NoReward(f"On the reply {reply!r}: {error}") from None
         except Exception as error:
-            raise _NoReward(f"On the reply {reply!r}:\n{_users_traceback(error)}") from None
+            raise _NoReward(
+                f"On the reply {reply!r}:\n{user_traceback(error, _OUR_FRAMES)}"
+            ) from None
 
     def _tool_calls(self) -> list[str]:
         """For the built-in workflow, a first reply that calls the first tool."""
@@ -205,11 +206,8 @@ class _Trial:
             )
 
     def _warn_of_rewards(self, label: Any, right: Sample, wrong: Sample) -> None:
-        if (
-            "score" in right.reward_parts
-            and right.reward != right.reward_parts["score"]
-            and len(self._job.rollout.rewards) < 2
-        ):
+        hides_score = right.reward != right.reward_parts.get("score", right.reward)
+        if hides_score and len(self._job.rollout.rewards) < 2:
             self._report.warn(
                 'The reward is the sum of its parts, and not its "score". If it wraps a function '
                 'for verl, name that function itself, or return only ["score"].'
@@ -265,14 +263,6 @@ def _reward_line(name: str, sample: Sample) -> str:
 def _placeholder(schema: dict[str, Any]) -> Any:
     schema = schema.get("anyOf", [schema])[0]
     return schema["enum"][0] if "enum" in schema else _PLACEHOLDERS.get(schema.get("type", ""), "1")
-
-
-def _users_traceback(error: Exception) -> str:
-    """Without the frames that lead to the user's code."""
-    report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parents[2]), str(Path(traceback.__file__).with_name("asyncio")))
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-    return "".join(report.format()).rstrip()
 
 
 def _shortened(text: str) -> str:

@@ -8,6 +8,7 @@ from hpc_rl.errors import BadInput
 
 MAX_DEPTH = 32
 ABSENT: Any = object()
+VERL_LABEL = "reward_model.ground_truth"
 
 
 class RawRow(NamedTuple):
@@ -69,11 +70,6 @@ def storable(value: Any, depth: int = 0) -> Any:
         return str(value).encode().decode()
     except UnicodeError:
         raise BadInput("This row has half a character, such as \\ud83d. Remove it.") from None
-
-
-# MERGED: What a job's rewards need of each row, so that a row which lacks it is refused at submission.
-
-VERL_LABEL = "reward_model.ground_truth"
 
 
 @dataclass

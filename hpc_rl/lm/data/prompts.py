@@ -17,6 +17,10 @@ from hpc_rl.spec.sections.data import DataSettings
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 # ShareGPT's, Gemini's and OpenAI's words for them.
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+# A LaTeX command's arguments are matched only to be passed over: \boxed{answer} must not be
+# filled in with the answer.
+_FIELD = re.compile(r"\\boxed\s*\{+[^{}]*\}+|\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}]+)\}")
+_PREFILL: dict[str, Any] = {"add_generation_prompt": False, "continue_final_message": True}
 
 
 def checked_messages(given: Any) -> list[Message]:
@@ -72,14 +76,6 @@ def _checked_call(call: Any) -> dict[str, Any]:
             'A tool call must be like {"function": {"name": "add", "arguments": {"a": 1}}}.'
         ) from None
     return {"id": call.get("id") or "", "type": "function", "function": named}
-
-
-# MERGED: From a row's prompt to the text and the tokens that the model sees.
-
-# A LaTeX command's arguments are matched only to be passed over: \boxed{answer} must not be
-# filled in with the answer.
-_FIELD = re.compile(r"\\boxed\s*\{+[^{}]*\}+|\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}]+)\}")
-_PREFILL: dict[str, Any] = {"add_generation_prompt": False, "continue_final_message": True}
 
 
 @lru_cache

@@ -20,6 +20,12 @@ from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.columns import ABSENT, RawRow, normalized_name, value_at
 from hpc_rl.lm.data.rows import MAX_ROW_BYTES, ROW_TOO_LARGE
 
+# A document is held in memory whole, at several times its size.
+_MAX_DOCUMENT = 2**30
+_DELIMITERS = ",;\t|"
+# How far down a table's header may lie, under titles and notes.
+_HEADER_LINES = 30
+
 
 def _open_zstd(path: Path) -> Any:
     import pyarrow
@@ -75,12 +81,6 @@ def read_lines(path: Path) -> Iterator[str]:
         if sum(map(len, begun)) > MAX_ROW_BYTES:
             raise BadInput(f"{path}:{count + 1}: {ROW_TOO_LARGE}")
     yield "".join(begun)
-
-
-# MERGED: The rows of a file of JSON or JSON Lines.
-
-# A document is held in memory whole, at several times its size.
-_MAX_DOCUMENT = 2**30
 
 
 def read_json(path: Path, prompt_keys: Sequence[str]) -> Iterator[RawRow]:
@@ -182,13 +182,6 @@ def _record(place: str, item: Any) -> RawRow:
     if not isinstance(item, dict):
         raise BadInput(f'{place}: a row must be an object, as in {{"prompt": "2+2?"}}.')
     return RawRow(place, item)
-
-
-# MERGED: The rows of a CSV or TSV file. Cells stay text.
-
-_DELIMITERS = ",;\t|"
-# How far down a table's header may lie, under titles and notes.
-_HEADER_LINES = 30
 
 
 def read_table(path: Path, expected: Iterable[str]) -> Iterator[RawRow]:

@@ -8,7 +8,7 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.spec.sections.trainer import Precision
 from hpc_rl.weights.broadcast.group_spec import GroupMember
@@ -69,6 +70,18 @@ class ServedModel:
             device=device,
             dtype=automatic if precision == "auto" else precision,
         )
+
+
+class EnginePlacement(NamedTuple):
+    """Which replica an engine belongs to, and what it may use there."""
+
+    replica: int = 0
+    ports: range = ClusterSettings().port_range
+    # Only for a replica that spans nodes.
+    node_group: NodeGroup | None = None
+
+
+_FIRST_REPLICA = EnginePlacement()
 
 
 class Engine(ABC):
@@ -255,15 +268,13 @@ def build_engine(
     folder: Path,
     rollout: RolloutSettings,
     precision: Precision,
-    replica: int = 0,
     trust_remote_code: bool = False,
-    node_group: NodeGroup | None = None,
+    placement: EnginePlacement = _FIRST_REPLICA,
 ) -> Engine:
     """The engine that `rollout.backend` names, not yet started. Slow: call it in a thread."""
-    if rollout.servers and replica >= len(rollout.servers):
-        raise RunError(f"Replica {replica} has no URL in rollout.servers. Add one for each.")
-    url = rollout.servers[replica] if rollout.servers else None
+    if rollout.servers and placement.replica >= len(rollout.servers):
+        raise RunError(f"Replica {placement.replica} has no URL in rollout.servers. Add one.")
     model = ServedModel.read(folder, precision, trust_remote_code)
     description = parse_backend(rollout.backend).description
-    engine: Engine = description.build(model, rollout, url, node_group)
+    engine: Engine = description.build(model, rollout, placement)
     return engine

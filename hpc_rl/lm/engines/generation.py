@@ -91,9 +91,6 @@ class Chunk(NamedTuple):
     at_stop_string: bool = False
 
 
-# MERGED: Adding sampled tokens to a sample, each in a time that doesn't grow with the response.
-
-
 class GrowingResponse:
     """Extends a sample in place for one generation. The sample is whole after every call."""
 

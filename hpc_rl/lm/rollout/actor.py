@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.mixture import Mixture
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, RowFile
-from hpc_rl.lm.engines.engine import Engine, build_engine
+from hpc_rl.lm.engines.engine import Engine, EnginePlacement, build_engine
 from hpc_rl.lm.model import probe
 from hpc_rl.lm.model.files import custom_template
 from hpc_rl.lm.rewards.functions import reward_setups
@@ -60,8 +60,7 @@ class LanguageActor:
         self._data = job.data
         self._inputs = inputs
         self._model = Path(inputs.model)
-        self._index = index
-        self._node_group = node_group
+        self._placement = EnginePlacement(index, job.cluster.port_range, node_group)
         self._version = 0
         size = job.rollout.reward_processes
         self._pools = {name: RewardPool(setup, size) for name, setup in reward_setups(job).items()}
@@ -163,13 +162,9 @@ class LanguageActor:
     def _build(self) -> None:
         """The slow imports and reads."""
         job = self._job
+        rollout = _with_default_options(job, is_trained=bool(self._inputs.train_items))
         self.engine = build_engine(
-            self._model,
-            _with_default_options(job, is_trained=bool(self._inputs.train_items)),
-            job.trainer.precision,
-            self._index,
-            job.trust_remote_code,
-            self._node_group,
+            self._model, rollout, job.trainer.precision, job.trust_remote_code, self._placement
         )
         self.engine.model.vocabulary.use_template(custom_template(Path(self._inputs.folder)))
         self.runner = GroupRunner(job, self.engine, RewardScorer(self._pools))

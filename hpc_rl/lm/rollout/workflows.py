@@ -16,20 +16,12 @@ from hpc_rl.lm.sample import Sample, Status
 from hpc_rl.lm.user_code import call_off_loop, resolve_function
 
 Workflow = Callable[..., Awaitable[Sample | list[Sample] | None]]
+Filter = Callable[[list[Sample]], Any]
 
 
 async def rlvr(engine: WorkflowEngine, sample: Sample) -> Sample:
     """One turn, which the job's reward then verifies."""
     return await engine.generate(sample)
-
-
-def resolve_workflow(name: str) -> Workflow:
-    return resolve_function(
-        "rollout.workflow", name, {"rlvr": rlvr, "tools": tools, "agent": agent}
-    )
-
-
-# MERGED: The built-in workflows of several turns.
 
 
 async def tools(engine: WorkflowEngine, sample: Sample, max_turns: int = 8) -> Sample:
@@ -123,14 +115,15 @@ def _take_as_reward(sample: Sample, outcome: object, name: str) -> None:
         ) from None
 
 
-# MERGED: Filters: functions of a group's scored samples that say whether to train on it.
-
-Filter = Callable[[list[Sample]], Any]
-
-
 def mixed_rewards(samples: Sequence[Sample]) -> bool:
     """A group whose rewards are all equal has no advantages, and so no gradient."""
     return len({sample.reward for sample in samples}) > 1
+
+
+def resolve_workflow(name: str) -> Workflow:
+    return resolve_function(
+        "rollout.workflow", name, {"rlvr": rlvr, "tools": tools, "agent": agent}
+    )
 
 
 def resolve_filter(name: str) -> Filter:

@@ -99,9 +99,6 @@ def _by_rollout(group: Sequence[Sample], reported: dict[str, list[float]]) -> St
     return merge(parts)
 
 
-# MERGED: PPO's critic for a language model, and the advantages that come of its values.
-
-
 class Critic(nn.Module):
     """A causal model whose output layer gives way to one number, at first 0."""
 

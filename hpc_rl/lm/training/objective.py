@@ -297,9 +297,6 @@ def _mean(values: Tensor) -> Mean:
     return Mean(values.sum().item(), len(values))
 
 
-# MERGED: How many tokens top-k, top-p and min-p leave a model to choose from.
-
-
 def kept_set_stats(samples: Iterable[Sample]) -> Stats:
     """The mean size of the kept sets over the trained tokens that have one, if there are any."""
     ids = tokens = 0

@@ -46,17 +46,14 @@ class EngineDescription(ABC):
         return f"import importlib.util as u; raise SystemExit(not u.find_spec({self.package!r}))"
 
     @abstractmethod
-    def build(self, model: Any, rollout: RolloutSettings, url: str | None, node_group: Any) -> Any:
-        """An `Engine` for a `ServedModel`, not yet started.
-
-        `url` is the replica's entry in `rollout.servers`. `node_group` is None on a single node.
-        """
+    def build(self, model: Any, rollout: RolloutSettings, placement: Any) -> Any:
+        """An `Engine`, not yet started, from a `ServedModel` and an `EnginePlacement`."""
 
     @abstractmethod
     def unused_keys(self, rollout: RolloutSettings) -> Iterator[tuple[str, str]]:
         """The job keys that do nothing with this engine, each with the rest of its message."""
 
-    def follower(self, model: Any, rollout: RolloutSettings, node: int) -> Any:
+    def follower(self, model: Any, rollout: RolloutSettings, ports: range, node: int) -> Any:
         """The `FollowerLauncher` that runs the engine's part on a replica's other nodes."""
         raise BadInput(f"{self.title} runs on one node. Remove rollout.sbatch.nodes.")
 

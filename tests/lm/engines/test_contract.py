@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.engines.engine import build_engine
+from hpc_rl.lm.engines.engine import EnginePlacement, build_engine
 from hpc_rl.lm.engines.generation import Recording
 from hpc_rl.lm.engines.torch.network import read_weights
 from hpc_rl.lm.model.probe import distance, score_probe
@@ -577,7 +577,7 @@ class TestSGLangServer:
 
             def join(folder=weights[0], **settings):
                 rollout = RolloutSettings(backend="sglang:d2", servers=servers, **settings)
-                engine = build_engine(folder, rollout, "float32", replica=1)
+                engine = build_engine(folder, rollout, "float32", placement=EnginePlacement(1))
                 stack.callback(lambda: run(engine.close()))
                 run(engine.start())
                 return engine

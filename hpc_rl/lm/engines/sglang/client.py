@@ -73,9 +73,6 @@ class SGLangClient:
         return text.replace(self._key, "[redacted]") if self._key else text
 
 
-# MERGED: An SGLang server's end of a broadcast. Its ranks join the group themselves.
-
-
 class BroadcastClient:
     def __init__(self, server: SGLangClient) -> None:
         self._server = server

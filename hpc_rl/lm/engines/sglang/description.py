@@ -23,15 +23,15 @@ class SGLangDescription(EngineDescription):
     # It fuses these, and silently drops either unless one update brings both.
     inseparable_layers = (("q_a_proj", "kv_a_proj_with_mqa"),)
 
-    def build(self, model: Any, rollout: RolloutSettings, url: str | None, node_group: Any) -> Any:
+    def build(self, model: Any, rollout: RolloutSettings, placement: Any) -> Any:
         from hpc_rl.lm.engines.sglang.engine import SGLangEngine
 
-        return SGLangEngine(model, rollout, url, node_group)
+        return SGLangEngine(model, rollout, placement)
 
-    def follower(self, model: Any, rollout: RolloutSettings, node: int) -> Any:
+    def follower(self, model: Any, rollout: RolloutSettings, ports: range, node: int) -> Any:
         from hpc_rl.lm.engines.sglang.server import follower_launcher
 
-        return follower_launcher(model, rollout, node)
+        return follower_launcher(model, rollout, ports, node)
 
     def unused_keys(self, rollout: RolloutSettings) -> Iterator[tuple[str, str]]:
         own_limit = "SGLang's limit is rollout.server_args.max-running-requests."

@@ -16,7 +16,7 @@ import msgspec
 
 from hpc_rl.errors import RunError
 from hpc_rl.host.addresses import allow_many_connections
-from hpc_rl.lm.engines.engine import Engine, ServedModel
+from hpc_rl.lm.engines.engine import Engine, EnginePlacement, ServedModel
 from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, recording_for
 from hpc_rl.lm.engines.sglang import KEY_VARIABLE
 from hpc_rl.lm.engines.sglang.client import BroadcastClient, SGLangClient, SGLangError
@@ -25,7 +25,6 @@ from hpc_rl.lm.engines.sglang.server import PortTaken, SGLangServer, server_opti
 from hpc_rl.lm.model.probe import probe_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
-from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.weights.broadcast.group_spec import GroupMember
 
@@ -43,20 +42,16 @@ class SGLangEngine(Engine):
     server: SGLangClient
 
     def __init__(
-        self,
-        model: ServedModel,
-        rollout: RolloutSettings,
-        url: str | None,
-        node_group: NodeGroup | None,
+        self, model: ServedModel, rollout: RolloutSettings, placement: EnginePlacement
     ) -> None:
-        """With a `url`, that server is used, and is left running at the end."""
+        """A server in `rollout.servers` is only used, and is left running at the end."""
         options = server_options(rollout)
         if context_length := options.get("context-length"):
             model = dataclasses.replace(model, context_length=int(context_length))
         super().__init__(dataclasses.replace(model, dtype=options.get("dtype", model.dtype)))
         self._rollout = rollout
-        self._node_group = node_group
-        self._url = url
+        self._placement = placement
+        self._url = rollout.servers[placement.replica] if rollout.servers else None
         self._version = 0
         self._paused = False
         self._asleep = False
@@ -155,9 +150,9 @@ class SGLangEngine(Engine):
 
     async def _launch(self) -> None:
         for _ in range(_START_ATTEMPTS):
-            self.server = server = SGLangServer(self.model, self._rollout)
+            self.server = server = SGLangServer(self.model, self._rollout, self._placement.ports)
             try:
-                await server.start(self._node_group)
+                await server.start(self._placement.node_group)
             except PortTaken:
                 await server.close()
             else:

@@ -77,7 +77,7 @@ class PortTaken(Exception):
 
 
 class SGLangServer(SGLangClient):
-    def __init__(self, model: ServedModel, rollout: RolloutSettings) -> None:
+    def __init__(self, model: ServedModel, rollout: RolloutSettings, ports: range) -> None:
         self._model = model
         self._rollout = rollout
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
@@ -85,8 +85,8 @@ class SGLangServer(SGLangClient):
         self._other_nodes: asyncio.Task[None] | None = None
         with ExitStack() as held:
             try:
-                self._port = held.enter_context(reserved_port())
-                self._rendezvous = held.enter_context(reserved_port())
+                self._port = held.enter_context(reserved_port(ports))
+                self._rendezvous = held.enter_context(reserved_port(ports))
             except NoFreePort as error:
                 raise ActorBroken(
                     f"{error} A server needs {PORTS_PER_SERVER}: widen cluster.ports."
@@ -176,13 +176,15 @@ class SGLangServer(SGLangClient):
         self._port_in_use |= bool(_PORT_IN_USE.search(text))
 
 
-def follower_launcher(model: ServedModel, rollout: RolloutSettings, node: int) -> FollowerLauncher:
+def follower_launcher(
+    model: ServedModel, rollout: RolloutSettings, ports: range, node: int
+) -> FollowerLauncher:
     """The server's part on one of its other nodes. It has no routes but for health, so no key."""
 
     @contextmanager
     def work(start: StartEngine, address: str) -> Iterator[Child]:
         settings = replace(rollout, server_args=start.options)
-        with reserved_port() as port:
+        with reserved_port(ports) as port:
             launch = {"port": port, **_multi_node_options(start, node)}
             with _process(model, settings, launch, address) as process:
                 yield process

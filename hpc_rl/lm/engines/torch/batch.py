@@ -14,6 +14,8 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 # What the argument is called depends on the model and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# It is copied to make room for so many more tokens, or for an eighth more if that is more.
+_MIN_GROWTH = 16
 
 
 def has_plain_cache(network: Any) -> bool:
@@ -94,12 +96,6 @@ class DecodeBatch:
 @cache
 def _parameters_of(kind: Any) -> frozenset[str]:
     return frozenset(inspect.signature(kind.forward).parameters)
-
-
-# MERGED: A key-value cache that grows in place. That of `transformers` is copied whole for each token.
-
-# It is copied to make room for so many more tokens, or for an eighth more if that is more.
-_MIN_GROWTH = 16
 
 
 def growing_cache() -> DynamicCache:

@@ -12,7 +12,7 @@ class TorchDescription(EngineDescription):
 
     title = "The torch engine"
 
-    def build(self, model: Any, rollout: RolloutSettings, url: str | None, node_group: Any) -> Any:
+    def build(self, model: Any, rollout: RolloutSettings, placement: Any) -> Any:
         from hpc_rl.lm.engines.torch.engine import TorchEngine
 
         return TorchEngine(model, rollout.max_sequences, rollout.routing_replay)

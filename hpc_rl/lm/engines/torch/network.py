@@ -18,6 +18,10 @@ from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.engine import ServedModel
 
 Tensors = dict[str, torch.Tensor]
+# MKL has kernels for so many columns, and is slower for those between.
+_WIDTHS = (2, 4, 8, 16, 24, 32)
+# transformers calls such a module with the hidden states, the experts' ids and their weights.
+_EXPERTS = re.compile(r"\blayers\.(\d+)\.(?:\w+\.)*experts$")
 
 
 def load_model(model: ServedModel) -> Any:
@@ -66,12 +70,6 @@ def _refuse(origin: str, fault: str, names: Collection[str]) -> None:
         raise RunError(f"The weights {origin} {fault} tensor {min(names)}{more}.")
 
 
-# MERGED: Linear layers for decoding on a CPU, where a few tokens meet all the weights.
-
-# MKL has kernels for so many columns, and is slower for those between.
-_WIDTHS = (2, 4, 8, 16, 24, 32)
-
-
 def put_weights_first(network: nn.Module) -> None:
     """MKL repacks a product's second factor, which had better be the tokens."""
     for layer in network.modules():
@@ -89,12 +87,6 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     outputs = (layer.weight @ rows.T).T[:count].contiguous()
     outputs = outputs.view(*inputs.shape[:-1], layer.out_features)
     return outputs if layer.bias is None else outputs + layer.bias
-
-
-# MERGED: Noting the experts that a mixture-of-experts model sends each token to.
-
-# transformers calls such a module with the hidden states, the experts' ids and their weights.
-_EXPERTS = re.compile(r"\blayers\.(\d+)\.(?:\w+\.)*experts$")
 
 
 class RoutingRecorder:
