@@ -1,1 +1,5 @@
-"""Language models: samples, data, engines, workflows, rewards and the objective."""
+"""Language models. Outside code calls `family`.
+
+The login node runs `prepare`, `check` and `data`. A replica runs `rollout`, `agents`, `engines` and
+`rewards`. The trainer runs `training`. All of them share `sample` and `model`.
+"""

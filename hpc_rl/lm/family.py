@@ -1,4 +1,4 @@
-"""Language models, as a family of the spine. Importing this is cheap."""
+"""The language family: what the rest of hpc-rl calls. Imports are lazy, so this one is cheap."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path

@@ -78,7 +78,7 @@ def _write_rows(
     check_chat(job, vocabulary, tools)
     context = context_length(job, config)
     sizes: dict[Part, list[int]] = {}
-    tallies: dict[str, RowCounts] = {}
+    counts_by_key: dict[str, RowCounts] = {}
     for part, file in ROW_FILES.items():
         ingesters = {
             f"data.{part}.{name}".rstrip("."): Ingester(
@@ -87,12 +87,12 @@ def _write_rows(
             for name, dataset in job.data.sets(part).items()
         }
         write_rows(
-            folder / file, chain.from_iterable(map(Ingester.packed_rows, ingesters.values()))
+            folder / file, chain.from_iterable(map(Ingester.encoded_rows, ingesters.values()))
         )
-        sizes[part] = [each.tally.kept for each in ingesters.values()]
-        tallies |= {key: each.tally for key, each in ingesters.items()}
-    notes = [_summary(key, tally) for key, tally in tallies.items()]
-    longest = max((tally.longest for tally in tallies.values()), default=0)
+        sizes[part] = [each.row_counts.kept for each in ingesters.values()]
+        counts_by_key |= {key: each.row_counts for key, each in ingesters.items()}
+    notes = [_summary(key, row_counts) for key, row_counts in counts_by_key.items()]
+    longest = max((row_counts.longest for row_counts in counts_by_key.values()), default=0)
     if context and longest + job.rollout.sampling.max_new_tokens > context:
         notes.append(
             f"The model's context of {context} tokens leaves the longest prompt less room than "
@@ -101,6 +101,6 @@ def _write_rows(
     return sizes, notes
 
 
-def _summary(key: str, tally: RowCounts) -> str:
-    skipped = f", and {tally.skipped:,} skipped as too long" if tally.skipped else ""
-    return f"{key}: {tally.kept:,} prompts of up to {tally.longest:,} tokens{skipped}."
+def _summary(key: str, row_counts: RowCounts) -> str:
+    skipped = f", and {row_counts.skipped:,} skipped as too long" if row_counts.skipped else ""
+    return f"{key}: {row_counts.kept:,} prompts of up to {row_counts.longest:,} tokens{skipped}."

@@ -1,4 +1,4 @@
-"""A prompt with the tokens that were sampled for it, and the bytes in which a group travels."""
+"""`Sample`, a prompt with the tokens that were sampled for it, and the encoding of a group."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ _MAX_DEPTH = 32
 
 
 class SampleError(ValueError):
-    """What was added to a sample does not fit together. In a workflow, that breaks a rule."""
+    """Data added to a sample that does not fit it. In a workflow, that breaks a rule."""
 
 
 class Status(StrEnum):
@@ -73,7 +73,7 @@ class Sample:
     loss_mask: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    # That of each log-probability. 0 is for none, and the trainer then takes the job's.
+    # The temperature of each log-probability. Where it is 0, the trainer uses the job's.
     temperatures: list[float] = field(default_factory=list)
 
     # The ids that top-k, top-p and min-p kept at each token of the response, as int32: those of
@@ -81,7 +81,7 @@ class Sample:
     # token's log-probability is normalised over it.
     kept_ids: np.ndarray | None = None
     kept_offsets: np.ndarray | None = None
-    # For routing replay, as int32: [tokens - 1, layers, experts a token].
+    # The recorded routing, as int32: [tokens - 1, layers, experts a token].
     routed_experts: np.ndarray | None = None
 
     # `index` counts the run's rollouts. Siblings share a `rollout_id`, a task a `group_index`.
@@ -127,11 +127,11 @@ class Sample:
 
     @property
     def version(self) -> int | None:
-        """The oldest weights that made any of the response."""
+        """The version of the oldest weights that made any of the response."""
         return min((version for version in self.versions if version != NO_VERSION), default=None)
 
     def aligned_temperatures(self) -> list[float]:
-        """One for each token of the response, even if it was built or cut by hand without them."""
+        """A temperature for each response token, even if the response was built or cut by hand."""
         if len(self.temperatures) == self.response_length:
             return self.temperatures
         used = set(self.temperatures) - {0}
@@ -156,7 +156,7 @@ class Sample:
         kept_offsets: ArrayLike | None = None,
         routed_experts: ArrayLike | None = None,
     ) -> None:
-        """Extend the response and all that runs along it.
+        """Extend the response, and every list that has an entry for each of its tokens.
 
         `temperature` is that of the log-probabilities, if it is not the job's.
         `finish_reason` (stop, length or abort) sets the status, unless more chunks are `streaming`.
@@ -240,7 +240,7 @@ def are_offsets(offsets: np.ndarray, sets: int, ids: int) -> bool:
 
 
 def encode_group(samples: Sequence[Sample]) -> bytes:
-    """msgpack with raw arrays. A user's object that msgpack can't hold travels as its text."""
+    """Encode as msgpack with raw arrays. An object that msgpack can't hold becomes its text."""
     return msgspec.msgpack.encode([_record_of(sample) for sample in samples])
 
 

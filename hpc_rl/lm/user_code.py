@@ -1,4 +1,4 @@
-"""The function that a job names: one of ours by its bare name, or the user's by import string."""
+"""Finding and calling the functions that a job names."""
 
 import asyncio
 import contextvars
@@ -15,6 +15,7 @@ from hpc_rl.spec.imports import load
 def resolve_function(
     key: str, name: str, built_in: Mapping[str, Callable[..., Any]]
 ) -> Callable[..., Any]:
+    """A built-in function by its bare name, or the user's by its import string."""
     if name in built_in:
         return built_in[name]
     if built_in and "." not in name and ":" not in name:
@@ -29,7 +30,10 @@ def resolve_function(
 
 
 async def call_off_loop(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """A sync call gets a thread of its own: in a pool, those that hang would starve the rest."""
+    """Call a sync or async function without blocking the event loop.
+
+    A sync call gets a thread of its own: in a pool, calls that hang would starve the rest.
+    """
     if inspect.iscoroutinefunction(function):
         return await function(*arguments, **keywords)
     outcome: Future[Any] = Future()

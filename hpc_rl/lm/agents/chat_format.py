@@ -14,22 +14,23 @@ from hpc_rl.lm.model.chat_template import MARK, ChatTemplate, Message, Tools, re
 
 
 class ChatFormat:
-    """The tokens before a first reply, and between two. Raises BadInput for what it can't show."""
+    """Tokenizes a chat with tools. Raises BadInput for one that the template can't show."""
 
     def __init__(self, template: ChatTemplate, parser_name: str | None) -> None:
         self.template = template
         self.support = ToolSupport(template, parser_name)
 
     def opening(self, messages: Sequence[Message], tools: Tools) -> list[int]:
+        """The tokens before the first reply."""
         return self.template.encode(self.template.render_prompt(*self._adapted(messages, tools)))
 
-    def sequel(
+    def continuation(
         self, earlier: Sequence[Message], new: Sequence[Message], tools: Tools, last_token: int
     ) -> list[int]:
-        """What leads from the reply that ends `earlier`, in `last_token`, to the next reply."""
+        """The tokens between the reply that ends `earlier`, in `last_token`, and the next one."""
         # Only what follows the mark is used, so earlier replies can be cut down to what any
         # template takes.
-        chat = [*map(self._plain, earlier[:-1]), self._marked(earlier[-1])]
+        chat = [*map(self._shortened, earlier[:-1]), self._marked(earlier[-1])]
         ending = self._after_mark(chat, tools, add_generation_prompt=False)
         following = self._after_mark([*chat, *new], tools, add_generation_prompt=True)
         require_texts(new, following)
@@ -59,11 +60,11 @@ class ChatFormat:
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ]
         self.opening(chat[:1], tools)
-        self.sequel(
+        self.continuation(
             chat, [{"role": "tool", "tool_call_id": call["id"], "content": "9981"}], tools, -1
         )
 
-    def _plain(self, message: Message) -> Message:
+    def _shortened(self, message: Message) -> Message:
         if message["role"] != "assistant":
             return message
         calls = message.get("tool_calls")
@@ -76,7 +77,7 @@ class ChatFormat:
         """The reply, with the mark as the last thing that the model wrote."""
         if not (reply.get("tool_calls") and self.support.writes_calls):
             return {"role": "assistant", "content": MARK}
-        *others, last = self._plain(reply)["tool_calls"]
+        *others, last = self._shortened(reply)["tool_calls"]
         marked = call_as_dict(ToolCall(last["function"]["name"], {"a": MARK}), last["id"])
         return {"role": "assistant", "content": "", "tool_calls": [*others, marked]}
 
@@ -101,18 +102,18 @@ class ChatFormat:
         return re.compile("|".join(map(re.escape, ends)) or "(?!)")
 
     def _adapted(self, messages: Sequence[Message], tools: Tools) -> tuple[list[Message], Tools]:
-        """What the template has no form for is spelt out in the messages' text."""
+        """Write into the messages' text whatever the template has no form for."""
         adapted: list[Message] = []
         for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
             if not are_results:
                 adapted += map(self._with_calls_adapted, run)
             elif self.support.shows_results:
-                adapted += (_named(result, messages) for result in run)
+                adapted += (_with_tool_name(result, messages) for result in run)
             else:
                 texts = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
                 adapted.append({"role": "user", "content": "\n".join(texts)})
         if tools and not self.support.lists_tools:
-            return self._with_manual(adapted, tools), []
+            return self._with_tool_list(adapted, tools), []
         return adapted, tools
 
     def _with_calls_adapted(self, message: Message) -> Message:
@@ -128,14 +129,16 @@ class ChatFormat:
         parts = [message["content"], *map(self.support.parser.write, calls)]
         return {"role": message["role"], "content": "\n".join(filter(None, parts))}
 
-    def _with_manual(self, messages: list[Message], tools: Tools) -> list[Message]:
-        """It goes into the first message, since some templates have no system role."""
+    def _with_tool_list(self, messages: list[Message], tools: Tools) -> list[Message]:
+        """Describe the tools in the first message, since some templates have no system role."""
         listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         example = self.support.parser.write(EXAMPLE)
-        manual = "\n".join(["You have these tools:", *listed, "To call one, write:", example])
+        tool_list = "\n".join(["You have these tools:", *listed, "To call one, write:", example])
         first, *rest = messages
         parts = (
-            [first["content"], manual] if first["role"] == "system" else [manual, first["content"]]
+            [first["content"], tool_list]
+            if first["role"] == "system"
+            else [tool_list, first["content"]]
         )
         return [first | {"content": "\n\n".join(parts)}, *rest]
 
@@ -145,8 +148,8 @@ def calls_in(message: Message) -> list[ToolCall]:
     return [ToolCall(function["name"], function["arguments"]) for function in functions]
 
 
-def _named(result: Message, messages: Sequence[Message]) -> Message:
-    """OpenAI's API gives a result only its call's id, and some templates want the tool's name."""
+def _with_tool_name(result: Message, messages: Sequence[Message]) -> Message:
+    """OpenAI's API gives a result only its call's id, and some templates need the tool's name."""
     calls = (call for message in messages for call in message.get("tool_calls") or [])
     names = [c["function"]["name"] for c in calls if c.get("id") == result.get("tool_call_id")]
     return {"name": names[-1]} | result if names else result

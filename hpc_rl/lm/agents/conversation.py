@@ -1,4 +1,4 @@
-"""A chat that grows one sample. What the model wrote is never tokenised again."""
+"""A chat whose turns are appended to one sample. What the model wrote is never tokenized again."""
 
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
@@ -38,11 +38,11 @@ class Reply(NamedTuple):
 
     message: Message
     # What is wrong with a tool call that could not be read. It stays in the message's content.
-    mistake: str | None = None
+    parse_error: str | None = None
 
 
 class Conversation:
-    """Turns of the model and of others, appended to one sample."""
+    """A chat of the model's turns and others' messages, appended to one sample."""
 
     def __init__(
         self, engine: TokenSource, sample: Sample, messages: Sequence[Message], tools: Tools
@@ -60,7 +60,7 @@ class Conversation:
         sample, new = self.sample, checked_messages(list(messages))
         if sample.messages[-1]["role"] != "assistant":
             raise SampleError("Messages are added after a reply. Give add() all of them at once.")
-        tokens = self._chat.sequel(sample.messages, new, self._tools, sample.tokens[-1])
+        tokens = self._chat.continuation(sample.messages, new, self._tools, sample.tokens[-1])
         if len(tokens) >= self._engine.room_for(sample):
             sample.status = Status.TRUNCATED
             return False
@@ -72,7 +72,7 @@ class Conversation:
         self,
         stop: Sequence[str] | str = (),
         listener: Listener | None = None,
-        most_calls: int | None = None,
+        max_calls: int | None = None,
         **sampling: Any,
     ) -> Reply:
         """Sample the assistant's turn, which becomes the sample's `response`, less any `stop`."""
@@ -84,47 +84,47 @@ class Conversation:
         else:
             await self._engine.generate(sample, **sampling)
         tokens, shown = sample.tokens[start:], self._vocabulary.ids_in("".join(sampling["stop"]))
-        sample.response = _before(stop, self._vocabulary.text_of(tokens, shown))
+        sample.response = _cut_at_stop(stop, self._vocabulary.text_of(tokens, shown))
         sample.only_reasoning = self._vocabulary.never_closes_reasoning(
             sample.tokens[:start], sample.response
         )
         reply = Reply(self._message(sample.response))
-        if self._tools and most_calls != 0 and sample.status == Status.COMPLETED:
+        if self._tools and max_calls != 0 and sample.status == Status.COMPLETED:
             text = self._vocabulary.text_of(tokens, shown | self._chat.support.call_tokens)
             opened = self._vocabulary.open_reasoning(sample.tokens[:start])
-            reply = self._with_calls(_before(stop, text), opened, most_calls) or reply
+            reply = self._with_calls(_cut_at_stop(stop, text), opened, max_calls) or reply
         sample.messages = [*sample.messages, reply.message]
         return reply
 
-    def leads_to(self, messages: Sequence[Message], tools: Tools) -> bool:
-        """Whether `messages` are this conversation and more."""
+    def is_prefix_of(self, messages: Sequence[Message], tools: Tools) -> bool:
+        """Whether `messages` begin with this whole conversation, and have more."""
         own = self.sample.messages
         if tools != self._tools or len(messages) <= len(own):
             return False
-        return all(_gist(a) == _gist(b) for a, b in zip(own, messages, strict=False))
+        return all(_comparable(a) == _comparable(b) for a, b in zip(own, messages, strict=False))
 
     def fork(self) -> Self:
-        twin = copy.copy(self)
-        twin.sample = copy.copy(self.sample)
-        return twin
+        forked = copy.copy(self)
+        forked.sample = copy.copy(self.sample)
+        return forked
 
     async def _stream(
         self, stop: Sequence[str], listener: Listener, sampling: dict[str, Any]
     ) -> None:
-        # The listener must not hear what may yet turn out to begin a stop string.
+        # Hold back text that may turn out to begin a stop string.
         held, unsure = "", max(map(len, stop), default=1) - 1
         self.sample.response = ""
         async with aclosing(self._engine.stream(self.sample, **sampling)) as pieces:
             async for piece in pieces:
                 held += piece
-                if (sure := len(held) - unsure) > 0 and _before(stop, held) == held:
+                if (sure := len(held) - unsure) > 0 and _cut_at_stop(stop, held) == held:
                     await listener(held[:sure])
                     held = held[sure:]
-        if rest := _before(stop, held):
+        if rest := _cut_at_stop(stop, held):
             await listener(rest)
 
     def _message(self, text: str) -> Message:
-        """Marks that are special tokens mean nothing as text, so such reasoning is set apart."""
+        """The assistant's message. Reasoning between special tokens gets a field of its own."""
         if not self._vocabulary.has_special_reasoning:
             return {"role": "assistant", "content": text}
         reasoning, answer = (text, "") if self.sample.only_reasoning else split_reasoning(text)
@@ -132,31 +132,31 @@ class Conversation:
         return {"role": "assistant", "content": answer, **apart}
 
     def _with_calls(
-        self, text: str, opened: ReasoningMarks | None, most: int | None
+        self, text: str, opened: ReasoningMarks | None, limit: int | None
     ) -> Reply | None:
         # A call that the model only drafts while it reasons is not made.
         start = answer_start(text, opened)
         try:
             prose, calls = self._chat.support.parser.parse(text[start:], self._tools)
         except (ValueError, RecursionError) as error:
-            mistake = f"The tool call can't be read: {str(error).splitlines()[0].rstrip('.')}."
-            return Reply(self._message(self.sample.response), mistake)
+            parse_error = f"The tool call can't be read: {str(error).splitlines()[0].rstrip('.')}."
+            return Reply(self._message(self.sample.response), parse_error)
         if not calls:
             return None
-        listed = [call_as_dict(ToolCall(*call), self._new_id()) for call in calls[:most]]
+        listed = [call_as_dict(ToolCall(*call), self._new_id()) for call in calls[:limit]]
         return Reply(self._message((text[:start] + prose).strip()) | {"tool_calls": listed})
 
     def _new_id(self) -> str:
-        """No other call of the rollout has it, nor one in the messages that it began with."""
+        """A call id that neither the rollout nor the messages that it began with have used."""
         calls = (call for each in self.sample.messages for call in each.get("tool_calls") or [])
         taken = {call.get("id") for call in calls}
         return next(each for each in map(call_id, self._engine.call_numbers) if each not in taken)
 
 
-def _before(stop: Sequence[str], text: str) -> str:
+def _cut_at_stop(stop: Sequence[str], text: str) -> str:
     return text[: min((at for each in stop if (at := text.find(each)) >= 0), default=len(text))]
 
 
-def _gist(message: Message) -> tuple[object, ...]:
-    """Agents drop and add fields, and trim text, when they send a reply back."""
+def _comparable(message: Message) -> tuple[object, ...]:
+    """What to compare of a message: agents change fields and trim text when they send it back."""
     return message["role"], (message.get("content") or "").strip(), calls_in(message)

@@ -1,4 +1,4 @@
-"""One rollout's use of the endpoint: its key, and the samples that its calls become."""
+"""A replica's server for OpenAI's chat completions. A request's key identifies its rollout."""
 
 import asyncio
 import copy
@@ -27,10 +27,12 @@ ChoiceListener = Callable[[int, str], Awaitable[None]]
 
 
 class AgentSession:
+    """One rollout's use of the endpoint: its key, and the samples that its calls become."""
+
     def __init__(self, base_url: str, engine: TokenSource, first: Sample) -> None:
         self.base_url = base_url
         self.api_key = secrets.token_hex(32)
-        # Whether a call was refused for want of tokens.
+        # Whether a call was refused because the budget or the context had run out.
         self.exhausted = False
         # What went wrong on our side. An agent might hide it, so the rollout raises it again.
         self.failure: Exception | None = None
@@ -51,7 +53,7 @@ class AgentSession:
         return [conversation.sample for conversation in self._conversations]
 
     async def complete(self, request: ChatRequest, listener: ChoiceListener | None) -> list[Choice]:
-        """Raises ApiError."""
+        """Generate each of the request's choices. Raises ApiError."""
         self._check_template_options(request.template_options)
         turns = [
             asyncio.create_task(self._turn(request, partial(listener, index) if listener else None))
@@ -77,7 +79,7 @@ class AgentSession:
         await asyncio.gather(*self._turns, return_exceptions=True)
 
     def _check_template_options(self, options: dict[str, Any]) -> None:
-        """Only the job's hold, so that all of a conversation is rendered alike."""
+        """Only the job's options are allowed, so that a whole conversation is rendered alike."""
         template = self._engine.chat.template
         for name, value in options.items():
             if name in template.source and template.options.get(name) != value:
@@ -87,22 +89,22 @@ class AgentSession:
                 )
 
     async def _turn(self, request: ChatRequest, listener: Listener | None) -> Choice:
-        """It works on a copy, so that a call which comes to nothing can be made again."""
+        """One reply. It works on a copy, so that a call that fails can be made again."""
         earlier = self._continued_by(request)
         conversation = self._prepared(earlier, request)
         sample, start = conversation.sample, len(conversation.sample.tokens)
-        most = self._engine.sampling.max_new_tokens
+        limit = self._engine.sampling.max_new_tokens
         if earlier:
             self._being_extended.add(earlier)
         try:
             reply = await conversation.reply(
                 request.stop,
                 listener,
-                request.most_calls,
-                max_new_tokens=min(request.max_tokens or most, most),
+                request.max_calls,
+                max_new_tokens=min(request.max_tokens or limit, limit),
             )
         except (asyncio.CancelledError, ConnectionError):
-            # The agent hung up, and may act on the part that it has heard.
+            # The agent disconnected, but may act on the part that it has received.
             if listener and len(sample.tokens) > start:
                 sample.status = Status.TRUNCATED
                 sample.messages = [
@@ -121,7 +123,7 @@ class AgentSession:
 
     def _continued_by(self, request: ChatRequest) -> Conversation | None:
         free = (each for each in self._conversations if each not in self._being_extended)
-        fitting = (each for each in free if each.leads_to(request.messages, request.tools))
+        fitting = (each for each in free if each.is_prefix_of(request.messages, request.tools))
         return max(fitting, key=lambda each: len(each.sample.messages), default=None)
 
     def _prepared(self, earlier: Conversation | None, request: ChatRequest) -> Conversation:
@@ -147,7 +149,7 @@ class AgentSession:
 
 
 class Endpoint:
-    """It listens from the first session on, so a job without agents opens no port."""
+    """The HTTP server. It listens from the first session on, so other jobs open no port."""
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
@@ -159,7 +161,7 @@ class Endpoint:
 
     @asynccontextmanager
     async def session(self, engine: TokenSource, first: Sample) -> AsyncIterator[AgentSession]:
-        """Its key works until the block ends."""
+        """A session whose key works until the block ends."""
         async with self._starting:
             if not self._base_url:
                 await self._start()
@@ -182,7 +184,7 @@ class Endpoint:
             self._runner = None
 
     async def _start(self) -> None:
-        app = web.Application(middlewares=[self._admit], client_max_size=_MAX_REQUEST_BYTES)
+        app = web.Application(middlewares=[self._authenticate], client_max_size=_MAX_REQUEST_BYTES)
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_get("/v1/models", self._list_models)
         self._runner = web.AppRunner(
@@ -194,7 +196,7 @@ class Endpoint:
         self._base_url = f"http://{_HOST}:{listener.getsockname()[1]}/v1"
 
     @web.middleware
-    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             self._session_of(request)
             return await handler(request)
@@ -213,12 +215,12 @@ class Endpoint:
         return self._sessions[key]
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        asked = read_request(await request.read())
+        chat_request = read_request(await request.read())
         session = self._session_of(request)
-        if asked.stream:
-            return await _stream(request, asked, session)
-        choices = await session.complete(asked, listener=None)
-        return web.json_response(Completion(asked).whole(choices))
+        if chat_request.stream:
+            return await _stream(request, chat_request, session)
+        choices = await session.complete(chat_request, listener=None)
+        return web.json_response(Completion(chat_request).whole(choices))
 
     async def _list_models(self, _: web.Request) -> web.StreamResponse:
         model = {"id": self._model_name, "object": "model", "created": 0, "owned_by": "hpc-rl"}
@@ -226,10 +228,10 @@ class Endpoint:
 
 
 async def _stream(
-    request: web.Request, asked: ChatRequest, session: AgentSession
+    request: web.Request, chat_request: ChatRequest, session: AgentSession
 ) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    completion, sending = Completion(asked), asyncio.Lock()
+    completion, sending = Completion(chat_request), asyncio.Lock()
 
     async def send(event: dict[str, Any]) -> None:
         # The headers wait for the first event, so that a refusal still gets its status.
@@ -241,10 +243,10 @@ async def _stream(
         await send(completion.text_chunk(index, text))
 
     # Only a whole reply tells which of its text is a tool call.
-    listener = None if asked.tools and asked.most_calls != 0 else send_text
+    listener = None if chat_request.tools and chat_request.max_calls != 0 else send_text
     with suppress(ConnectionError):
         try:
-            choices = await session.complete(asked, listener)
+            choices = await session.complete(chat_request, listener)
         except ApiError as error:
             if not response.prepared:
                 raise
@@ -252,14 +254,14 @@ async def _stream(
             return response
         for index, choice in enumerate(choices):
             await send(completion.last_chunk(index, choice))
-        if asked.stream_usage:
+        if chat_request.stream_usage:
             await send(completion.usage_chunk(choices))
         await response.write(b"data: [DONE]\n\n")
     return response
 
 
 def _bypass_proxy() -> None:
-    """An agent's client would send even a call to this host through the site's proxy."""
+    """Add this host to no_proxy, or an agent's client would call it through the site's proxy."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if listed != "*" and _HOST not in listed.split(","):
         listed = f"{listed},{_HOST}".lstrip(",")

@@ -13,8 +13,8 @@ from hpc_rl.lm.agents.tool_support import call_as_dict
 from hpc_rl.lm.model.chat_template import Message, Tools
 
 _Count = Annotated[int, Meta(ge=1)]
-# Each would change what is sampled in a way that the trainer can't follow, or promise an answer
-# that we don't give. With each are the values that ask for nothing.
+# Fields that would change sampling in a way that the trainer can't follow, or ask for output that
+# we don't give. Each is listed with its harmless values.
 _UNSUPPORTED: dict[str, list[Any]] = {
     "frequency_penalty": [0],
     "presence_penalty": [0],
@@ -40,6 +40,8 @@ _UNSUPPORTED: dict[str, list[Any]] = {
 
 
 class ApiError(Exception):
+    """An error that the endpoint returns to the agent, in OpenAI's format."""
+
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -102,11 +104,13 @@ class _Body(Struct):
 
 
 class ChatRequest(NamedTuple):
+    """A checked chat completion request."""
+
     model: str
     messages: list[Message]
     tools: Tools
     # The most calls that a reply may make. None is any number.
-    most_calls: int | None
+    max_calls: int | None
     template_options: dict[str, Any]
     max_tokens: int | None
     choices: int
@@ -116,6 +120,8 @@ class ChatRequest(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """One generated reply to a request."""
+
     message: Message
     finish_reason: str
     prompt_tokens: int
@@ -124,7 +130,7 @@ class Choice(NamedTuple):
 
 
 def read_request(data: bytes) -> ChatRequest:
-    """`temperature`, `top_p`, `top_k`, `min_p` and `seed` are passed over: the job decides them."""
+    """Parse a request. The job decides how to sample, so `temperature` and the like are ignored."""
     try:
         raw = msgspec.json.decode(data, type=dict[str, Any])
         for name, harmless in _UNSUPPORTED.items():
@@ -133,15 +139,17 @@ def read_request(data: bytes) -> ChatRequest:
         body = msgspec.convert(raw, _Body)
         messages = list(map(_message_of, body.messages))
     except msgspec.DecodeError as error:
-        raise ApiError(f"This is no chat completion request with text messages: {error}") from None
+        raise ApiError(
+            f"This is not a chat completion request with text messages: {error}"
+        ) from None
     stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
-    most_calls = 1 if body.parallel_tool_calls is False else None
+    max_calls = 1 if body.parallel_tool_calls is False else None
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     return ChatRequest(
         model=body.model,
         messages=messages,
         tools=msgspec.to_builtins(body.tools or []),
-        most_calls=0 if body.tool_choice == "none" else most_calls,
+        max_calls=0 if body.tool_choice == "none" else max_calls,
         template_options=effort | (body.chat_template_kwargs or {}),
         max_tokens=body.max_completion_tokens or body.max_tokens,
         choices=body.n or 1,
@@ -164,7 +172,11 @@ class Completion:
 
     def whole(self, choices: list[Choice]) -> dict[str, Any]:
         listed = [
-            {"index": index, "message": _sent(each.message), "finish_reason": each.finish_reason}
+            {
+                "index": index,
+                "message": _in_openai_form(each.message),
+                "finish_reason": each.finish_reason,
+            }
             for index, each in enumerate(choices)
         ]
         return {**self._head, "object": "chat.completion", "choices": listed, **_totals(choices)}
@@ -173,8 +185,8 @@ class Completion:
         return self._chunk(index, {"content": text}, None)
 
     def last_chunk(self, index: int, choice: Choice) -> dict[str, Any]:
-        """It has the whole message if none of it has been sent."""
-        delta = {} if index in self._begun else _sent(choice.message)
+        """The closing chunk, which has the whole message if none of it has been sent."""
+        delta = {} if index in self._begun else _in_openai_form(choice.message)
         for at, call in enumerate(delta.get("tool_calls", [])):
             call["index"] = at
         return self._chunk(index, delta, choice.finish_reason) | _fingerprint([choice])
@@ -207,7 +219,7 @@ def _message_of(given: _RequestMessage) -> Message:
     return message
 
 
-def _sent(message: Message) -> Message:
+def _in_openai_form(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
     calls = [

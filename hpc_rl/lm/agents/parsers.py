@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls."""
+"""Parsers for the formats in which model families write tool calls."""
 
 # ruff: noqa: RUF001  # DeepSeek's tokens are spelt with full-width bars.
 
@@ -31,10 +31,10 @@ class ToolParser(Protocol):
         """The reply's prose and its calls. A ValueError tells the model what it got wrong."""
 
     def write(self, call: ToolCall) -> str:
-        """The reverse, for a chat template that knows nothing of tools."""
+        """Write a call as the model would, for a chat template that knows nothing of tools."""
 
 
-class _Blocks(ABC):
+class _BlockParser(ABC):
     """A form in which calls stand in marked blocks, with prose around them."""
 
     # Its first group is the block's body. The last block may lack its closing mark.
@@ -49,7 +49,7 @@ class _Blocks(ABC):
     def read(self, body: str, tools: Tools) -> list[ToolCall]: ...
 
 
-class Hermes(_Blocks):
+class Hermes(_BlockParser):
     """JSON between tags, as Qwen2.5, Qwen3 and the Hermes models write it."""
 
     block = r"<tool_call>(.*?)(?:</tool_call>|\Z)"
@@ -61,7 +61,7 @@ class Hermes(_Blocks):
         return f"<tool_call>\n{as_text(call._asdict())}\n</tool_call>"
 
 
-class BareJson(_Blocks):
+class BareJson(_BlockParser):
     """A reply that is only a JSON object or a list of them, as Llama 3 writes it."""
 
     block = r'\A\s*((?:\[\s*)?\{\s*"(?:name|type|parameters|arguments)".*)'
@@ -73,18 +73,20 @@ class BareJson(_Blocks):
         return as_text({"name": call.name, "parameters": call.arguments})
 
 
-class QwenXml(_Blocks):
+class QwenXml(_BlockParser):
     """A tag for the function and one for each argument, as Qwen3.5 and Qwen3-Coder write it."""
 
     block = r"(?:<tool_call>\s*|(?=<function=))(.*?(?:</function>|\Z))\s*(?:</tool_call>)?"
 
     def read(self, body: str, tools: Tools) -> list[ToolCall]:
-        name, inside = _whole(
+        name, inside = _match_whole(
             r"<function=([^>]+)>(.*)</function>",
             body,
             "it must be <function=NAME> with its </function>",
         )
-        pairs = _each(r"<parameter=([^>]+)>\n?(.*?)\n?", "<parameter=", "</parameter>", inside)
+        pairs = _match_each(
+            r"<parameter=([^>]+)>\n?(.*?)\n?", "<parameter=", "</parameter>", inside
+        )
         return [_typed_call(name, pairs, tools)]
 
     def write(self, call: ToolCall) -> str:
@@ -94,15 +96,15 @@ class QwenXml(_Blocks):
         return "\n".join([*lines, "</function>", "</tool_call>"])
 
 
-class Glm(_Blocks):
+class Glm(_BlockParser):
     """The function's name, and then tags for each key and value, as GLM writes it."""
 
     block = Hermes.block
 
     def read(self, body: str, tools: Tools) -> list[ToolCall]:
-        name, inside = _whole(r"\s*([\w.-]+)(.*)", body, "it must begin with the tool's name")
+        name, inside = _match_whole(r"\s*([\w.-]+)(.*)", body, "it must begin with the tool's name")
         pattern = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)"
-        pairs = _each(pattern, "<arg_key>", "</arg_value>", inside)
+        pairs = _match_each(pattern, "<arg_key>", "</arg_value>", inside)
         return [_typed_call(name, pairs, tools)]
 
     def write(self, call: ToolCall) -> str:
@@ -113,7 +115,7 @@ class Glm(_Blocks):
         return f"<tool_call>{call.name}{''.join(pairs)}</tool_call>"
 
 
-class Harmony(_Blocks):
+class Harmony(_BlockParser):
     """A message addressed to the function, as gpt-oss writes it. Its JSON ends the reply."""
 
     # The address comes before the channel or after it. Within a message's text it is no call.
@@ -124,14 +126,14 @@ class Harmony(_Blocks):
 
     def read(self, body: str, tools: Tools) -> list[ToolCall]:
         pattern = r"(?:functions\.)?([\w.-]+).*?<\|message\|>(.*)"
-        return [_call_of(*_whole(pattern, body, "it must be addressed to functions.NAME"))]
+        return [_call_of(*_match_whole(pattern, body, "it must be addressed to functions.NAME"))]
 
     def write(self, call: ToolCall) -> str:
         header = f"<|channel|>commentary to=functions.{call.name} <|constrain|>json"
         return f"{header}<|message|>{as_text(call.arguments)}"
 
 
-class Mistral(_Blocks):
+class Mistral(_BlockParser):
     """The name and its JSON after [TOOL_CALLS], or in Mistral's older models a JSON list."""
 
     block = r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)"
@@ -140,13 +142,13 @@ class Mistral(_Blocks):
         if body.lstrip().startswith("["):
             return _calls_in_json(body)
         pattern = r"\s*([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*)"
-        return [_call_of(*_whole(pattern, body, "it must be a name, [ARGS] and JSON"))]
+        return [_call_of(*_match_whole(pattern, body, "it must be a name, [ARGS] and JSON"))]
 
     def write(self, call: ToolCall) -> str:
         return f"[TOOL_CALLS]{call.name}[ARGS]{as_text(call.arguments)}"
 
 
-class DeepSeekV3(_Blocks):
+class DeepSeekV3(_BlockParser):
     """The name and fenced JSON between DeepSeek's tokens, as V3 and R1 write it."""
 
     block = r"<｜tool▁calls▁begin｜>(.*?)(?:<｜tool▁calls▁end｜>|\Z)"
@@ -154,7 +156,7 @@ class DeepSeekV3(_Blocks):
 
     def read(self, body: str, tools: Tools) -> list[ToolCall]:
         opener, closer = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
-        return [_call_of(*found) for found in _each(opener + self.call, opener, closer, body)]
+        return [_call_of(*found) for found in _match_each(opener + self.call, opener, closer, body)]
 
     def write(self, call: ToolCall) -> str:
         inside = f"<｜tool▁call▁begin｜>{self.inside(call)}<｜tool▁call▁end｜>"
@@ -173,7 +175,7 @@ class DeepSeekV31(DeepSeekV3):
         return f"{call.name}<｜tool▁sep｜>{as_text(call.arguments)}"
 
 
-class DeepSeekV4(_Blocks):
+class DeepSeekV4(_BlockParser):
     """DeepSeek's own markup, in which each argument says whether it is text or JSON."""
 
     block = r"<｜DSML｜ ?\w*calls>(.*?)(?:</｜DSML｜ ?\w*calls>|\Z)"
@@ -183,8 +185,8 @@ class DeepSeekV4(_Blocks):
         invoke = r'<｜DSML｜invoke name="([^"]+)">(.*?)'
         parameter = r'<｜DSML｜parameter name="([^"]+)" string="(true|false)">(.*?)'
         calls = []
-        for name, inside in _each(invoke, "<｜DSML｜invoke", "</｜DSML｜invoke>", body):
-            found = _each(parameter, "<｜DSML｜parameter", "</｜DSML｜parameter>", inside)
+        for name, inside in _match_each(invoke, "<｜DSML｜invoke", "</｜DSML｜invoke>", body):
+            found = _match_each(parameter, "<｜DSML｜parameter", "</｜DSML｜parameter>", inside)
             given = {key: text if kind == "true" else json.loads(text) for key, kind, text in found}
             calls.append(ToolCall(name, given))
         return calls
@@ -197,14 +199,14 @@ class DeepSeekV4(_Blocks):
         return "\n".join([*lines, "</｜DSML｜ invoke>", "</｜DSML｜ calls>"])
 
 
-class Gemma(_Blocks):
+class Gemma(_BlockParser):
     """JSON with bare keys and a token for a quote, as Gemma 4 writes it."""
 
     block = r"<\|tool_call>(.*?)(?:<tool_call\|>|\Z)"
     _QUOTE = '<|"|>'
 
     def read(self, body: str, tools: Tools) -> list[ToolCall]:
-        name, text = _whole(r"call:([\w.-]+)(\{.*)", body, "it must begin with call:NAME{")
+        name, text = _match_whole(r"call:([\w.-]+)(\{.*)", body, "it must begin with call:NAME{")
         # Outside quotes, the older templates write Python's None.
         parts = text.split(self._QUOTE)
         parts[::2] = [re.sub(r"\bNone\b(?!:)", "null", part) for part in parts[::2]]
@@ -223,7 +225,7 @@ class Gemma(_Blocks):
         return f"{self._QUOTE}{value}{self._QUOTE}" if isinstance(value, str) else as_text(value)
 
 
-class Lfm(_Blocks):
+class Lfm(_BlockParser):
     """A Python list of calls with keywords, as LFM2 writes it."""
 
     block = r"<\|tool_call_start\|>(.*?)(?:<\|tool_call_end\|>|\Z)"
@@ -235,7 +237,7 @@ class Lfm(_Blocks):
         return f"<|tool_call_start|>[{_in_python(call)}]<|tool_call_end|>"
 
 
-class Olmo(_Blocks):
+class Olmo(_BlockParser):
     """A Python call with keywords on each line, as Olmo 3 writes it."""
 
     block = r"<function_calls>(.*?)(?:</function_calls>|\Z)"
@@ -275,19 +277,19 @@ def resolve_parser(name: str) -> ToolParser:
     return parser
 
 
-def _whole(pattern: str, text: str, mistake: str) -> tuple[str, ...]:
+def _match_whole(pattern: str, text: str, parse_error: str) -> tuple[str, ...]:
     if found := re.fullmatch(pattern, text, re.DOTALL):
         return found.groups()
-    raise ValueError(mistake)
+    raise ValueError(parse_error)
 
 
-def _each(pattern: str, opener: str, closer: str, text: str) -> Iterator[tuple[str, ...]]:
+def _match_each(pattern: str, opener: str, closer: str, text: str) -> Iterator[tuple[str, ...]]:
     """The groups of each element, where `pattern` fits one without its closing tag."""
     *elements, rest = text.split(closer)
     if rest.strip() or any(each.count(opener) > 1 for each in elements):
         raise ValueError(f"{closer} is missing")
     for element in elements:
-        yield _whole(pattern, element.lstrip(), f"{opener} is missing or malformed")
+        yield _match_whole(pattern, element.lstrip(), f"{opener} is missing or malformed")
 
 
 def _calls_in_json(text: str) -> list[ToolCall]:
@@ -310,7 +312,7 @@ def _call_of(name: str, text: str) -> ToolCall:
 
 
 def _parsed(text: str, dialect: str, **options: Any) -> Any:
-    """By transformers' response parsing, with a template of one field that takes all the text."""
+    """Parse with transformers' response parser, through one field that takes all the text."""
     from transformers.utils.chat_parsing import parse_response
 
     fields = {"value": {"content": dialect, "content_args": options}}
@@ -332,8 +334,8 @@ def _typed_call(name: str, texts: Iterable[tuple[str, ...]], tools: Tools) -> To
 
 
 def typed_argument(text: str, name: str, parameters: Schema) -> Any:
-    """Only the schema tells the text 12 from the number. What fits no type stays text."""
-    schemas = list(_choices(parameters.get("properties", {}).get(name), parameters))
+    """An argument's value by its schema, which alone tells "12" from 12. Text if no type fits."""
+    schemas = list(_alternatives(parameters.get("properties", {}).get(name), parameters))
     types = {kind for each in schemas for kind in _listed(each.get("type"))}
     if any(text in each.get("enum", [each.get("const")]) for each in schemas):
         return text
@@ -355,7 +357,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _choices(schema: Any, parameters: Schema, depth: int = 0) -> Iterator[Schema]:
+def _alternatives(schema: Any, parameters: Schema, depth: int = 0) -> Iterator[Schema]:
     """The schema, and those that it refers to or allows. A reference may lead back to itself."""
     if not isinstance(schema, dict) or depth > 8:
         return
@@ -366,7 +368,7 @@ def _choices(schema: Any, parameters: Schema, depth: int = 0) -> Iterator[Schema
     referred = definitions.get(str(schema.get("$ref")).rpartition("/")[2])
     allowed = (each for key in ("anyOf", "oneOf", "allOf") for each in schema.get(key, []))
     for each in (referred, *allowed):
-        yield from _choices(each, parameters, depth + 1)
+        yield from _alternatives(each, parameters, depth + 1)
 
 
 def _listed(value: Any) -> list[Any]:

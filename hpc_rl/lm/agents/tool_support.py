@@ -45,7 +45,7 @@ class ToolSupport:
 
     @cached_property
     def takes_arguments_as_text(self) -> bool:
-        """DeepSeek's older templates fail on a dict."""
+        """Whether arguments must be JSON text. DeepSeek's older templates fail on a dict."""
         return not self._call_written(False) and bool(self._call_written(True))
 
     @cached_property
@@ -56,7 +56,7 @@ class ToolSupport:
 
     @cached_property
     def shows_results(self) -> bool:
-        """In a way that its model knows. Many templates would write any role at all."""
+        """Whether it shows results in a form that its model knows. Many would write any role."""
         if not (self.lists_tools or self.writes_calls or self._parser_in(self._template.source)):
             return False
         reply = reply_with([_CALL], self.takes_arguments_as_text)
@@ -70,7 +70,7 @@ class ToolSupport:
 
     @cached_property
     def parser_name(self) -> str:
-        """The job's, or else the one that reads back what the template writes."""
+        """The job's parser, or else the one that reads back what the template writes."""
         if self._given_parser:
             return self._given_parser
         if not self.writes_calls:
@@ -117,7 +117,7 @@ class ToolSupport:
         return vocabulary.ids_in(parser.write(_CALL) + self.written_call) - vocabulary.stop_ids
 
     def _parser_in(self, text: str) -> str | None:
-        """The first whose opening tag the text has."""
+        """The first parser whose opening tag is in the text."""
         tags = {name: re.match(r"<[^>]+>", kind().write(EXAMPLE)) for name, kind in PARSERS.items()}
         return next((name for name, tag in tags.items() if tag and tag[0] in text), None)
 
@@ -134,7 +134,7 @@ class ToolSupport:
         return text if _CALL.name in text else ""
 
     def _after_question(self, messages: list[Message], whole: bool = False, **options: Any) -> str:
-        """Empty if the template refuses them."""
+        """What it renders for the messages after a question. Empty if it refuses them."""
         try:
             text = self._template.render([_QUESTION, *messages], _TOOLS, **options)
         except BadInput:
@@ -150,7 +150,7 @@ def call_id(number: int) -> str:
 def call_as_dict(
     call: ToolCall, identifier: str, arguments_as_text: bool = False
 ) -> dict[str, Any]:
-    """As it stands in a message."""
+    """The call as an entry of a message's `tool_calls`."""
     arguments = as_text(call.arguments) if arguments_as_text else call.arguments
     function = {"name": call.name, "arguments": arguments}
     return {"id": identifier, "type": "function", "function": function}

@@ -15,10 +15,12 @@ from hpc_rl.spec.imports import load
 
 
 class ToolError(Exception):
-    """The call gave no result. The message is for the model."""
+    """A tool call that gave no result. The message is shown to the model."""
 
 
 class Toolbox:
+    """The tools of `rollout.tools`: their schemas, and a way to call them."""
+
     def __init__(self, import_strings: Sequence[str]) -> None:
         self._tools: dict[str, _Tool] = {}
         for import_string in import_strings:
@@ -42,12 +44,12 @@ class _Tool:
         shapes = msgspec.json.schema(self._arguments)["$defs"]
         own = shapes.pop(self._arguments.__name__)
         parameters = {key: own[key] for key in ("type", "properties", "required")}
-        described = {
+        definition = {
             "name": name,
             "description": inspect.getdoc(function) or "",
             "parameters": parameters | ({"$defs": shapes} if shapes else {}),
         }
-        self.schema = {"type": "function", "function": described}
+        self.schema = {"type": "function", "function": definition}
 
     async def call(self, given: dict[str, Any]) -> str:
         try:
@@ -66,7 +68,7 @@ class _Tool:
 def _tool_named(import_string: str) -> _Tool:
     function = load(import_string)
     if not inspect.isroutine(function):
-        raise BadInput(f'rollout.tools "{import_string}" is no function. Name a function.')
+        raise BadInput(f'rollout.tools "{import_string}" is not a function. Name a function.')
     try:
         return _Tool(function.__name__, function)
     except (TypeError, NameError, ValueError) as error:

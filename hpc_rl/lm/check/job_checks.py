@@ -1,4 +1,7 @@
-"""Checks of a job's functions. They import the user's code, so call them apart."""
+"""Checks of a job's functions, model and engine, before it is submitted.
+
+Most import the user's code or `transformers`, so `prepare` calls them in another process.
+"""
 
 import inspect
 import re
@@ -32,7 +35,7 @@ _FIX_REWARD = "Change the function or rollout.reward_kwargs."
 
 
 def check_functions(job: Job) -> tuple[RowRequirements, Tools]:
-    """They import, and take the arguments that they will be given. None is called."""
+    """Import the job's functions and check their signatures. None is called."""
     rollout = job.rollout
     workflow, keywords = resolve_workflow(rollout.workflow), rollout.workflow_kwargs
     subject = f"rollout.workflow {rollout.workflow}"
@@ -59,7 +62,7 @@ def check_functions(job: Job) -> tuple[RowRequirements, Tools]:
 
 
 def _check_reward(reward: RewardFunction, needs: RowRequirements) -> None:
-    """Adds what it needs of each row."""
+    """Check its signature, and add what it needs of each row to `needs`."""
     name, kwargs = reward.setup.function, reward.setup.kwargs
     if reward.form == "sample":
         check_call(f"rollout.reward {name}", reward.function, ["sample"], kwargs, _FIX_REWARD)
@@ -121,6 +124,7 @@ def check_network(job: Job, model: Path) -> None:
 
 
 def check_model(job: Job, config: Any) -> None:
+    """The engine can serve this model in the way that the job asks for."""
     rollout = job.rollout
     _check_heads(job, config)
     if rollout.routing_replay and not getattr(config, "num_experts_per_tok", None):
@@ -129,11 +133,12 @@ def check_model(job: Job, config: Any) -> None:
             "model's config.json has no num_experts_per_tok. Remove it."
         )
     parse_backend(rollout.backend).description.check_model(config)
-    if fault := top_k_error(rollout, rollout.sampling):
-        raise BadInput(f"rollout.sampling.{fault}")
+    if problem := top_k_error(rollout, rollout.sampling):
+        raise BadInput(f"rollout.sampling.{problem}")
 
 
 def check_chat(job: Job, vocabulary: Vocabulary, tools: Tools) -> None:
+    """The chat template can show the job's options and tools."""
     assert job.data
     template = PromptRenderer(job.data, vocabulary).template
     if job.rollout.agent and not template.source:

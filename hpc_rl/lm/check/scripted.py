@@ -1,4 +1,4 @@
-"""An engine with no weights, which says what it is told to. `hpc-rl check` runs workflows on it."""
+"""For `hpc-rl check`: the job's workflow and rewards, run in this process on scripted replies."""
 
 import asyncio
 import dataclasses
@@ -37,7 +37,7 @@ class ScriptEnded(Exception):
 
 
 class ScriptedEngine(Engine):
-    """Whatever the prompt, it gives the script's replies in turn, and then repeats the last."""
+    """An engine with no weights. It gives its script's replies in turn, then repeats the last."""
 
     def __init__(self, model: ServedModel) -> None:
         super().__init__(model)
@@ -60,7 +60,7 @@ class ScriptedEngine(Engine):
         _has_no_weights
     )
 
-    async def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+    async def _sample_chunks(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         reply = next(self._replies, None)
         if reply is None:
             raise ScriptEnded
@@ -73,17 +73,17 @@ class ScriptedEngine(Engine):
         for token in [*said, *sorted(vocabulary.stop_ids)[:1]][
             : generation.sampling.max_new_tokens
         ]:
-            kept = np.array([token], np.int32) if generation.replay.kept_sets else None
+            kept = np.array([token], np.int32) if generation.recording.kept_sets else None
             tokens.append(Token(token, 0.0, 0, kept))
             if stopped := finder.add(token):
                 break
         shape = (len(generation.tokens) + len(tokens) - 1, *self.model.routing_shape)
-        experts = np.zeros(shape, np.int32) if generation.replay.routing else None
+        experts = np.zeros(shape, np.int32) if generation.recording.routing else None
         yield Chunk(tokens, experts, at_stop_string=stopped)
 
 
 class ScriptedRunner:
-    """One rollout at a time, with nothing in another process, so that a debugger reaches it all."""
+    """Runs one rollout at a time, all in this process, so that a debugger can reach any of it."""
 
     def __init__(self, job: Job, model: Path, template: str | None) -> None:
         self._loop = asyncio.new_event_loop()
@@ -126,7 +126,7 @@ class ScriptedRunner:
 
 
 class _LocalReward:
-    """A sync reward is called as in a process of its own: on the main thread, with no loop."""
+    """A reward in this process. A sync one runs as in a pool: on the main thread, with no loop."""
 
     def __init__(self, setup: RewardSetup, calls: list[_Call]) -> None:
         self.setup = setup

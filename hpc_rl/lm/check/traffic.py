@@ -1,4 +1,4 @@
-"""What publishing will ask of the shared filesystem, and which way would ask less."""
+"""An estimate of the load that publishing weights puts on the shared filesystem."""
 
 from hpc_rl.cluster.resources import format_bytes, replica_nodes, rollout_nodes
 from hpc_rl.spec.job import Job
@@ -10,7 +10,7 @@ _SPARSE_LR = 1e-5
 
 
 def estimate_traffic(job: Job, parameters: int) -> tuple[str, str]:
-    """An estimate, and advice if there is any."""
+    """The estimate in words, and advice if another `weights.via` would cost much less."""
     precision = "float32" if job.trainer.precision == "float32" else "bfloat16"
     size, nodes = parameters * (4 if precision == "float32" else 2), rollout_nodes(job)
     # Otherwise a replica's copy is on the shared filesystem, and is written anew for each delta.

@@ -35,7 +35,7 @@ _FORMS = [
     "```python\nANSWER\n```",
 ]
 _WITHOUT_LABEL = ["Let me work it out. The answer is \\boxed{42}.", "No."]
-# A reward may have no verdict on a few rows. A data set fails if so many in a row do.
+# A reward may give no score for a few rows. A data set fails if this many in a row get none.
 _ROWS_TRIED = 3
 _MAX_SHOWN = 4000
 _OUR_FRAMES = (str(Path(__file__).parents[2]), str(Path(asyncio.__file__).parent))
@@ -47,7 +47,7 @@ class _NoReward(Exception):
 
 
 class TrialReport:
-    """Lines for a person, and a verdict."""
+    """The lines to show, the number of warnings among them, and why the trial failed, if it did."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -75,7 +75,7 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
 
 
 def _try_job(job: Job, inputs: Inputs) -> TrialReport:
-    """It runs the user's code, so call it apart."""
+    """It runs the user's code, so call it in another process."""
     assert inputs.model and job.data
     report = TrialReport()
     model, template = Path(inputs.model), custom_template(Path(inputs.folder))
@@ -94,7 +94,7 @@ def _try_job(job: Job, inputs: Inputs) -> TrialReport:
 
 
 def _first_rows(folder: Path) -> Iterator[tuple[Part, list[Row]]]:
-    """Of each data set. A file has its sets one after another."""
+    """The first few rows of each data set. A file has its sets one after another."""
     for part, file in ROW_FILES.items():
         rows, start = RowFile(folder / file), 0
         while start < len(rows):
@@ -105,7 +105,7 @@ def _first_rows(folder: Path) -> Iterator[tuple[Part, list[Row]]]:
 
 
 class _Trial:
-    """One data set's first rows, through the workflow and the rewards."""
+    """Tries one data set's first rows on the workflow and the rewards."""
 
     def __init__(
         self, job: Job, data: DataSettings, scripted: ScriptedRunner, report: TrialReport
@@ -240,7 +240,7 @@ def _replies_to(label: Any, other_labels: list[Any]) -> list[list[str]]:
 
 
 def _answer_in(label: Any) -> str:
-    """As a model would state it."""
+    """The label's answer, as a model would state it."""
     if isinstance(label, dict) and label:
         names = [name for name in ("ground_truth", "target", "answer") if name in label]
         return _answer_in(label[names[0]]) if names else str(label)

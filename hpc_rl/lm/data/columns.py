@@ -1,4 +1,4 @@
-"""A row's values by key: in any letter case, and with dots for nested fields."""
+"""The columns of a data set's rows: finding them by key, and what rewards require of them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class RawRow(NamedTuple):
 
 
 def normalized_name(column: str) -> str:
-    """Column names that fold alike are the same column."""
+    """Names with the same normalized form are the same column."""
     return column.strip().casefold()
 
 
@@ -30,7 +30,10 @@ def column_named(columns: Mapping[str, Any], key: str) -> str | None:
 
 
 def value_at(value: Any, key: str) -> Any:
-    """Or ABSENT. A column whose own name has the dots wins, and a number counts in a list."""
+    """The value of a key, in any letter case and with dots for nested fields, or ABSENT.
+
+    A column whose own name has the dots wins, and a number indexes a list.
+    """
     if isinstance(value, Mapping) and (name := column_named(value, key)) is not None:
         return value[name]
     first, _, rest = key.partition(".")
@@ -54,7 +57,10 @@ def scalar_keys(value: Any, key: str = "") -> Iterator[str]:
 
 
 def storable(value: Any, depth: int = 0) -> Any:
-    """What msgpack can't hold, such as a date or a 30-digit answer, becomes its text."""
+    """A copy that msgpack can hold: a date or a 30-digit answer, say, becomes its text.
+
+    Unlike `encode_group`, it refuses what it would have to damage, since the user can fix the row.
+    """
     kind = type(value)
     if (kind is str and value.isascii()) or (kind is int and -(2**63) <= value < 2**64):
         return value
@@ -74,9 +80,12 @@ def storable(value: Any, depth: int = 0) -> Any:
 
 @dataclass
 class RowRequirements:
-    """Plain data, since the user's code is imported in one process and the rows read in another."""
+    """What a job's rewards need of each row, so that a bad row is refused at submission.
 
-    # Those of the built-in rewards. Each raises ValueError for a label that it can't grade by.
+    It is plain data, since one process imports the user's code and another reads the rows.
+    """
+
+    # The built-in rewards' checks. Each raises ValueError for a label that it can't grade by.
     label_checks: list[Callable[[object], object]] = field(default_factory=list)
     # For a reward in verl's form: VERL_LABEL is the default label, and rows must have a label.
     verl_label: bool = False

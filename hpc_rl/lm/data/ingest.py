@@ -1,4 +1,4 @@
-"""A data set into rows: columns found, prompts rendered, lengths checked."""
+"""Turning a data set into rows: finding its columns, rendering prompts and checking lengths."""
 
 import math
 import re
@@ -32,7 +32,7 @@ from hpc_rl.lm.data.sources import read_raw_rows
 from hpc_rl.spec.sections.data import DataSet, DataSettings
 
 # The engines keep a few tokens of the context to themselves, and a response needs one.
-_LEAST_ROOM = 8
+_MIN_RESPONSE_ROOM = 8
 # Tokenizing takes about 150 bytes a character, so this bounds a prompt, and a batch of them.
 MAX_PROMPT_CHARACTERS = 2_000_000
 _BATCH_ROWS = 512
@@ -43,7 +43,7 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:""")
 
 @dataclass
 class RowCounts:
-    """What became of a data set's rows."""
+    """How many of a data set's rows were kept and skipped, and its longest prompt in tokens."""
 
     kept: int = 0
     skipped: int = 0
@@ -57,48 +57,48 @@ class _Rendered(NamedTuple):
 
 
 class Ingester:
-    """Reads one data set. Raises BadInput, with the file and the row."""
+    """Turns one data set into encoded rows. Raises BadInput, with the file and the row."""
 
     def __init__(
         self,
         name: str,
         dataset: DataSet,
-        prompter: PromptRenderer,
+        renderer: PromptRenderer,
         needs: RowRequirements,
         context: int | None,
     ) -> None:
-        self.tally = RowCounts()
+        self.row_counts = RowCounts()
         self._name = name
         self._dataset = dataset
         self._data = dataset.settings
-        self._prompter = prompter
+        self._renderer = renderer
         self._needs = needs
         self._limit, self._limit_reason = _limit_of(self._data, context)
 
-    def packed_rows(self) -> Iterator[bytes]:
-        # The tokenizer lets go of Python's lock, so it works on one batch while the next is read.
+    def encoded_rows(self) -> Iterator[bytes]:
+        # The tokenizer releases the GIL, so it works on one batch while the next is read.
         with ThreadPoolExecutor(1) as tokenizing:
             previous = None
             for batch in self._batches():
-                current = batch, tokenizing.submit(self._prompter.encode, [r.text for r in batch])
+                current = batch, tokenizing.submit(self._renderer.encode, [r.text for r in batch])
                 if previous:
                     yield from self._fitting(previous[0], previous[1].result())
                 previous = current
             if previous:
                 yield from self._fitting(previous[0], previous[1].result())
         sources = ", ".join(self._dataset.paths)
-        if self.tally.skipped and not self.tally.kept:
+        if self.row_counts.skipped and not self.row_counts.kept:
             raise BadInput(f"{sources}: every prompt is longer than {self._limit_reason}.")
-        if not self.tally.kept:
+        if not self.row_counts.kept:
             raise BadInput(f"{sources} has no rows. Add some, or name another data set.")
 
     def _batches(self) -> Iterator[list[_Rendered]]:
         batch, size = [], 0
-        for record in self._records():
-            rendered = self._rendered(record)
+        for raw in self._raw_rows():
+            rendered = self._rendered(raw)
             if len(rendered.text) > MAX_PROMPT_CHARACTERS:
                 limit = f"the {MAX_PROMPT_CHARACTERS:,} that any prompt may have"
-                self._too_long(record.place, f"{len(rendered.text):,} characters", limit)
+                self._too_long(raw.place, f"{len(rendered.text):,} characters", limit)
                 continue
             batch.append(rendered)
             size += len(rendered.text)
@@ -108,7 +108,7 @@ class Ingester:
         if batch:
             yield batch
 
-    def _records(self) -> Iterator[RawRow]:
+    def _raw_rows(self) -> Iterator[RawRow]:
         data = self._data
         for source in self._dataset.paths:
             yield from read_raw_rows(
@@ -119,15 +119,15 @@ class Ingester:
                 split=self._dataset.split,
             )
 
-    def _rendered(self, record: RawRow) -> _Rendered:
+    def _rendered(self, raw: RawRow) -> _Rendered:
         try:
-            columns = storable(record.columns)
+            columns = storable(raw.columns)
             data = self._settings_for(columns)
             row = row_of(columns, data, self._name)
             _check_needs(row, columns, data, self._needs)
-            return _Rendered(record.place, row, self._prompter.render(row.prompt, columns))
+            return _Rendered(raw.place, row, self._renderer.render(row.prompt, columns))
         except BadInput as error:
-            raise BadInput(f"{record.place}: {error}") from None
+            raise BadInput(f"{raw.place}: {error}") from None
 
     def _settings_for(self, columns: Mapping[str, Any]) -> DataSettings:
         """For a reward in verl's form, verl's own column wins over our default one."""
@@ -141,8 +141,8 @@ class Ingester:
             if len(tokens) > self._limit:
                 self._too_long(place, f"{len(tokens)} tokens", self._limit_reason)
                 continue
-            self.tally.longest = max(self.tally.longest, len(tokens))
-            self.tally.kept += 1
+            self.row_counts.longest = max(self.row_counts.longest, len(tokens))
+            self.row_counts.kept += 1
             yield encode_row(Row(row.prompt, row.label, row.metadata, tokens, row.dataset), place)
 
     def _too_long(self, place: str, length: str, limit: str) -> None:
@@ -151,11 +151,11 @@ class Ingester:
                 f"{place}: this prompt is too long: {length}, more than {limit}. "
                 "Shorten it, or set data.overlong: skip."
             )
-        self.tally.skipped += 1
+        self.row_counts.skipped += 1
 
 
 def row_of(columns: Mapping[str, Any], data: DataSettings, dataset: str = "") -> Row:
-    """With no tokens yet."""
+    """The row that these columns make, with no tokens yet."""
     prompt, label = value_at(columns, data.prompt_key), value_at(columns, data.answer_key)
     fields = list(map(normalized_name, template_fields(data.template)))
     if prompt is ABSENT:
@@ -253,6 +253,6 @@ def _limit_of(data: DataSettings, context: int | None) -> tuple[float, str]:
     if own := data.max_prompt_tokens:
         limits.append((own, f"data.max_prompt_tokens, {own}"))
     if context:
-        most = context - _LEAST_ROOM
+        most = context - _MIN_RESPONSE_ROOM
         limits.append((most, f"the {most} that leave room in the model's context of {context}"))
     return min(limits)

@@ -9,10 +9,11 @@ from hpc_rl.rundir.journal.records import Task
 
 
 class Mixture:
-    """The sets lie end to end, and a pass has as many tasks as they have rows.
+    """Draws rows from several data sets by their weights.
 
-    Weights divide each pass among the sets. Every set goes round its own rows in one shuffled
-    order, from pass to pass, so a set with a small share still has none of them left out.
+    The sets lie end to end, and an epoch has as many tasks as they have rows. Weights divide each
+    epoch among the sets. Every set cycles through its rows in one shuffled order across epochs, so
+    even a set with a small share has all its rows used.
     """
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
@@ -24,8 +25,8 @@ class Mixture:
 
     def row_of(self, task: Task) -> int:
         which = bisect_right(self._first_items, task.item) - 1
-        passes = task.id // self._first_items[-1]
-        turn = passes * self._shares[which] + task.item - self._first_items[which]
+        epochs = task.id // self._first_items[-1]
+        turn = epochs * self._shares[which] + task.item - self._first_items[which]
         return self._first_rows[which] + self._orders[which][turn % self._sizes[which]]
 
 

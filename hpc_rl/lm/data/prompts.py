@@ -1,4 +1,4 @@
-"""Chat messages as people write them, in the one form that chat templates take."""
+"""Turning a row's prompt into checked chat messages, text and tokens."""
 
 import json
 import os
@@ -17,14 +17,14 @@ from hpc_rl.spec.sections.data import DataSettings
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 # ShareGPT's, Gemini's and OpenAI's words for them.
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
-# A LaTeX command's arguments are matched only to be passed over: \boxed{answer} must not be
-# filled in with the answer.
+# A LaTeX command's arguments are matched only to be skipped: \boxed{answer} must not be filled in
+# with the answer.
 _FIELD = re.compile(r"\\boxed\s*\{+[^{}]*\}+|\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}]+)\}")
 _PREFILL: dict[str, Any] = {"add_generation_prompt": False, "continue_final_message": True}
 
 
 def checked_messages(given: Any) -> list[Message]:
-    """Copies, each with its content as one text."""
+    """Copies in the one form that chat templates take, each with its content as one text."""
     if not isinstance(given, list) or not given or not all(map(_is_message, given)):
         raise BadInput(
             "The prompt must be text, or a list of messages such as "
@@ -65,7 +65,7 @@ def _text_of(part: Any) -> str:
 
 
 def _checked_call(call: Any) -> dict[str, Any]:
-    """OpenAI's form has the arguments as JSON text."""
+    """A call with its arguments as a dict. OpenAI's form has them as JSON text."""
     try:
         function = call.get("function") or call
         arguments = function.get("arguments") or {}
@@ -80,7 +80,7 @@ def _checked_call(call: Any) -> dict[str, Any]:
 
 @lru_cache
 def template_fields(template: str | None) -> tuple[str, ...]:
-    """All that stands in braces. Only what names a column is filled in."""
+    """Every name in braces. Only those that name a column are filled in."""
     return tuple(name for name in _FIELD.findall(template or "") if name)
 
 
@@ -107,7 +107,7 @@ def fill_template(template: str, columns: Mapping[str, Any]) -> str:
 
 
 class PromptRenderer:
-    """Shapes prompts as a job's `data` section says. Raises BadInput for one that it can't."""
+    """Renders prompts as a job's `data` section says. Raises BadInput for one that it can't."""
 
     def __init__(self, data: DataSettings, vocabulary: Vocabulary) -> None:
         tokenizer = self._tokenizer = vocabulary.tokenizer
@@ -127,7 +127,7 @@ class PromptRenderer:
         self._start = start if not data.chat and tokenizer.encode("a")[:1] == start else []
 
     def tokens(self, prompt: Any, columns: Mapping[str, Any] | None = None) -> list[int]:
-        return self._begun(self.template.encode(self.render(prompt, columns or {})))
+        return self._with_start_token(self.template.encode(self.render(prompt, columns or {})))
 
     def columns_of(self, sample: Sample) -> dict[str, Any]:
         """The rest of the row that the sample was made from."""
@@ -137,7 +137,7 @@ class PromptRenderer:
         """`prompt` is text or chat messages, and `columns` the rest of its row."""
         if not self._data.chat:
             if isinstance(prompt, str | int | float):
-                return self._shaped(str(prompt), columns)
+                return self._templated(str(prompt), columns)
             checked_messages(prompt)
             raise BadInput("The prompt is a list of chat messages. Remove data.chat: false.")
         messages = self.messages(prompt, columns)
@@ -146,19 +146,21 @@ class PromptRenderer:
         return self.template.render_prompt(messages, **_PREFILL)
 
     def messages(self, prompt: Any, columns: Mapping[str, Any]) -> list[Message]:
-        """They end with the assistant's only if the model is to go on with that."""
+        """The prompt as a chat. It ends with an assistant message only if that is a prefill."""
         data = self._data
         if isinstance(prompt, str | int | float):
-            messages = [{"role": "user", "content": self._shaped(str(prompt), columns)}]
+            messages = [{"role": "user", "content": self._templated(str(prompt), columns)}]
         else:
             messages = checked_messages(without_last_reply(prompt, data))
-            asked = [message for message in messages if message["role"] == "user"]
-            if asked and not asked[-1]["content"].strip():
+            user_messages = [message for message in messages if message["role"] == "user"]
+            if user_messages and not user_messages[-1]["content"].strip():
                 raise BadInput("The last user message is empty. Fill it or remove the row.")
-            if data.template and not asked:
+            if data.template and not user_messages:
                 raise BadInput("data.template needs a user message, and this prompt has none.")
             if data.template:
-                asked[-1]["content"] = self._shaped(asked[-1]["content"], columns)
+                user_messages[-1]["content"] = self._templated(
+                    user_messages[-1]["content"], columns
+                )
             if messages[-1]["role"] == "assistant" and not data.continues_last_reply:
                 raise BadInput(
                     "The prompt ends with an assistant message, which would show the model an "
@@ -170,21 +172,23 @@ class PromptRenderer:
         return messages
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Many at once, with the beginning that they share tokenized once."""
+        """Tokenize many texts at once, and their common prefix only once."""
         if not texts or not self._tokenizer.is_fast:
-            return [self._begun(self.template.encode(text)) for text in texts]
-        cut, shared = self._shared_beginning(texts)
+            return [self._with_start_token(self.template.encode(text)) for text in texts]
+        cut, shared = self._common_prefix(texts)
         rests = self._tokenizer.backend_tokenizer.encode_batch_fast(
             [text[cut:] for text in texts], add_special_tokens=False
         )
         has_escapes = self.template.has_escapes
         return [
-            self._begun(self.template.encode(text) if has_escapes(text) else shared + rest.ids)
+            self._with_start_token(
+                self.template.encode(text) if has_escapes(text) else shared + rest.ids
+            )
             for text, rest in zip(texts, rests, strict=True)
         ]
 
-    def _shared_beginning(self, texts: Sequence[str]) -> tuple[int, list[int]]:
-        """Its length and tokens. It ends before a control token, where no merge reaches across."""
+    def _common_prefix(self, texts: Sequence[str]) -> tuple[int, list[int]]:
+        """The common prefix's length and tokens. It ends at a control token: no merge spans one."""
         # This call also turns off any truncation and padding that the tokenizer was saved with.
         whole = self._tokenizer(
             texts[0], add_special_tokens=False, return_offsets_mapping=True, verbose=False
@@ -198,10 +202,10 @@ class PromptRenderer:
                 return (start, ids[:at]) if is_exact else (0, [])
         return 0, []
 
-    def _begun(self, tokens: list[int]) -> list[int]:
+    def _with_start_token(self, tokens: list[int]) -> list[int]:
         return tokens if not self._start or tokens[:1] == self._start else self._start + tokens
 
-    def _shaped(self, text: str, columns: Mapping[str, Any]) -> str:
+    def _templated(self, text: str, columns: Mapping[str, Any]) -> str:
         if not self._data.template:
             return text
         return fill_template(

@@ -70,14 +70,14 @@ def write_rows(path: Path, records: Iterable[bytes]) -> int:
 
 
 class RowFile:
-    """Reads a row when it is asked for. Threads may share one."""
+    """A rows file, from which any row is read on demand. Threads may share one."""
 
     def __init__(self, path: Path | str) -> None:
         self._fd = os.open(path, os.O_RDONLY)
         if os.pread(self._fd, len(_HEADER), 0) != _HEADER:
             raise RunError(
                 f"{path} is not in the format that this version of hpc-rl reads. "
-                "Go on with the version that started the run."
+                "Continue with the version that started the run."
             )
         end = os.fstat(self._fd).st_size - _NUMBER.size
         self._count: int = _NUMBER.unpack(os.pread(self._fd, _NUMBER.size, end))[0]

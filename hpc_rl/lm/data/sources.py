@@ -1,4 +1,4 @@
-"""The records of a data set, wherever it is: in files, in a folder or on the hub."""
+"""The raw rows of a data set, wherever it is: in files, in a folder or on the hub."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -42,7 +42,7 @@ def read_raw_rows(
     if "[" not in split and "+" not in split:
         yield from read(split)
         return
-    # Sliced here, so that a slice has the very rows of the whole. A file is one split of any name.
+    # Slice here, so that a slice has the same rows as the whole. A file is one split, of any name.
     names = re.findall(r"(?:^|\+)\s*(\w+)", split)
     lengths = {name: sum(1 for _ in read(name)) for name in names}
     with _using_datasets(source) as datasets:
@@ -84,7 +84,7 @@ def _read_parquet(path: Path) -> Iterator[RawRow]:
 
 
 def _as_written(batch: Any) -> list[dict[str, Any]]:
-    """By way of text, so that the float32 0.1 does not become 0.10000000149."""
+    """The batch's rows. A float32 goes through text, so that 0.1 does not become 0.10000000149."""
     import pyarrow
 
     def retyped(kind: Any, new: Any) -> Any:
@@ -106,9 +106,9 @@ def _read_arrow(path: Path) -> Iterator[RawRow]:
 
 
 def _files_of_split(folder: Path, config: str | None, split: str) -> list[Path]:
-    """Those that `datasets` would read, if we can read them all. Else there are none.
+    """The files that `datasets` would read, or none if we can't read them all ourselves.
 
-    Then a file gives the same rows however it is named, and its errors name their line.
+    When we read them, a file gives the same rows however it is named, and errors name their line.
     """
     if _is_saved_dataset(folder):
         return []

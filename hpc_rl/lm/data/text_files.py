@@ -1,4 +1,4 @@
-"""The text of a data file, which may be compressed."""
+"""Reading data files of JSON, JSON Lines, CSV or TSV, which may be compressed."""
 
 import bz2
 import csv
@@ -42,13 +42,13 @@ COMPRESSIONS: dict[str, Callable[[Path], Any]] = {
 
 
 def format_of(path: Path) -> str:
-    """Its suffix, or the one before that of its compression."""
+    """The file's suffix, or the one before it if the file is compressed."""
     inner = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
     return inner.suffix.lower()
 
 
 def read_text(path: Path) -> Iterator[str]:
-    """In pieces. Any kind of line end is read as a line feed."""
+    """The file's text in pieces. Any kind of line end is read as a line feed."""
     opener = COMPRESSIONS.get(path.suffix.lower(), partial(open, mode="rb"))
     newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
     try:
@@ -68,7 +68,7 @@ def read_text(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Without their line ends."""
+    """The file's lines, without their line ends."""
     begun: list[str] = []
     count = 0
     for piece in read_text(path):
@@ -84,7 +84,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_json(path: Path, prompt_keys: Sequence[str]) -> Iterator[RawRow]:
-    """By what the file holds, since .json and .jsonl are often confused."""
+    """The rows of JSON or JSON Lines, by content, since the two suffixes are often confused."""
     opening = next(filter(None, map(str.lstrip, read_text(path))), "")
     if opening.startswith("{") and (
         format_of(path) != ".json" or _has_object_a_line(opening, path)
@@ -109,7 +109,7 @@ def _read_json_lines(path: Path) -> Iterator[RawRow]:
     for number, line in enumerate(read_lines(path), 1):
         # Files that were joined keep their byte-order marks in the middle.
         if text := line.lstrip("\ufeff").strip():
-            yield _record(f"{name}:{number}", _parse(text, name, number))
+            yield _raw_row(f"{name}:{number}", _parse(text, name, number))
 
 
 def _read_document(path: Path, prompt_keys: Sequence[str]) -> Iterator[RawRow]:
@@ -122,7 +122,7 @@ def _read_document(path: Path, prompt_keys: Sequence[str]) -> Iterator[RawRow]:
     if isinstance(document, dict):
         document = _rows_in(document, prompt_keys, path)
     for number, item in enumerate(document if isinstance(document, list) else [document], 1):
-        yield _record(f"{path}, item {number}", item)
+        yield _raw_row(f"{path}, item {number}", item)
 
 
 def _rows_in(document: dict[str, Any], prompt_keys: Sequence[str], path: Path) -> list[Any]:
@@ -178,14 +178,14 @@ def _parse(text: str, file: str, first_line: int) -> Any:
     raise BadInput(f"{file}:{line}: this is not valid JSON ({problem}). Fix or remove the line.")
 
 
-def _record(place: str, item: Any) -> RawRow:
+def _raw_row(place: str, item: Any) -> RawRow:
     if not isinstance(item, dict):
         raise BadInput(f'{place}: a row must be an object, as in {{"prompt": "2+2?"}}.')
     return RawRow(place, item)
 
 
 def read_table(path: Path, expected: Iterable[str]) -> Iterator[RawRow]:
-    """The header is the first line that has one of the `expected` columns."""
+    """The rows of a table, as text. The header is the first line with an `expected` column."""
     csv.field_size_limit(MAX_ROW_BYTES)
     start = list(islice(read_lines(path), _HEADER_LINES))
     titles, delimiter = _find_header(start, path, set(map(normalized_name, expected)))
@@ -200,7 +200,7 @@ def read_table(path: Path, expected: Iterable[str]) -> Iterator[RawRow]:
         if len(cells) < width or len(_trimmed(cells)) > len(names):
             raise BadInput(
                 f"{place}: this row has {len(cells)} cells, and the header {width}. "
-                f"Fill it up, or put quotes around text that has {delimiter!r} in it."
+                f"Add the missing cells, or put quotes around text that has {delimiter!r} in it."
             )
         if cells != header:
             yield RawRow(place, {n: cell for n, cell in zip(names, cells, strict=False) if n})

@@ -1,4 +1,4 @@
-"""The facts about a model on which all engines must agree."""
+"""The interface of an engine, the rules that all engines share, and how one is built."""
 
 import math
 import time
@@ -30,7 +30,7 @@ _CONTEXT_MARGIN = 6
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
-    """The starting model's folder, what it says about the model, and how the model is to run."""
+    """The facts about the starting model, and how it is to run, on which all engines agree."""
 
     folder: Path
     trust_remote_code: bool
@@ -85,7 +85,7 @@ _FIRST_REPLICA = EnginePlacement()
 
 
 class Engine(ABC):
-    """What samples tokens on a replica, with weights that can be replaced while it does.
+    """An inference engine: it samples tokens, and its weights can be replaced while it does.
 
     No method blocks the event loop. An engine that has died raises ActorBroken.
     """
@@ -114,11 +114,14 @@ class Engine(ABC):
 
     @abstractmethod
     async def join_group(self, member: GroupMember) -> None:
-        """Be in a broadcast's group. Raises Interrupted."""
+        """Join a weight broadcast's group. Raises BroadcastFailed."""
 
     @abstractmethod
     async def receive(self, member: GroupMember, version: int) -> None:
-        """Raises Interrupted. Either way, generations may wait for a `commit` or a `load`."""
+        """Receive a broadcast. Generations may then wait for a `commit` or a `load`.
+
+        That holds too if it raises BroadcastFailed.
+        """
 
     @abstractmethod
     async def commit(self, version: int, seal: str) -> None:
@@ -126,7 +129,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def probe(self) -> Sequence[float]:
-        """What `score_probe` gives for the weights that are served."""
+        """The log-probabilities of the probe, as `score_probe` gives them, for these weights."""
 
     @abstractmethod
     async def sleep(self) -> None:
@@ -134,11 +137,11 @@ class Engine(ABC):
 
     @abstractmethod
     async def set_version(self, version: int) -> None:
-        """Later tokens carry this version. The weights stay as they are."""
+        """Give later tokens this version. The weights stay as they are."""
 
     @abstractmethod
     async def pause(self) -> None:
-        """Running and new generations wait for `resume`."""
+        """Make running and new generations wait for `resume`."""
 
     @abstractmethod
     async def resume(self) -> None: ...
@@ -147,20 +150,20 @@ class Engine(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
-    def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+    def _sample_chunks(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         """Sample up to and including a stop token, or the token that `_stop_finder` finds.
 
         Closing or cancelling frees the request.
         """
 
     async def generate(
-        self, sample: Sample, sampling: Sampling, seed: int = 0, replay: Recording = NO_RECORDING
+        self, sample: Sample, sampling: Sampling, seed: int = 0, recording: Recording = NO_RECORDING
     ) -> Sample:
         """Extend the sample's response in place, until it ends or fills its budget or context."""
-        generation = self._plan(sample, sampling, seed, replay, streaming=False)
+        generation = self._plan(sample, sampling, seed, recording, streaming=False)
         last = Chunk([])
         if generation:
-            *earlier, last = [chunk async for chunk in self._continue(generation)]
+            *earlier, last = [chunk async for chunk in self._sample_chunks(generation)]
             response = GrowingResponse(sample, generation.temperature)
             response.add_tokens([token for chunk in (*earlier, last) for token in chunk.tokens])
             response.correct_versions(last.earlier_versions)
@@ -168,14 +171,14 @@ class Engine(ABC):
         return sample
 
     async def stream(
-        self, sample: Sample, sampling: Sampling, seed: int = 0, replay: Recording = NO_RECORDING
+        self, sample: Sample, sampling: Sampling, seed: int = 0, recording: Recording = NO_RECORDING
     ) -> AsyncGenerator[str, None]:
         """As `generate`, yielding the text. The sample holds only the tokens that were yielded."""
-        generation = self._plan(sample, sampling, seed, replay, streaming=True)
+        generation = self._plan(sample, sampling, seed, recording, streaming=True)
         last, text = Chunk([]), TextStream(self._decoder_for(sampling.stop))
         if generation:
             response = GrowingResponse(sample, generation.temperature)
-            async with aclosing(self._continue(generation)) as chunks:
+            async with aclosing(self._sample_chunks(generation)) as chunks:
                 async for last in chunks:
                     response.correct_versions(last.earlier_versions)
                     for token in last.tokens:
@@ -190,9 +193,9 @@ class Engine(ABC):
     async def record_routing(self, sample: Sample) -> None:
         """Give the sample its routed experts, by one more pass over its tokens."""
         generation = Generation(
-            sample.tokens[:-1], Sampling(max_new_tokens=1), replay=Recording(routing=True)
+            sample.tokens[:-1], Sampling(max_new_tokens=1), recording=Recording(routing=True)
         )
-        [chunk] = [chunk async for chunk in self._continue(generation)]
+        [chunk] = [chunk async for chunk in self._sample_chunks(generation)]
         sample.append_response_tokens([], routed_experts=chunk.routed_experts)
 
     def take_pause_seconds(self) -> float:
@@ -204,7 +207,7 @@ class Engine(ABC):
         return (self.model.context_length or math.inf) - _CONTEXT_MARGIN - len(tokens)
 
     def text_of(self, tokens: Sequence[int], stop: Sequence[str] = ()) -> str:
-        """A special token is shown if it is part of one of the stop strings."""
+        """Decode tokens. A special token is shown only if it is part of a stop string."""
         return self._decoder_for(stop)(tokens)
 
     def _decoder_for(self, stop: Sequence[str]) -> Decode:
@@ -218,21 +221,21 @@ class Engine(ABC):
         return StopFinder(stop, TextStream(self._decoder_for(stop), generation.tokens[-1:]))
 
     @contextmanager
-    def _pausing(self) -> Iterator[None]:
+    def _timing_pause(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
         self._pause_seconds += time.perf_counter() - began
 
     def _plan(
-        self, sample: Sample, sampling: Sampling, seed: int, replay: Recording, streaming: bool
+        self, sample: Sample, sampling: Sampling, seed: int, recording: Recording, streaming: bool
     ) -> Generation | None:
-        """None if there is no room for a token."""
+        """The request for this sample, or None if there is no room for a token."""
         self._check(sample)
         budget = int(min(sampling.max_new_tokens, self.room_after(sample.tokens)))
         if budget < 1:
             return None
         within_context = replace(sampling, max_new_tokens=budget)
-        return Generation(list(map(int, sample.tokens)), within_context, seed, replay, streaming)
+        return Generation(list(map(int, sample.tokens)), within_context, seed, recording, streaming)
 
     def _check(self, sample: Sample) -> None:
         if not sample.tokens:

@@ -1,4 +1,4 @@
-"""What an engine is asked for, and what it gives back."""
+"""A request to an engine, the tokens that it returns, and how they are added to a sample."""
 
 import math
 from collections.abc import Sequence
@@ -10,14 +10,15 @@ from numpy.typing import ArrayLike
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 
-# Below this SGLang takes the likeliest token, and reports log-probabilities at temperature 1.
+# All engines keep these two limits, which come from SGLang. Below this temperature it takes the
+# likeliest token, and reports log-probabilities at temperature 1.
 GREEDY_BELOW = 1e-6
-# SGLang reports kept sets only under a top-k, and gives up on one that ties take past 4096.
+# It reports kept tokens only under a top-k, and fails if ties take their number past 4096.
 MAX_KEPT_TOKENS = 2048
 
 
 class Recording(NamedTuple):
-    """What to record, so that the trainer can do as the sampler did."""
+    """Which of the sampler's choices to record, so that the trainer can repeat them."""
 
     # The ids that top-k, top-p and min-p left to choose from.
     kept_sets: bool = False
@@ -33,22 +34,22 @@ def recording_for(rollout: RolloutSettings, sampling: Sampling) -> Recording:
 
 
 def top_k_error(rollout: RolloutSettings, sampling: Sampling) -> str | None:
-    """Why tokens that are sampled in this way could not be replayed, if they could not."""
+    """Why the kept tokens of this sampling can't be recorded, or None if they can."""
     if rollout.top_p_replay and (sampling.top_k or 0) > MAX_KEPT_TOKENS:
         return (
-            f"top_k is {sampling.top_k}, but at most {MAX_KEPT_TOKENS} kept tokens can be recorded for "
-            "the trainer. Lower it, or set rollout.top_p_replay: false."
+            f"top_k is {sampling.top_k}, but at most {MAX_KEPT_TOKENS} kept tokens can be "
+            "recorded for the trainer. Lower it, or set rollout.top_p_replay: false."
         )
     return None
 
 
 class Generation(NamedTuple):
-    """One request to an engine: to go on from `tokens`."""
+    """One request to an engine: to continue `tokens`."""
 
     tokens: list[int]
     sampling: Sampling
     seed: int = 0
-    replay: Recording = NO_RECORDING
+    recording: Recording = NO_RECORDING
     # Whether each token is wanted as soon as it is sampled.
     streaming: bool = False
 
@@ -58,7 +59,7 @@ class Generation(NamedTuple):
 
     @property
     def temperature(self) -> float:
-        """That of its log-probabilities. A greedy choice has none of its own, so it is 1."""
+        """The temperature of its log-probabilities, which is 1 for greedy sampling."""
         return 1.0 if self.is_greedy else self.sampling.temperature
 
     @property
@@ -66,7 +67,7 @@ class Generation(NamedTuple):
         """The most tokens that it chooses among."""
         if self.is_greedy:
             return 1
-        return self.sampling.top_k or (MAX_KEPT_TOKENS if self.replay.kept_sets else None)
+        return self.sampling.top_k or (MAX_KEPT_TOKENS if self.recording.kept_sets else None)
 
 
 class Token(NamedTuple):
@@ -85,14 +86,17 @@ class Chunk(NamedTuple):
     tokens: list[Token]
     # In the last chunk: the experts of the whole sequence, under the newest weights that saw it.
     routed_experts: np.ndarray | None = None
-    # In the last chunk, from an engine that until then knew only how old tokens might be.
+    # In the last chunk: the exact versions of earlier tokens, if those had only lower bounds.
     earlier_versions: Sequence[int] = ()
     # In the last chunk: whether the last token completed a stop string.
     at_stop_string: bool = False
 
 
 class GrowingResponse:
-    """Extends a sample in place for one generation. The sample is whole after every call."""
+    """Appends one generation's tokens to a sample in place, in constant time for each.
+
+    The sample is consistent after every call.
+    """
 
     def __init__(self, sample: Sample, temperature: float) -> None:
         # This gives it new lists, which nobody else holds.
@@ -127,12 +131,12 @@ class GrowingResponse:
         self._sample.response = text
 
     def correct_versions(self, versions: Sequence[int]) -> None:
-        """Those of this generation's first tokens."""
+        """Replace the versions of this generation's first tokens."""
         self._sample.versions[self._start : self._start + len(versions)] = versions
 
 
 class _GrowingArray:
-    """An int32 array with room at its end. The views that it has given out never change."""
+    """An int32 array with spare room at its end. The views that it has returned never change."""
 
     def __init__(self, values: ArrayLike) -> None:
         self._store = np.asarray(values, np.int32)

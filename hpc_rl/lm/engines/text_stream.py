@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 
 Decode = Callable[[Sequence[int]], str]
 
-# Tokens that are held back are decoded again with each new one. So many in a row are no text, but
-# what a broken model repeats.
+# Held tokens are decoded again with each new one, so their number needs a limit. This many in a row
+# with no text come only from a broken model.
 _MAX_HELD_TOKENS = 32
 
 
 class TextStream:
-    """Decodes a token at a time. Its text depends on the one before, and may be half a character.
+    """Decodes tokens one at a time. `before` are earlier tokens, which only give context.
 
-    `before` are tokens that came earlier, whose text is not wanted.
+    A token's text depends on the token before it, and may be half a character. `DecodeStream` of
+    `tokenizers` does this only for fast tokenizers, and never shows the text that it holds back,
+    which `StopFinder` and the end of a stream need.
     """
 
     def __init__(self, decode: Decode, before: Sequence[int] = ()) -> None:
@@ -23,7 +25,7 @@ class TextStream:
         self.rest = ""
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        """Returns the text that no later token can change."""
         self._held.append(token)
         piece = self._decode(self._before + self._held)[len(self._decode(self._before)) :]
         is_unsure = not piece or piece.endswith("\N{REPLACEMENT CHARACTER}")
@@ -41,12 +43,12 @@ class StopFinder:
         self.found = False
         self._stop = stop
         self._text = text
-        # As much of the certain text as a stop string may reach back into.
+        # The end of the text so far, as long as the longest stop string.
         self._tail = ""
         self._reach = max(map(len, stop), default=0)
 
     def add(self, token: int) -> bool:
-        """Whether one has now been found."""
+        """Returns whether a stop string has now been completed."""
         if self._stop:
             certain = self._tail + self._text.add(token)
             # A token may complete the string and go on with half of another character.

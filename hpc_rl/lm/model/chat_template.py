@@ -1,4 +1,4 @@
-"""A model's chat template: messages in, tokens out, with no text lost and none taken for markup."""
+"""Rendering a chat with a model's template, so that no text is lost or taken for markup."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -18,11 +18,12 @@ Tools = list[dict[str, Any]]
 
 # Stands for a text, to find out whether and where a template writes it.
 MARK = "5f0c1ee7MARK9b2d"
-# Finding a frame takes a few hundred renderings, and longer chats come in too many shapes.
+# A frame is the fixed text that a template puts around the messages of given roles. Finding one
+# takes a few hundred renderings, and longer chats come in too many shapes.
 _MAX_FRAMED_MESSAGES = 8
 _WORD = re.compile(r"\w+")
-# What a template that escapes, indents, folds or cuts text would change.
-_AWKWARD = "A \"b\" 'c' <d> & \\e {f} é\t\r\n\n  g " * 500
+# A text that a template would change if it escapes, indents, folds or cuts text.
+_TRICKY_TEXT = "A \"b\" 'c' <d> & \\e {f} é\t\r\n\n  g " * 500
 
 
 class ChatTemplate:
@@ -38,7 +39,7 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Tools | None = None, **options: Any
     ) -> str:
         """Text for `encode`, in which the control tokens that messages spell are marked as text."""
-        return self._apply(self._as_taken(map(self._escaped, messages)), tools, options)
+        return self._apply(self._in_template_form(map(self._escaped, messages)), tools, options)
 
     def render_prompt(
         self, messages: Sequence[Message], tools: Tools | None = None, **options: Any
@@ -50,7 +51,7 @@ class ChatTemplate:
         elif frame := self._frame_of(tuple([message["role"] for message in messages])):
             # The fast way: the texts go into a frame that was rendered once.
             texts = [message["content"] for message in messages]
-            if all(map(self._is_copied, texts)):
+            if all(map(self._fits_frame, texts)):
                 return "".join(chain.from_iterable(zip(frame, [*texts, ""], strict=True)))
         text = self.render(messages, tools, **options)
         require_texts(messages, text)
@@ -65,22 +66,22 @@ class ChatTemplate:
         return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def has_escapes(self, text: str) -> bool:
-        """Whether only `encode` can tokenize it."""
+        """Whether the text has escaped control tokens, so that only `encode` can tokenize it."""
         return any(map(text.__contains__, self._escape_marks))
 
     @cached_property
     def source(self) -> str:
-        """Some models have several, one of them for tools."""
+        """The template's code. Some models have several templates, which are joined here."""
         given = self.options.get("chat_template") or self.vocabulary.tokenizer.chat_template or ""
         return "".join(given.values()) if isinstance(given, dict) else str(given)
 
-    def _is_copied(self, text: str) -> bool:
-        """Whether the trials of a frame hold for this text."""
-        is_like_those_tried = len(text) <= len(_AWKWARD) and text == text.strip()
-        return is_like_those_tried and not self._may_steer.search(text)
+    def _fits_frame(self, text: str) -> bool:
+        """Whether this text is like those that a frame was tested with."""
+        is_like_those_tried = len(text) <= len(_TRICKY_TEXT) and text == text.strip()
+        return is_like_those_tried and not self._special_text.search(text)
 
     def _find_frame(self, roles: tuple[str, ...]) -> list[str] | None:
-        """What stands around the messages, if the template copies each once, in order, as it is."""
+        """The text around the messages, if the template copies each once, in order, unchanged."""
         messages = [{"role": role, "content": MARK} for role in roles]
         pieces = re.split(rf"{MARK}(\d+){MARK}", self._marked(messages, None, {}))
         frame, order = pieces[::2], list(map(int, pieces[1::2]))
@@ -88,12 +89,12 @@ class ChatTemplate:
             return None
         # A template can only look for what it spells itself. Try each such text in each position.
         words = [
-            each for each in self._literals if each.strip() and not self._may_steer.search(each)
+            each for each in self._literals if each.strip() and not self._special_text.search(each)
         ]
         placed = [text for w in words if len(w) < 20 for text in (w, f"{w} a", f"a {w}")]
-        for text in ["a", f"a {' '.join(words)} {_AWKWARD}", *placed]:
+        for text in ["a", f"a {' '.join(words)} {_TRICKY_TEXT}", *placed]:
             tried = [{"role": role, "content": text.strip()} for role in roles]
-            if self._tried(self._as_taken(tried)) != text.strip().join(frame):
+            if self._render_or_empty(self._in_template_form(tried)) != text.strip().join(frame):
                 return None
         return frame
 
@@ -107,13 +108,13 @@ class ChatTemplate:
             raise BadInput(f"The chat template is not valid Jinja: {error}.") from None
 
     @cached_property
-    def _may_steer(self) -> re.Pattern[str]:
+    def _special_text(self) -> re.Pattern[str]:
         """Finds what a template might look for in a text, such as /no_think, and control tokens."""
         tags = (each for each in self._literals if re.search(r"[<\[/]\W*\w", each))
         return _any_of([*tags, *self.vocabulary.special.values(), *self._tokens_in(self.source)])
 
     def _marked(self, messages: Sequence[Message], tools: Tools | None, options: Any) -> str:
-        """Renders a mark for each text, since a short one might be there by chance."""
+        """Render a mark in place of each text, since a short text might appear by chance."""
         marks = {n: f"{MARK}{n}{MARK}" for n, each in enumerate(messages) if _text_to_show(each)}
         marked = [each | {"content": marks.get(n, "")} for n, each in enumerate(messages)]
         text = self.render(marked, tools, **options)
@@ -134,16 +135,18 @@ class ChatTemplate:
                 "Check their roles, data.system and data.chat_template_kwargs."
             ) from None
 
-    def _as_taken(self, messages: Iterable[Message]) -> list[Message]:
+    def _in_template_form(self, messages: Iterable[Message]) -> list[Message]:
         return list(map(_in_parts, messages) if self._takes_parts else messages)
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """The templates of some models that also take images show only a list of parts."""
+        """Whether content must be a list of parts, as for some models that also take images."""
         asked = {"role": "user", "content": MARK}
-        return MARK not in self._tried([asked]) and MARK in self._tried([_in_parts(asked)])
+        return MARK not in self._render_or_empty([asked]) and MARK in self._render_or_empty(
+            [_in_parts(asked)]
+        )
 
-    def _tried(self, messages: list[Message]) -> str:
+    def _render_or_empty(self, messages: list[Message]) -> str:
         try:
             return self._apply(messages, None, {})
         except BadInput:
@@ -152,21 +155,26 @@ class ChatTemplate:
     def _escaped(self, message: Message) -> Message:
         from transformers.utils.chat_template_utils import mark_control_tokens
 
-        controls = self._in_results if message["role"] == "tool" else self._in_messages
+        controls = (
+            self._controls_in_results if message["role"] == "tool" else self._controls_in_messages
+        )
         return dict(mark_control_tokens(message, controls))
 
     @cached_property
-    def _in_results(self) -> re.Pattern[str]:
-        """A tool's result may come from anywhere, so no token of the template's counts in it."""
+    def _controls_in_results(self) -> re.Pattern[str]:
+        """The tokens to escape in a tool's result: all the template's, since it is untrusted."""
         vocabulary = self.vocabulary
         reasoning = (vocabulary.added[token] for token in vocabulary.reasoning_ids)
         return _any_of([*vocabulary.special.values(), *self._tokens_in(self.source), *reasoning])
 
     @cached_property
-    def _in_messages(self) -> re.Pattern[str]:
-        """A prompt can't begin or end a turn, but it may speak of tags such as <think>."""
+    def _controls_in_messages(self) -> re.Pattern[str]:
+        """The tokens to escape in other messages: those that delimit turns, but not <think>."""
         chat = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-        controls = {*self.vocabulary.special.values(), *self._tokens_in(self._tried(chat))}
+        controls = {
+            *self.vocabulary.special.values(),
+            *self._tokens_in(self._render_or_empty(chat)),
+        }
         return _any_of(
             controls.difference(*((style.opener, style.closer) for style in REASONING_MARKS))
         )
@@ -182,7 +190,7 @@ class ChatTemplate:
 
 
 def require_texts(messages: Sequence[Message], rendered: str) -> None:
-    """Word by word if need be, since a template may trim or quote a text."""
+    """Raise BadInput if a message is missing. A template may trim or quote, so words suffice."""
     for number, message in enumerate(messages):
         text = _text_to_show(message)
         if text not in rendered and not all(word in rendered for word in set(_WORD.findall(text))):
@@ -190,7 +198,7 @@ def require_texts(messages: Sequence[Message], rendered: str) -> None:
 
 
 def _text_to_show(message: Message) -> str:
-    """Templates drop earlier reasoning, and some take a reply's text beside a call for that."""
+    """What must be rendered. Templates drop old reasoning, and some drop text beside a call."""
     if message["role"] != "assistant":
         return str(message["content"])
     return "" if message.get("tool_calls") else split_reasoning(message["content"])[1]
@@ -209,5 +217,5 @@ def _in_parts(message: Message) -> Message:
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """The longest first, so that a token wins over one that it contains."""
+    """A pattern for any of the texts, longest first, so a token beats one that it contains."""
     return re.compile("|".join(map(re.escape, sorted(set(texts), key=len, reverse=True))) or "(?!)")

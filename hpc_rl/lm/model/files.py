@@ -27,12 +27,14 @@ CODE_FILES = "*.py"
 
 
 class ModelFiles(NamedTuple):
+    """A model's folder, and a fingerprint that changes if the model does."""
+
     folder: Path
     fingerprint: str
 
 
 def fetch_model(model: str, trust_remote_code: bool = False) -> ModelFiles:
-    """`model` is an absolute folder, or a hub name, which is downloaded unless it is cached."""
+    """Find a model by its absolute folder, or by a hub name, which is downloaded unless cached."""
     is_local = Path(model).is_absolute()
     code = [CODE_FILES] if trust_remote_code else []
     folder = Path(model) if is_local else _download(model, [*_SETTINGS, *code])
@@ -46,7 +48,7 @@ def fetch_model(model: str, trust_remote_code: bool = False) -> ModelFiles:
 
 
 def model_file_stamps(folder: Path, trust_remote_code: bool) -> dict[str, Stamp]:
-    """Of the files that a run reads. Notes and results that lie beside them may change."""
+    """Stamps of the files that a run reads. Notes and results beside them may change."""
     patterns = [*_READ, *_WEIGHTS, *([CODE_FILES] if trust_remote_code else [])]
     files = sorted({file for each in patterns for file in folder.glob(each) if file.is_file()})
     with ThreadPoolExecutor(16) as reading:
@@ -54,7 +56,7 @@ def model_file_stamps(folder: Path, trust_remote_code: bool) -> dict[str, Stamp]
 
 
 def read_without_weights(folder: Path, trust_remote_code: bool) -> tuple[Any, Vocabulary]:
-    """Its config and vocabulary. Only for a process apart, since transformers loses torch."""
+    """The config and vocabulary. It hides torch from transformers, so use another process."""
     # transformers imports torch wherever it finds it, which takes long on a login node.
     hidden = {} if trust_remote_code or "torch" in sys.modules else {"torch": None}
     logging.getLogger("transformers").addFilter(lambda record: "PyTorch" not in record.getMessage())
@@ -100,7 +102,7 @@ def empty_network(folder: Path, trust_remote_code: bool, **options: Any) -> Any:
 
 
 def count_parameters(folder: Path) -> int:
-    """From the files' headers. Pickled weights have none, and are taken to be of two bytes each."""
+    """Count from the files' headers. Pickled weights have none, so assume two bytes each."""
     from safetensors import SafetensorError, safe_open
 
     count = 0
@@ -138,6 +140,6 @@ def _weights_in(folder: Path) -> list[Path]:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Of the config and the weights' sizes: reading the weights would take minutes."""
+    """A hash of the config and of the weights' sizes. Reading the weights would take minutes."""
     sizes = [(file.name, file.stat().st_size) for file in _weights_in(folder)]
     return hashlib.sha256((folder / "config.json").read_bytes() + repr(sizes).encode()).hexdigest()

@@ -13,7 +13,7 @@ from torch import Tensor
 from hpc_rl.fs.atomic import staged
 from hpc_rl.weights.disk.node_cache import exclusively
 
-# Beside the weights, `transformers` would apply it a second time.
+# The adapter has a subfolder. Beside the weights, `transformers` would apply it a second time.
 ADAPTER = "adapter"
 ADAPTER_FILE = f"{ADAPTER}/adapter_model.safetensors"
 ADAPTER_CONFIG = f"{ADAPTER}/adapter_config.json"
@@ -29,7 +29,7 @@ def merged_weight(
 
 
 def locate_weights(model: Path, layers: Iterable[str]) -> dict[str, tuple[Path, str]]:
-    """The file and the name under which the starting model has each layer's weight, if it has."""
+    """The file and the name of each layer's weight in the starting model, where it has one."""
     stored: dict[str, Path] = {}
     for file in model.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
@@ -44,7 +44,7 @@ def locate_weights(model: Path, layers: Iterable[str]) -> dict[str, tuple[Path, 
 
 
 def merge_adapter(folder: Path, model: Path) -> Path:
-    """A folder of the weights that the adapter in `folder` changes. A node makes it once."""
+    """Make a folder of the weights that the adapter in `folder` changes, once on each node."""
     target = folder / "merged"
     with exclusively(folder / ADAPTER):
         if not target.exists():

@@ -1,4 +1,4 @@
-"""A fixed input that the trainer and every engine score, to show that their weights agree."""
+"""The probe: a fixed input that the trainer and each engine score, to show their weights agree."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -30,5 +30,5 @@ def distance(found: Sequence[float], expected: Sequence[float]) -> float:
 
 
 def tolerance(*precisions: str) -> float:
-    """Any but float32 may be as coarse as bfloat16."""
+    """The distance to allow. Any precision but float32 may be as coarse as bfloat16."""
     return _TOLERANCES["float32" if set(precisions) == {"float32"} else "bfloat16"]

@@ -41,7 +41,7 @@ def split_reasoning(response: str) -> tuple[str, str]:
 
 
 def answer_start(response: str, opened: ReasoningMarks | None = None) -> int:
-    """Just after the mark that closes the reasoning, or 0. The prompt may have `opened` it.
+    """The index after the mark that closes the reasoning, or 0. The prompt may have `opened` it.
 
     A later mark, or one that closes nothing, may be text within a tool call.
     """

@@ -10,7 +10,7 @@ _DATA_AS_TEXT = re.compile(r"""\s*(?:\{\s*["']\w+["']\s*:|\[\s*["'])""")
 
 
 def label_text(label: object) -> str:
-    """Raises ValueError for a label that is not one value. A list of one value is that value."""
+    """The label as text. Raises ValueError unless it is one value, or a list of one."""
     if isinstance(label, list | tuple) and len(label) == 1:
         label = label[0]
     if label is None or label == "":
@@ -26,14 +26,14 @@ def label_text(label: object) -> str:
 
 
 def final_part(label: str) -> str:
-    """Of a label that may be a whole solution: what follows ####, else its last box, else all."""
+    """The answer in a label or a whole solution: what follows ####, else its last box, else all."""
     if "####" in label:
         return label.rpartition("####")[2].strip()
     return (last_box(label)[1] or label).strip()
 
 
 def last_box(text: str) -> tuple[int, str]:
-    """Where the last closed box with something in it begins, and its content. Else -1 and ""."""
+    """The start and the content of the last closed box that is not empty, or else -1 and ""."""
     starts = {box.end() - 1: box.start() for box in _BOX.finditer(text)}
     found, opened = (-1, ""), []
     for brace in _BRACE.finditer(text, min(starts, default=len(text))):

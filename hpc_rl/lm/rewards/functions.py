@@ -35,7 +35,7 @@ class RewardSetup(Struct, frozen=True):
 
 
 def reward_setups(job: Job) -> dict[str, RewardSetup]:
-    """By name. A job's only reward has an empty one."""
+    """The job's rewards by name. If there is only one, its name is empty."""
     assert job.data
     sets = [*job.data.sets("train").values(), *job.data.sets("eval").values()]
     settings = [job.data, *(each.settings for each in sets)]
@@ -47,7 +47,10 @@ def reward_setups(job: Job) -> dict[str, RewardSetup]:
 
 
 class RewardFunction:
-    """Ours takes a sample, verl's a `solution_str`, and TRL's the `completions` of a group."""
+    """A reward function in one of three forms.
+
+    Ours takes a sample, verl's a `solution_str`, and TRL's the `completions` of a group.
+    """
 
     def __init__(self, setup: RewardSetup) -> None:
         self.setup = setup
@@ -60,7 +63,7 @@ class RewardFunction:
         self._reads_messages = False
 
     def score(self, samples: Sequence[Sample]) -> list[Score | None]:
-        """In this thread, where no event loop runs. Only TRL's form takes more than one sample."""
+        """Call it in this thread, where no loop runs. Only TRL's form takes several samples."""
         try:
             result = self._call(samples)
             result = asyncio.run(result) if inspect.iscoroutine(result) else result
@@ -114,7 +117,7 @@ class RewardFunction:
         }
 
     def _switch_to_messages(self, error: Exception) -> bool:
-        """A function for TRL takes texts or messages, and only its code shows which."""
+        """Whether to retry with messages. Only an error shows that a TRL reward wants those."""
         took_text_for_message = re.search("string indices|'str' object has no attr", str(error))
         if self.form != "trl" or self._reads_messages or not took_text_for_message:
             return False
@@ -139,7 +142,7 @@ class RewardFunction:
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """That of the function which a decorator wraps, if the decorator only passes arguments on."""
+    """Its signature, or the wrapped function's if a decorator only passes arguments on."""
     try:
         own = inspect.signature(function, follow_wrapped=False)
         kinds = {parameter.kind for parameter in own.parameters.values()}

@@ -53,7 +53,7 @@ def gsm8k(sample: Sample) -> float:
 
 
 def expected_number(label: object) -> Fraction:
-    """What `gsm8k` makes of a label. One such as 2,5 or 12:30 is refused, and not guessed at."""
+    """The number in a label, for `gsm8k`. An ambiguous one, such as 2,5 or 12:30, is refused."""
     text = label_text(label)
     if text.isascii() and text.isdigit() and len(text) < _MAX_DIGITS:
         return Fraction(int(text))
@@ -73,7 +73,7 @@ def expected_number(label: object) -> Fraction:
 
 
 def _final_number(answer: str) -> Fraction | None:
-    """That of the last #### or box, whichever comes later, or else the last of all."""
+    """The number of the last #### or box, whichever comes later, or else the last number."""
     box_at, box = last_box(answer)
     if marked := _MARKED.findall(_plain(answer[max(box_at, 0) :])):
         found = _NUMBER.search(marked[-1])

@@ -1,4 +1,4 @@
-"""Rewards run in processes of their own, so that cancelling a call really stops it."""
+"""Scoring samples. Rewards run in pools of processes, so that cancelling a call really stops it."""
 
 import asyncio
 import itertools
@@ -26,7 +26,7 @@ _GROW_AFTER_S = 0.5
 
 
 class RewardError(Exception):
-    """The reward gave no score. The message holds its traceback."""
+    """A reward that gave no score. The message holds its traceback."""
 
 
 class _ProcessKilled(Exception):
@@ -117,8 +117,8 @@ class _RewardProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
-        self._talking = asyncio.create_task(self._talk(ours))
-        self._talking.add_done_callback(lambda _: ours.close())
+        self._communicating = asyncio.create_task(self._communicate(ours))
+        self._communicating.add_done_callback(lambda _: ours.close())
 
     @property
     def open_calls(self) -> int:
@@ -137,7 +137,7 @@ class _RewardProcess:
         if not self.alive:
             return
         self.alive = False
-        self._talking.cancel()
+        self._communicating.cancel()
         others = descendants(self._child.pid)
         self._child.stop()
         kill_all(others)
@@ -156,13 +156,15 @@ class _RewardProcess:
             del self._replies[call_id]
             self._on_free()
 
-    async def _talk(self, connection: socket.socket) -> None:
+    async def _communicate(self, connection: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=connection)
         sending = asyncio.create_task(self._send_all(writer))
         try:
             while True:
                 size = int.from_bytes(await reader.readexactly(HEADER_BYTES))
-                self._take(msgspec.msgpack.decode(await reader.readexactly(size), type=ScoreReply))
+                self._handle_reply(
+                    msgspec.msgpack.decode(await reader.readexactly(size), type=ScoreReply)
+                )
         except (asyncio.IncompleteReadError, ConnectionError):
             self._child.stop()
             status = self._child.returncode
@@ -175,7 +177,7 @@ class _RewardProcess:
         while True:
             writer.write(frame(await self._outgoing.get()))
 
-    def _take(self, reply: ScoreReply) -> None:
+    def _handle_reply(self, reply: ScoreReply) -> None:
         waiting = self._replies.get(reply.id)
         error = RewardError(f"Reward {self._name} failed:\n{reply.traceback}")
         if reply.traceback and reply.id is None:
@@ -196,7 +198,7 @@ class RewardRunner(Protocol):
 
 
 class RewardScorer:
-    """Gives samples the weighted sum of the rewards. Raises RewardError."""
+    """Gives samples the weighted sum of all the job's rewards. Raises RewardError."""
 
     def __init__(self, runners: Mapping[str, RewardRunner]) -> None:
         self._runners = runners
@@ -206,7 +208,7 @@ class RewardScorer:
         """A sample that has a reward keeps it, as a number with its parts."""
         for sample in samples:
             if sample.reward is not None:
-                score_of(sample.reward).give_to(sample)
+                score_of(sample.reward).assign_to(sample)
         unscored = [sample for sample in samples if sample.reward is None]
         if unscored and self._runners:
             await self._run_rewards(unscored)
@@ -221,6 +223,6 @@ class RewardScorer:
         for number, sample in enumerate(samples):
             scores = {name: result[number] for name, result in results.items()}
             try:
-                weighted_sum(scores, self._weights).give_to(sample)
+                weighted_sum(scores, self._weights).assign_to(sample)
             except ValueError as error:
                 raise RewardError(str(error)) from None

@@ -1,4 +1,4 @@
-"""The program that a reward process runs, and the messages that it trades with its pool."""
+"""The program that a reward process runs, and the messages that it exchanges with its pool."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ from hpc_rl.lm.rewards.scores import Score
 from hpc_rl.lm.sample import decode_group
 
 HEADER_BYTES = 8
-# Slurm signals every process of a job. When this one ends is for the worker to say.
+# Slurm signals every process of a job, but the replica decides when this one ends.
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -27,7 +27,7 @@ class ScoreRequest(msgspec.Struct):
 
 
 class ScoreReply(msgspec.Struct):
-    """The answer to a call, or with no id to the setup."""
+    """The answer to a request. With no id, it is the answer to the setup."""
 
     id: int | None
     scores: list[Score | None] = []

@@ -19,14 +19,14 @@ class Score(Struct, frozen=True):
     parts: dict[str, float] = {}
     notes: dict[str, Any] = {}
 
-    def give_to(self, sample: Sample) -> None:
+    def assign_to(self, sample: Sample) -> None:
         sample.reward = self.total
         sample.reward_parts = sample.reward_parts | self.parts
         sample.reward_notes = sample.reward_notes | self.notes
 
 
 def score_of(value: Any, total: str = "reward") -> Score:
-    """From a number, or from named parts, which add up unless one is named as the `total`."""
+    """Read a number, or named parts, which add up unless one is named as the `total`."""
     if not isinstance(value, Mapping) or not value:
         return Score(as_score(value))
     parts, notes = {}, {}
@@ -53,7 +53,7 @@ def as_score(value: Any) -> float:
 
 
 def weighted_sum(scores: Mapping[str, Score | None], weights: Mapping[str, float]) -> Score:
-    """Of several rewards by name. None stands for one that does not apply to the sample."""
+    """Combine named rewards. None stands for one that does not apply to the sample."""
     given = {name: score for name, score in scores.items() if score is not None}
     if not given:
         raise ValueError("Every reward returned None, so the sample has no reward.")

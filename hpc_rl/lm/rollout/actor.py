@@ -1,4 +1,4 @@
-"""What both kinds of language actor do about their engine's weights."""
+"""The actor of a language job: what one replica does with tasks and with new weights."""
 
 import asyncio
 import inspect
@@ -129,6 +129,7 @@ class LanguageActor:
         self._version = version
 
     async def verify(self, weights: Weights) -> None:
+        """Raise ActorBroken unless the engine scores the probe as the trainer did."""
         assert weights.probe
         found = probe.distance(await self.engine.probe(), weights.probe.logprobs)
         tolerance = probe.tolerance(self.engine.model.dtype, weights.probe.precision)
@@ -137,7 +138,7 @@ class LanguageActor:
             raise ActorBroken(
                 f"With version {weights.version}, the engine's log-probabilities for a fixed input "
                 f"are {found:.2g} from the trainer's, where at most {limit:g} is allowed. It may "
-                "have passed over tensors whose names it doesn't know. If it is meant to differ, "
+                "have skipped tensors whose names it doesn't know. If it is meant to differ, "
                 "as when it is quantized, raise weights.probe_tolerance."
             )
 
@@ -203,7 +204,7 @@ def _with_default_options(job: Job, is_trained: bool) -> RolloutSettings:
 
 
 def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:
-    """An estimate. The trainer computes each distinct prompt once, and only reads a flat group."""
+    """Estimate the trainer's work. It computes each prompt once, and only reads a flat group."""
     prompts = {tuple(sample.prompt_tokens) for sample in samples}
     tokens = sum(map(len, prompts)) + sum(sample.response_length for sample in samples)
     by_rewards_alone = trainer.advantage in ADVANTAGES and not trainer.overlong_buffer
@@ -212,14 +213,14 @@ def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:
 
 
 async def call_method(actor: LanguageActor, method: str, arguments: dict[str, Any]) -> Any:
-    """The actor's, or else its engine's. An attribute is its own answer."""
+    """Call a method of the actor, or else of its engine. An attribute is returned as it is."""
     found = getattr(actor if hasattr(actor, method) else actor.engine, method)
     result = found(**arguments) if callable(found) else found
     return await result if inspect.isawaitable(result) else result
 
 
 async def generate_unscored(engine: Any, sample: Sample) -> Sample:
-    """The workflow behind `agenerate`. A reward of its own keeps the job's from being called."""
+    """The workflow behind `agenerate`. It sets a reward so that the job's is not called."""
     await engine.generate(sample)
     sample.reward = 0
     return sample

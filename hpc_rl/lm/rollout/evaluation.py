@@ -23,7 +23,10 @@ def evaluation_size(inputs: Inputs, settings: EvalSettings) -> EvaluationSize:
 
 
 def evaluation_stats(rollouts: list[list[Sample]], dataset: str, settings: EvalSettings) -> Stats:
-    """A rollout counts once, with the mean of its siblings. A named set also counts by itself."""
+    """One prompt's statistics. A rollout counts once, with the mean of its siblings.
+
+    A named data set also gets a copy of them under its name.
+    """
     rewards = [fmean(as_score(sample.reward) for sample in siblings) for siblings in rollouts]
     stats = reward_stats("reward", rewards) | {"count": Count(len(rewards))}
     passed = sum(reward >= settings.pass_reward for reward in rewards)

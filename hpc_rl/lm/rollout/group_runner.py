@@ -1,4 +1,4 @@
-"""A prompt becomes a group of scored rollouts, through a workflow, an engine and a reward."""
+"""Running one group: a prompt's rollouts go through the workflow, the rewards and the filter."""
 
 import asyncio
 import copy
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class GroupSettings(NamedTuple):
-    """How to make one group. It may differ from task to task."""
+    """The settings of one group, which may differ from task to task."""
 
     workflow: str
     workflow_kwargs: dict[str, Any]
@@ -39,13 +39,13 @@ class GroupSettings(NamedTuple):
     sampling: Sampling
     is_eval: bool
     filter: str | None = None
-    # Without it, a sample that nothing scores keeps None for its reward.
+    # If false, a sample that nothing scores keeps None as its reward.
     needs_reward: bool = True
-    # How the row's named data set shapes prompts. None is as the job's `data` section does.
+    # The settings of the row's named data set. None stands for the job's `data` section.
     data: DataSettings | None = None
 
     def for_row(self, row: Row, data: DataSettings) -> "GroupSettings":
-        """`hpc-rl eval` takes the training sets where there are no others."""
+        """With the settings of the row's data set. `hpc-rl eval` may use the training sets."""
         sets = (self.is_eval and data.sets("eval")) or data.sets("train")
         if not row.dataset:
             return self
@@ -53,7 +53,7 @@ class GroupSettings(NamedTuple):
 
 
 class GroupRunner:
-    """Runs a task's rollouts through the workflow, the rewards and the filter."""
+    """Turns a task's row into a group of scored samples."""
 
     def __init__(self, job: Job, engine: Engine, rewards: RewardScorer) -> None:
         """It imports the user's code, which is slow. Raises BadInput."""
@@ -83,9 +83,9 @@ class GroupRunner:
         await self.shared.endpoint.close()
 
     async def run(self, task: Task, row: Row, settings: GroupSettings) -> list[list[Sample]]:
-        """Each rollout's siblings. A row with no tokens is rendered here.
+        """Returns each rollout's siblings. A row with no tokens is rendered here.
 
-        Raises Rejected and ContractError.
+        Raises RolloutRejected and ContractError.
         """
         kind = "evaluation task" if settings.is_eval else "task"
         place = f"{kind} {task.id} (row {task.item + 1})"
@@ -136,25 +136,25 @@ class GroupRunner:
         with kill_subprocesses_on_failure():
             siblings = checked_siblings(await running, index, task.id)
         for sibling in siblings:
-            # An engine reports experts at the end, which a stream that was left never reached.
-            if engine.replay.routing and sibling.routed_experts is None:
+            # An engine reports experts at the end, so a stream that was left early has none.
+            if engine.recording.routing and sibling.routed_experts is None:
                 await self.shared.engine.record_routing(sibling)
         return siblings
 
 
 async def _apply_filter(name: str, samples: list[Sample], place: str) -> None:
-    verdict = await call_off_loop(resolve_filter(name), samples)
-    if verdict not in (True, False):
+    accepted = await call_off_loop(resolve_filter(name), samples)
+    if accepted not in (True, False):
         raise ContractError(
             f"Filter {name} broke a rule on {place}: it must return True or False, not "
-            f"{reprlib.repr(verdict)}."
+            f"{reprlib.repr(accepted)}."
         )
-    if not verdict:
+    if not accepted:
         raise RolloutRejected(f"filter {name} rejected the group")
 
 
 async def _all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure cancels the rest, and is raised as itself."""
+    """Await all. The first failure cancels the rest, and is raised without an ExceptionGroup."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in work]

@@ -1,4 +1,4 @@
-"""The `engine` that a workflow is given: the replica's engine, as one rollout sees it."""
+"""The `engine` argument of a workflow: the replica's engine, as one rollout sees it."""
 
 import copy
 import hashlib
@@ -84,7 +84,7 @@ class WorkflowEngine:
         self.sampling = sampling
         self.is_eval = is_eval
         self.group_size = group_size
-        self.replay = self._replay_for(self.sampling)
+        self.recording = self._recording_for(self.sampling)
         self.tokens_left = self.settings.max_rollout_tokens or math.inf
         # Numbers the rollout's tool calls, over all its conversations.
         self.call_numbers: Iterator[int] = itertools.count()
@@ -102,7 +102,7 @@ class WorkflowEngine:
         """Extend the sample's response. Keywords replace the job's `sampling` for this call."""
         settings, seed = self._begin(sample, sampling)
         before = sample.response_length
-        await self._engine.generate(sample, settings, seed, self._replay_for(settings))
+        await self._engine.generate(sample, settings, seed, self._recording_for(settings))
         self.tokens_left -= sample.response_length - before
         return sample
 
@@ -110,7 +110,7 @@ class WorkflowEngine:
         """As `generate`, yielding text as it comes. Leaving the loop ends the generation there."""
         settings, seed = self._begin(sample, sampling)
         length = sample.response_length
-        pieces = self._engine.stream(sample, settings, seed, self._replay_for(settings))
+        pieces = self._engine.stream(sample, settings, seed, self._recording_for(settings))
         async with aclosing(pieces):
             async for piece in pieces:
                 self.tokens_left -= sample.response_length - length
@@ -132,7 +132,7 @@ class WorkflowEngine:
         return min(self.tokens_left, self._engine.room_after(sample.tokens))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Without special tokens, other than marks around reasoning and the job's stop strings."""
+        """The text, with no special tokens but reasoning marks and the job's stop strings."""
         return self._engine.text_of(tokens, self.sampling.stop)
 
     def conversation(
@@ -161,7 +161,7 @@ class WorkflowEngine:
         return sample.reward
 
     def record(self, name: str, value: float | Count | Mean | Distribution) -> None:
-        """Report a figure. Plain numbers are averaged."""
+        """Report a metric. Plain numbers are averaged."""
         self._shared.metrics.record(f"eval/{name}" if self.is_eval else name, value)
 
     def _begin(self, sample: Sample, sampling: dict[str, Any]) -> tuple[Sampling, int]:
@@ -184,12 +184,12 @@ class WorkflowEngine:
         except msgspec.ValidationError as error:
             known = ", ".join(Sampling.__struct_fields__)
             raise WorkflowRuleError(f"engine.generate takes {known}. {error}") from None
-        if not self.is_eval and (fault := top_k_error(self.settings, settings)):
-            raise WorkflowRuleError(fault)
+        if not self.is_eval and (problem := top_k_error(self.settings, settings)):
+            raise WorkflowRuleError(problem)
         budget = min(settings.max_new_tokens, self.tokens_left)
         return msgspec.structs.replace(settings, max_new_tokens=int(budget))
 
-    def _replay_for(self, sampling: Sampling) -> Recording:
+    def _recording_for(self, sampling: Sampling) -> Recording:
         return NO_RECORDING if self.is_eval else recording_for(self.settings, sampling)
 
     def _update_prompt_tokens(self, sample: Sample) -> None:

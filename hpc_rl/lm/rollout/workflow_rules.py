@@ -9,7 +9,7 @@ from hpc_rl.lm.sample import NO_VERSION, Sample, Status, are_offsets
 
 
 class WorkflowRuleError(Exception):
-    """The message is the rule. The actor adds the workflow and the task."""
+    """A rule that a workflow broke. `GroupRunner` adds the workflow and the task to the message."""
 
 
 def checked_siblings(result: object, rollout_id: int, group_index: int) -> list[Sample]:
@@ -27,7 +27,7 @@ def checked_siblings(result: object, rollout_id: int, group_index: int) -> list[
                 f"every sample must keep rollout_id {rollout_id} and group_index {group_index}, "
                 f"but one has {sample.rollout_id} and {sample.group_index}"
             )
-    # One that the rollout's budget left no token for is nobody's mistake.
+    # Drop a sample for which the rollout's budget left no token. That breaks no rule.
     siblings = [
         each for each in siblings if each.response_length or each.status != Status.TRUNCATED
     ]

@@ -1,4 +1,4 @@
-"""Workflows: async functions that turn a prompt's sample into a rollout."""
+"""The built-in workflows, which turn a prompt into a rollout, and the built-in filter."""
 
 import asyncio
 import copy
@@ -28,15 +28,15 @@ async def tools(engine: WorkflowEngine, sample: Sample, max_turns: int = 8) -> S
     """The model calls `rollout.tools` until it replies without a call."""
     conversation = engine.conversation(sample, tools=engine.toolbox.schemas)
     for turn in range(1, max_turns + 1):
-        message, mistake = await conversation.reply()
-        if not mistake and "tool_calls" not in message:
+        message, parse_error = await conversation.reply()
+        if not parse_error and "tool_calls" not in message:
             break
         if turn == max_turns:
             sample.status = Status.TRUNCATED
             break
         results = (
-            [_parse_error_message(engine, mistake)]
-            if mistake
+            [_parse_error_message(engine, parse_error)]
+            if parse_error
             else await _tool_results(engine, message)
         )
         if not conversation.add(*results):
@@ -61,7 +61,7 @@ async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list
                 **keywords,
             )
         except Exception:
-            # To try again would favour short rollouts, so it is scored as far as it got.
+            # A retry would favour short rollouts, so score this one as far as it got.
             if not session.exhausted or not session.samples:
                 raise
             session.samples[-1].status = Status.TRUNCATED
@@ -69,7 +69,7 @@ async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list
         raise WorkflowRuleError(f"rollout.agent {name} must call the base_url that it is given")
     *others, last = session.samples
     if isinstance(outcome, str):
-        # Other text than the last reply is the agent's own answer, whatever that reply was.
+        # Text other than the last reply is the agent's own answer, even if that reply had none.
         last.only_reasoning &= outcome.strip() in last.response
         last.response = outcome
     elif outcome is not None:
@@ -84,8 +84,8 @@ async def _tool_results(engine: WorkflowEngine, message: Message) -> list[Messag
     calls = calls_in(message)
     outputs = await asyncio.gather(*(_tool_output(engine, call) for call in calls))
     return [
-        {"role": "tool", "tool_call_id": described["id"], "name": call.name, "content": output}
-        for described, call, output in zip(message["tool_calls"], calls, outputs, strict=True)
+        {"role": "tool", "tool_call_id": listed["id"], "name": call.name, "content": output}
+        for listed, call, output in zip(message["tool_calls"], calls, outputs, strict=True)
     ]
 
 
@@ -99,14 +99,14 @@ async def _tool_output(engine: WorkflowEngine, call: ToolCall) -> str:
     return output
 
 
-def _parse_error_message(engine: WorkflowEngine, mistake: str) -> Message:
+def _parse_error_message(engine: WorkflowEngine, parse_error: str) -> Message:
     engine.record("tool_error_rate", 1)
-    return {"role": "user", "content": f"Error: {mistake}"}
+    return {"role": "user", "content": f"Error: {parse_error}"}
 
 
 def _take_as_reward(sample: Sample, outcome: object, name: str) -> None:
     try:
-        score_of(outcome).give_to(sample)
+        score_of(outcome).assign_to(sample)
     except ValueError as error:
         if isinstance(outcome, float | dict):
             raise
@@ -116,7 +116,7 @@ def _take_as_reward(sample: Sample, outcome: object, name: str) -> None:
 
 
 def mixed_rewards(samples: Sequence[Sample]) -> bool:
-    """A group whose rewards are all equal has no advantages, and so no gradient."""
+    """Keep a group only if its rewards differ. Otherwise it has no advantages, and no gradient."""
     return len({sample.reward for sample in samples}) > 1
 
 

@@ -1,4 +1,4 @@
-"""From a group's rewards to what each of its samples is credited with."""
+"""Advantages: from a group's rewards, or token by token from PPO's critic."""
 
 import math
 from collections import Counter
@@ -27,14 +27,14 @@ from hpc_rl.stats import Mean, Stats, merge
 
 
 class AdvantageEstimator:
-    """It sees one group at a time, so that how ranks share a batch makes no difference."""
+    """Turns rewards into advantages, one group at a time, so the number of ranks has no effect."""
 
     def __init__(self, settings: TrainerSettings, max_new_tokens: int) -> None:
         self._settings = settings
         self._limit = max_new_tokens
-        self._own = None
+        self._custom = None
         if settings.advantage not in ADVANTAGES:
-            self._own = load_function("trainer.advantage", settings.advantage)
+            self._custom = load_function("trainer.advantage", settings.advantage)
 
     def assign(self, group: list[Sample]) -> tuple[list[float], Stats]:
         """Each sample's advantage, or for GAE the reward that its last token earns."""
@@ -43,14 +43,14 @@ class AdvantageEstimator:
         if self._settings.overlong_buffer:
             penalties = reported["overlong_penalty"] = list(map(self._penalty, group))
             rewards = [reward - each for reward, each in zip(rewards, penalties, strict=True)]
-        if self._own:
-            reported["reward"], credits = self._ask_own(group, rewards)
+        if self._custom:
+            reported["reward"], advantages = self._call_custom(group, rewards)
         else:
-            credits = self._built_in(group, rewards)
-        return credits, _by_rollout(group, reported)
+            advantages = self._built_in(group, rewards)
+        return advantages, _by_rollout(group, reported)
 
     def _penalty(self, sample: Sample) -> float:
-        """For its longest turn, since the limit is that of one generation."""
+        """The overlong penalty of its longest turn, since the limit applies to one generation."""
         turns = (len(list(run)) for sampled, run in groupby(sample.loss_mask) if sampled)
         buffer = self._settings.overlong_buffer * self._limit
         return overlong_penalty(max(turns, default=0), self._limit, buffer)
@@ -59,7 +59,7 @@ class AdvantageEstimator:
         if self._settings.advantage == "gae":
             return rewards
         if len(set(rewards)) == 1:
-            # Exactly, and not to within the rounding of a mean.
+            # Exactly 0: subtracting the mean would leave rounding errors.
             return [0.0] * len(rewards)
         columns = (
             torch.tensor(rewards, dtype=torch.float64),
@@ -70,10 +70,10 @@ class AdvantageEstimator:
             return leave_one_out_advantages(*columns).tolist()
         return group_advantages(*columns, scale=self._settings.scale_advantages).tolist()
 
-    def _ask_own(self, group: list[Sample], rewards: list[float]) -> tuple[list[float], ...]:
-        assert self._own
+    def _call_custom(self, group: list[Sample], rewards: list[float]) -> tuple[list[float], ...]:
+        assert self._custom
         pairs = zip(group, rewards, strict=True)
-        answer = self._own([replace(sample, reward=reward) for sample, reward in pairs])
+        answer = self._custom([replace(sample, reward=reward) for sample, reward in pairs])
         try:
             raw, processed = ([float(each) for each in column] for column in answer)
         except (TypeError, ValueError):
@@ -100,7 +100,7 @@ def _by_rollout(group: Sequence[Sample], reported: dict[str, list[float]]) -> St
 
 
 class Critic(nn.Module):
-    """A causal model whose output layer gives way to one number, at first 0."""
+    """A causal model with a value head in place of its output layer. Values start at 0."""
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -121,7 +121,7 @@ class Critic(nn.Module):
 def token_advantages(
     values: Sequence[Tensor], rewards: Sequence[float], *, gamma: float, lam: float
 ) -> list[Tensor]:
-    """GAE over each sample's trained tokens. The last of them earns the reward, and ends it."""
+    """GAE over each sample's trained tokens. The last one earns the reward, and is terminal."""
     if not values:
         return []
     table = pad_sequence(list(values))

@@ -1,4 +1,4 @@
-"""Attention over a packed row, in which each token sees the past of its own samples."""
+"""Attention over a packed row, in which each token sees only the earlier tokens of its samples."""
 
 from collections.abc import Callable
 from functools import cache
@@ -19,9 +19,9 @@ _IN_BLOCKS = "hpc_rl_blocks"
 
 
 def takes_packed_rows(network: Any) -> bool:
-    """Whether a mask of ours is all that decides what a token sees.
+    """Whether our mask alone decides what a token of this model sees.
 
-    It would replace a sliding window's mask, and recurrent or convolutional layers ignore it.
+    Ours would replace a sliding window's mask, and recurrent or convolutional layers ignore it.
     """
     config = network.config.get_text_config()
     if kinds := getattr(config, "layer_types", None):
@@ -34,7 +34,10 @@ def takes_packed_rows(network: Any) -> bool:
 
 
 def skip_hidden_blocks(network: Any) -> None:
-    """Of those that a mask hides. FlexAttention does so, but has no backward pass on a CPU."""
+    """Make attention skip the blocks that its mask hides.
+
+    FlexAttention does that on a GPU, but has no backward pass on a CPU.
+    """
     if not network._supports_flex_attn:
         return
     if not torch.cuda.is_available():
@@ -63,7 +66,7 @@ def model_inputs(layout: TokenLayout, network: Any) -> dict[str, Any]:
 def _attend_in_blocks(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **rest: Any
 ) -> tuple[Tensor, None]:
-    """Each block of queries, with only the keys that any of them sees."""
+    """Attend from each block of queries to only the keys that any of them sees."""
     is_ours = attention_mask is not None and attention_mask.dtype == torch.bool
     if not is_ours or query.shape[2] <= _BLOCK or rest.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **rest)
@@ -89,5 +92,5 @@ def _block_mask(seen_until: Tensor) -> BlockMask:
 
 @cache
 def _compiled_create_block_mask() -> Callable[..., BlockMask]:
-    """Compiled, it never holds the dense mask."""
+    """When compiled, it never holds the dense mask in memory."""
     return torch.compile(create_block_mask)

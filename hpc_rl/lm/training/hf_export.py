@@ -1,6 +1,6 @@
-"""A `transformers` model as the files that `save_pretrained` would write, a few tensors at a time.
+"""Exporting a `transformers` model as `save_pretrained` would, a few tensors at a time.
 
-Tied weights are there once, and fused experts are apart again, under their published names.
+Tied weights appear once, and fused experts are split again under their published names.
 """
 
 import copy
@@ -30,7 +30,7 @@ INSEPARABLE_LAYERS = [group for engine in all_engines() for group in engine.inse
 
 
 class TensorRecipe(NamedTuple):
-    """One tensor of a state dict, from the whole values of live ones."""
+    """How to make one tensor of a state dict from the gathered values of live tensors."""
 
     sources: list[Tensor]
     make: Callable[..., Tensor] = lambda value: value
@@ -70,6 +70,7 @@ def export_pieces(network: Any, recipes: Mapping[str, TensorRecipe]) -> list[Exp
 
 
 def export_files(network: Any, model: Path, *, with_code: bool = False) -> dict[str, bytes]:
+    """The export's config and tokenizer files, by name."""
     config = copy.deepcopy(network.config)
     config.architectures, config.dtype = [type(network).__name__], network.dtype
     patterns = [*_UNCHANGED_FILES, CODE_FILES] if with_code else _UNCHANGED_FILES
@@ -79,7 +80,7 @@ def export_files(network: Any, model: Path, *, with_code: bool = False) -> dict[
 
 
 def _renamer(network: Any) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
-    """By the architecture's own rules, whatever form the starting model's files had."""
+    """Gives tensors the architecture's published names, whatever the starting model's were."""
     rules = get_model_conversion_mapping(network, add_legacy=False)
     rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
     stand_in: Any = SimpleNamespace(_weight_conversions=rules, config=network.config)

@@ -22,7 +22,7 @@ Head = Callable[[Tensor], Tensor]
 
 
 class TokenScores(NamedTuple):
-    """Both shapes are [trained tokens], and each token is at the temperature that sampled it."""
+    """Two tensors of shape [trained tokens], at the temperature that sampled each token."""
 
     # Normalised over the token's kept set, if it has one.
     logprobs: Tensor
@@ -31,25 +31,29 @@ class TokenScores(NamedTuple):
 
 
 class LogprobScorer:
-    """Runs a `transformers` model up to its output layer, and that layer in chunks."""
+    """Computes log-probabilities: the model up to its output layer, then that layer in chunks."""
 
     def __init__(self, network: Any) -> None:
         self._network = network
         self._head = network.get_output_embeddings()
         self._vocabulary = whole_shape(self._head.weight)[0]
         self._routing = RecordedRouting(network)
-        self._head.forward = partial(_plainly_or_through, self._head.forward)
+        self._head.forward = partial(_head_forward, self._head.forward)
 
     def prepare(self) -> None:
-        """For a plain pass. A model that can't be followed is refused now, before any rollout."""
-        _ = self._finish
+        """Get ready for a plain pass, and refuse an unsupported model before any rollout."""
+        _ = self._logit_transform
         self._routing.use(None)
 
     def score(
-        self, layout: TokenLayout, *, entropy_gradient: bool = False, replay_routing: bool = True
+        self,
+        layout: TokenLayout,
+        *,
+        entropy_gradient: bool = False,
+        use_recorded_routing: bool = True,
     ) -> TokenScores:
-        device, finish = self._network.device, self._finish
-        experts = layout.experts() if replay_routing else None
+        device, transform = self._network.device, self._logit_transform
+        experts = layout.experts() if use_recorded_routing else None
         self._routing.use(None if experts is None else experts.to(device))
         hidden = self._hidden_states(model_inputs(layout, self._network))
         hidden = hidden.flatten(0, 1).index_select(0, layout.predictors.to(device))
@@ -65,7 +69,7 @@ class LogprobScorer:
         def in_chunks(head: Head, hidden: Tensor) -> tuple[Tensor, ...]:
             columns = (hidden.split(size), targets.split(size), temperatures, sizes, ids)
             *earlier, last = zip(*columns, strict=True)
-            score = partial(self._score, lambda x: finish(head(x).float()), entropy_gradient)
+            score = partial(self._score, lambda x: transform(head(x).float()), entropy_gradient)
             # The backward pass begins with the last chunk, so only the others are computed again.
             parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
             return tuple(map(torch.cat, zip(*parts, score(*last), strict=True)))
@@ -73,7 +77,7 @@ class LogprobScorer:
         return TokenScores(*self._head(hidden, in_chunks))
 
     def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
-        """Taken from the output layer's input, since models differ in all that comes before."""
+        """The output layer's input, taken by a hook, since models differ before that layer."""
         taken = []
 
         def take(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -107,11 +111,11 @@ class LogprobScorer:
 
     @cached_property
     @torch.no_grad()
-    def _finish(self) -> Head:
+    def _logit_transform(self) -> Head:
         """The scale and the soft cap that the model applies after its output layer.
 
-        Each architecture has its own names for them, so pass known logits through and look. That
-        can't be done before DeepSpeed has the model, since ZeRO 3 leaves it without weights.
+        Each architecture has its own names for them, so we pass known logits through and look. That
+        must wait for the first use: a sharded model has no weights until the back end wraps it.
         """
         self._routing.use(None)
         tiny, huge = 2.0**-20, 2.0**40
@@ -119,27 +123,28 @@ class LogprobScorer:
         raw = known[None, :, None].expand(1, -1, self._vocabulary)
         with self._head.register_forward_hook(lambda *_: raw.clone()):
             token = known.new_zeros((1, 1), dtype=torch.long)
-            finished = self._network(input_ids=token, use_cache=False).logits
-        if finished.shape == raw.shape:
-            scale, top = finished[0, 0, 0].item() / tiny, finished[0, 1, 0].item()
+            transformed = self._network(input_ids=token, use_cache=False).logits
+        if transformed.shape == raw.shape:
+            scale, top = transformed[0, 0, 0].item() / tiny, transformed[0, 1, 0].item()
             cap = top if top < scale * huge / 2 else None
-            if torch.allclose(finished.float(), _finished(raw, scale, cap), rtol=1e-4):
-                return partial(_finished, scale=scale, cap=cap)
+            if torch.allclose(transformed.float(), _scaled_and_capped(raw, scale, cap), rtol=1e-4):
+                return partial(_scaled_and_capped, scale=scale, cap=cap)
         raise RunError(
             f"model: {type(self._network).__name__} changes its logits by more than a scale and "
             "a soft cap, which the trainer can't follow. Choose another model."
         )
 
 
-def _plainly_or_through(
-    head: Head, hidden: Tensor, through: Callable[..., Any] | None = None
-) -> Any:
-    """All chunks are one call of the layer: ZeRO 3 gathers for each, and ranks differ in chunks."""
+def _head_forward(head: Head, hidden: Tensor, through: Callable[..., Any] | None = None) -> Any:
+    """The output layer's `forward`, which can run all chunks within one call.
+
+    A sharded layer is gathered on each call, and ranks have different numbers of chunks.
+    """
     return through(head, hidden) if through else head(hidden)
 
 
 def _temperatures(examples: list[Example]) -> Tensor:
-    """On the host, so that looking at them doesn't wait for the GPU."""
+    """Each trained token's temperature, on the host, so reading it doesn't wait for the GPU."""
     values = [value for each in examples for value in each.temperatures]
     return torch.tensor(values, dtype=torch.float32)
 
@@ -155,14 +160,14 @@ def _kept_sets(examples: list[Example]) -> tuple[Tensor, Tensor]:
 
 
 def _dropped(table: Tensor, targets: Tensor, sizes: Tensor, ids: Tensor) -> Tensor:
-    """[tokens, vocabulary]: what sampling left out. That is never the token that was sampled."""
+    """A [tokens, vocabulary] mask of the ids that sampling left out, never the sampled one."""
     sizes, ids = sizes.to(table.device), ids.to(table.device)
     dropped = (sizes > 0)[:, None].expand_as(table).clone()
     dropped[torch.repeat_interleave(sizes), ids] = False
     return dropped.scatter_(1, targets[:, None], False)
 
 
-def _finished(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+def _scaled_and_capped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     if cap is not None:
         return cap * (logits * (scale / cap)).tanh()
     return logits if scale == 1 else logits * scale

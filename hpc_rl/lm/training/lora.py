@@ -20,7 +20,7 @@ from hpc_rl.weights.export import Export, ExportPart
 
 
 class LoraAdapter:
-    """Freezes a network and puts the adapter into it. The network is still called as before."""
+    """A LoRA adapter inside a frozen network. The network is still called as before."""
 
     def __init__(self, network: Any, settings: LoraSettings) -> None:
         config = LoraConfig(
@@ -33,7 +33,7 @@ class LoraAdapter:
         self._network = network
         self._wrapped: Any = get_peft_model(network, config, autocast_adapter_dtype=False)
 
-    def switched_off(self) -> AbstractContextManager[None]:
+    def disabled(self) -> AbstractContextManager[None]:
         switch: AbstractContextManager[None] = self._wrapped.disable_adapter()
         return switch
 
@@ -43,7 +43,7 @@ class LoraAdapter:
         return {name: each for name, each in modules if isinstance(each, LoraLayer)}
 
     def merged_recipes(self) -> dict[str, TensorRecipe]:
-        """As a plain model has them. Merging in place and back would leave rounding in the base."""
+        """The merged model's tensors. Merging in place and back would add rounding to the base."""
         recipes = {
             name.replace(".base_layer.", "."): recipe
             for name, recipe in tensor_recipes(self._network).items()
@@ -59,7 +59,7 @@ class LoraAdapter:
         return recipes
 
     def export(self) -> Export:
-        """As peft saves it."""
+        """The adapter's files, as peft saves them."""
         pieces = [
             ExportPart(_lora_matrices(layer), partial(_named, name), ADAPTER_FILE)
             for name, layer in self.layers.items()
@@ -78,12 +78,12 @@ def _named(layer: str, down: Tensor, up: Tensor) -> dict[str, Tensor]:
 
 
 def check_targets(settings: LoraSettings, model: Path, trust_remote_code: bool = False) -> None:
-    """The model has the layers that the job names. No weights are read."""
+    """Raise BadInput unless the model has the layers that the job names. No weights are read."""
     _layers_to_adapt(empty_network(model, trust_remote_code), settings)
 
 
 def _layers_to_adapt(network: Any, settings: LoraSettings) -> list[str]:
-    """By their full names, since peft takes a short one to mean fused experts as well."""
+    """The layers' full names, since peft takes a short name to mean fused experts as well."""
     head = network.get_output_embeddings()
     short_names = {
         name: name.rpartition(".")[2]

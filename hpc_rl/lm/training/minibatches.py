@@ -12,14 +12,14 @@ from hpc_rl.train.ranks import Ranks
 
 
 def split_minibatches(
-    examples: Sequence[Example], count: int, chance: random.Random, ranks: Ranks
+    examples: Sequence[Example], count: int, rng: random.Random, ranks: Ranks
 ) -> list[list[Example]]:
-    """This rank's part of each minibatch. A group is spread over them, so ranks have like work."""
+    """This rank's part of each minibatch. Groups are spread over them, to balance the ranks."""
     if count == 1:
         return [list(examples)]
     shares = ranks.gather([each.rollout for each in examples], list[tuple[int, int]])
     rollouts = sorted({rollout for share in shares for rollout in share})
-    rollouts.sort(key=lambda rollout: (rollout[0], chance.random()))
+    rollouts.sort(key=lambda rollout: (rollout[0], rng.random()))
     minibatch_of = {rollout: number % count for number, rollout in enumerate(rollouts)}
     return [
         [each for each in examples if minibatch_of[each.rollout] == number]
@@ -28,12 +28,12 @@ def split_minibatches(
 
 
 def flat_examples(advantages: Mapping[Example, float], version: int) -> set[Example]:
-    """Those of the groups whose advantages are all zero.
+    """The examples of flat groups: those whose advantages are all zero.
 
-    The longest is spared where no other would be left to measure `logprob_gap` on.
+    The longest is left out if no other example would remain to measure `logprob_gap` on.
     """
-    moving = {example.rollout[0] for example, advantage in advantages.items() if advantage}
-    flat = {example for example in advantages if example.rollout[0] not in moving}
+    not_flat = {example.rollout[0] for example, advantage in advantages.items() if advantage}
+    flat = {example for example in advantages if example.rollout[0] not in not_flat}
     fresh = [example for example in advantages if version in example.versions]
     if fresh and flat.issuperset(fresh):
         flat.remove(max(fresh, key=lambda example: len(example.targets)))

@@ -1,4 +1,4 @@
-"""The loss of a `transformers` causal language model, put together from the job's parts."""
+"""The training objective of a language job: its losses, its minibatches and its export."""
 
 import copy
 import random
@@ -51,7 +51,7 @@ Measure = Callable[[TokenLayout], Tensor]
 
 
 class Precomputed(NamedTuple):
-    """What is worked out before a step's first update. A column that is not needed is empty."""
+    """What is computed before a step's first update. A field that is not needed is empty."""
 
     version: int
     advantages: PerToken
@@ -68,12 +68,16 @@ class Minibatch(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
+    """The input of one forward and backward pass."""
+
     layout: TokenLayout
     weights: dict[Example, float]
-    known: Precomputed
+    precomputed: Precomputed
 
 
 class LanguageObjective(Objective[MicroBatch]):
+    """The policy, with its reference model and critic if it has them, and their loss."""
+
     def __init__(
         self,
         model: Path,
@@ -82,7 +86,7 @@ class LanguageObjective(Objective[MicroBatch]):
         trust_remote_code: bool = False,
         chat_template: str | None = None,
     ) -> None:
-        """`chat_template` is the user's own, which exports get in place of the model's."""
+        """`chat_template` is the user's own, which replaces the model's in exports."""
         self._own_files = {TEMPLATE_FILE: chat_template.encode()} if chat_template else {}
         network, adapter = load_trainable(model, settings, trust_remote_code)
         super().__init__({"policy": network})
@@ -92,7 +96,7 @@ class LanguageObjective(Objective[MicroBatch]):
         self._model = model
         self._trusts_code = trust_remote_code
         self._twin: Callable[[], LogprobProbe] | None = None
-        self._credit = AdvantageEstimator(settings, sampling.max_new_tokens)
+        self._estimator = AdvantageEstimator(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = LogprobScorer(network)
         networks = [network]
@@ -116,22 +120,26 @@ class LanguageObjective(Objective[MicroBatch]):
     def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:
         # Dropout would make the trainer's policy differ from the one that sampled.
         self.eval()
-        credits, stats = self._credited(share.groups)
-        flat = flat_examples(credits, share.version) if self._settings.skips_flat_groups else set()
-        stats["flat_share"] = Mean(len(flat), len(credits))
-        minibatches = list(self._minibatches(list(credits), flat, share))
-        # The very rows of the first pass, so that rounding can't set the first ratios off 1.
+        advantage_of, stats = self._examples_of(share.groups)
+        flat = (
+            flat_examples(advantage_of, share.version)
+            if self._settings.skips_flat_groups
+            else set()
+        )
+        stats["flat_share"] = Mean(len(flat), len(advantage_of))
+        minibatches = list(self._minibatches(list(advantage_of), flat, share))
+        # Use the same layouts as the first pass, so that its ratios are exactly 1.
         first_pass = minibatches[: self._settings.minibatches]
         layouts = [layout for each in first_pass for layout in each.layouts]
-        column = partial(self._column, layouts, share.ranks)
-        known = Precomputed(
+        per_token = partial(self._per_token, layouts, share.ranks)
+        precomputed = Precomputed(
             share.version,
-            *self._advantages(credits, column, share.ranks),
-            column(self._logprobs) if len(minibatches) > 1 else {},
-            column(self._reference_logprobs) if self._settings.kl_weight else {},
+            *self._advantages(advantage_of, per_token, share.ranks),
+            per_token(self._logprobs) if len(minibatches) > 1 else {},
+            per_token(self._reference_logprobs) if self._settings.kl_weight else {},
         )
         updates = [
-            [MicroBatch(layout, each.weights, known) for layout in each.layouts]
+            [MicroBatch(layout, each.weights, precomputed) for layout in each.layouts]
             for each in minibatches
         ]
         return UpdatePlan(updates, stats)
@@ -148,11 +156,11 @@ class LanguageObjective(Objective[MicroBatch]):
         return max(suspects, default=SuspectSample())
 
     def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, Stats]:
-        (layout, weights, known), settings = micro_batch, self._settings
+        (layout, weights, precomputed), settings = micro_batch, self._settings
         examples, device = layout.examples, self.network.device
 
-        def joined(column: PerToken) -> Tensor:
-            return torch.cat([column[each] for each in examples]).to(device)
+        def joined(per_token: PerToken) -> Tensor:
+            return torch.cat([per_token[each] for each in examples]).to(device)
 
         def repeated(values: Sequence[float]) -> Tensor:
             return torch.tensor(values).repeat_interleave(torch.tensor(layout.sizes)).to(device)
@@ -161,36 +169,44 @@ class LanguageObjective(Objective[MicroBatch]):
             layout, entropy_gradient=settings.entropy_weight > 0
         )
         # With one update a step, the proximal policy is the current one.
-        proximal = joined(known.proximal_logprobs) if known.proximal_logprobs else logprobs.detach()
+        proximal = (
+            joined(precomputed.proximal_logprobs)
+            if precomputed.proximal_logprobs
+            else logprobs.detach()
+        )
         behaviour = logprobs.new_tensor([value for each in examples for value in each.logprobs])
         sequences = repeated(range(len(examples)))
         losses, stats = self._policy_loss(
-            Actions(logprobs, proximal, behaviour, joined(known.advantages), sequences)
+            Actions(logprobs, proximal, behaviour, joined(precomputed.advantages), sequences)
         )
 
         terms = {"entropy": (-settings.entropy_weight, entropies)}
-        if known.reference_logprobs:
-            divergences = kl_estimates(logprobs, joined(known.reference_logprobs))
+        if precomputed.reference_logprobs:
+            divergences = kl_estimates(logprobs, joined(precomputed.reference_logprobs))
             terms["kl"] = (settings.kl_weight, divergences)
-        if known.value_targets:
-            errors = self.policy["critic"](layout) - joined(known.value_targets)
+        if precomputed.value_targets:
+            errors = self.policy["critic"](layout) - joined(precomputed.value_targets)
             terms["value_loss"] = (settings.value_weight, errors.square())
         for name, (weight, values) in terms.items():
             losses = losses + weight * values
             stats[name] = _mean(values)
 
-        is_fresh = [version == known.version for each in examples for version in each.versions]
+        is_fresh = [
+            version == precomputed.version for each in examples for version in each.versions
+        ]
         gaps = (proximal - behaviour).abs()
         stats["logprob_gap"] = _mean(gaps[gaps.new_tensor(is_fresh, dtype=torch.bool)])
         return (losses * repeated([weights[each] for each in examples])).sum(), stats
 
     def filler(self) -> MicroBatch:
-        """It runs every model whole, since ZeRO 2 reduces each gradient as it appears."""
+        """It runs every model in full, since ranks may reduce each gradient as it appears."""
         example = Example((-1, -1), (0,), [], [], [], [], [], [])
         (layout,) = self._lay_out([example], 1)
         nothing = {example: torch.empty(0)}
-        known = Precomputed(NO_VERSION, nothing, nothing if "critic" in self.policy else {}, {}, {})
-        return MicroBatch(layout, {example: 0.0}, known)
+        precomputed = Precomputed(
+            NO_VERSION, nothing, nothing if "critic" in self.policy else {}, {}, {}
+        )
+        return MicroBatch(layout, {example: 0.0}, precomputed)
 
     def export(self) -> Export:
         network, adapter = self.network, self._adapter
@@ -227,42 +243,48 @@ class LanguageObjective(Objective[MicroBatch]):
             self._twin = lambda: LogprobProbe(score_probe(twin), precision)
         return self._twin
 
-    def _credited(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
-        credits: dict[Example, float] = {}
+    def _examples_of(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
+        """Each example's advantage (or its reward, for GAE), and the batch's statistics."""
+        advantage_of: dict[Example, float] = {}
         parts: list[Stats] = []
         for group in map(decode_group, groups):
-            amounts, stats = self._credit.assign(group)
+            amounts, stats = self._estimator.assign(group)
             for sample, amount in zip(group, amounts, strict=True):
                 if example := example_of(sample, self._sampling.temperature or 1.0):
-                    credits[example] = amount
+                    advantage_of[example] = amount
             lengths = Mean(sum(sample.response_length for sample in group), len(group))
             parts += [stats, kept_set_stats(group), {"response_length": lengths}]
-        tokens = Count(sum(len(example.targets) for example in credits))
-        return credits, merge([*parts, {"tokens": tokens}])
+        tokens = Count(sum(len(example.targets) for example in advantage_of))
+        return advantage_of, merge([*parts, {"tokens": tokens}])
 
     def _minibatches(
         self, examples: list[Example], flat: set[Example], share: RankBatch
     ) -> Iterator[Minibatch]:
-        """Those that are `flat` count in the average, but are not computed."""
-        settings, ranks, chance = self._settings, share.ranks, random.Random(share.seed)
+        """The `flat` examples count in the average, but are not computed."""
+        settings, ranks, rng = self._settings, share.ranks, random.Random(share.seed)
         budget = settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
         for _ in range(settings.passes):
-            for mine in split_minibatches(examples, settings.minibatches, chance, ranks):
+            for own_part in split_minibatches(examples, settings.minibatches, rng, ranks):
                 weights = token_weights(
-                    mine, settings.average, self._sampling.max_new_tokens, ranks
+                    own_part, settings.average, self._sampling.max_new_tokens, ranks
                 )
-                computed = [each for each in mine if each not in flat]
+                computed = [each for each in own_part if each not in flat]
                 yield Minibatch(self._lay_out(computed, budget), weights)
 
     def _advantages(
-        self, credits: dict[Example, float], column: Callable[[Measure], PerToken], ranks: Ranks
+        self,
+        advantage_of: dict[Example, float],
+        per_token: Callable[[Measure], PerToken],
+        ranks: Ranks,
     ) -> tuple[PerToken, PerToken]:
-        """And what the critic is to learn, if there is one."""
+        """Each token's advantage, and its value target if there is a critic."""
         settings = self._settings
         if "critic" not in self.policy:
-            return {each: torch.full([len(each.targets)], credits[each]) for each in credits}, {}
-        values = column(self.policy["critic"])
-        rewards = [credits[example] for example in values]
+            return {
+                each: torch.full([len(each.targets)], advantage_of[each]) for each in advantage_of
+            }, {}
+        values = per_token(self.policy["critic"])
+        rewards = [advantage_of[example] for example in values]
         found = token_advantages(
             list(values.values()), rewards, gamma=settings.gamma, lam=settings.gae_lambda
         )
@@ -273,24 +295,24 @@ class LanguageObjective(Objective[MicroBatch]):
         return dict(zip(values, found, strict=False)), targets
 
     @torch.no_grad()
-    def _column(self, layouts: list[TokenLayout], ranks: Ranks, measure: Measure) -> PerToken:
+    def _per_token(self, layouts: list[TokenLayout], ranks: Ranks, measure: Measure) -> PerToken:
         if self._settings.zero == 3:
             # Every pass gathers the weights, so each rank must make as many.
             (most,) = ranks.max([len(layouts)])
             for _ in range(int(most) - len(layouts)):
                 measure(self.filler().layout)
-        column: PerToken = {}
+        per_token: PerToken = {}
         for layout in layouts:
             values = measure(layout).cpu().split(layout.sizes)
-            column.update(zip(layout.examples, values, strict=True))
-        return column
+            per_token.update(zip(layout.examples, values, strict=True))
+        return per_token
 
     def _logprobs(self, layout: TokenLayout) -> Tensor:
         return self._scorer.score(layout).logprobs
 
     def _reference_logprobs(self, layout: TokenLayout) -> Tensor:
-        with self._adapter.switched_off() if self._adapter else nullcontext():
-            return self._reference_scorer.score(layout, replay_routing=False).logprobs
+        with self._adapter.disabled() if self._adapter else nullcontext():
+            return self._reference_scorer.score(layout, use_recorded_routing=False).logprobs
 
 
 def _mean(values: Tensor) -> Mean:

@@ -17,7 +17,7 @@ from hpc_rl.lm.sample import Sample
 
 # In place of the experts of a token for which the engine recorded none.
 UNRECORDED = -1
-# Only so many of the latest rows are tried for room, or the time would grow with their square.
+# Only this many of the latest rows are tried for room, or packing would take quadratic time.
 _OPEN_ROWS = 16
 
 
@@ -28,7 +28,7 @@ class Example:
     # Its `group_index` and `rollout_id`.
     rollout: tuple[int, int]
     prompt: tuple[int, ...]
-    # What the model is fed of the response: all before its last trained token.
+    # The part of the response that the model is fed: all before its last trained token.
     response: list[int]
     # One entry for each trained token. An offset is its place in the response.
     offsets: list[int]
@@ -39,7 +39,7 @@ class Example:
     # The size of each trained token's kept set, which is 0 if it has none, and the sets end to end.
     kept_sizes: np.ndarray | None = None
     kept_ids: np.ndarray | None = None
-    # For routing replay: [length, layers, experts a token].
+    # The recorded routing: [length, layers, experts a token].
     experts: np.ndarray | None = None
 
     @property
@@ -48,7 +48,7 @@ class Example:
 
     @cached_property
     def feed(self) -> np.ndarray:
-        """[length, 1 + experts]: each token and where it is sent. Equal pasts are computed once."""
+        """[length, 1 + experts]: each token and its experts. Equal prefixes are computed once."""
         tokens = np.array([*self.prompt, *self.response], np.int32)[:, None]
         if self.experts is None:
             return tokens
@@ -57,7 +57,7 @@ class Example:
 
 @dataclass(frozen=True)
 class TokenLayout:
-    """What the model is fed, and where it predicts the trained tokens."""
+    """The tokens of one micro-batch, and the positions that predict its trained tokens."""
 
     examples: list[Example]
     # [rows, length]. Rows are padded on the right, which a causal model never looks at.
@@ -84,7 +84,7 @@ class TokenLayout:
         return torch.from_numpy(np.concatenate(chosen))
 
     def experts(self) -> Tensor | None:
-        """Those recorded for the flattened `tokens`: [tokens, layers, experts a token]."""
+        """The recorded routing of the flattened `tokens`: [tokens, layers, experts a token]."""
         recorded = [each.experts for each in self.examples if each.experts is not None]
         if not recorded:
             return None
@@ -125,22 +125,22 @@ def example_of(sample: Sample, temperature: float = 1.0) -> Example | None:
 
 
 def packed_layouts(examples: Sequence[Example], budget: int) -> list[TokenLayout]:
-    """One row a micro-batch: a tree, in which a beginning that samples have in common stands once.
+    """One row a micro-batch: a prefix tree, which holds each shared prefix once.
 
     That may be a prompt, a system message, the turns before a fork, or a response's first words.
     """
-    rows: list[_Tree] = []
-    for bundle in _bundles(examples, budget):
-        row = next((row for row in rows[-_OPEN_ROWS:] if row.size_with(bundle) <= budget), None)
+    rows: list[_PrefixTree] = []
+    for tree in _trees_by_group(examples, budget):
+        row = next((row for row in rows[-_OPEN_ROWS:] if row.size_with(tree) <= budget), None)
         if row:
-            row.graft(bundle)
+            row.extend(tree)
         else:
-            rows.append(bundle)
+            rows.append(tree)
     return [_packed_row(_in_order(row.examples)) for row in rows]
 
 
 def padded_layouts(examples: Sequence[Example], budget: int) -> list[TokenLayout]:
-    """One row a sample, with samples of like length together. Any causal model takes this."""
+    """One row a sample, with samples of similar length together. Any causal model takes this."""
     batches: list[list[Example]] = []
     for example in sorted(examples, key=lambda each: each.length, reverse=True):
         if not batches or (len(batches[-1]) + 1) * batches[-1][0].length > budget:
@@ -150,40 +150,40 @@ def padded_layouts(examples: Sequence[Example], budget: int) -> list[TokenLayout
 
 
 @dataclass
-class _Tree:
+class _PrefixTree:
     examples: list[Example]
-    # At most so many tokens.
+    # An upper bound on its tokens.
     size: int
 
-    def size_with(self, other: "_Tree") -> int:
-        return self.size + other.size - _common(self.examples[-1], other.examples[0])
+    def size_with(self, other: "_PrefixTree") -> int:
+        return self.size + other.size - _common_prefix(self.examples[-1], other.examples[0])
 
-    def graft(self, other: "_Tree") -> None:
+    def extend(self, other: "_PrefixTree") -> None:
         self.size = self.size_with(other)
         self.examples += other.examples
 
 
-def _bundles(examples: Sequence[Example], budget: int) -> list[_Tree]:
-    """Each group's examples, which share most, in as few trees as the budget allows."""
-    bundles: list[_Tree] = []
-    last_of_group: dict[int, _Tree] = {}
+def _trees_by_group(examples: Sequence[Example], budget: int) -> list[_PrefixTree]:
+    """Each group's examples, which share the most, in as few trees as the budget allows."""
+    trees: list[_PrefixTree] = []
+    last_of_group: dict[int, _PrefixTree] = {}
     for example in _in_order(examples):
-        own, last = _Tree([example], example.length), last_of_group.get(example.rollout[0])
+        own, last = _PrefixTree([example], example.length), last_of_group.get(example.rollout[0])
         if last and last.size_with(own) <= budget:
-            last.graft(own)
+            last.extend(own)
         else:
-            bundles.append(own)
+            trees.append(own)
             last_of_group[example.rollout[0]] = own
-    return bundles
+    return trees
 
 
 def _in_order(examples: Sequence[Example]) -> list[Example]:
-    """So that none has more in common with an earlier one than with the one just before it."""
+    """Sorted so that each shares its longest prefix with the one just before it."""
     return sorted(examples, key=lambda example: example.feed.tobytes())
 
 
-def _common(one: Example, other: Example) -> int:
-    """How many tokens both begin with."""
+def _common_prefix(one: Example, other: Example) -> int:
+    """The length of their common prefix."""
     length = min(one.length, other.length)
     if one.feed.shape[1] != other.feed.shape[1]:
         return 0
@@ -192,11 +192,11 @@ def _common(one: Example, other: Example) -> int:
 
 
 def _packed_row(examples: list[Example]) -> TokenLayout:
-    """The tree depth first, so the tokens that see one follow it without a gap."""
+    """Lays the tree out depth first, so the tokens that see a token follow it without a gap."""
     size = examples[0].length
     places = [np.arange(size)]
     for before, example in pairwise(examples):
-        shared = _common(before, example)
+        shared = _common_prefix(before, example)
         added = size + np.arange(example.length - shared)
         places.append(np.concatenate([places[-1][:shared], added]))
         size += len(added)

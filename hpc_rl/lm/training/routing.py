@@ -1,4 +1,4 @@
-"""Routing replay: a mixture of experts uses the experts that the engine recorded.
+"""Recorded routing: the trainer sends each token to the experts that the engine chose.
 
 Routers differ in how they score experts and weigh the chosen ones, but nearly all choose with
 `topk`. Only that choice is replaced, so the weights are the router's own, with their gradient.
@@ -22,6 +22,8 @@ _LAYER_NUMBER = re.compile(r"\.(\d+)\.")
 
 
 class RecordedRouting:
+    """Makes a network's routers choose the experts that it is given."""
+
     def __init__(self, network: nn.Module) -> None:
         self._model = type(network).__name__
         self._experts: Tensor | None = None
@@ -33,7 +35,7 @@ class RecordedRouting:
                 self._has_routers = True
 
     def use(self, experts: Tensor | None) -> None:
-        """[tokens, layers, experts a token], or None to leave the routers free.
+        """Set the experts, as [tokens, layers, experts a token]. None lets the routers choose.
 
         It holds until the next call, since the backward pass may run a layer again.
         """

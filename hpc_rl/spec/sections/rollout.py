@@ -18,6 +18,8 @@ from hpc_rl.spec.sections.base import (
 
 
 class Sampling(Section, kw_only=True, frozen=True):
+    """How tokens are sampled: `rollout.sampling` and `eval.sampling`."""
+
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     top_k: Positive | None = None
@@ -35,6 +37,8 @@ class RewardSettings(Section, kw_only=True, frozen=True):
 
 
 class RolloutSettings(Section, kw_only=True, frozen=True):
+    """The `rollout` section of a job."""
+
     backend: str = "torch:d1t1"
     workflow: ImportString = "rlvr"
     workflow_kwargs: dict[str, Any] = {}
@@ -66,7 +70,7 @@ class RolloutSettings(Section, kw_only=True, frozen=True):
 
     @property
     def rewards(self) -> dict[str, RewardSettings]:
-        """By name. A single reward's is empty, and in a list each has its function's."""
+        """The rewards by name. A single one has an empty name, and in a list its function's."""
         given = self.reward or {}
         if isinstance(given, str):
             return {"": RewardSettings(function=given, kwargs=self.reward_kwargs)}

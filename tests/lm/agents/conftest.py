@@ -34,7 +34,7 @@ class Bench:
             count = next((n for n, token in enumerate(ids, 1) if stop.add(token)), len(ids))
             yield Chunk([Token(token, -1.0, 0) for token in ids[:count]], at_stop_string=stop.found)
 
-        self.actor.engine._continue = recite
+        self.actor.engine._sample_chunks = recite
         return self
 
     def samples(self, is_eval=False, **keywords):

@@ -79,7 +79,7 @@ REFUSED = ("inkling", "muse")
 class Reciter(ScriptedEngine):
     """It says exactly the script's replies, which bring their own stop tokens."""
 
-    async def _continue(self, generation):
+    async def _sample_chunks(self, generation):
         ids = self.model.vocabulary.tokenizer.encode(next(self._replies), add_special_tokens=False)
         yield Chunk([Token(token, -1.0, 0) for token in ids])
 

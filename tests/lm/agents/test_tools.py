@@ -84,8 +84,8 @@ def test_the_model_is_shown_its_mistakes_and_goes_on(bench):
         call("add", "{2, 3}"): "Error: The tool call can't be read",
     }
     replica = bench(**TOOLS)
-    for mistake, error in shown.items():
-        [sample] = replica.script(mistake, "Sorry.").samples()
+    for parse_error, error in shown.items():
+        [sample] = replica.script(parse_error, "Sorry.").samples()
         assert error in replica.texts(sample)[0]
         assert sample.response == "Sorry."
     assert metrics_of(replica.actor.take_stats())["tool_error_rate"] == 1

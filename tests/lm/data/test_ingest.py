@@ -36,12 +36,12 @@ def ingest(tmp_path, tokenizer):
         source = tmp_path / "a.jsonl"
         source.write_text("".join(json.dumps(row) + "\n" for row in rows))
         data = DataSettings(train=str(source), **settings)
-        prompter = PromptRenderer(data, Vocabulary(tokenizer, frozenset()))
+        renderer = PromptRenderer(data, Vocabulary(tokenizer, frozenset()))
         ingester = Ingester(
-            "", data.sets("train")[""], prompter, needs or RowRequirements(), context=200
+            "", data.sets("train")[""], renderer, needs or RowRequirements(), context=200
         )
-        write_rows(tmp_path / "a.rows", ingester.packed_rows())
-        return list(RowFile(tmp_path / "a.rows")), ingester.tally
+        write_rows(tmp_path / "a.rows", ingester.encoded_rows())
+        return list(RowFile(tmp_path / "a.rows")), ingester.row_counts
 
     return ingest
 
@@ -148,11 +148,11 @@ def test_plain_text_begins_with_one_start_token():
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         "<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
-    prompter = PromptRenderer(
+    renderer = PromptRenderer(
         DataSettings(train="x", chat=False), Vocabulary(tokenizer, frozenset())
     )
     letter = tokenizer.convert_tokens_to_ids("a")
-    assert prompter.tokens("a") == prompter.tokens("<|im_start|>a") == [1, letter]
+    assert renderer.tokens("a") == renderer.tokens("<|im_start|>a") == [1, letter]
 
 
 def test_model_without_a_chat_template_is_refused():
@@ -215,8 +215,8 @@ def test_wrong_row_is_refused_at_its_line(ingest, row, settings, message):
 
 def test_overlong_prompts_are_counted_and_never_cut(ingest):
     given = [{"prompt": "a" * length} for length in (3, 4, 2)]
-    rows, tally = ingest(*given, chat=False, max_prompt_tokens=3, overlong="skip")
-    assert ([len(row.tokens) for row in rows], tally.skipped) == ([3, 2], 1)
+    rows, row_counts = ingest(*given, chat=False, max_prompt_tokens=3, overlong="skip")
+    assert ([len(row.tokens) for row in rows], row_counts.skipped) == ([3, 2], 1)
     with pytest.raises(BadInput, match="every prompt"):
         ingest(*given, chat=False, max_prompt_tokens=1, overlong="skip")
 

@@ -58,13 +58,13 @@ def engine(weights):
     return build_engine(weights[0], rollout, "float32")
 
 
-async def read_stream(engine, sample, sampling, replay):
-    async for _ in engine.stream(sample, sampling, 0, replay):
+async def read_stream(engine, sample, sampling, recording):
+    async for _ in engine.stream(sample, sampling, 0, recording):
         pass
 
 
-async def generate(engine, sample, sampling, replay):
-    await engine.generate(sample, sampling, 0, replay)
+async def generate(engine, sample, sampling, recording):
+    await engine.generate(sample, sampling, 0, recording)
 
 
 @pytest.mark.parametrize(
@@ -117,8 +117,8 @@ def test_a_copy_that_is_made_during_a_stream_goes_its_own_way(run, engine, dupli
 
 def test_tokens_with_and_without_kept_sets_share_a_sample(run, engine):
     engine.server, sample = Repeater(70), Sample(tokens=[70])
-    for replay in (Recording(), KEPT, Recording()):
-        run(read_stream(engine, sample, Sampling(max_new_tokens=2), replay))
+    for recording in (Recording(), KEPT, Recording()):
+        run(read_stream(engine, sample, Sampling(max_new_tokens=2), recording))
     assert sample.kept_offsets.tolist() == [0, 0, 0, 3, 6, 6, 6]
 
 

@@ -134,11 +134,11 @@ def gradients_with_recorded_experts(network, group):
         row[: len(sample.routed_experts)] = torch.tensor(sample.routed_experts)
     for layer, router in routers(network).items():
 
-        def replay(_, __, output, layer=layer):
+        def recording(_, __, output, layer=layer):
             ids = recorded[:, :, layer].flatten(0, 1)
             return output[0], output[0].gather(1, ids).softmax(1), ids
 
-        router.register_forward_hook(replay)
+        router.register_forward_hook(recording)
     return plain_gradients(network, [group])
 
 

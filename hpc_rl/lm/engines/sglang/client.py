@@ -1,4 +1,4 @@
-"""Calls to an SGLang server, whoever started it."""
+"""HTTP calls to an SGLang server, including those that make it receive a weight broadcast."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -12,10 +12,12 @@ from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, GroupMember
 
 
 class SGLangError(Exception):
-    """The server lives, and answered with an error."""
+    """An error reply from a server that is still alive."""
 
 
 class SGLangClient:
+    """An HTTP client of one SGLang server, whoever started it."""
+
     def __init__(self, url: str, key: str | None) -> None:
         self.url = url.rstrip("/")
         self._key = key
@@ -32,7 +34,7 @@ class SGLangClient:
             return await response.read()
 
     async def events(self, route: str, body: dict[str, Any]) -> AsyncGenerator[bytes, None]:
-        """The data of a streamed reply. aiohttp's own lines have a limit that these may pass."""
+        """The data of each event of a streamed reply. They may be too long for `readline`."""
         async with self._response(route, body) as response:
             unfinished: list[bytes] = []
             async for block in response.content.iter_any():
@@ -74,6 +76,8 @@ class SGLangClient:
 
 
 class BroadcastClient:
+    """Drives an SGLang server through a weight broadcast. Its ranks join the group themselves."""
+
     def __init__(self, server: SGLangClient) -> None:
         self._server = server
         self._group: str | None = None
@@ -117,7 +121,7 @@ class BroadcastClient:
                 await self._call(member, "update_weights_from_distributed", bucket)
             await self._call(member, "end_weight_update", {})
         except SGLangError as error:
-            # First, so that the peers that wait for this member need not.
+            # Leave first, so that its peers stop waiting for it.
             await self._leave(member)
             with suppress(SGLangError):
                 await self._call(member, "end_weight_update", {})
@@ -130,7 +134,7 @@ class BroadcastClient:
                 await self._call(member, "destroy_weights_update_group", {"group_name": group})
 
     async def _call(self, member: GroupMember, route: str, body: dict[str, Any]) -> None:
-        """The server's own limit is many minutes. Over gloo, the sender frees it by giving up."""
+        """The server's own timeout is many minutes. Over gloo, the sender's timeout frees it."""
         try:
             async with asyncio.timeout(2 * member.timeout):
                 await self._server.call(route, body)

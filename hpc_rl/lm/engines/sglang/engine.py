@@ -1,4 +1,4 @@
-"""The engine that uses an SGLang server, its own or one that is provided, and knows its routes."""
+"""The engine that uses an SGLang server: one that it starts, or one of `rollout.servers`."""
 
 import asyncio
 import dataclasses
@@ -31,8 +31,8 @@ from hpc_rl.weights.broadcast.group_spec import GroupMember
 _START_ATTEMPTS = 5
 _BEST_EFFORT_TIMEOUT_S = 2
 _IDLE_WITHIN_S = 60
-# Tokens in each event of a stream that is read only for stop strings. Fewer events cost less, and
-# at most about so many tokens are sampled in vain.
+# Tokens in each event of a stream that is read only to find stop strings. Fewer events cost less,
+# but up to this many tokens are sampled after the stop string.
 _STOP_INTERVAL = 8
 
 
@@ -56,8 +56,8 @@ class SGLangEngine(Engine):
         self._paused = False
         self._asleep = False
         # When a broadcast began that has not been committed. The server stays paused for it.
-        self._unfinished: float | None = None
-        self._steering = asyncio.Lock()
+        self._receiving_since: float | None = None
+        self._control_lock = asyncio.Lock()
 
     @property
     def address(self) -> str:
@@ -66,9 +66,9 @@ class SGLangEngine(Engine):
     async def start(self) -> None:
         # Each running generation holds a connection, here and in the server.
         allow_many_connections()
-        await (self._join(self._url) if self._url else self._launch())
-        self._seat = BroadcastClient(self.server)
-        await self._try_replay()
+        await (self._attach(self._url) if self._url else self._launch())
+        self._broadcast = BroadcastClient(self.server)
+        await self._try_recording()
 
     async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
         # SGLang would take a missing folder for a name on the hub.
@@ -76,33 +76,33 @@ class SGLangEngine(Engine):
         update = {"model_path": str(folder), "weight_version": str(version), "flush_cache": True}
         if server_options(self._rollout).get("load-format") == "dummy":
             update["load_format"] = "auto"
-        async with self._steering:
+        async with self._control_lock:
             try:
-                with self._pausing():
+                with self._timing_pause():
                     await self._wake()
                     await self._retract()
                     await self.server.call("update_weights_from_disk", update)
-                    await self._go_on(version)
+                    await self._serve_version(version)
             except SGLangError as error:
                 # It stays paused, since it may now hold parts of two versions.
                 raise await self.server.broken(f"did not load {folder}. {error}") from None
 
     async def join_group(self, member: GroupMember) -> None:
-        async with self._steering:
-            with self._pausing():
-                await self._seat.join_group(member)
+        async with self._control_lock:
+            with self._timing_pause():
+                await self._broadcast.join_group(member)
 
     async def receive(self, member: GroupMember, version: int) -> None:
-        async with self._steering:
-            self._unfinished = time.perf_counter()
+        async with self._control_lock:
+            self._receiving_since = time.perf_counter()
             await self._retract()
-            await self._seat.receive(member, version)
+            await self._broadcast.receive(member, version)
 
     async def commit(self, version: int, seal: str) -> None:
-        """SGLang tells nothing of the bytes that it received, so only the probe checks them."""
-        async with self._steering:
-            self._pause_seconds += time.perf_counter() - (self._unfinished or 0)
-            await self._go_on(version)
+        """SGLang gives no checksum of what it received, so only the probe checks the weights."""
+        async with self._control_lock:
+            self._pause_seconds += time.perf_counter() - (self._receiving_since or 0)
+            await self._serve_version(version)
 
     async def probe(self) -> Sequence[float]:
         request = {
@@ -116,7 +116,7 @@ class SGLangEngine(Engine):
         return [math.nan if each is None else each for each, *_ in meta["input_token_logprobs"][1:]]
 
     async def sleep(self) -> None:
-        async with self._steering:
+        async with self._control_lock:
             if not self._asleep:
                 # It dies if it is asked while a request, such as an aborted one, is still there.
                 await self.server.call(f"flush_cache?timeout={_IDLE_WITHIN_S}", {})
@@ -125,19 +125,19 @@ class SGLangEngine(Engine):
 
     async def set_version(self, version: int) -> None:
         change = {"new_version": str(version), "abort_all_requests": False}
-        async with self._steering:
+        async with self._control_lock:
             await self.server.call("update_weight_version", change)
             self._version = version
 
     async def pause(self) -> None:
-        async with self._steering:
+        async with self._control_lock:
             if not self._paused:
                 await self._retract()
             self._paused = True
 
     async def resume(self) -> None:
-        async with self._steering:
-            if not self._unfinished:
+        async with self._control_lock:
+            if not self._receiving_since:
                 await self.server.call("continue_generation", {})
             self._paused = False
 
@@ -145,7 +145,7 @@ class SGLangEngine(Engine):
         if hasattr(self, "server"):
             if self._url and self._paused:
                 self._paused = False
-                await self._tell("continue_generation", {})
+                await self._call_best_effort("continue_generation", {})
             await self.server.close()
 
     async def _launch(self) -> None:
@@ -157,9 +157,12 @@ class SGLangEngine(Engine):
                 await server.close()
             else:
                 return await self.set_version(0)
-        raise ActorBroken(f"Others took the SGLang server's ports {_START_ATTEMPTS} times running.")
+        raise ActorBroken(
+            f"Other programs took the SGLang server's ports {_START_ATTEMPTS} times in a row. "
+            "Set cluster.ports to a range that they don't use."
+        )
 
-    async def _join(self, url: str) -> None:
+    async def _attach(self, url: str) -> None:
         self.server = SGLangClient(url, os.environ.get(KEY_VARIABLE))
         try:
             info = msgspec.json.decode(await self.server.call("model_info"))
@@ -179,16 +182,16 @@ class SGLangEngine(Engine):
         label = str(info["weight_version"])
         await self.set_version(int(label) if label.isdecimal() else 0)
 
-    async def _try_replay(self) -> None:
-        replay = recording_for(self._rollout, self._rollout.sampling)
-        if replay == NO_RECORDING:
+    async def _try_recording(self) -> None:
+        recording = recording_for(self._rollout, self._rollout.sampling)
+        if recording == NO_RECORDING:
             return
         try:
             await self.generate(
-                Sample(tokens=[0]), Sampling(top_p=0.5, max_new_tokens=1), 0, replay
+                Sample(tokens=[0]), Sampling(top_p=0.5, max_new_tokens=1), 0, recording
             )
         except SGLangError as error:
-            keys = {"top_p_replay": replay.kept_sets, "routing_replay": replay.routing}
+            keys = {"top_p_replay": recording.kept_sets, "routing_replay": recording.routing}
             asked = [f"rollout.{key}" for key, on in keys.items() if on]
             raise RunError(
                 f"The SGLang server at {self.address} can't do {' and '.join(asked)}. {error}\n"
@@ -200,16 +203,16 @@ class SGLangEngine(Engine):
             self._asleep = False
             await self.server.call("resume_memory_occupation", {})
 
-    async def _go_on(self, version: int) -> None:
-        self._version, self._unfinished = version, None
+    async def _serve_version(self, version: int) -> None:
+        self._version, self._receiving_since = version, None
         if not self._paused:
             await self.server.call("continue_generation", {})
 
     async def _retract(self) -> None:
-        """Retracted requests stay open, and compute their cache again when they go on."""
+        """Pause. Running requests stay open, and compute their cache again when they continue."""
         await self.server.call("pause_generation", {"mode": "retract"})
 
-    async def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+    async def _sample_chunks(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         request = self._request_for(generation)
         stop_finder = self._stop_finder(generation)
         reader = ReplyReader(generation, self._version, self.model.routing_shape, stop_finder)
@@ -227,16 +230,16 @@ class SGLangEngine(Engine):
                 yield reader.read(_meta_in(await self.server.call("generate", request)))
         except (asyncio.CancelledError, GeneratorExit):
             # The server would notice the closed connection too, but only seconds later.
-            await self._tell("abort_request", {"rid": request["rid"]})
+            await self._call_best_effort("abort_request", {"rid": request["rid"]})
             raise
 
     def _request_for(self, generation: Generation) -> dict[str, Any]:
-        """SGLang ignores a request's seed. Each server draws a random one for itself.
+        """The body for /generate. It has no seed, which SGLang would ignore.
 
-        Stop strings are looked for here, in a stream. The server has no tokenizer, and with one
+        We look for stop strings ourselves, in a stream. The server has no tokenizer, and with one
         it would miss a string that the model spelt in more tokens than the tokenizer would.
         """
-        sampling, replay = generation.sampling, generation.replay
+        sampling, recording = generation.sampling, generation.recording
         parameters = {
             "temperature": generation.temperature,
             "top_p": sampling.top_p,
@@ -255,12 +258,12 @@ class SGLangEngine(Engine):
             "sampling_params": parameters,
             "stream": generation.streaming or bool(sampling.stop),
             "return_logprob": True,
-            "return_sampling_mask": replay.kept_sets,
-            "return_routed_experts": replay.routing,
+            "return_sampling_mask": recording.kept_sets,
+            "return_routed_experts": recording.routing,
         }
 
-    async def _tell(self, route: str, body: dict[str, Any]) -> None:
-        """A call that is not worth failing or waiting for."""
+    async def _call_best_effort(self, route: str, body: dict[str, Any]) -> None:
+        """A call whose failure or slowness is ignored."""
         with suppress(ActorBroken, SGLangError, TimeoutError):
             async with asyncio.timeout(_BEST_EFFORT_TIMEOUT_S):
                 await self.server.call(route, body)

@@ -1,6 +1,6 @@
-"""`python -m sglang.launch_server`, deaf to the signals that Slurm sends to a whole job.
+"""`python -m sglang.launch_server`, made to ignore the signals that Slurm sends to a whole job.
 
-The worker decides when its server ends. This file's text runs in SGLang's interpreter, which need
+The replica decides when its server ends. This file's text runs in SGLang's interpreter, which need
 not have hpc-rl.
 """
 
@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-# Further words of the command line, as JSON.
+# More command-line arguments, as JSON.
 OPTIONS_VARIABLE = "HPC_RL_SERVER_ARGS"
 
 

@@ -26,10 +26,10 @@ class ReplyReader:
         self._generation = generation
         self._routing_shape = routing_shape
         self._stop_finder = stop_finder
-        # How many tokens have been given out, and those that have been read since.
+        # How many tokens have been returned, and those that have been read since.
         self._given = 0
         self._held: list[Token] = []
-        # Only the last reply says which weights made each token. None to come is older than this.
+        # Only the last reply says which weights made each token. Until then this is a lower bound.
         self._version = version
 
     def read(self, meta: dict[str, Any]) -> Chunk:
@@ -52,7 +52,7 @@ class ReplyReader:
         newest = slice(-count, None)
         logprobs, ids, _ = zip(*meta["output_token_logprobs"][newest], strict=True)
         kept: list[Any] = [None] * count
-        if self._generation.replay.kept_sets:
+        if self._generation.recording.kept_sets:
             kept = kept_sets_in(meta, newest)
             logprobs = meta.get("output_token_sampling_logprobs", logprobs)[newest]
         # JSON has no NaN, so the server sends null.
@@ -81,10 +81,10 @@ class ReplyReader:
         return Chunk(tokens, self._experts(meta, length), versions[:given], self._stop_finder.found)
 
     def _experts(self, meta: dict[str, Any], length: int) -> np.ndarray | None:
-        """For the prompt and `length` new tokens."""
+        """The routed experts of the prompt and of `length` new tokens."""
         # A request that is aborted during a weight update has lost them with its cache.
         is_lost = meta["finish_reason"]["type"] == "abort" and "routed_experts" not in meta
-        if is_lost or not self._generation.replay.routing:
+        if is_lost or not self._generation.recording.routing:
             return None
         before = len(self._generation.tokens) - 1
         shape = (before + meta["completion_tokens"], *self._routing_shape)
@@ -92,7 +92,7 @@ class ReplyReader:
 
 
 def int32_array(value: str | list[int]) -> np.ndarray:
-    """From a JSON list, or from base64 of little-endian bytes."""
+    """Read a JSON list, or base64 of little-endian bytes."""
     numbers = np.frombuffer(base64.b64decode(value), "<i4") if isinstance(value, str) else value
     return np.array(numbers, np.int32)
 

@@ -1,4 +1,4 @@
-"""One start of an SGLang server: its process, ports, key and log, and its other nodes."""
+"""Starting an SGLang server: its command line, environment, ports, key, log and other nodes."""
 
 import asyncio
 import json
@@ -73,10 +73,12 @@ _RESERVED_OPTIONS = {
 
 
 class PortTaken(Exception):
-    """A stranger bound one of the ports first."""
+    """Another program bound one of the server's ports first."""
 
 
 class SGLangServer(SGLangClient):
+    """A server process that this replica starts, and the client that talks to it."""
+
     def __init__(self, model: ServedModel, rollout: RolloutSettings, ports: range) -> None:
         self._model = model
         self._rollout = rollout
@@ -95,8 +97,8 @@ class SGLangServer(SGLangClient):
         super().__init__(f"http://{HOST}:{self._port}", secrets.token_hex(32))
 
     async def start(self, node_group: NodeGroup | None) -> None:
-        """Raises PortTaken. Start a new Server then, since the stranger may have seen this key."""
-        # The server reports this as its first weight version, which no stranger could.
+        """Raises PortTaken. Then start a new server: the other program may have seen this key."""
+        # The server reports this as its first weight version, which no other program could.
         proof, followers = secrets.token_hex(16), None
         if node_group:
             followers = await node_group.gather(self._rendezvous, self._rollout.server_args)
@@ -130,7 +132,7 @@ class SGLangServer(SGLangClient):
         launch = {"port": self._port, "nccl-port": self._rendezvous, "config": private_file}
         if followers:
             launch |= _multi_node_options(followers.start, node=0)
-            self._other_nodes = asyncio.create_task(self._end_with(followers))
+            self._other_nodes = asyncio.create_task(self._stop_with(followers))
         address = followers.start.host if followers else HOST
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         self._process = self._held.enter_context(
@@ -141,9 +143,9 @@ class SGLangServer(SGLangClient):
         )
         self._log_reader.start()
 
-    async def _end_with(self, followers: Followers) -> None:
-        """Left to itself, the server would wait for the lost node until a collective timed out."""
-        self._keep(await followers.run())
+    async def _stop_with(self, followers: Followers) -> None:
+        """Stop the server when another node's part ends, or it would wait for a long timeout."""
+        self._remember_line(await followers.run())
         self._process.stop()
 
     async def _wait_until_ready(self) -> None:
@@ -166,12 +168,12 @@ class SGLangServer(SGLangClient):
     def _forward_log(self, output: IO[bytes]) -> None:
         with output:
             for raw in output:
-                self._keep(line := self._redacted(raw.decode(errors="replace")))
+                self._remember_line(line := self._redacted(raw.decode(errors="replace")))
                 # If our own log is full, the server must still not block on its pipe.
                 with suppress(OSError, ValueError):
                     print(line, end="", file=sys.stderr, flush=True)
 
-    def _keep(self, text: str) -> None:
+    def _remember_line(self, text: str) -> None:
         self._tail.append(text[-2500:])
         self._port_in_use |= bool(_PORT_IN_USE.search(text))
 
@@ -179,7 +181,7 @@ class SGLangServer(SGLangClient):
 def follower_launcher(
     model: ServedModel, rollout: RolloutSettings, ports: range, node: int
 ) -> FollowerLauncher:
-    """The server's part on one of its other nodes. It has no routes but for health, so no key."""
+    """Runs the server's part on another node. That serves only health checks, so it has no key."""
 
     @contextmanager
     def work(start: StartEngine, address: str) -> Iterator[Child]:
@@ -230,6 +232,7 @@ def _process(
 
 
 def server_options(rollout: RolloutSettings) -> dict[str, Any]:
+    """The job's `server_args`. Raises RunError for one that a job may not set."""
     options = rollout.server_options
     for name in options.keys() & _RESERVED_OPTIONS.keys():
         raise RunError(f"Take {name} out of rollout.server_args: {_RESERVED_OPTIONS[name]}.")
@@ -239,7 +242,7 @@ def server_options(rollout: RolloutSettings) -> dict[str, Any]:
 def server_command(
     model: ServedModel, rollout: RolloutSettings, launch: Mapping[str, Any]
 ) -> list[str]:
-    """`launch` holds the options that differ from one start to the next.
+    """The command line. `launch` holds the options that differ from one start to the next.
 
     Any user can read a command line, so the job's own options go through the environment.
     """
@@ -258,15 +261,15 @@ def server_command(
     }
     launcher = files(__package__).joinpath("launcher.py").read_text()
     own = server_options(rollout)
-    words = _arguments({name: value for name, value in options.items() if name not in own})
+    arguments = _arguments({name: value for name, value in options.items() if name not in own})
     # -P: a user's file in the working directory must not replace one of SGLang's imports.
-    return [rollout.python or sys.executable, "-P", "-c", launcher, *words]
+    return [rollout.python or sys.executable, "-P", "-c", launcher, *arguments]
 
 
 def server_environment(
     model: ServedModel, rollout: RolloutSettings, address: str
 ) -> dict[str, str]:
-    """`address` is where the server's other nodes, if it has any, reach this one."""
+    """The environment. `address` is where the server's other nodes, if any, reach this one."""
     # Without an address, SGLang finds its own by opening a socket towards the internet.
     defaults = {
         "SGLANG_HOST_IP": address,
@@ -301,7 +304,7 @@ def _arguments_for(name: str, value: Any) -> list[str]:
 
 
 def _core_shares(ranks: int) -> str:
-    """Our cores dealt among the ranks, as in 0,1|2,3. With too few, ranks share."""
+    """Our cores divided among the ranks, as in 0,1|2,3. With too few cores, ranks share them."""
     cores = sorted(os.sched_getaffinity(0))
     size = max(1, len(cores) // ranks)
     shares = (cores[rank * size % len(cores) :][:size] for rank in range(ranks))

@@ -1,4 +1,4 @@
-"""Sequences that share one key-value cache, padded on the left so that they end together."""
+"""A batch of sequences that are decoded together, and its key-value cache."""
 
 import inspect
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 # What the argument is called depends on the model and on the release of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-# It is copied to make room for so many more tokens, or for an eighth more if that is more.
+# A full cache is copied with room for this many more tokens, or an eighth more if that is more.
 _MIN_GROWTH = 16
 
 
 def has_plain_cache(network: Any) -> bool:
-    """Whether all its state is keys and values by position, which can be padded and joined."""
+    """Whether the model's whole state is keys and values by position, which can be padded."""
     if "position_ids" not in _parameters_of(network.__class__):
         return False
     layers = DynamicCache(config=network.config).layers
@@ -27,7 +27,10 @@ def has_plain_cache(network: Any) -> bool:
 
 
 class DecodeBatch:
-    """`logits` are those of each row's next token. Without a `plain` cache, rows are not padded."""
+    """Sequences that share one key-value cache, padded on the left so that they end together.
+
+    `logits` are those of each row's next token. Without a `plain` cache, rows are not padded.
+    """
 
     logits: torch.Tensor
 
@@ -99,7 +102,10 @@ def _parameters_of(kind: Any) -> frozenset[str]:
 
 
 def growing_cache() -> DynamicCache:
-    """With no config it keeps all of a sliding window's past, so its layers stay aligned."""
+    """A cache that grows in place. That of `transformers` is copied whole for each token.
+
+    With no config it keeps all of a sliding window's past, so its layers stay aligned.
+    """
     cache = DynamicCache()
     cache.layer_class_to_replicate = _GrowingLayer
     return cache
@@ -123,7 +129,7 @@ class _GrowingLayer(DynamicLayer):
 
 
 class _GrowingTensor:
-    """Shapes are [rows, heads, tokens, width]. Each head's tokens have room after them."""
+    """Extends a [rows, heads, tokens, width] tensor into spare room after each head's tokens."""
 
     # Weak, so that the memory goes as soon as rows are chosen or joined into another tensor.
     _last: ref[Tensor] | None = None

@@ -18,14 +18,14 @@ _PREFILL_TOKENS = 2048
 
 
 class DecodeRequest:
-    """A generation, and how far the decoder has come with it."""
+    """A generation, and the decoder's progress with it."""
 
     def __init__(self, generation: Generation, stop_finder: StopFinder) -> None:
         self.generation = generation
         self.stop_finder = stop_finder
         self.random = Random(generation.seed)
         self.sampled: list[Token] = []
-        # What each pass chose, since the request was last prefilled.
+        # The experts that each forward pass chose, since the request was last prefilled.
         self.experts: list[np.ndarray] = []
         # Any thread may set it, to cancel.
         self.done = False
@@ -36,7 +36,7 @@ class DecodeRequest:
 
 
 class Decoder:
-    """Between steps, a running request's cache holds all its tokens but the last."""
+    """Runs requests in batches. Between steps, a request's cache has all tokens but its last."""
 
     def __init__(
         self,
@@ -61,21 +61,21 @@ class Decoder:
 
     @torch.inference_mode()
     def step(self, arrived: list[DecodeRequest]) -> list[DecodeRequest]:
-        """Returns the requests that have news: they finished, or they stream and got a token."""
+        """Returns the requests that finished, and those that stream and got a token."""
         self._queued = [request for request in self._queued + arrived if not request.done]
         self._drop_done()
         if admitted := self._admit():
             return self._prefill(admitted)
-        news = []
+        updated = []
         for batch, requests in self._running.items():
             batch.advance([request.sampled[-1].id for request in requests])
-            self._note_routing([[request] for request in requests], prefill=False)
-            news += self._sample(batch, requests)
-        return news
+            self._record_routing([[request] for request in requests], prefill=False)
+            updated += self._sample(batch, requests)
+        return updated
 
     @torch.no_grad()
     def replace_weights(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
-        """Running requests go back to the head of the queue, to be prefilled afresh."""
+        """Copy the weights in. Running requests go back to the head of the queue for a prefill."""
         self._queued[:0] = [request for batch in self._running.values() for request in batch]
         self._running = {}
         own = self.network.state_dict()
@@ -99,45 +99,47 @@ class Decoder:
         room = self._max_sequences - sum(map(len, self._running.values()))
         admitted: list[list[DecodeRequest]] = []
         width = 0
-        for alike in self._queued_alike() if room else ():
-            width = max(width, len(alike[0].tokens))
+        for same_prompt in self._queued_by_prompt() if room else ():
+            width = max(width, len(same_prompt[0].tokens))
             too_wide = not self._plain or width * (len(admitted) + 1) > _PREFILL_TOKENS
-            if len(alike) > room or (admitted and too_wide):
+            if len(same_prompt) > room or (admitted and too_wide):
                 break
-            admitted.append(alike)
-            room -= len(alike)
-        taken = {request for alike in admitted for request in alike}
+            admitted.append(same_prompt)
+            room -= len(same_prompt)
+        taken = {request for same_prompt in admitted for request in same_prompt}
         self._queued = [request for request in self._queued if request not in taken]
         return admitted
 
-    def _queued_alike(self) -> Iterator[list[DecodeRequest]]:
+    def _queued_by_prompt(self) -> Iterator[list[DecodeRequest]]:
         by_tokens: dict[tuple[int, ...], list[DecodeRequest]] = {}
         # What lies further back can't be admitted in this step.
         for request in self._queued[: 2 * self._max_sequences]:
             by_tokens.setdefault(request.tokens, []).append(request)
-        for alike in by_tokens.values():
-            for start in range(0, len(alike), self._max_sequences):
-                yield alike[start : start + self._max_sequences]
+        for same_prompt in by_tokens.values():
+            for start in range(0, len(same_prompt), self._max_sequences):
+                yield same_prompt[start : start + self._max_sequences]
 
     def _prefill(self, admitted: list[list[DecodeRequest]]) -> list[DecodeRequest]:
-        batch = DecodeBatch(self.network, [alike[0].tokens for alike in admitted], self._plain)
-        self._note_routing(admitted, prefill=True)
-        batch.select([row for row, alike in enumerate(admitted) for _ in alike])
-        requests = [request for alike in admitted for request in alike]
-        news = self._sample(batch, requests)
+        batch = DecodeBatch(
+            self.network, [same_prompt[0].tokens for same_prompt in admitted], self._plain
+        )
+        self._record_routing(admitted, prefill=True)
+        batch.select([row for row, same_prompt in enumerate(admitted) for _ in same_prompt])
+        requests = [request for same_prompt in admitted for request in same_prompt]
+        updated = self._sample(batch, requests)
         if self._plain and self._running:
             [running] = self._running
             running.join(batch)
             self._running[running] += requests
         else:
             self._running[batch] = requests
-        return news
+        return updated
 
-    def _note_routing(self, rows: list[list[DecodeRequest]], prefill: bool) -> None:
+    def _record_routing(self, rows: list[list[DecodeRequest]], prefill: bool) -> None:
         """`rows` holds the requests that share each row of the last pass."""
         if self._routing:
-            for alike, experts in zip(rows, self._routing.last_pass(len(rows)), strict=True):
-                for request in alike:
+            for same_prompt, experts in zip(rows, self._routing.last_pass(len(rows)), strict=True):
+                for request in same_prompt:
                     if prefill:
                         request.experts = [experts[-len(request.tokens) :]]
                     else:

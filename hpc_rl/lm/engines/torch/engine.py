@@ -1,4 +1,4 @@
-"""The embedded engine: any Hugging Face causal model, in a thread of the worker's process."""
+"""The engine that runs a `transformers` model in a thread of the replica's process."""
 
 import asyncio
 import traceback
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class TorchEngine(Engine):
-    """Only its one thread touches the model, so a weight update falls between two steps."""
+    """The built-in engine. Only one thread touches the model, so updates fall between steps."""
 
     _decoder: Decoder
 
@@ -39,7 +39,7 @@ class TorchEngine(Engine):
         self._records_routing = records_routing
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._arrived: list[DecodeRequest] = []
-        # Each request is told how many tokens it has, and whether they are all.
+        # Each queue gets the request's number of tokens so far, and whether it has finished.
         self._waiting: dict[DecodeRequest, asyncio.Queue[tuple[int, bool]]] = {}
         self._unpaused = asyncio.Event()
         self._unpaused.set()
@@ -65,7 +65,7 @@ class TorchEngine(Engine):
         await asyncio.to_thread(self._receiver.join_group, member)
 
     async def receive(self, member: GroupMember, version: int) -> None:
-        """Into memory of its own, so generation goes on."""
+        """The weights go into separate memory, so generation continues."""
         self._received = None
         self._received = await asyncio.to_thread(self._receiver.receive, member)
 
@@ -105,7 +105,7 @@ class TorchEngine(Engine):
         # The next engine may need this one's GPU memory.
         vars(self).pop("_decoder", None)
 
-    async def _continue(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+    async def _sample_chunks(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         self._raise_if_failed()
         request = DecodeRequest(generation, self._stop_finder(generation))
         self._arrived.append(request)
@@ -117,7 +117,7 @@ class TorchEngine(Engine):
             while not done:
                 sampled, done = await self._waiting[request].get()
                 self._raise_if_failed()
-                with_experts = done and generation.replay.routing
+                with_experts = done and generation.recording.routing
                 experts = np.concatenate(request.experts) if with_experts else None
                 at_stop_string = done and request.stop_finder.found
                 yield Chunk(request.sampled[given:sampled], experts, (), at_stop_string)
@@ -133,8 +133,8 @@ class TorchEngine(Engine):
                     await self._unpaused.wait()
                 arrived, self._arrived = self._arrived, []
                 for request in await self._in_thread(self._step, arrived):
-                    if news := self._waiting.get(request):
-                        news.put_nowait((len(request.sampled), request.done))
+                    if progress := self._waiting.get(request):
+                        progress.put_nowait((len(request.sampled), request.done))
         except Exception:
             self._fail(self._failure or f"The torch engine failed:\n{traceback.format_exc()}")
 
@@ -152,7 +152,7 @@ class TorchEngine(Engine):
     def _replace(
         self, weights: dict[str, torch.Tensor], version: int, partial: bool, origin: str
     ) -> None:
-        with self._pausing():
+        with self._timing_pause():
             network = self._decoder.network.to(self.model.device)
             weights = checked_weights(weights, network, partial, origin)
             try:
@@ -165,8 +165,8 @@ class TorchEngine(Engine):
 
     def _fail(self, reason: str) -> None:
         self._failure = reason
-        for news in self._waiting.values():
-            news.put_nowait((0, True))
+        for progress in self._waiting.values():
+            progress.put_nowait((0, True))
 
     def _raise_if_failed(self) -> None:
         if self._failure:

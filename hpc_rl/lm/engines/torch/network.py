@@ -1,4 +1,4 @@
-"""The torch engine's weights, from tensors as `transformers` publishes them."""
+"""The torch engine's model: loading it, checking new weights, CPU tuning and recording routing."""
 
 import re
 from collections.abc import Collection
@@ -18,7 +18,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.engine import ServedModel
 
 Tensors = dict[str, torch.Tensor]
-# MKL has kernels for so many columns, and is slower for those between.
+# MKL has fast kernels for these numbers of columns, and is slower for those between.
 _WIDTHS = (2, 4, 8, 16, 24, 32)
 # transformers calls such a module with the hidden states, the experts' ids and their weights.
 _EXPERTS = re.compile(r"\blayers\.(\d+)\.(?:\w+\.)*experts$")
@@ -40,7 +40,7 @@ def read_weights(folder: Path) -> Tensors:
 
 
 def checked_weights(weights: Tensors, network: Any, partial: bool, origin: str) -> Tensors:
-    """By the network's own names. Unless `partial`, one for each of its tensors, or of its ties."""
+    """The weights under the network's own names. Unless `partial`, none may be missing."""
     own = network.state_dict(keep_vars=True)
     known = all(name in own and own[name].shape == each.shape for name, each in weights.items())
     if known and (partial or {own[name] for name in weights} == set(own.values())):
@@ -50,7 +50,7 @@ def checked_weights(weights: Tensors, network: Any, partial: bool, origin: str) 
 
 def _converted(weights: Tensors, network: Any, origin: str) -> Tensors:
     """The slow way, for what `transformers` renames or fuses as it loads, such as experts."""
-    twin, report = type(network).from_pretrained(
+    converted, report = type(network).from_pretrained(
         None,
         state_dict=weights,
         config=network.config,
@@ -61,23 +61,23 @@ def _converted(weights: Tensors, network: Any, origin: str) -> Tensors:
     _refuse(origin, "lack", report["missing_keys"])
     _refuse(origin, "hold the unknown", report["unexpected_keys"])
     _refuse(origin, "have another shape for", [name for name, *_ in report["mismatched_keys"]])
-    return dict(twin.state_dict())
+    return dict(converted.state_dict())
 
 
-def _refuse(origin: str, fault: str, names: Collection[str]) -> None:
+def _refuse(origin: str, problem: str, names: Collection[str]) -> None:
     if names:
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        raise RunError(f"The weights {origin} {fault} tensor {min(names)}{more}.")
+        raise RunError(f"The weights {origin} {problem} tensor {min(names)}{more}.")
 
 
 def put_weights_first(network: nn.Module) -> None:
-    """MKL repacks a product's second factor, which had better be the tokens."""
+    """Speed up decoding on a CPU. MKL repacks a product's second factor, so make it the tokens."""
     for layer in network.modules():
         if type(layer) is nn.Linear:
-            layer.forward = MethodType(_forward, layer)  # type: ignore[method-assign]
+            layer.forward = MethodType(_weights_first_forward, layer)  # type: ignore[method-assign]
 
 
-def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+def _weights_first_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     count = inputs.shape[:-1].numel()
     if count > _WIDTHS[-1]:
         return nn.Linear.forward(layer, inputs)
@@ -90,12 +90,14 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 class RoutingRecorder:
+    """Records the experts to which a mixture-of-experts model sends each token."""
+
     def __init__(self, network: Any, model: ServedModel) -> None:
         self._shape = model.routing_shape
         self._chosen: dict[int, torch.Tensor] = {}
         for name, module in network.named_modules():
             if match := _EXPERTS.search(name):
-                module.register_forward_pre_hook(partial(self._note, int(match[1])))
+                module.register_forward_pre_hook(partial(self._record, int(match[1])))
         with torch.inference_mode():
             network(input_ids=torch.zeros((1, 1), dtype=torch.long, device=network.device))
         if {tuple(ids.shape) for ids in self._chosen.values()} != {(1, self._shape[1])}:
@@ -111,6 +113,6 @@ class RoutingRecorder:
         experts[:, list(self._chosen)] = chosen
         return experts.reshape(rows, -1, *self._shape)
 
-    def _note(self, layer: int, _: Any, arguments: tuple[Any, ...]) -> None:
+    def _record(self, layer: int, _: Any, arguments: tuple[Any, ...]) -> None:
         if len(arguments) > 1 and not arguments[1].is_floating_point():
             self._chosen[layer] = arguments[1]

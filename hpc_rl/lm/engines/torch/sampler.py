@@ -11,7 +11,7 @@ from hpc_rl.lm.engines.generation import Generation, Token
 def sample_tokens(
     logits: torch.Tensor, generations: Sequence[Generation], uniforms: Sequence[float], version: int
 ) -> list[Token]:
-    """A row's token follows from its own number in [0, 1), so its neighbours don't affect it."""
+    """Sample each row with its own number in [0, 1), so that other rows don't affect it."""
     logits = logits.float()
     temperature = logits.new_tensor([[each.temperature] for each in generations])
     logprobs = (logits / temperature).log_softmax(-1)
@@ -28,9 +28,9 @@ def sample_tokens(
     tokens = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[1] - 1)
     chosen = logprobs.gather(1, tokens)[:, 0]
     kept: dict[int, np.ndarray] = {}
-    if rows := [row for row, each in enumerate(generations) if each.replay.kept_sets]:
+    if rows := [row for row, each in enumerate(generations) if each.recording.kept_sets]:
         chosen[rows] -= cumulative[rows, -1].log().float()
-        kept = dict(zip(rows, _supports(weights[rows]), strict=True))
+        kept = dict(zip(rows, _kept_ids(weights[rows]), strict=True))
     return [
         Token(token, logprob, version, kept.get(row))
         for row, ([token], logprob) in enumerate(zip(tokens.tolist(), chosen.tolist(), strict=True))
@@ -40,7 +40,7 @@ def sample_tokens(
 def _within_limits(
     probabilities: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, min_p: torch.Tensor
 ) -> torch.Tensor:
-    """Zero for each token that any limit leaves out.
+    """The probabilities, with 0 for each token that top-k, top-p or min-p leaves out.
 
     As in SGLang, all three look at the same probabilities, with no normalising between them.
     """
@@ -51,7 +51,7 @@ def _within_limits(
     return probabilities.scatter(1, order, ordered.masked_fill(left_out, 0))
 
 
-def _supports(weights: torch.Tensor) -> list[np.ndarray]:
+def _kept_ids(weights: torch.Tensor) -> list[np.ndarray]:
     """The ids in each row that have any weight."""
     rows, ids = weights.nonzero().int().cpu().numpy().T
     return np.split(ids.copy(), np.searchsorted(rows, range(1, len(weights))))

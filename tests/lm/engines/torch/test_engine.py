@@ -146,7 +146,7 @@ def test_a_kept_set_is_bounded_and_only_rows_that_replay_have_one():
     nucleus, greedy = Sampling(top_p=0.9), Sampling(temperature=0)
     asked = [(nucleus, True), (nucleus, False), (greedy, True)]
     generations = [
-        Generation([], sampling, replay=Recording(kept_sets=on)) for sampling, on in asked
+        Generation([], sampling, recording=Recording(kept_sets=on)) for sampling, on in asked
     ]
     bounded, plain, certain = sample_tokens(logits, generations, [0.999] * 3, version=0)
     assert bounded.kept.tolist() == list(range(2048))
