@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from hpc_rl.rundir.scores import EvaluationSize
     from hpc_rl.train.objective import Objective
 
+# An engine batches its generations, so a replica runs as many tasks as it is given.
+MAX_RUNNING_TASKS: int | None = None
 _DESCRIBED = ("group_index", "rollout_id", "prompt", "response", "reward", "version")
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from hpc_rl.errors import BadInput
+from hpc_rl.lm.check.trial import try_out
 from hpc_rl.lm.data.rows import RowFile
-from hpc_rl.lm.prepare import prepare, try_out
+from hpc_rl.lm.prepare import prepare
 from hpc_rl.spec.load import SHIPPED_JOBS, load_job
 
 ARITHMETIC = SHIPPED_JOBS / "arithmetic.yaml"

@@ -15,9 +15,8 @@ from hpc_rl.stats import Count, Mean, Stats
 
 
 def evaluation_size(inputs: Inputs, settings: EvalSettings) -> EvaluationSize:
-    rows = RowFile(Path(inputs.folder, EVAL_FILE))
-    sizes = {"": len(rows)}
-    if rows[0].dataset:
+    sizes = {"": inputs.eval_items}
+    if inputs.eval_items and (rows := RowFile(Path(inputs.folder, EVAL_FILE)))[0].dataset:
         sizes = Counter(rows[number].dataset for number in range(len(rows)))
     return EvaluationSize(sizes, settings.samples, settings.pass_at)
 

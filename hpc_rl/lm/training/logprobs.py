@@ -13,7 +13,6 @@ from hpc_rl.errors import RunError
 from hpc_rl.lm.training.attention import model_inputs
 from hpc_rl.lm.training.packing import Example, TokenLayout
 from hpc_rl.lm.training.routing import RecordedRouting
-from hpc_rl.weights.buckets import whole_shape
 
 # The most logits held at once, by the kind of device.
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
@@ -36,7 +35,7 @@ class LogprobScorer:
     def __init__(self, network: Any) -> None:
         self._network = network
         self._head = network.get_output_embeddings()
-        self._vocabulary = whole_shape(self._head.weight)[0]
+        self._vocabulary_size = self._head.out_features
         self._routing = RecordedRouting(network)
         self._head.forward = partial(_head_forward, self._head.forward)
 
@@ -60,7 +59,7 @@ class LogprobScorer:
         tokens = [target for example in layout.examples for target in example.targets]
         targets = torch.tensor(tokens, dtype=torch.long, device=device)
 
-        size = max(LOGITS_AT_ONCE[device.type] // self._vocabulary, 1)
+        size = max(LOGITS_AT_ONCE[device.type] // self._vocabulary_size, 1)
         temperatures = _temperatures(layout.examples).split(size)
         kept_sizes, kept_ids = _kept_sets(layout.examples)
         sizes = kept_sizes.split(size)
@@ -120,7 +119,7 @@ class LogprobScorer:
         self._routing.use(None)
         tiny, huge = 2.0**-20, 2.0**40
         known = torch.tensor([tiny, huge, -50.0, 1.0, 20.0], device=self._network.device)
-        raw = known[None, :, None].expand(1, -1, self._vocabulary)
+        raw = known[None, :, None].expand(1, -1, self._vocabulary_size)
         with self._head.register_forward_hook(lambda *_: raw.clone()):
             token = known.new_zeros((1, 1), dtype=torch.long)
             transformed = self._network(input_ids=token, use_cache=False).logits
