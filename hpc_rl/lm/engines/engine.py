@@ -129,7 +129,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def probe(self) -> Sequence[float]:
-        """The log-probabilities of the probe, as `score_probe` gives them, for these weights."""
+        """What `score_probe` gives for the weights that are served. A paused engine answers too."""
 
     @abstractmethod
     async def sleep(self) -> None:

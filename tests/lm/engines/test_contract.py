@@ -260,6 +260,25 @@ def test_the_probe_is_what_transformers_gives_and_tells_versions_apart(run, engi
     assert distance(old, new) > 0.1
 
 
+def test_a_paused_engine_answers_the_probe_and_stays_paused(run, engine, weights):
+    async def probed_while_paused():
+        await engine.pause()
+        try:
+            await engine.load(weights[1], 1)
+            found = await asyncio.wait_for(engine.probe(), 60)
+            new = asyncio.create_task(generate(engine, max_new_tokens=1))
+            done, _ = await asyncio.wait([new], timeout=1)
+        finally:
+            await engine.resume()
+        await new
+        return found, done
+
+    found, done_early = run(probed_while_paused())
+    expected = score_probe(AutoModelForCausalLM.from_pretrained(weights[1]))
+    assert found == pytest.approx(expected, abs=1e-4)
+    assert not done_early
+
+
 def test_a_tensor_under_an_unknown_name_is_never_passed_over(run, engine, weights, tmp_path):
     """The torch engine refuses it. SGLang reports success, and only the probe tells."""
     network = AutoModelForCausalLM.from_pretrained(weights[1])

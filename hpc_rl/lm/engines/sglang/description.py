@@ -80,11 +80,12 @@ class SGLangDescription(EngineDescription):
             # While any request of a batch has a min-p, FlashInfer's sampler normalises between
             # top-k and top-p, for all of them. The plain sampler never does.
             options["sampling-backend"] = "pytorch"
-        if is_trained and not rollout.servers:
-            if "schedule-policy" not in rollout.server_options:
-                # So that the probe need not queue behind the rollouts.
-                options |= {"enable-priority-scheduling": True, "default-priority-value": 0}
-            if not (has_lora or "quantization" in rollout.server_options):
-                # It starts sooner with random weights. The probe shows any that an update misses.
-                options["load-format"] = "dummy"
+        if rollout.servers:
+            return options
+        if "schedule-policy" not in rollout.server_options:
+            # So that the probe need not queue behind the rollouts.
+            options |= {"enable-priority-scheduling": True, "default-priority-value": 0}
+        if is_trained and not (has_lora or "quantization" in rollout.server_options):
+            # It starts sooner with random weights. The probe shows any that an update misses.
+            options["load-format"] = "dummy"
         return options

@@ -112,7 +112,15 @@ class SGLangEngine(Engine):
             "logprob_start_len": 0,
             "priority": 1,
         }
-        meta = _meta_in(await self.server.call("generate", request))
+        async with self._control_lock:
+            # A paused server would hold this request too. Others advance while it is answered.
+            if self._paused:
+                await self.server.call("continue_generation", {})
+            try:
+                meta = _meta_in(await self.server.call("generate", request))
+            finally:
+                if self._paused:
+                    await self._retract()
         return [math.nan if each is None else each for each, *_ in meta["input_token_logprobs"][1:]]
 
     async def sleep(self) -> None:
