@@ -162,7 +162,7 @@ def test_routed_experts_cover_tool_output_but_are_never_guessed_for_a_trained_to
     assert sample.routed_experts is None
 
 
-def test_what_is_replayed_survives_encoding_and_counts_for_equality():
+def test_recorded_choices_survive_encoding_and_count_for_equality():
     extras = {"routed_experts": np.int32([[[3, 5]]]), "removed": True, "reward_parts": {"a": 1.0}}
     sample = with_kept([1, 150_000], [0, 2], logprobs=[-0.5], **extras)
     assert decode_group(encode_group([sample])) == [sample]

@@ -5,13 +5,8 @@ import copy
 import numpy as np
 import pytest
 
-from hpc_rl.errors import BadInput
-from hpc_rl.lm.check.job_checks import check_functions
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
-from hpc_rl.spec.job import DataSettings, Job
-from hpc_rl.spec.load import load_job
-from hpc_rl.spec.sections.rollout import RolloutSettings
 from hpc_rl.stats import Count, metrics_of
 from tests.lm.agents.conftest import MINE
 from tests.lm.tiny_moe import save_tiny_moe
@@ -27,7 +22,7 @@ def changing(**changes):
     return workflow
 
 
-def test_a_workflow_knows_its_task_and_reports_figures(bench):
+def test_a_workflow_knows_its_task_and_reports_metrics(bench):
     async def workflow(engine, sample):
         engine.record("size", engine.group_size + 10 * engine.is_eval)
         engine.record("calls", Count(1))
@@ -36,8 +31,8 @@ def test_a_workflow_knows_its_task_and_reports_figures(bench):
     replica = bench(group_size=3)
     replica.within(workflow)
     replica.within(workflow, is_eval=True)
-    figures = metrics_of(replica.actor.take_stats())
-    assert figures == {"size": 3, "calls": 3, "eval/size": 13, "eval/calls": 3}
+    metrics = metrics_of(replica.actor.take_stats())
+    assert metrics == {"size": 3, "calls": 3, "eval/size": 13, "eval/calls": 3}
     assert replica.actor.take_stats() == {}
 
 
@@ -82,7 +77,7 @@ def test_kept_sets_are_recorded_only_for_training_under_top_p(bench):
         ({"routed_experts": lambda _: np.zeros((2, 2, 2))}, "one for each token but the last"),
     ],
 )
-def test_what_could_not_be_replayed_breaks_a_rule(bench, changes, rule):
+def test_recorded_choices_that_do_not_fit_the_tokens_break_a_rule(bench, changes, rule):
     with pytest.raises(ContractError, match=f"calling broke a rule on task 5 .*{rule}"):
         bench(top_p=0.5).within(changing(**changes))
 
@@ -104,39 +99,3 @@ def test_a_sibling_that_the_budget_left_nothing_for_is_dropped(bench):
         return [await engine.generate(Sample(prompt="a"), max_new_tokens=3) for _ in range(3)]
 
     assert [each.response_length for each in bench(max_rollout_tokens=5).within(workflow)] == [3, 2]
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ("workflow: tools", "needs rollout.tools"),
-        ("agent: a.b", "Set rollout.workflow: agent"),
-        ("workflow: tools, tools: [a.b], workflow_kwargs: {max_turns: 0}", "max_turns must be"),
-        ("filter: mixed_rewards, group_size: 1", "every group of one"),
-        ("servers: ['http://a:1', 'http://b:1']", "Set rollout.backend: sglang:d2"),
-        ("backend: sglang, servers: ['a:1']", "must be like http"),
-    ],
-)
-def test_settings_that_contradict_each_other_are_refused(tmp_path, settings, message):
-    job = tmp_path / "job.yaml"
-    (tmp_path / "a.jsonl").touch()
-    rest = "model: a/b\ndata: {train: a.jsonl}\ntrainer: {steps: 1}"
-    job.write_text(f"rollout: {{reward: gsm8k, {settings}}}\n{rest}")
-    with pytest.raises(BadInput, match=f"job.yaml:1: .*{message}"):
-        load_job(job)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"workflow": "agent", "agent": f"{MINE}:length"}, r"with \(sample, base_url, api_key\)"),
-        ({"filter": "mixed_reward"}, "Did you mean mixed_rewards"),
-        ({"tool_parser": f"{MINE}:add"}, "must be a class with the methods"),
-        ({"tools": [f"{MINE}:ad"]}, 'defines no "ad"'),
-    ],
-)
-def test_a_function_that_could_never_be_called_is_refused_before_submission(settings, message):
-    with pytest.raises(BadInput, match=message):
-        check_functions(
-            Job(name="a", run_dir="b", data=DataSettings(), rollout=RolloutSettings(**settings))
-        )

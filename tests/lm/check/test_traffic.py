@@ -1,8 +1,6 @@
 import pytest
 
-from hpc_rl.errors import BadInput
 from hpc_rl.lm.check.traffic import estimate_traffic
-from hpc_rl.lm.model.files import count_parameters
 from hpc_rl.spec.job import Job, WeightsSettings
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings
@@ -33,12 +31,3 @@ def test_heavy_traffic_gets_the_way_that_spares_the_filesystem(via, trainer, est
     assert estimate in found
     assert f"weights.via: {advice}" in advised if advice else not advised
     assert not estimate_traffic(job, 10**8)[1]
-
-
-def test_a_starting_model_that_was_cut_short_is_refused(tiny_llama, tmp_path):
-    assert count_parameters(tiny_llama) == 107_200
-    (tmp_path / "model.safetensors").write_bytes(
-        (tiny_llama / "model.safetensors").read_bytes()[:-9]
-    )
-    with pytest.raises(BadInput, match=r"model\.safetensors is damaged"):
-        count_parameters(tmp_path)

@@ -138,7 +138,7 @@ def test_an_endless_line_is_refused_without_reading_it_all(tmp_path, start):
         read(path)
 
 
-def test_parquet(tmp_path):
+def test_a_parquet_file_gives_its_rows_as_written(tmp_path):
     import pyarrow.parquet
 
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")

@@ -342,7 +342,7 @@ def test_running_and_new_generations_wait_out_a_pause_even_across_an_update(run,
     assert_sampled_from(weights, running)
 
 
-def test_top_p_replay_records_what_was_kept_across_turns_and_an_update(run, engine, weights):
+def test_kept_tokens_are_recorded_across_turns_and_an_update(run, engine, weights):
     async def two_turns():
         sample = Sample(tokens=PROMPT)
         await engine.generate(sample, replace(NUCLEUS, max_new_tokens=3), 0, KEPT)
@@ -388,7 +388,7 @@ def test_top_k_top_p_and_min_p_all_look_at_the_same_probabilities(run, engine, w
             assert abs(sample.logprobs[at] - (row[token] / row[kept].sum()).log()) < 2e-4
 
 
-def test_limits_hold_without_replay_too(run, engine, weights):
+def test_limits_hold_when_kept_tokens_are_not_recorded(run, engine, weights):
     [few] = run(generate(engine, top_k=2, max_new_tokens=10))
     [likely] = run(generate(engine, min_p=0.7, max_new_tokens=10))
     for row, token in zip(

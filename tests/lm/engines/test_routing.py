@@ -1,4 +1,4 @@
-"""Routing replay on every engine. One SGLang server serves the whole module."""
+"""Recorded routing on every engine. One SGLang server serves the whole module."""
 
 import asyncio
 import string

@@ -173,7 +173,7 @@ def test_any_kind_of_number_is_a_score(value):
     "value",
     [None, "1", float("nan"), float("inf"), [1], np.ones(2), {"a": "1"}, {"a": 1, "b": None}],
 )
-def test_nothing_else_is(value):
+def test_what_is_not_a_finite_number_is_no_score(value):
     with pytest.raises(ValueError, match="finite number"):
         score_of(value)
 

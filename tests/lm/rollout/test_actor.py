@@ -121,7 +121,7 @@ def test_a_groups_version_is_its_oldest_tokens(run, start, inputs):
     assert decode_group(group.data)[0].versions[-1] == 4
 
 
-def test_an_evaluation_has_its_own_rows_and_sampling_and_returns_only_figures(run, start):
+def test_an_evaluation_has_its_own_rows_and_sampling_and_returns_only_metrics(run, start):
     actor = start(reward=f"{USER_CODE}:evaluated_reward")
     group = run(actor.run(Task(id=1, item=0, eval_step=3)))
     assert (group.data, group.version) == (b"", 3)
@@ -196,7 +196,7 @@ def test_a_call_that_narrows_the_choice_records_what_it_kept_though_the_job_does
         assert len(sample.kept_offsets) == 5 and len(sample.kept_ids) >= 4
 
 
-def test_a_top_k_that_is_too_large_to_record_breaks_a_rule_only_under_replay(samples_of):
+def test_a_top_k_that_is_too_large_to_record_breaks_a_rule_only_if_it_is_recorded(samples_of):
     sampling = Sampling(top_k=2049, max_new_tokens=1)
     with pytest.raises(ContractError, match="top_k is 2049, but at most 2048"):
         samples_of(sampling=sampling)

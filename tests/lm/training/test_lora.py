@@ -60,14 +60,14 @@ def test_the_reference_is_the_base_and_only_the_targets_are_trained(tiny_llama):
     base, (group,) = AutoModelForCausalLM.from_pretrained(tiny_llama), random_groups(1)
 
     ((micro_batch,),) = plan_for(objective, [group]).updates
-    gradients, figures = backward(objective, [group])
+    gradients, metrics = backward(objective, [group])
 
     rows = plain_logprobs(base, group)
     pairs = zip(rows, group, strict=True)
     expected = {each.rollout_id: row[torch.tensor(each.loss_mask) == 1] for row, each in pairs}
     found = {each.rollout[1]: row for each, row in micro_batch.known.reference_logprobs.items()}
     torch.testing.assert_close(found, expected)
-    assert figures["kl"] > 1e-4
+    assert metrics["kl"] > 1e-4
     trained = [name for name, each in gradients.items() if each is not None]
     assert len(trained) == 4 and all(".v_proj.lora_" in name for name in trained)
     assert len(list(objective.parameters())) == len(list(base.parameters())) + 4

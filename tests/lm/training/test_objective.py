@@ -155,13 +155,13 @@ def test_flat_groups_are_not_computed_and_the_gradient_is_the_same(tiny_llama, a
         objective_for(tiny_llama, average=average, skip_flat_groups=skip) for skip in (True, False)
     )
 
-    (found, figures), (expected, _) = backward(skipping, groups), backward(plain, groups)
+    (found, metrics), (expected, _) = backward(skipping, groups), backward(plain, groups)
 
     assert distance(found, expected) < 1e-5
     assert set(computed_groups(skipping, groups)) == {1}
     assert set(computed_groups(plain, groups)) == {0, 1, 2}
-    assert figures["flat_share"] == 6 / 10
-    assert figures["tokens"] == sum(sum(each.loss_mask) for group in groups for each in group)
+    assert metrics["flat_share"] == 6 / 10
+    assert metrics["tokens"] == sum(sum(each.loss_mask) for group in groups for each in group)
 
 
 @pytest.mark.parametrize(
@@ -183,8 +183,8 @@ def test_a_flat_group_is_computed_where_the_loss_may_still_have_a_gradient(tiny_
 
 def test_a_batch_of_flat_groups_still_shows_its_gap(tiny_llama):
     groups, objective = with_flat_rewards(random_groups(2), 0, 1), objective_for(tiny_llama)
-    gradients, figures = backward(objective, groups)
-    assert len(computed_groups(objective, groups)) == 1 and figures["logprob_gap"] > 0
+    gradients, metrics = backward(objective, groups)
+    assert len(computed_groups(objective, groups)) == 1 and metrics["logprob_gap"] > 0
     assert not any(each.any() for each in gradients.values())
 
 
@@ -221,11 +221,11 @@ def test_the_gap_is_over_tokens_of_the_trainers_version_at_the_sampling_temperat
         sample.logprobs = (values - 0.25).tolist()
     objective = objective_for(tiny_llama, temperature)
 
-    _, figures = backward(objective, [fresh, stale], version=5)
+    _, metrics = backward(objective, [fresh, stale], version=5)
 
-    assert figures["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
-    assert figures["tokens"] == sum(sum(sample.loss_mask) for sample in fresh + stale)
-    assert figures["reward"] == pytest.approx(sum(each.reward for each in fresh + stale) / 7)
+    assert metrics["logprob_gap"] == pytest.approx(0.25, abs=1e-5)
+    assert metrics["tokens"] == sum(sum(sample.loss_mask) for sample in fresh + stale)
+    assert metrics["reward"] == pytest.approx(sum(each.reward for each in fresh + stale) / 7)
     assert backward(objective, [stale], version=5)[1]["logprob_gap"] is None
 
 

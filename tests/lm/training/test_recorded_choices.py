@@ -59,12 +59,12 @@ def test_a_token_is_normalised_over_its_kept_set_and_entropy_over_everything(
         advantage = sample.reward - statistics.mean(each.reward for each in group)
         (-advantage * torch.stack(terms).mean() / len(group)).backward()
 
-    found, figures = backward(objective_for(tiny_llama, **settings), [group])
+    found, metrics = backward(objective_for(tiny_llama, **settings), [group])
 
     assert distance(found, {name: each.grad for name, each in network.named_parameters()}) < 1e-5
-    assert figures["logprob_gap"] < 1e-5
-    assert figures["entropy"] == pytest.approx(without["entropy"])
-    assert 2 < figures["top_p_kept_vocab_per_token"] < 10
+    assert metrics["logprob_gap"] < 1e-5
+    assert metrics["entropy"] == pytest.approx(without["entropy"])
+    assert 2 < metrics["top_p_kept_vocab_per_token"] < 10
 
 
 @each_layout
@@ -99,11 +99,11 @@ def test_policy_reference_and_entropy_are_at_each_tokens_own_temperature(
                 ratio = other[token] - row[token]
                 divergences.append((ratio.exp() - ratio - 1).item())
 
-    _, figures = backward(objective, [group])
+    _, metrics = backward(objective, [group])
 
-    assert figures["logprob_gap"] < 1e-5
-    assert figures["entropy"] == pytest.approx(statistics.mean(entropies), rel=1e-4)
-    assert figures["kl"] == pytest.approx(statistics.mean(divergences), rel=1e-3)
+    assert metrics["logprob_gap"] < 1e-5
+    assert metrics["entropy"] == pytest.approx(statistics.mean(entropies), rel=1e-4)
+    assert metrics["kl"] == pytest.approx(statistics.mean(divergences), rel=1e-3)
 
 
 def routers(network):
@@ -144,7 +144,7 @@ def gradients_with_recorded_experts(network, group):
 
 @each_layout
 @pytest.mark.parametrize("activation_checkpointing", [False, True])
-def test_perturbed_routers_still_use_the_recorded_experts_and_without_replay_do_not(
+def test_perturbed_routers_use_the_recorded_experts_only_when_given_them(
     moe, share_prompts, activation_checkpointing
 ):
     network, (group,) = AutoModelForCausalLM.from_pretrained(moe), random_groups(1)
@@ -183,7 +183,7 @@ def test_perturbed_routers_still_use_the_recorded_experts_and_without_replay_do_
         ("glm4_moe", {"n_routed_experts": 8, "n_group": 2, "first_k_dense_replace": 0}),
     ],
 )
-def test_other_kinds_of_router_are_replayed(tmp_path, kind, settings):
+def test_other_kinds_of_router_use_the_recorded_experts(tmp_path, kind, settings):
     config = AutoConfig.for_model(kind, **SMALL, **settings, num_experts_per_tok=2)
     config.moe_intermediate_size = 16
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)

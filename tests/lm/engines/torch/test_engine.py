@@ -141,7 +141,7 @@ def test_tokens_are_drawn_in_proportion(limits, expected):
     assert Counter(token.id for token in tokens) == expected
 
 
-def test_a_kept_set_is_bounded_and_only_rows_that_replay_have_one():
+def test_a_kept_set_is_bounded_and_only_rows_that_record_have_one():
     logits = -torch.arange(5000).expand(3, -1) * 1e-9
     nucleus, greedy = Sampling(top_p=0.9), Sampling(temperature=0)
     asked = [(nucleus, True), (nucleus, False), (greedy, True)]
