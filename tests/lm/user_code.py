@@ -49,7 +49,7 @@ def hang(pid_file):
     time.sleep(600)
 
 
-async def group_spec(sample):
+async def waiting_for_others(sample):
     """Returns only once `label` calls are under way."""
     global arrived
     arrived += 1

@@ -1,6 +1,6 @@
 """An estimate of the load that publishing weights puts on the shared filesystem."""
 
-from hpc_rl.cluster.resources import format_bytes, replica_nodes, rollout_nodes
+from hpc_rl.cluster.resources import colocation_of, format_bytes, replica_nodes, rollout_nodes
 from hpc_rl.spec.job import Job
 
 # What a parallel filesystem delivers in a few seconds without its other users noticing.
@@ -30,6 +30,6 @@ def estimate_traffic(job: Job, parameters: int) -> tuple[str, str]:
     if size * nodes > _HARMLESS_BYTES:
         if is_sparse:
             advice = "Set weights.via: delta. At this learning rate a few percent of it changes."
-        elif job.cluster.layout != "colocated" and not job.rollout.servers:
+        elif not colocation_of(job) and not job.rollout.servers:
             advice = "Set weights.via: broadcast, which spares the filesystem."
     return f"{whole}, so {reading}.", advice

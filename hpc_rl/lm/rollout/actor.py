@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from hpc_rl.cluster.resources import takes_turns
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.mixture import Mixture
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, RowFile
@@ -23,7 +24,6 @@ from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group, Task
 from hpc_rl.rollout.replica.node_group import NodeGroup
-from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job

@@ -120,7 +120,7 @@ def test_a_tool_is_described_by_its_signature_and_docstring():
     [
         (["takes_anything"], "words is variadic positional"),
         (["add", "add"], "two functions named add"),
-        (["Literal"], "is no function"),
+        (["Literal"], "is not a function"),
     ],
 )
 def test_a_tool_that_a_model_could_not_call_is_refused(names, message):

@@ -86,7 +86,7 @@ def test_a_hung_reward_delays_no_other_and_dies_with_its_children(run, start, tm
 
 
 def test_async_rewards_run_together_in_one_process(run, start):
-    assert run(start("meeting", 1).score(saying(*"abcde", label=5))) == [5] * 5
+    assert run(start("waiting_for_others", 1).score(saying(*"abcde", label=5))) == [5] * 5
 
 
 def test_cancelling_an_async_reward_does_not_fail_its_neighbours(run, start, tmp_path):

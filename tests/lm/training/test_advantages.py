@@ -25,7 +25,9 @@ def turns(rollout_id, reward, *lengths):
 
 def advantages_in(plan):
     ((micro_batch,),) = plan.updates
-    return {key.rollout[1]: each.tolist() for key, each in micro_batch.known.advantages.items()}
+    return {
+        key.rollout[1]: each.tolist() for key, each in micro_batch.precomputed.advantages.items()
+    }
 
 
 def test_the_overlong_penalty_is_for_the_longest_turn_and_stays_out_of_the_reward(tiny_llama):

@@ -65,7 +65,9 @@ def test_the_reference_is_the_base_and_only_the_targets_are_trained(tiny_llama):
     rows = plain_logprobs(base, group)
     pairs = zip(rows, group, strict=True)
     expected = {each.rollout_id: row[torch.tensor(each.loss_mask) == 1] for row, each in pairs}
-    found = {each.rollout[1]: row for each, row in micro_batch.known.reference_logprobs.items()}
+    found = {
+        each.rollout[1]: row for each, row in micro_batch.precomputed.reference_logprobs.items()
+    }
     torch.testing.assert_close(found, expected)
     assert metrics["kl"] > 1e-4
     trained = [name for name, each in gradients.items() if each is not None]

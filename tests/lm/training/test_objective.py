@@ -191,7 +191,9 @@ def test_a_batch_of_flat_groups_still_shows_its_gap(tiny_llama):
 def test_logits_come_in_bounded_chunks_with_the_same_gradient(tiny_llama, monkeypatch):
     monkeypatch.setitem(logprobs.LOGITS_AT_ONCE, "cpu", 2000)
     groups, objective, sizes = random_groups(3), objective_for(tiny_llama), []
-    monkeypatch.setattr(logprobs, "_finished", lambda x, *_, **__: sizes.append(x.numel()) or x)
+    monkeypatch.setattr(
+        logprobs, "_scaled_and_capped", lambda x, *_, **__: sizes.append(x.numel()) or x
+    )
 
     found, _ = backward(objective, groups)
 
