@@ -27,23 +27,23 @@ def publish(way, export, ranks, folder):
     from hpc_rl.spec.job import Job
     from hpc_rl.spec.sections.cluster import ClusterSettings
     from hpc_rl.weights.broadcast.sender import Sender
-    from hpc_rl.weights.buckets import gathered, plan_buckets
+    from hpc_rl.weights.buckets import plan_buckets
     from hpc_rl.weights.disk.writer import Writer
 
     if way != "broadcast":
         writer = Writer(export, BUCKET, ranks.rank, ranks.size)
         for version in range(2):
-            writer.take(as_delta=way == "delta" and version > 0)
+            writer.copy(as_delta=way == "delta" and version > 0)
             (published := folder / str(version)).mkdir(parents=True, exist_ok=True)
             writer.write(published)
     elif ranks.rank == 0:
         job = Job(name="memory", run_dir="", cluster=ClusterSettings(executor="local"))
         sender = Sender(job, folder, ranks.device, ThreadPoolExecutor(1))
-        sender.lay_out(plan_buckets(export, BUCKET), keep_copies=False)
+        sender.set_buckets(plan_buckets(export, BUCKET), keep_copies=False)
         sender.send(None)()
     else:
         for bucket in plan_buckets(export, BUCKET):
-            bucket.visit(gathered, None)
+            bucket.visit(None)
 
 
 def measure(rank, way, model, folder):
@@ -52,15 +52,17 @@ def measure(rank, way, model, folder):
     from hpc_rl.lm.training.objective import LanguageObjective
     from hpc_rl.spec.sections.rollout import Sampling
     from hpc_rl.spec.sections.trainer import TrainerSettings
+    from hpc_rl.train.backends.base import create_backend
     from hpc_rl.train.learner import Learner
     from hpc_rl.train.ranks import join_ranks
-    from hpc_rl.weights.buckets import meta_like
 
     ranks = join_ranks(rank, RANKS, rank, dist.FileStore(str(folder / "store"), RANKS), 600)
     settings = TrainerSettings(zero=3, precision="bfloat16")
-    learner = Learner(LanguageObjective(model, settings, Sampling()), settings, ranks, seed=0)
+    backend = create_backend(settings, ranks)
+    objective = LanguageObjective(model, settings, Sampling(), sharding=backend.sharding)
+    learner = Learner(objective, backend, settings, seed=0)
     export = learner.objective.export()
-    sizes = [meta_like(each).nbytes for each in learner.objective.parameters()]
+    sizes = [backend.sharding.meta_like(each).nbytes for each in learner.objective.parameters()]
     allowed = 2 * BUCKET + max(sizes) + sum(sizes) / RANKS
     # Memory that is free but still resident would hide what is added.
     ctypes.CDLL(None).malloc_trim(0)

@@ -32,7 +32,7 @@ from hpc_rl.spec.load import SHIPPED_JOBS
 # As many as a language job reports.
 _NAMES = ["reward", "loss", "grad_norm", "lr", "entropy", "logprob_gap", "response_length"]
 _NAMES += ["tokens", "clipped_share", "capped_share", "step_s", "wait_s", "train_s", "publish_s"]
-FIGURES = dict.fromkeys(_NAMES, 1e-5 / 3)
+METRICS = dict.fromkeys(_NAMES, 1e-5 / 3)
 
 
 class Engine(Protocol):
@@ -52,16 +52,16 @@ def new_run(folder: Path, *settings: str) -> RunDir:
 class Trainer:
     def __init__(self, run: RunDir, controller: psutil.Process, launch: str) -> None:
         self.run, self.controller = run, controller
-        while not ((presence := run.names.resolve()) and presence.address.launch == lifecycle):
+        while not ((heartbeat := run.names.resolve()) and heartbeat.address.launch == launch):
             assert controller.status() != psutil.STATUS_ZOMBIE, "The controller did not start."
             time.sleep(0.005)
-        self.address = presence.address
-        self._link = ControllerClient(self.address, run.secret(), 600)
-        self._courier = self._link.sibling()
-        checkpoints = self._link.ask(requests.Join(0, 1, None), requests.JoinReply).checkpoints
+        self.address = heartbeat.address
+        self._client = ControllerClient(self.address, run.secret(), 600)
+        self._background = self._client.connect_again()
+        checkpoints = self._client.ask(requests.Join(0, 1, None), requests.JoinReply).checkpoints
         newest = checkpoints[-1] if checkpoints else None
         self.step = newest.step if newest else 0
-        self._link.tell(requests.Restored(newest, {}))
+        self._client.tell(requests.Restored(newest, {}))
         self._report(None)
 
     @property
@@ -71,21 +71,25 @@ class Trainer:
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
 
     def train(self, work: Callable[[list[bytes]], None] = lambda groups: None) -> None:
-        while not isinstance(groups := self._link.batch_for(self.step + 1, None), list):
+        while not isinstance(
+            groups := self._client.get_batch(requests.GetBatch(self.step + 1, None)), list
+        ):
             pass
         work(groups)
         self.step += 1
-        self._report(FIGURES)
+        self._report(METRICS)
 
     def close(self) -> None:
-        self._link.close()
-        self._courier.close()
+        self._client.close()
+        self._background.close()
 
-    def _report(self, figures: dict | None) -> None:
-        self._link.ask(requests.BeginPublish(self.step, "whole"), requests.PublishTarget)
-        self._courier.tell(requests.SharePublished({"weights": str(self.step)}))
-        if name := self._link.tell(requests.ReportStep(self.step, figures)).checkpoint:
-            self._courier.tell(requests.ShareSaved(Checkpointed(self.step, name, 0)))
+    def _report(self, metrics: dict | None) -> None:
+        self._client.ask(requests.BeginPublish(self.step, "whole"), requests.PublishTarget)
+        self._background.tell(requests.SharePublished(self.step, {"weights": str(self.step)}))
+        if name := self._client.ask(
+            requests.ReportStep(self.step, metrics), requests.StepPlan
+        ).checkpoint:
+            self._background.tell(requests.ShareSaved(Checkpointed(self.step, name, 0)))
 
 
 @contextmanager

@@ -107,10 +107,6 @@ def wanted_replicas(state: State) -> set[int]:
     return set(range(replica_count(state.job))) - _given_up(state).keys()
 
 
-def expected_replicas(state: State) -> int:
-    return len(wanted_replicas(state))
-
-
 def crash_record_of(state: State, slot: Slot) -> CrashRecord:
     return next((each for each in state.crash_records if each.slot == slot), CrashRecord(slot))
 

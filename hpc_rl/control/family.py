@@ -36,7 +36,7 @@ def build_actor(job: Job, inputs: Inputs, index: int, node_group: object = None)
     return ControlActor(job, read_mapping(Path(inputs.folder)))
 
 
-def build_objective(job: Job, inputs: Inputs) -> "PpoObjective":
+def build_objective(job: Job, inputs: Inputs, sharding: object = None) -> "PpoObjective":
     from hpc_rl.control.policies.actor_critic import ActorCritic
     from hpc_rl.control.policies.saved import WEIGHTS_FILE, read_description
     from hpc_rl.control.training.objective import PpoObjective

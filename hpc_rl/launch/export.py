@@ -48,13 +48,13 @@ def _convert(run: RunDir, checkpoint: Path, target: Path) -> None:
         )
     if fault := find_damage(checkpoint):
         raise BadInput(f"That checkpoint is damaged: {fault}. Choose another with --step.")
-    from hpc_rl.train.checkpoint_files import saved_values
+    from hpc_rl.train.checkpoint_files import SavedValues
     from hpc_rl.weights.buckets import write_export
 
     state = run.state.read()
     apply_run_settings(state)
     job = state.job
     objective = family_of(job).build_for_export(job, state.inputs)
-    values = saved_values(objective, checkpoint)
+    values = SavedValues(objective, checkpoint)
     target.mkdir(PRIVATE_FOLDER if has_private_weights(job) else 0o777)
-    write_export(objective.export(), target, job.weights.bucket_size, values)
+    write_export(objective.export()._replace(sharding=values), target, job.weights.bucket_size)

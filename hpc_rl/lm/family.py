@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from hpc_rl.rollout.replica.node_group import FollowerLauncher, NodeGroup
     from hpc_rl.rundir.scores import EvaluationSize
     from hpc_rl.train.objective import Objective
+    from hpc_rl.weights.export import Sharding
 
 # An engine batches its generations, so a replica runs as many tasks as it is given.
 MAX_RUNNING_TASKS: int | None = None
@@ -49,10 +50,9 @@ def build_actor(
     job: Job, inputs: Inputs, index: int = 0, node_group: "NodeGroup | None" = None
 ) -> Actor:
     from hpc_rl.lm.rollout.actor import LanguageActor
-    from hpc_rl.rollout.replica.node_group import CREW
 
     inputs.check_model()
-    return LanguageActor(job, inputs, index, node_group or CREW.get())
+    return LanguageActor(job, inputs, index, node_group)
 
 
 def build_follower(job: Job, inputs: Inputs, node: int) -> "FollowerLauncher":
@@ -66,7 +66,7 @@ def build_follower(job: Job, inputs: Inputs, node: int) -> "FollowerLauncher":
     )
 
 
-def build_objective(job: Job, inputs: Inputs) -> "Objective[Any]":
+def build_objective(job: Job, inputs: Inputs, sharding: "Sharding") -> "Objective[Any]":
     from hpc_rl.lm.model.files import custom_template
     from hpc_rl.lm.training.objective import LanguageObjective
 
@@ -74,16 +74,23 @@ def build_objective(job: Job, inputs: Inputs) -> "Objective[Any]":
     inputs.check_model()
     template = custom_template(Path(inputs.folder))
     return LanguageObjective(
-        Path(inputs.model), job.trainer, job.rollout.sampling, job.trust_remote_code, template
+        Path(inputs.model),
+        job.trainer,
+        job.rollout.sampling,
+        job.trust_remote_code,
+        template,
+        sharding,
     )
 
 
 def build_for_export(job: Job, inputs: Inputs) -> "Objective[Any]":
     import torch
 
+    from hpc_rl.weights.export import UNSHARDED
+
     # Without LoRA a checkpoint has every weight, so the model needs no memory of its own.
     with torch.device("cpu" if job.trainer.lora else "meta"):
-        return build_objective(job, inputs)
+        return build_objective(job, inputs, UNSHARDED)
 
 
 def describe(data: bytes) -> Iterator[dict[str, Any]]:

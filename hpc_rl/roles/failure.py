@@ -1,13 +1,15 @@
-"""What a process of the trainer job does with an exception that ends it."""
+"""What a job's process does about a failure that ends it."""
 
 import logging
 from contextlib import suppress
 
+from hpc_rl.cluster import scripts
 from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.job_env import current_job
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import is_disk_full
-from hpc_rl.rollout.replica.actor_supervisor import describe_error
+from hpc_rl.rollout.protocol.messages import describe_error
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending, ExitReason
 
@@ -38,3 +40,18 @@ def end_run(run: RunDir, term: int, job_id: str, ending: Ending) -> None:
         except ReconcilerBusy:
             # The holder may be a thread of this process, which is about to exit.
             reconciler.clear()
+
+
+def record_setup_failure(run: RunDir) -> int:
+    """A batch script runs this when its set-up lines have failed. It queues a replacement."""
+    job_id, role = current_job()
+    path = scripts.log_file(run, role, job_id)
+    tail = scripts.log_tail(path)
+    reason = f"Its cluster.setup lines failed. {path} ends:\n{tail}"
+    run.clear_exit_reason(job_id)
+    run.write_exit_reason(job_id, ExitReason("crash", reason))
+    try:
+        Reconciler(run, job_id).reconcile(hung={job_id: reason})
+    except (ReconcilerBusy, SchedulerUnavailable) as error:
+        log.warning("The run's jobs could not be checked: %s", error)
+    return 1

@@ -3,18 +3,19 @@
 import logging
 import os
 import sys
-from importlib import import_module
+from pkgutil import resolve_name
 
 from hpc_rl.host.memory import keep_freed_memory, raise_gc_threshold
 from hpc_rl.roles.process_setup import apply_run_settings
 from hpc_rl.rundir.layout import RunDir
 
-_MODULES = {
-    "trainer": "rank",
-    "rollout": "replica",
-    "node": "node",
-    "controller": "controller",
-    "setup-failed": "setup_failure",
+# By name, so that each process imports only what it runs.
+_ROLES = {
+    "trainer": "hpc_rl.roles.trainer:main",
+    "controller": "hpc_rl.roles.controller:main",
+    "rollout": "hpc_rl.roles.replica:main",
+    "node": "hpc_rl.roles.node:main",
+    "setup-failed": "hpc_rl.roles.failure:record_setup_failure",
 }
 
 
@@ -28,7 +29,7 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     run = RunDir(path)
     apply_run_settings(run.state.read())
-    code = import_module(f"hpc_rl.roles.{_MODULES[role]}").main(run, *arguments)
+    code = resolve_name(_ROLES[role])(run, *arguments)
     sys.stdout.flush()
     # A thread of the user's, or one stuck in a collective, must not keep the allocation.
     os._exit(code)

@@ -1,4 +1,4 @@
-"""The process that Slurm starts on a node that has several replicas, or a part of one."""
+"""The process that a job starts on a node that has several replicas, or a part of one."""
 
 import asyncio
 import os
@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from functools import partial
 
 from hpc_rl.cluster import resources, scripts
-from hpc_rl.cluster.executors.local import current_origin
-from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement, current_placement
+from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement, current_placement, visible_gpus
+from hpc_rl.roles.family import family_of
 from hpc_rl.roles.replica_supervisor import POLL_SECONDS, NodeShare, ReplicaSupervisor
 from hpc_rl.rollout.replica import node_group
 from hpc_rl.rundir.layout import RunDir
@@ -20,7 +20,7 @@ from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.weights.broadcast.group_spec import configure_nccl
 
 # After a notice, for the first node to hand in what the replica has.
-_STAYING_SECONDS = 6
+_GRACE_SECONDS = 6
 
 
 def main(run: RunDir, first_of_job: str) -> int:
@@ -34,8 +34,8 @@ def main(run: RunDir, first_of_job: str) -> int:
         asyncio.new_event_loop().run_until_complete(_follow(run, place, first, node))
         return 0
     threads = int(os.environ.get("OMP_NUM_THREADS", 1))
-    berths = share_out(job, count, current_origin().gpus, sorted(os.sched_getaffinity(0)), threads)
-    _hold(run, place, dict(enumerate(berths, first)))
+    shares = share_out(job, count, visible_gpus(), sorted(os.sched_getaffinity(0)), threads)
+    _run_replicas(run, place, dict(enumerate(shares, first)))
     return 0
 
 
@@ -60,36 +60,38 @@ def share_out(
     ]
 
 
-def _hold(run: RunDir, place: Placement, berths: dict[int, NodeShare]) -> None:
-    noticed = threading.Event()
+def _run_replicas(run: RunDir, place: Placement, shares: dict[int, NodeShare]) -> None:
+    signalled = threading.Event()
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: noticed.set())
+        signal.signal(number, lambda *_: signalled.set())
     # A heterogeneous job is the trainer's, which says when and why it ends.
-    is_ours = resources.layout_of(run.state.read().job) == "array"
-    if is_ours:
+    owns_job = resources.layout_of(run.state.read().job) == "array"
+    if owns_job:
         run.clear_exit_reason(place.job_id)
-    with closing(ReplicaSupervisor(run, place, berths)) as brood:
-        while not (noticed.is_set() or brood.exit_reason) and (brood.has_work or not is_ours):
-            brood.tend()
+    with closing(ReplicaSupervisor(run, place, shares)) as supervisor:
+        while not (signalled.is_set() or supervisor.exit_reason) and (
+            supervisor.has_work or not owns_job
+        ):
+            supervisor.poll()
             time.sleep(POLL_SECONDS)
-        if is_ours and not run.state.read().ending:
-            run.write_exit_reason(place.job_id, brood.exit_reason or ExitReason("notice"))
+        if owns_job and not run.state.read().ending:
+            run.write_exit_reason(place.job_id, supervisor.exit_reason or ExitReason("notice"))
 
 
 async def _follow(run: RunDir, place: Placement, index: int, node: int) -> None:
-    noticed = asyncio.Event()
+    signalled = asyncio.Event()
     for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, noticed.set)
-    from hpc_rl.lm.engines.sglang.server import follower
-
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     state = run.state.read()
     log = scripts.log_file(run, "rollout", place.job_id, place.rank)
-    work = await asyncio.to_thread(follower, state.job, state.inputs, node)
+    launcher = await asyncio.to_thread(
+        family_of(state.job).build_follower, state.job, state.inputs, node
+    )
     following = asyncio.create_task(
-        node_group.follow(run, index, place.launch, work, partial(scripts.log_tail, log))
+        node_group.follow(run, index, place.launch, launcher, partial(scripts.log_tail, log))
     )
     await asyncio.wait(
-        [following, asyncio.create_task(noticed.wait())], return_when="FIRST_COMPLETED"
+        [following, asyncio.create_task(signalled.wait())], return_when="FIRST_COMPLETED"
     )
     with suppress(TimeoutError):
-        await asyncio.wait_for(following, _STAYING_SECONDS)
+        await asyncio.wait_for(following, _GRACE_SECONDS)

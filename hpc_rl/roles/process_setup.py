@@ -1,4 +1,4 @@
-"""Make a process see the user's code as the run recorded it, and keep to the run's ports."""
+"""What every process of a run sets up first: imports, caches and logging."""
 
 import logging
 import os
@@ -15,22 +15,23 @@ from hpc_rl.host import ports
 from hpc_rl.rundir.state import State
 from hpc_rl.spec import imports
 
-
-def apply_run_settings(state: State) -> None:
-    imports.use_copies({Path(original): Path(copy) for original, copy in state.copies.items()})
-    imports.make_importable(state.origin.workdir)
-    ports.confine(state.job.cluster.port_range)
-
-
-# MERGED: Keeping the libraries' caches off the shared home, where their locks don't hold across hosts.
-
 # transformers copies a model's own code there with no lock, and then imports it.
 MODULES = ("HF_MODULES_CACHE",)
 KERNELS = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 
 
+def apply_run_settings(state: State) -> None:
+    """Make imports find the user's code as the run recorded it."""
+    imports.use_copies({Path(original): Path(copy) for original, copy in state.copies.items()})
+    imports.make_importable(state.origin.workdir)
+    ports.confine(state.job.cluster.port_range)
+
+
 def use_node_caches(*variables: str) -> None:
-    """Before the libraries are imported. A folder that the user has named stays."""
+    """Keep libraries' caches off the shared home, where their locks don't hold across hosts.
+
+    Call it before they are imported. A folder that the user has named stays.
+    """
     root = Path(tempfile.gettempdir(), f"hpc-rl-caches-{os.getuid()}")
     with suppress(OSError):
         make_folder(root, PRIVATE_FOLDER)
@@ -40,12 +41,9 @@ def use_node_caches(*variables: str) -> None:
                 os.environ.setdefault(name, str(root / name.lower()))
 
 
-# MERGED: Logging from an event loop: a thread writes the log, which is on the shared filesystem.
-
-
 @contextmanager
 def logging_in_a_thread() -> Iterator[None]:
-    """All that was logged has been written when the block ends."""
+    """Keeps writes to the shared filesystem off an event loop. The block's end flushes them."""
     root = logging.getLogger()
     handlers, queue = root.handlers, SimpleQueue[logging.LogRecord]()
     listener = QueueListener(queue, *handlers, respect_handler_level=True)

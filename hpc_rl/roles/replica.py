@@ -12,10 +12,11 @@ from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, Watchdog
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.process_setup import KERNELS, MODULES, logging_in_a_thread, use_node_caches
-from hpc_rl.roles.replica_supervisor import farewell_name
-from hpc_rl.rollout.replica.actor_supervisor import GaveUp, describe_error
+from hpc_rl.roles.replica_supervisor import exit_reason_name
+from hpc_rl.rollout.protocol.messages import describe_error
+from hpc_rl.rollout.replica.actor_supervisor import GaveUp
 from hpc_rl.rollout.replica.blocking import interrupt_blockers
-from hpc_rl.rollout.replica.node_group import CREW, NodeGroup
+from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.rollout.replica.worker import Worker
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending, ExitReason, State
@@ -34,9 +35,9 @@ _UNREACHABLE = (
 def main(run: RunDir, index: str) -> int:
     use_node_caches(*MODULES, *KERNELS)
     place = current_placement()
-    # The farewell of a forked replica is for its parent, and not for the whole job.
+    # The exit reason of a forked replica is for its parent, and not for the whole job.
     name = (
-        farewell_name(place.job_id, int(index))
+        exit_reason_name(place.job_id, int(index))
         if PLACEMENT_VARIABLE in os.environ
         else place.job_id
     )
@@ -64,26 +65,28 @@ async def _serve(run: RunDir, state: State, index: int, place: Placement, name: 
     if state.ending:
         return ExitReason("notice", "The run has ended.")
     job, job_id = state.job, place.job_id
+    node_group = None
     if (nodes := replica_nodes(job)) > 1:
-        CREW.set(crew := NodeGroup(nodes, ABSENCE_FACTOR * job.cluster.silence_limit))
-        await crew.listen(run, index, place.launch, job.cluster.interface)
+        node_group = NodeGroup(nodes, ABSENCE_FACTOR * job.cluster.silence_limit)
+        await node_group.listen(run, index, place.launch, job.cluster.interface)
     elif job.weights.via == "broadcast":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_for(job.cluster))
-    build_actor = partial(family_of(job).build_actor, job, state.inputs, index)
-    worker = Worker(run, job, index, job_id, build_actor)
+    family = family_of(job)
+    build_actor = partial(family.build_actor, job, state.inputs, index, node_group)
+    worker = Worker(run, job, index, job_id, build_actor, family.MAX_RUNNING_TASKS)
     endings = [
-        asyncio.create_task(_until_dismissed(worker)),
+        asyncio.create_task(_until_finished(worker)),
         asyncio.create_task(_until_notice(run, name, worker)),
-        asyncio.create_task(_until_needless(run, state, job_id, worker)),
+        asyncio.create_task(_until_unneeded(run, state, job_id, worker)),
     ]
-    supervising = asyncio.create_task(worker.runner.supervise())
-    chores = [
+    supervising = asyncio.create_task(worker.supervisor.supervise())
+    helpers = [
         asyncio.create_task(worker.stay_connected()),
         asyncio.create_task(
             interrupt_blockers(min(job.rollout.timeout, job.cluster.silence_limit / 2))
         ),
     ]
-    done, _ = await asyncio.wait([*endings, supervising, *chores], return_when="FIRST_COMPLETED")
+    done, _ = await asyncio.wait([*endings, supervising, *helpers], return_when="FIRST_COMPLETED")
     supervising.cancel()
     await asyncio.wait([supervising], timeout=_HANDING_IN_SECONDS)
     exit_reason = done.pop().result()
@@ -91,56 +94,59 @@ async def _serve(run: RunDir, state: State, index: int, place: Placement, name: 
     return exit_reason
 
 
-async def _until_dismissed(worker: Worker) -> ExitReason:
-    await worker.dismissed.wait()
+async def _until_finished(worker: Worker) -> ExitReason:
+    await worker.finished.wait()
     return ExitReason("dismissed", "It has nothing left to hand in.")
 
 
 async def _until_notice(run: RunDir, name: str, worker: Worker) -> ExitReason:
-    noticed = asyncio.Event()
+    signalled = asyncio.Event()
     for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, noticed.set)
-    await noticed.wait()
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    await signalled.wait()
     exit_reason = ExitReason("notice", "It was given notice.")
     if not (await asyncio.to_thread(run.state.read)).ending:
         # Now, since the kill may come first.
         await asyncio.to_thread(run.write_exit_reason, name, exit_reason)
-        worker.leave()
+        worker.drain()
         await asyncio.sleep(_HANDING_IN_SECONDS)
     return exit_reason
 
 
-async def _until_needless(run: RunDir, state: State, job_id: str, worker: Worker) -> ExitReason:
-    """Without a controller, a replica sees to it that one is coming, but doesn't wait for ever."""
+async def _until_unneeded(run: RunDir, state: State, job_id: str, worker: Worker) -> ExitReason:
+    """Without a controller, a replica has the trainer resubmitted, and waits up to a limit."""
     # In the trainer's own job it is never idle, and has that job ended if the controller hangs.
-    apart, label = layout_of(state.job) == "array", state.label
-    watch, met = await asyncio.to_thread(Watchdog, run, job_id if apart else None), False
+    has_own_job, label = layout_of(state.job) == "array", state.label
+    watch, has_connected = (
+        await asyncio.to_thread(Watchdog, run, job_id if has_own_job else None),
+        False,
+    )
     alone_since = cut_off_since = time.monotonic()
     while True:
-        looked = time.monotonic()
+        checked_at = time.monotonic()
         await asyncio.sleep(min(1, watch.reconciler.executor.pace))
         now = time.monotonic()
         if worker.connected:
-            alone_since, cut_off_since, met = now, now, True
+            alone_since, cut_off_since, has_connected = now, now, True
             continue
         state = await asyncio.to_thread(run.state.read)
         overdue, limit = now - alone_since > state.idle_limit, state.job.cluster.silence_limit
         if state.ending or state.label != label:
             return ExitReason("notice", "The run has ended.")
         await asyncio.to_thread(watch.tend, cut_off=True)
-        # Only dials that fail while the controller shows life count. A stalled filesystem makes
-        # none, and what was seen before it stalled says nothing of the time since.
-        if watch.silence > limit or time.monotonic() - looked > limit:
+        # Only dials that fail while the heartbeat goes on count. A replica held up by the
+        # filesystem makes none, and what it saw before says nothing of the time since.
+        if watch.silence > limit or time.monotonic() - checked_at > limit:
             cut_off_since = time.monotonic()
         elif worker.last_unanswered - cut_off_since > 3 * limit:
             return ExitReason("crash", _UNREACHABLE)
         if state.attached:
             # No job can stand in for a user's program, so without it the run is over.
-            presence = await asyncio.to_thread(run.names.resolve) if met else None
-            if overdue or (presence and not presence.trainer.may_live()):
+            heartbeat = await asyncio.to_thread(run.names.resolve) if has_connected else None
+            if overdue or (heartbeat and not heartbeat.trainer.may_live()):
                 gone = Ending("interrupted", "The program that started it has gone.")
                 await asyncio.to_thread(end_run, run, state.term, job_id, gone)
-        elif overdue and apart:
+        elif overdue and has_own_job:
             return ExitReason(
                 "idle", f"No trainer came in {state.idle_limit:g} s.", state.missed + 1
             )

@@ -33,8 +33,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# For the controller to dismiss the replicas and cancel the other jobs.
-_WIND_UP_SECONDS = 120
+# For the controller to shut down the replicas and cancel the other jobs.
+_SHUTDOWN_SECONDS = 120
 
 
 def main(run: RunDir) -> int:
@@ -42,16 +42,17 @@ def main(run: RunDir) -> int:
     place, state = current_placement(), run.state.read()
     controller = start_controller(run, place) if place.rank == 0 else None
 
-    def pass_on(*_: object) -> None:
+    def forward_signal(*_: object) -> None:
         # The controller tells every rank when to stop. Not all launchers signal it themselves.
         if controller:
             controller.terminate()
 
     for number in STOP_SIGNALS:
-        signal.signal(number, pass_on)
+        signal.signal(number, forward_signal)
     try:
         with joined(run, state, place, controller, state.job.callbacks) as loop:
-            loop.train()
+            while not loop.done:
+                loop.step()
     except Disconnected as error:
         log.error("The controller has gone: %s", error)
         return 1
@@ -68,7 +69,7 @@ def start_controller(run: RunDir, place: Placement) -> Child:
 
 def wait_for(controller: Child) -> int:
     with suppress(TimeoutExpired):
-        controller.wait(_WIND_UP_SECONDS)
+        controller.wait(_SHUTDOWN_SECONDS)
     controller.stop()
     return abs(controller.returncode)
 
@@ -81,74 +82,75 @@ def joined(
     controller: Child | None,
     callbacks: Iterable[object],
 ) -> Iterator["TrainingLoop"]:
-    """Meet the controller and the other ranks, and restore the run's newest checkpoint.
+    """Join the controller and the other ranks, and restore the run's newest checkpoint.
 
     After an exception nothing is closed: the cause is to be recorded before others see an effect.
     """
     # Only now, so that the controller and the replicas start while torch is imported.
     import torch
 
+    from hpc_rl.train.backends.base import create_backend
     from hpc_rl.train.callbacks import Callbacks
     from hpc_rl.train.learner import Learner
     from hpc_rl.train.loop import TrainingLoop
 
     job, resources = state.job, ExitStack()
-    link = resources.enter_context(closing(_connect(run, state, place, controller)))
+    client = resources.enter_context(closing(_connect(run, state, place, controller)))
     configure_nccl(job)
-    ranks, briefing = _meet(link, state, place)
+    ranks, reply = _join_ranks(client, state, place)
     resources.callback(ranks.close)
+    backend = resources.enter_context(closing(create_backend(job.trainer, ranks)))
     torch.manual_seed(job.seed)
-    learner = Learner(
-        family_of(job).build_objective(job, state.inputs), job.trainer, ranks, job.seed
-    )
+    objective = family_of(job).build_objective(job, state.inputs, backend.sharding)
+    learner = Learner(objective, backend, job.trainer, job.seed)
     resources.enter_context(colocated_replicas(run, job, place))
     hooks = Callbacks(callbacks if place.rank == 0 else ())
-    loop = TrainingLoop(run, learner, ranks, link, briefing, hooks, job)
+    loop = TrainingLoop(run, job, learner, client, reply, hooks)
     yield loop
     with resources:
         loop.close()
-        link.tell(Quit())
+        client.tell(Quit())
 
 
 def _connect(
     run: RunDir, state: State, place: Placement, controller: Child | None
 ) -> ControllerClient:
-    """Waits for the record of this very start of the job, so a dead run's is never believed."""
+    """Waits for a heartbeat from this start of the job. An earlier start's may still be there."""
     limit = state.job.cluster.silence_limit
     deadline = time.monotonic() + state.job.trainer.step_timeout
     while time.monotonic() < deadline and not (controller and controller.poll() is not None):
-        presence = run.names.resolve()
-        if presence and presence.address.launch == place.launch:
-            return ControllerClient(presence.address, run.secret(), limit)
+        heartbeat = run.names.resolve()
+        if heartbeat and heartbeat.address.launch == place.launch:
+            return ControllerClient(heartbeat.address, run.secret(), limit)
         time.sleep(0.1)
     raise Disconnected("it did not start")
 
 
-def _meet(link: ControllerClient, state: State, place: Placement) -> tuple["Ranks", JoinReply]:
+def _join_ranks(
+    client: ControllerClient, state: State, place: Placement
+) -> tuple["Ranks", JoinReply]:
     import torch.distributed as dist
 
-    from hpc_rl.train.backends.deepspeed.config import needs_deepspeed
     from hpc_rl.train.ranks import join_ranks
 
-    # The controller's watchdog goes first, since it can say what the trainer was doing.
+    # The controller's time limit should strike first, since it can say what the trainer was doing.
     limit = state.job.trainer.step_timeout + 30
     listener = addresses.listener(loopback=place.nodes == 1) if place.rank == 0 else None
-    remote = not addresses.is_own(link.peer_address)
-    dialled = link.peer_address if remote else None
+    remote = not addresses.is_own(client.peer_address)
+    dialled = client.peer_address if remote else None
     port = listener.getsockname()[1] if listener else 0
-    briefing = link.ask(Join(place.rank, place.ranks, dialled, port), JoinReply)
-    host = dialled or briefing.store_host or addresses.LOOPBACK
+    reply = client.ask(Join(place.rank, place.ranks, dialled, port), JoinReply)
+    host = dialled or reply.store_host or addresses.LOOPBACK
     # Left alone, gloo goes by the host's name, which may resolve to loopback.
-    interface = addresses.interface_of(link.own_address if remote else host)
+    interface = addresses.interface_of(client.own_address if remote else host)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store = dist.TCPStore(  # type: ignore[attr-defined]
         host,
-        briefing.store_port,
+        reply.store_port,
         place.ranks,
         is_master=bool(listener),
         timeout=timedelta(seconds=limit),
         master_listen_fd=listener.detach() if listener else None,
     )
-    deepspeed = needs_deepspeed(state.job.trainer, place.ranks)
-    ranks = join_ranks(place.rank, place.ranks, place.local_rank, store, limit, deepspeed=deepspeed)
-    return ranks, briefing
+    ranks = join_ranks(place.rank, place.ranks, place.local_rank, store, limit)
+    return ranks, reply

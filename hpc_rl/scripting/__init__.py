@@ -1,0 +1,1 @@
+"""What a user's own program drives: `RolloutController` and `Trainer`."""

@@ -38,7 +38,7 @@ def job_of(given: JobLike, overrides: Sequence[str] = ()) -> Job:
     return checked_untrained_job(job_layers(Path(given), overrides))
 
 
-def recipe_for(
+def group_settings(
     job: Job,
     workflow: str | None = None,
     workflow_kwargs: Mapping[str, Any] | None = None,
@@ -47,28 +47,28 @@ def recipe_for(
     group_size: int | None = None,
 ) -> GroupSettings:
     """What is left out is as in the job, but None is no filter."""
-    recipe = group_settings_for(job, is_eval)._replace(filter=None, needs_reward=False)
+    settings = group_settings_for(job, is_eval)._replace(filter=None, needs_reward=False)
     if workflow is not None:
-        recipe = recipe._replace(workflow=_importable("workflow", workflow), workflow_kwargs={})
+        settings = settings._replace(workflow=_importable("workflow", workflow), workflow_kwargs={})
     if workflow_kwargs is not None:
-        recipe = recipe._replace(workflow_kwargs=dict(workflow_kwargs))
+        settings = settings._replace(workflow_kwargs=dict(workflow_kwargs))
     if should_accept_fn is not None:
-        recipe = recipe._replace(filter=_importable("should_accept_fn", should_accept_fn))
+        settings = settings._replace(filter=_importable("should_accept_fn", should_accept_fn))
     if group_size is not None:
         if not isinstance(group_size, int) or group_size < 1:
             raise BadInput(f"group_size is {group_size!r}. Give a whole number above 0.")
-        recipe = recipe._replace(group_size=group_size)
-    return recipe
+        settings = settings._replace(group_size=group_size)
+    return settings
 
 
-def request_for(job: Job, item: object, recipe: GroupSettings) -> bytes:
+def request_for(job: Job, item: object, settings: GroupSettings) -> bytes:
     """An item is a row's columns, or only its prompt: text or chat messages."""
     assert job.data
     if not isinstance(item, Row):
         columns = item if isinstance(item, Mapping) else {job.data.prompt_key: item}
         item = row_of(storable(dict(columns)), job.data)
     try:
-        request = msgspec.msgpack.encode(ScriptRequest(item, recipe.for_row(item, job.data)))
+        request = msgspec.msgpack.encode(ScriptRequest(item, settings.for_row(item, job.data)))
     except TypeError as error:
         raise BadInput(f"workflow_kwargs must be plain values: {error}.") from None
     if len(request) > MAX_REQUEST_BYTES:

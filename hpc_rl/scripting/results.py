@@ -1,4 +1,4 @@
-"""Finished tasks, and the place where they wait for the script that asked for them."""
+"""A script's results, and the queues in which they wait for it."""
 
 import logging
 import threading
@@ -50,13 +50,13 @@ class Result(list[Sample]):
         }
 
 
-def result_of(ticket: QueuedTask) -> Result | None:
-    data = ticket.outcome.result()
+def result_of(queued: QueuedTask) -> Result | None:
+    data = queued.outcome.result()
     return None if data is None else Result(decode_group(data))
 
 
 class ResultQueue:
-    """Any thread may use it."""
+    """Finished tasks that wait for the script. Any thread may use it."""
 
     def __init__(self, progress: Callable[[], str]) -> None:
         # Tasks that were asked for and have not been taken, finished or not.
@@ -65,49 +65,48 @@ class ResultQueue:
         self._finished: deque[QueuedTask] = deque()
         self._changed = threading.Condition()
 
-    def expect(self, ticket: QueuedTask) -> None:
+    def expect(self, queued: QueuedTask) -> None:
         def arrive(_: object) -> None:
             with self._changed:
-                self._finished.append(ticket)
+                self._finished.append(queued)
                 self._changed.notify_all()
 
         with self._changed:
             self.outstanding += 1
-        ticket.outcome.add_done_callback(arrive)
+        queued.outcome.add_done_callback(arrive)
 
     def take(self, count: int, timeout: float | None) -> list[QueuedTask]:
-        """The first to have finished. Where it raises, it takes only the task that is to blame."""
+        """The first to have finished. If a task has failed, it takes that alone and raises."""
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
             with self._changed:
-                patience = max(0, min(_PROGRESS_SECONDS, deadline - time.monotonic()))
-                if self._changed.wait_for(lambda: self._is_ready(count), patience):
+                limit = max(0, min(_PROGRESS_SECONDS, deadline - time.monotonic()))
+                if self._changed.wait_for(lambda: self._is_ready(count), limit):
                     return self._take(count)
                 arrived = len(self._finished)
-            standing = f"{arrived} of {count} results have arrived ({self._progress()})."
+            status = f"{arrived} of {count} results have arrived ({self._progress()})."
             if time.monotonic() >= deadline:
-                raise TimeoutError(standing)
-            log.info("%s", standing)
+                raise TimeoutError(status)
+            log.info("%s", status)
 
     def _is_ready(self, count: int) -> bool:
         return len(self._finished) >= count or any(t.outcome.exception() for t in self._finished)
 
     def _take(self, count: int) -> list[QueuedTask]:
-        for ticket in self._finished:
-            if error := ticket.outcome.exception():
-                self._finished.remove(ticket)
+        for queued in self._finished:
+            if error := queued.outcome.exception():
+                self._finished.remove(queued)
                 self.outstanding -= 1
                 raise error
         self.outstanding -= count
         return [self._finished.popleft() for _ in range(count)]
 
 
-# MERGED: Batches from a data loader, with the next ones always under way.
-
-
 class BatchPrefetcher:
-    def __init__(self, inbox: ResultQueue, batch_size: int, ahead: int) -> None:
-        self.inbox = inbox
+    """Batches from a data loader, with the next ones always under way."""
+
+    def __init__(self, results: ResultQueue, batch_size: int, ahead: int) -> None:
+        self.results = results
         self._batch_size = batch_size
         self._ahead = ahead
         self._loader: Iterable[Any] | None = None
@@ -126,13 +125,13 @@ class BatchPrefetcher:
             self._loader, self._items = loader, _cycled(loader)
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
         while True:
-            while self.inbox.outstanding < self._ahead:
+            while self.results.outstanding < self._ahead:
                 enqueue(next(self._items))
             if len(self._batch) >= self._batch_size:
                 batch, self._batch = self._batch, []
                 return [result for result in batch if result is not None]
-            (ticket,) = self.inbox.take(1, deadline - time.monotonic())
-            if (result := result_of(ticket)) is not None or count_rejected:
+            (queued,) = self.results.take(1, deadline - time.monotonic())
+            if (result := result_of(queued)) is not None or count_rejected:
                 self._batch.append(result)
 
 

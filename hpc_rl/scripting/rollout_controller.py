@@ -1,4 +1,4 @@
-"""Replicas at the call of a user's own script. docs/rollout-controller.md is its manual."""
+"""`RolloutController`. docs/rollout-controller.md is its manual."""
 
 import asyncio
 import atexit
@@ -7,7 +7,6 @@ import itertools
 import logging
 import os
 import queue
-import secrets
 import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
-from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.launch import lifecycle
@@ -24,13 +22,11 @@ from hpc_rl.lm.engines.generation import top_k_error
 from hpc_rl.lm.rollout.group_runner import GroupSettings
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.admission import AdmissionWindow
-from hpc_rl.rollout.controller.server import views_of
 from hpc_rl.rollout.controller.task_queue import Lane, QueuedTask, TaskQueue
 from hpc_rl.rollout.protocol.requests import CallResults
-from hpc_rl.rollout.replica.weight_loader import STARTING_MODEL
 from hpc_rl.rundir.heartbeat import ReplicaInfo
-from hpc_rl.rundir.journal.records import Task, Weights
-from hpc_rl.scripting.arguments import JobLike, job_of, recipe_for, request_for
+from hpc_rl.rundir.journal.records import Task
+from hpc_rl.scripting.arguments import JobLike, group_settings, job_of, request_for
 from hpc_rl.scripting.controller_thread import ControllerThread
 from hpc_rl.scripting.records import write_targets, write_timeline
 from hpc_rl.scripting.results import BatchPrefetcher, Result, ResultQueue, result_of
@@ -38,16 +34,18 @@ from hpc_rl.spec.parsing import paths
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.stats import MetricValues, Stats, merge, metrics_of
-from hpc_rl.weights.disk import cleanup, version_folders
 
 if TYPE_CHECKING:
-    from hpc_rl.scripting.weight_updates import Broadcaster
+    from hpc_rl.scripting.weight_updates import WeightUpdates
 
 log = logging.getLogger(__name__)
 
 
 class RolloutController:
-    """`job` is a job file, a mapping of its shape, or a Job. It needs only `model`."""
+    """A job's replicas, driven by a user's own script.
+
+    `job` is a job file, a mapping of its shape, or a Job. It needs only `model`.
+    """
 
     def __init__(self, job: JobLike, *, trace: bool = False) -> None:
         self.job = job_of(job)
@@ -58,51 +56,52 @@ class RolloutController:
         self.path: Path | None = None
         self._trace = trace
         self._evaluates = False
+        self._first_version = 0
         self._ids = itertools.count()
-        self._pool: ControllerThread | None = None
-        self._broadcaster: Broadcaster | None = None
-        self._backlog = self._new_backlog()
-        self._open_inboxes()
+        self._thread: ControllerThread | None = None
+        self._updates: WeightUpdates | None = None
+        self._tasks = self._new_task_queue()
+        self._open_result_queues()
 
     def initialize(self, *, role: str = "rollout", timeout: float | None = None) -> Self:
         """Start the replicas, and wait for them. After a TimeoutError they are still coming."""
-        if not self._pool:
+        if not self._thread:
             run = lifecycle.start_replicas(self.job)
-            self._backlog.serving = Weights(self.get_version(), "", STARTING_MODEL)
-            self.path, self._pool = run.path, ControllerThread(run, self._backlog)
+            self.path = run.path
+            self._thread = ControllerThread(run, self._tasks, self._first_version)
             atexit.register(self.destroy)
-        pool = self._pool
-        if not pool.spawn(
-            pool.until_current(parse_backend(self.job.rollout.backend).replicas, timeout)
-        ).result():
+        thread, count = self._thread, parse_backend(self.job.rollout.backend).replicas
+        are_ready = partial(thread.are_current, count)
+        thread.spawn(thread.controller.dispatcher.wait_until(are_ready, timeout)).result()
+        if not thread.do(are_ready):
             raise TimeoutError(f"Not all replicas are ready. See `hpc-rl status {self.path}`.")
         if not self._evaluates:
             addresses = self.call("address").values
             servers = {
                 each: addresses[each.index] for each in self.workers if addresses.get(each.index)
             }
-            write_targets(pool.run, servers, role, provided=bool(self.job.rollout.servers))
+            write_targets(thread.run, servers, role, provided=bool(self.job.rollout.servers))
         return self
 
     def for_evaluation(self) -> Self:
         """A controller on the same replicas, with results of its own. Its tasks are evaluations."""
-        self._require_pool()
+        self._require_thread()
         other = copy.copy(self)
         other._evaluates = True
-        other._open_inboxes()
+        other._open_result_queues()
         return other
 
     def destroy(self) -> None:
         """Release every replica. Raises RunError, naming those that are left, if some can't be."""
-        if self._pool and not self._evaluates:
-            self._pool.close()
-            if self._broadcaster:
-                self._broadcaster.close()
-            self._broadcaster = None
+        if self._thread and not self._evaluates:
+            self._thread.close()
+            if self._updates:
+                self._updates.close()
+            self._updates = None
             atexit.unregister(self.destroy)
-            self._backlog = self._new_backlog()
-            self._open_inboxes()
-        self._pool = None
+            self._tasks, self._first_version = self._new_task_queue(), 0
+            self._open_result_queues()
+        self._thread = None
 
     def __enter__(self) -> Self:
         try:
@@ -126,36 +125,38 @@ class RolloutController:
         group_size: int | None = None,
     ) -> int:
         """Enqueue one task for `wait`. Returns its id, which its samples have as `group_index`."""
-        self._require_pool()
+        self._require_thread()
         is_eval = is_eval or self._evaluates
-        recipe = recipe_for(
+        settings = group_settings(
             self.job, workflow, workflow_kwargs, should_accept_fn, is_eval, group_size
         )
-        if self._backlog.enqueued("paced", "evaluation") >= self.queue_size:
+        if self._tasks.count_waiting("paced", "evaluation") >= self.queue_size:
             raise queue.Full(f"The queue holds {self.queue_size} tasks ({self.progress()}).")
-        ticket = self._enqueue(data, recipe, "evaluation" if is_eval else "paced", self._submitted)
-        return ticket.task.id
+        queued = self._enqueue(
+            data, settings, "evaluation" if is_eval else "paced", self._submitted
+        )
+        return queued.task.id
 
     def wait(self, count: int, timeout: float | None = None) -> list[Result | None]:
         """The first `count` submitted tasks to finish. One that was rejected is None."""
-        self._require_pool()
-        return [result_of(ticket) for ticket in self._submitted.take(count, timeout)]
+        self._require_thread()
+        return [result_of(queued) for queued in self._submitted.take(count, timeout)]
 
     def rollout_batch(self, data: Iterable[Any], *args: Any, **kwargs: Any) -> list[Result | None]:
         """One result for each item, in order. The other arguments are those of `submit`."""
-        self._require_pool()
+        self._require_thread()
         if self._evaluates:
             kwargs["is_eval"] = True
-        recipe = recipe_for(self.job, *args, **kwargs)
-        lane: Lane = "evaluation" if recipe.is_eval else "batch"
-        inbox, tickets = ResultQueue(self.progress), []
+        settings = group_settings(self.job, *args, **kwargs)
+        lane: Lane = "evaluation" if settings.is_eval else "batch"
+        results, all_queued = ResultQueue(self.progress), []
         for item in data:
-            if inbox.outstanding >= self.queue_size:
-                inbox.take(1, None)
-            tickets.append(self._enqueue(item, recipe, lane, inbox))
-        while inbox.outstanding:
-            inbox.take(1, None)
-        return [result_of(ticket) for ticket in tickets]
+            if results.outstanding >= self.queue_size:
+                results.take(1, None)
+            all_queued.append(self._enqueue(item, settings, lane, results))
+        while results.outstanding:
+            results.take(1, None)
+        return [result_of(queued) for queued in all_queued]
 
     def prepare_batch(
         self,
@@ -171,42 +172,49 @@ class RolloutController:
 
         With `dynamic_bs` it is the accepted ones among a batch's worth of finished tasks.
         """
-        self._require_pool()
-        recipe = recipe_for(
+        self._require_thread()
+        settings = group_settings(
             self.job, workflow, workflow_kwargs, should_accept_fn, False, group_size
         )
-        enqueue = partial(self._enqueue, recipe=recipe, lane="paced", inbox=self._feed.inbox)
-        return self._feed.next_batch(dataloader, enqueue, dynamic_bs, timeout)
+        enqueue = partial(
+            self._enqueue, settings=settings, lane="paced", results=self._prefetcher.results
+        )
+        return self._prefetcher.next_batch(dataloader, enqueue, dynamic_bs, timeout)
 
     async def agenerate(self, prompt: Any, **sampling: Any) -> Sample:
         """One response to text, chat messages or token ids. No limit holds it back."""
-        self._require_pool()
-        recipe = recipe_for(self.job, "hpc_rl.lm.rollout.actor:generate_unscored", group_size=1)
+        self._require_thread()
+        settings = group_settings(
+            self.job, "hpc_rl.lm.rollout.actor:generate_unscored", group_size=1
+        )
         try:
-            settings = msgspec.convert(msgspec.structs.asdict(recipe.sampling) | sampling, Sampling)
+            changed = msgspec.convert(
+                msgspec.structs.asdict(settings.sampling) | sampling, Sampling
+            )
         except msgspec.ValidationError as error:
             raise BadInput(f"agenerate takes the keys of rollout.sampling. {error}") from None
-        if fault := top_k_error(self.job.rollout, settings):
-            raise BadInput(fault)
+        if error_text := top_k_error(self.job.rollout, changed):
+            raise BadInput(error_text)
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
             prompt = Row("", None, {}, prompt)
-        ticket = self._enqueue(prompt, recipe._replace(sampling=settings), "direct", None)
-        await asyncio.shield(asyncio.wrap_future(ticket.outcome))
-        (sample,) = result_of(ticket) or Result()
+        queued = self._enqueue(prompt, settings._replace(sampling=changed), "direct", None)
+        await asyncio.shield(asyncio.wrap_future(queued.outcome))
+        (sample,) = result_of(queued) or Result()
         sample.reward = None
         return sample
 
     # Weights and versions.
 
     def get_version(self) -> int:
-        return self._backlog.version
+        newest = self._thread and self._thread.controller.pool.newest
+        return newest.version if newest else self._first_version
 
     def set_version(self, version: int) -> None:
         """Give the weights that are being served this number, and so move the staleness window."""
-        if self._pool:
-            self._pool.do(lambda: self._serve(version, self._backlog.serving))
+        if self._thread:
+            self._thread.do(partial(self._thread.controller.pool.renumber_newest, version))
         else:
-            self._backlog.version = version
+            self._first_version = version
 
     async def update_weights_from_disk(
         self, path: str | os.PathLike[str], version: int | None = None
@@ -215,75 +223,67 @@ class RolloutController:
 
         Returns when every live replica holds it.
         """
-        pool, source = self._require_pool(), Path(path)
-        if not any(source.glob("*.safetensors")):
-            raise BadInput(f"{source} holds no .safetensors file. Save the model there first.")
         version = self.get_version() + 1 if version is None else version
-        folder = pool.run.weights / f"version-{version}.{secrets.token_hex(4)}"
-        await asyncio.to_thread(version_folders.keep_copy, source, folder)
-        weights = await asyncio.to_thread(version_folders.seal, folder, version)
-        old = pool.do(lambda: self._serve(version, weights))
-        await self._replace(old)
+        await self._weight_updates().from_folder(Path(path), version)
 
     async def init_weights_update_group(self) -> None:
         """Form the group for broadcasts now. An update would, and does whenever replicas change."""
-        pool, broadcaster = self._require_pool(), self._require_broadcaster()
-        if not await asyncio.wrap_future(pool.spawn(broadcaster.join_group())):
+        if not await self._weight_updates().form_group():
             raise RunError(f"Not all replicas joined the group. See `hpc-rl logs {self.path}`.")
 
     async def update_weights_from_distributed(self, model: Any, version: int | None = None) -> None:
         """Broadcast a `transformers` model, or its state dict. Otherwise as from the disk."""
-        pool, broadcaster = self._require_pool(), self._require_broadcaster()
-        buckets, old = broadcaster.copy_of(model), self._backlog.serving
-        assert old
         version = self.get_version() + 1 if version is None else version
-        await asyncio.wrap_future(pool.spawn(broadcaster.send(buckets, version)))
-        await self._replace(old)
+        await self._weight_updates().from_model(model, version)
 
     # The replicas.
 
     @property
     def workers(self) -> list[ReplicaInfo]:
-        return self._pool.do(lambda: views_of(self._backlog)) if self._pool else []
+        return self._thread.do(self._thread.controller.pool.describe) if self._thread else []
 
     def pause(self) -> None:
         """Give out no tasks, and hold the generations that are running."""
-        self._require_pool().do(lambda: setattr(self._backlog, "paused", True))
+        self._require_thread().do(partial(self._tasks.set_paused, True))
         self.call("pause")
 
     def resume(self) -> None:
         self.call("resume")
-        self._require_pool().do(lambda: setattr(self._backlog, "paused", False))
+        self._require_thread().do(partial(self._tasks.set_paused, False))
 
     def call(self, function: str, *, timeout: float = 60, **kwargs: Any) -> CallResults:
         """On all replicas at once: a method of the engine, or `function(actor)` by import string.
 
         The result has `values` and `errors`, by index. One replica's failure raises nothing.
         """
-        pool = self._require_pool()
+        thread = self._require_thread()
         if function.isidentifier():
             target = "hpc_rl.lm.rollout.actor:call_method"
             kwargs = {"method": function, "arguments": kwargs}
         else:
             target = paths.import_string(function, Path.cwd())
-        answers = pool.spawn(pool.call_replicas(target, kwargs, timeout)).result()
-        for index, error in answers.errors.items():
+        results = thread.spawn(
+            thread.controller.dispatcher.call_replicas(target, kwargs, timeout)
+        ).result()
+        for index, error in results.errors.items():
             log.warning("%s failed on replica %d: %s", function, index, error)
-        return answers
+        return results
 
-    # Figures.
+    # Metrics.
 
     def get_capacity(self) -> int:
         """How many more tasks of `submit` and `prepare_batch` could run now."""
-        return int(self._backlog.room("paced"))
+        return int(self._tasks.capacity("paced", self.get_version()))
 
     def progress(self) -> str:
-        backlog = self._backlog
+        tasks = self._tasks
         line = (
-            f"enqueued {backlog.enqueued()}, running {backlog.running}, "
-            f"accepted {backlog.accepted.total()}, rejected {backlog.rejected}"
+            f"enqueued {tasks.count_waiting()}, running {tasks.count_running()}, "
+            f"accepted {tasks.accepted.total()}, rejected {tasks.rejected}"
         )
-        held_up = backlog.enqueued("paced") and not (backlog.running or self.get_capacity())
+        held_up = tasks.count_waiting("paced") and not (
+            tasks.count_running() or self.get_capacity()
+        )
         return f"{line}; the staleness window is full until the version rises" if held_up else line
 
     def export_stats(self) -> MetricValues:
@@ -291,56 +291,43 @@ class RolloutController:
         parts = self.call("take_stats").values.values()
         return metrics_of(merge(msgspec.convert(part, Stats) for part in parts))
 
-    def _require_pool(self) -> ControllerThread:
-        if not self._pool:
+    def _require_thread(self) -> ControllerThread:
+        if not self._thread:
             raise RunError("This RolloutController has no replicas. Call initialize() first.")
-        return self._pool
+        return self._thread
 
-    def _require_broadcaster(self) -> "Broadcaster":
-        from hpc_rl.scripting.weight_updates import Broadcaster
+    def _weight_updates(self) -> "WeightUpdates":
+        # It imports torch, which a script that only generates can do without.
+        from hpc_rl.scripting.weight_updates import WeightUpdates
 
-        self._broadcaster = self._broadcaster or Broadcaster(self._require_pool())
-        return self._broadcaster
+        self._updates = self._updates or WeightUpdates(self._require_thread())
+        return self._updates
 
-    async def _replace(self, old: Weights) -> None:
-        pool = self._require_pool()
-        await asyncio.wrap_future(pool.spawn(pool.until_current(1, None)))
-        await asyncio.to_thread(cleanup.delete, [pool.run.weights / old.folder])
-
-    def _new_backlog(self) -> TaskQueue:
+    def _new_task_queue(self) -> TaskQueue:
         rollout = self.job.rollout
         window = AdmissionWindow(
             self.batch_size, rollout.max_staleness, self.max_concurrent, sys.maxsize
         )
-        return TaskQueue(
-            window, rollout.retries, lambda name, **facts: log.info("%s %s", name, facts)
-        )
+        return TaskQueue(window, rollout.retries)
 
-    def _open_inboxes(self) -> None:
+    def _open_result_queues(self) -> None:
         self._submitted = ResultQueue(self.progress)
         window = (self.job.rollout.max_staleness + 1) * self.batch_size
-        self._feed = BatchPrefetcher(
+        self._prefetcher = BatchPrefetcher(
             ResultQueue(self.progress), self.batch_size, min(window, self.queue_size)
         )
 
     def _enqueue(
-        self, item: Any, recipe: GroupSettings, lane: Lane, inbox: ResultQueue | None
+        self, item: Any, settings: GroupSettings, lane: Lane, results: ResultQueue | None
     ) -> QueuedTask:
-        pool, number = self._require_pool(), next(self._ids)
-        eval_step = self.get_version() if recipe.is_eval else None
-        ticket = QueuedTask(
-            Task(number, number, eval_step, request_for(self.job, item, recipe)), lane
+        thread, number = self._require_thread(), next(self._ids)
+        eval_step = self.get_version() if settings.is_eval else None
+        queued = QueuedTask(
+            Task(number, number, eval_step, request_for(self.job, item, settings)), lane
         )
         if self._trace:
-            ticket.outcome.add_done_callback(lambda _: write_timeline(pool.run, ticket))
-        pool.do(partial(pool.add, ticket))
-        if inbox:
-            inbox.expect(ticket)
-        return ticket
-
-    def _serve(self, version: int, weights: Weights | None) -> Weights:
-        """Returns the weights that were served before."""
-        old = self._backlog.serving
-        assert old and weights
-        self._backlog.version, self._backlog.serving = version, replace(weights, version=version)
-        return old
+            queued.outcome.add_done_callback(lambda _: write_timeline(thread.run, queued))
+        thread.add(queued)
+        if results:
+            results.expect(queued)
+        return queued

@@ -20,8 +20,9 @@ from hpc_rl.stats import MetricValues
 
 
 class Trainer:
-    """One rank, here, with the job's replicas on its executor. It continues an unfinished run.
+    """A single-rank trainer in the user's own process. It continues an unfinished run.
 
+    The replicas run on the job's executor.
     `callbacks` are added to the job's, and may be classes, instances or functions.
     """
 
@@ -45,13 +46,12 @@ class Trainer:
             self._release()
             raise
         self.learner = self._loop.learner
-        self.learner.await_readers()
         self.metrics = self._loop.metrics
         self.replicas = self._loop.replicas
 
     @property
     def done(self) -> bool:
-        return self._loop.outcome != "go on"
+        return self._loop.done
 
     def step(self, timeout: float | None = None) -> MetricValues | None:
         """Train one step. Returns None, with no update, if no batch comes or the run is done."""
@@ -62,9 +62,6 @@ class Trainer:
             raise RunError(
                 ending.reason if ending else f"The controller has gone: {error}"
             ) from None
-        finally:
-            # The caller may change the weights.
-            self.learner.await_readers()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the weights and the optimizer's state to a new folder."""
@@ -73,7 +70,6 @@ class Trainer:
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Take the weights and the optimizer's state from `save` or a checkpoint."""
         self._loop.load(folder)
-        self.learner.await_readers()
 
     def stop(self) -> None:
         """Checkpoint, and release the replicas. Safe to call twice."""

@@ -1,1 +1,1 @@
-"""The training loop and the DeepSpeed learner."""
+"""What the trainer's ranks run: the loop, the learner, checkpoints and publishing."""

@@ -1,48 +1,47 @@
-"""A thread beside the training step, with a connection of its own to the controller."""
+"""A thread that works during the next step, with its own connection to the controller."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.messages import describe_error
 from hpc_rl.rollout.protocol.requests import BackgroundFailure, FromBackground
 from hpc_rl.rollout.protocol.wire import Disconnected
-from hpc_rl.rollout.replica.actor_supervisor import describe_error
 
 
 class BackgroundSender:
-    """`failure` says what has gone wrong if an errand raises."""
+    """Runs slow work, and sends its result to the controller. `failure` begins an error's text."""
 
-    def __init__(self, link: ControllerClient, failure: str) -> None:
-        self.thread = ThreadPoolExecutor(1, thread_name_prefix="courier")
-        self._dial = link.sibling
+    def __init__(self, controller: ControllerClient, failure: str) -> None:
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="background")
+        self._connect = controller.connect_again
         self._failure = failure
-        self._link: ControllerClient | None = None
-        self._delivery: Future[None] | None = None
+        self._controller: ControllerClient | None = None
+        self._last: Future[None] | None = None
 
-    def send(self, errand: Callable[[], FromBackground]) -> None:
-        """Run it after the thread's other work, and tell the controller its result."""
-        self._delivery = self.thread.submit(self._deliver, errand)
+    def send(self, work: Callable[[], FromBackground]) -> None:
+        self._last = self.thread.submit(self._send, work)
 
     def wait(self) -> None:
-        """Until the controller has acted on the last errand."""
-        if self._delivery:
-            self._delivery.result()
+        """Until the controller has acted on the last result."""
+        if self._last:
+            self._last.result()
 
     def close(self) -> None:
-        self.thread.submit(self._hang_up)
+        self.thread.submit(self._disconnect)
         self.thread.shutdown()
 
-    def _deliver(self, errand: Callable[[], FromBackground]) -> None:
+    def _send(self, work: Callable[[], FromBackground]) -> None:
         """A failure goes to the controller too: the trainer may be waiting for a batch."""
         try:
-            news = errand()
+            result = work()
         except Exception as error:
-            news = BackgroundFailure(f"{self._failure}:\n{describe_error(error)}")
-        self._link = self._link or self._dial()
-        self._link.tell(news)
+            result = BackgroundFailure(f"{self._failure}:\n{describe_error(error)}")
+        self._controller = self._controller or self._connect()
+        self._controller.tell(result)
 
-    def _hang_up(self) -> None:
-        if self._link:
+    def _disconnect(self) -> None:
+        if self._controller:
             with suppress(Disconnected):
-                self._link.close()
+                self._controller.close()

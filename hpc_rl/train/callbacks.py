@@ -18,8 +18,9 @@ from hpc_rl.spec import imports
 
 
 class Callback:
-    """Override any of these. Hooks get keyword arguments, and need name only those they use.
+    """The base class for callbacks: override any of its hooks.
 
+    Hooks get keyword arguments, and need name only those that they use.
     Every hook is offered `trainer` and `metrics`. An exception in one fails the run.
     """
 
@@ -62,7 +63,7 @@ HOOKS = {
 
 
 class Metrics:
-    """Figures that callbacks keep. They are journalled after each hook, so they survive a kill."""
+    """Sums that callbacks keep. They are journalled after each hook, so they survive a kill."""
 
     def __init__(self, sums: dict[str, float]) -> None:
         self.sums = dict(sums)
@@ -76,6 +77,8 @@ class Metrics:
 
 
 class Callbacks:
+    """The hooks of all of a job's callbacks."""
+
     def __init__(self, given: Iterable[object]) -> None:
         """Each is a class, an instance, a function named after a hook, or an import string."""
         self._hooks: dict[str, list[Callable[..., object]]] = {hook: [] for hook in HOOKS}
@@ -119,8 +122,8 @@ def _hooks_of(given: object, build: bool = True) -> dict[str, Callable[..., obje
         hooks = {name: getattr(instance, name) for name in dir(instance) if name.startswith("on_")}
     unknown = sorted(hooks.keys() - set(HOOKS))
     if unknown or not hooks:
-        fault = f"names {', '.join(unknown)}, which is no hook" if unknown else "has no hook"
-        raise BadInput(f"callbacks: {given} {fault}. The hooks are {', '.join(HOOKS)}.")
+        problem = f"names {', '.join(unknown)}, which is no hook" if unknown else "has no hook"
+        raise BadInput(f"callbacks: {given} {problem}. The hooks are {', '.join(HOOKS)}.")
     for hook, function in hooks.items():
         _check_hook(given, hook, function)
     # The trainer waits before some hooks, so those that a subclass only inherits don't count.
@@ -147,14 +150,13 @@ def _check_hook(given: object, hook: str, function: Callable[..., object]) -> No
             )
 
 
-# MERGED: The replicas, as a callback or a user's own loop sees them.
-
-
 class Replicas:
+    """The replicas, as a callback or a user's own loop sees them."""
+
     def __init__(
-        self, link: ControllerClient, count: int, on_recreated: Callable[[list[int]], None]
+        self, controller: ControllerClient, count: int, on_recreated: Callable[[list[int]], None]
     ) -> None:
-        self._link = link
+        self._controller = controller
         self._count = count
         self._on_recreated = on_recreated
 
@@ -163,7 +165,7 @@ class Replicas:
 
         The result has `values` and `errors`, by index. One replica's failure raises nothing.
         """
-        return self._link.ask(CallReplicas(function, kwargs, timeout), CallResults)
+        return self._controller.ask(CallReplicas(function, kwargs, timeout), CallResults)
 
     def ping(self, timeout: float = 60) -> list[int]:
         """The indices of those that answer."""
@@ -171,13 +173,13 @@ class Replicas:
 
     def restore(self, timeout: float = 60) -> list[int]:
         """Wait until all but evaluators hold the newest weights. Returns those that do."""
-        return self._muster(self._count, timeout).healthy
+        return self._wait_for(self._count, timeout).healthy
 
     def restarts(self) -> dict[int, int]:
         """How often each has come back since this trainer started."""
-        return self._muster(0, 0).restarts
+        return self._wait_for(0, 0).restarts
 
-    def _muster(self, count: int, timeout: float) -> ReplicaHealth:
-        roll = self._link.ask(WaitForReplicas(count, timeout), ReplicaHealth)
-        self._on_recreated(roll.recreated)
-        return roll
+    def _wait_for(self, count: int, timeout: float) -> ReplicaHealth:
+        health = self._controller.ask(WaitForReplicas(count, timeout), ReplicaHealth)
+        self._on_recreated(health.recreated)
+        return health

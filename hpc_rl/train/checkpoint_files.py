@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import make_folder
+from hpc_rl.fs.checksums import format_of
 from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
-from hpc_rl.train.ranks import Ranks
-from hpc_rl.weights.buckets import Gather, whole_shape
+from hpc_rl.weights.export import Sharding
 
 FORMAT = 1
 # A rank holds at most one shard in host memory. A larger tensor is a shard by itself.
@@ -27,31 +28,29 @@ SHARD_BYTES = 512 * 2**20
 _HEADER = "learner.json"
 
 
-class _Versioned(msgspec.Struct):
+class CheckpointHeader(msgspec.Struct):
+    """The content of learner.json."""
+
     format: int
-
-
-class CheckpointHeader(_Versioned):
     step: int
     optimizer_updates: int
     shards: list[str]
 
 
-class _Slot(NamedTuple):
+class _TensorSlot(NamedTuple):
     """The place of one tensor in a live learner."""
 
     key: str
-    like: Tensor
+    shape: torch.Size
     read: Callable[[], Tensor]
     write: Callable[[Tensor], object]
 
 
-def save(
-    folder: Path, objective: nn.Module, optimizer: TrainBackend, step: int, ranks: Ranks
-) -> list[Path]:
+def save(folder: Path, objective: nn.Module, backend: TrainBackend, step: int) -> list[Path]:
     """A collective. Returns the files that this rank wrote."""
     make_folder(folder)
-    shards = _into_shards(_slots(objective, optimizer))
+    ranks = backend.mesh.world
+    shards = _into_shards(_slots(objective, backend))
     names = [f"learner-{number:05}.safetensors" for number in range(len(shards))]
     written = []
     # In each round every rank is given one shard, and then all write at the same time.
@@ -63,40 +62,48 @@ def save(
     if ranks.rank == 0:
         written.append(folder / _HEADER)
         written[-1].write_bytes(
-            msgspec.json.encode(CheckpointHeader(FORMAT, step, optimizer.updates, names))
+            msgspec.json.encode(CheckpointHeader(FORMAT, step, backend.updates, names))
         )
     ranks.barrier()
     return written
 
 
-def load(folder: Path, objective: nn.Module, optimizer: TrainBackend) -> int:
+def load(folder: Path, objective: nn.Module, backend: TrainBackend) -> int:
     """A collective. Returns the step."""
     header = _read_header(folder)
-    _fill(_slots(objective, optimizer), folder, header)
-    optimizer.resume(header.optimizer_updates)
+    _fill(_slots(objective, backend), folder, header)
+    backend.resume(header.optimizer_updates)
     return header.step
 
 
-def saved_values(objective: nn.Module, folder: Path) -> Gather:
-    """In place of the live parameters and buffers, the checkpoint's, read only when asked for."""
-    saved: dict[Tensor, Tensor] = {}
-    values = [_plain_slot(f"value/{name}", each) for name, each in _trained(objective)]
-    slots = [
-        slot._replace(write=partial(saved.__setitem__, slot.like))
-        for slot in values + _buffer_slots(objective)
-    ]
-    _fill(slots, folder, _read_header(folder))
-    return lambda source: saved.get(source, source).to(source.dtype)
+class SavedValues(Sharding):
+    """Gives a checkpoint's values in place of an objective's own. The files are only mapped."""
+
+    def __init__(self, objective: nn.Module, folder: Path) -> None:
+        self._saved: dict[Tensor, Tensor] = {}
+        live = {f"value/{name}": each for name, each in _trained(objective)} | _buffers(objective)
+        slots = [
+            _TensorSlot(key, each.shape, each.detach, partial(self._saved.__setitem__, each))
+            for key, each in live.items()
+        ]
+        _fill(slots, folder, _read_header(folder))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return self._saved.get(tensor, tensor).to(tensor.dtype)
 
 
-def _slots(objective: nn.Module, optimizer: TrainBackend) -> list[_Slot]:
+def _slots(objective: nn.Module, backend: TrainBackend) -> list[_TensorSlot]:
     parts: tuple[Part, ...] = ("value", *MOMENTS)
-    return _buffer_slots(objective) + [
-        _Slot(
+    buffers = [
+        _TensorSlot(key, each.shape, each.detach, each.detach().copy_)
+        for key, each in _buffers(objective).items()
+    ]
+    return buffers + [
+        _TensorSlot(
             f"{part}/{name}",
-            parameter,
-            partial(optimizer.read, parameter, part),
-            partial(optimizer.write, parameter, part),
+            backend.sharding.whole_shape(parameter),
+            partial(backend.read, parameter, part),
+            partial(backend.write, parameter, part),
         )
         for part in parts
         for name, parameter in _trained(objective)
@@ -108,21 +115,16 @@ def _trained(objective: nn.Module) -> list[tuple[str, nn.Parameter]]:
     return [(name, each) for name, each in objective.named_parameters() if each.requires_grad]
 
 
-def _buffer_slots(objective: nn.Module) -> list[_Slot]:
+def _buffers(objective: nn.Module) -> dict[str, Tensor]:
     persistent = objective.state_dict(keep_vars=True).keys()
-    buffers = objective.named_buffers()
-    return [_plain_slot(f"buffer/{name}", each) for name, each in buffers if name in persistent]
+    return {f"buffer/{n}": each for n, each in objective.named_buffers() if n in persistent}
 
 
-def _plain_slot(key: str, tensor: Tensor) -> _Slot:
-    return _Slot(key, tensor, tensor.detach, tensor.detach().copy_)
-
-
-def _into_shards(slots: list[_Slot]) -> list[list[_Slot]]:
-    shards: list[list[_Slot]] = []
+def _into_shards(slots: list[_TensorSlot]) -> list[list[_TensorSlot]]:
+    shards: list[list[_TensorSlot]] = []
     room = 0
     for slot in slots:
-        size = 4 * whole_shape(slot.like).numel()
+        size = 4 * slot.shape.numel()
         if not shards or size > room:
             shards.append([])
             room = SHARD_BYTES
@@ -131,7 +133,7 @@ def _into_shards(slots: list[_Slot]) -> list[list[_Slot]]:
     return shards
 
 
-def _gather(shards: list[list[_Slot]], keep: int) -> dict[str, Tensor]:
+def _gather(shards: list[list[_TensorSlot]], keep: int) -> dict[str, Tensor]:
     """Take part in gathering every tensor, and keep those of one shard."""
     kept = {}
     for number, shard in enumerate(shards):
@@ -147,7 +149,7 @@ def _read_header(folder: Path) -> CheckpointHeader:
         # List the folder: NFS remembers a failed lookup, and other hosts wrote these files.
         present = set(os.listdir(folder))
         data = (folder / _HEADER).read_bytes()
-        if (found := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+        if (found := format_of(data)) != FORMAT:
             raise RunError(
                 f"The checkpoint {folder} has format {found}, and this hpc-rl reads format "
                 f"{FORMAT}. Use the version of hpc-rl that wrote it."
@@ -160,12 +162,12 @@ def _read_header(folder: Path) -> CheckpointHeader:
     return header
 
 
-def _fill(slots: list[_Slot], folder: Path, header: CheckpointHeader) -> None:
+def _fill(slots: list[_TensorSlot], folder: Path, header: CheckpointHeader) -> None:
     empty = {slot.key: slot for slot in slots}
     for key, tensor in _tensors(folder, header):
         if slot := empty.pop(key, None):
-            if tensor.shape != (shape := whole_shape(slot.like)):
-                shapes = f"{list(tensor.shape)}, not {list(shape)}"
+            if tensor.shape != slot.shape:
+                shapes = f"{list(tensor.shape)}, not {list(slot.shape)}"
                 raise _other_model(folder, f"its {key} has shape {shapes}")
             slot.write(tensor)
         elif key.startswith("value/"):

@@ -1,26 +1,16 @@
 """The training loop, for both families and on every rank."""
 
+import math
 import os
 import time
 from collections import Counter
 from itertools import groupby
 from pathlib import Path
 
-from hpc_rl.cluster.resources import replica_count
-from hpc_rl.errors import BadInput
-from hpc_rl.fs.atomic import listing
+from hpc_rl.cluster.resources import replica_count, takes_turns
+from hpc_rl.rollout.protocol import requests
 from hpc_rl.rollout.protocol.client import ControllerClient
-from hpc_rl.rollout.protocol.requests import (
-    Conclude,
-    JoinReply,
-    Outcome,
-    RecordSums,
-    ReplaceWeights,
-    ReportStep,
-    StepPlan,
-    Stop,
-)
-from hpc_rl.rollout.schedule import takes_turns
+from hpc_rl.rollout.protocol.requests import JoinReply, RunUpdate, StepPlan
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import MetricValues
@@ -28,154 +18,149 @@ from hpc_rl.train.callbacks import Callbacks, Metrics, Replicas
 from hpc_rl.train.checkpointer import Checkpointer
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.publisher import Publisher
-from hpc_rl.train.ranks import Ranks
 
 
 class TrainingLoop:
-    """Callbacks get this as `trainer`."""
+    """Trains a run's steps. Making it restores the newest checkpoint. Callbacks' `trainer`."""
 
     def __init__(
         self,
         run: RunDir,
-        learner: Learner,
-        ranks: Ranks,
-        link: ControllerClient,
-        briefing: JoinReply,
-        callbacks: Callbacks,
         job: Job,
+        learner: Learner,
+        controller: ControllerClient,
+        joined: JoinReply,
+        callbacks: Callbacks,
     ) -> None:
         self.run = run
         self.learner = learner
-        self.metrics = Metrics(briefing.sums)
+        self.metrics = Metrics(joined.sums)
         self.replicas = Replicas(
-            link, replica_count(job) - job.eval.replicas, self._announce_recreated
+            controller, replica_count(job) - job.eval.replicas, self._announce_recreated
         )
-        self.outcome: Outcome = "go on"
-        self._link = link
+        # Whether the run is complete, or this incarnation has stopped.
+        self.done = False
+        self._controller = controller
+        self._callbacks = callbacks
         self._shares_gpus = takes_turns(job)
         self._evaluators = job.eval.replicas
-        self._last_journalled = briefing.batched
-        self._callbacks = callbacks
-        self._weights = Publisher(run.weights, job, learner, ranks, link, briefing.batched)
-        self._saver = Checkpointer(run.checkpoints, link, ranks)
-        self._start(briefing)
+        self._last_journalled = joined.last_step
+        self._weights = Publisher(run.weights, job, learner, controller, joined.last_step)
+        self._checkpoints = Checkpointer(run.checkpoints, learner, controller)
 
-    def train(self) -> None:
-        """Until the run is complete, or this incarnation must stop."""
-        while self.outcome == "go on":
-            self.step()
+        checkpoint = self._checkpoints.restore(joined.checkpoints)
+        self._weights.publish()
+        self._fire("on_algorithm_init")
+        if checkpoint:
+            self._fire("on_checkpoint_loaded", path=checkpoint)
+        self._end_step(None)
 
     def step(self, timeout: float | None = None) -> MetricValues | None:
         """Train one step. Returns None, with no update, if no batch came."""
         began = time.perf_counter()
-        groups = self._next_batch(timeout)
-        if groups is None:
+        if (groups := self._next_batch(timeout)) is None:
             return None
         received = time.perf_counter()
-        figures = self.learner.update(groups)
+        metrics = self.learner.update(groups)
         trained = time.perf_counter()
         self._weights.publish()
         published = time.perf_counter()
-        figures |= {
+        metrics |= {
             "step_s": published - began,
             "wait_s": received - began,
             "train_s": trained - received,
             "publish_s": published - trained,
         }
-        self._obey(
-            self._link.tell(ReportStep(self.learner.step, figures, self.learner.skip_reason))
-        )
-        return figures
+        self._end_step(metrics)
+        return metrics
+
+    def _end_step(self, metrics: MetricValues | None) -> None:
+        # Before it answers, the controller starts the step's evaluation and export, if due.
+        report = requests.ReportStep(self.learner.step, metrics, self.learner.skip_reason)
+        plan = self._controller.ask(report, StepPlan)
+        if plan.metrics:
+            self._fire("on_step_end", figures=plan.metrics)
+        if plan.checkpoint:
+            self._save_checkpoint(plan.checkpoint)
+        if self._shares_gpus:
+            self.learner.release_memory()
+        while plan.is_last and not self.done:
+            self._handle(self._controller.ask(requests.Finish(self.learner.step), RunUpdate))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        folder = Path(folder)
-        if folder.is_file() or listing(folder):
-            raise BadInput(f"{folder} is in the way, and is never overwritten. Name a new folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        self._saver.write(self.learner, folder)
+        self._checkpoints.save_to(Path(folder))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
-        """The run's steps go on counting, from a checkpoint: no replay could lead here."""
-        folder = Path(folder)
+        """Steps go on counting. A checkpoint is written, since no replay could lead here."""
         while self.learner.step < self._last_journalled and self.step():
             pass
-        step = self.learner.step
-        self._saver.read(self.learner, folder)
-        self.learner.step = step
-        self._obey(self._link.tell(ReplaceWeights(step)))
-        self._saver.wait()
+        self._checkpoints.load_from(Path(folder))
+        plan = self._controller.ask(requests.ReplaceWeights(self.learner.step), StepPlan)
+        assert plan.checkpoint
+        self._save_checkpoint(plan.checkpoint)
+        self._checkpoints.wait()
         self._weights.publish()
-        self._fire("on_checkpoint_loaded", path=folder)
+        self._fire("on_checkpoint_loaded", path=Path(folder))
 
     def stop(self) -> None:
-        if self.outcome == "go on":
-            self._obey(self._link.tell(Stop(self.learner.step)))
+        if not self.done:
+            self._handle(self._controller.ask(requests.Stop(self.learner.step), RunUpdate))
 
     def close(self) -> None:
         self._weights.close()
-        self._saver.close()
-
-    def _start(self, briefing: JoinReply) -> None:
-        checkpoint = self._saver.restore(self.learner, briefing.checkpoints)
-        self._weights.publish()
-        self._fire("on_algorithm_init")
-        if checkpoint:
-            self._fire("on_checkpoint_loaded", path=checkpoint)
-        self._obey(self._link.tell(ReportStep(self.learner.step, None)))
+        self._checkpoints.close()
 
     def _next_batch(self, timeout: float | None) -> list[bytes] | None:
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while self.outcome == "go on":
-            reply = self._link.batch_for(self.learner.step + 1, deadline)
-            if not isinstance(reply, StepPlan):
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        step, ranks = self.learner.step + 1, self.learner.mesh.data
+        while not self.done:
+            left = None if timeout is None else max(0, deadline - time.monotonic())
+            reply = self._controller.get_batch(
+                requests.GetBatch(step, left, ranks.rank, ranks.size)
+            )
+            if not isinstance(reply, RunUpdate):
                 return reply
-            self._obey(reply)
-            if deadline is not None and time.monotonic() >= deadline:
+            self._handle(reply)
+            # News comes ahead of a batch that is ready, so it is no reason to give up.
+            if time.monotonic() >= deadline and not (reply.evaluated or reply.recreated):
                 break
         return None
 
-    def _obey(self, verdict: StepPlan) -> None:
-        self.outcome = verdict.outcome
-        if verdict.figures:
-            self._fire("on_step_end", figures=verdict.figures)
-        if verdict.checkpoint:
-            path = self._saver.checkpoint(self.learner, verdict.checkpoint)
-            if self._callbacks.has("on_checkpoint"):
-                self._saver.wait()
-                self._fire("on_checkpoint", path=path)
-        if verdict.outcome in ("stop", "completed"):
-            self._saver.wait()
-        for result in verdict.evaluated:
+    def _handle(self, update: RunUpdate) -> None:
+        self.done = update.end is not None
+        if update.checkpoint:
+            self._save_checkpoint(update.checkpoint)
+        if update.end:
+            self._checkpoints.wait()
+        for result in update.evaluated:
             self._fire("on_evaluation", step=result.step, figures=result.figures)
-        self._announce_recreated(verdict.recreated)
+        self._announce_recreated(update.recreated)
+        if update.republish:
+            self._weights.publish(again=True)
         if self._shares_gpus:
             self.learner.release_memory()
-        match verdict.outcome:
-            case "go on" if verdict.republish:
-                self._weights.publish(again=True)
-                self._obey(self._link.tell(ReportStep(self.learner.step, None)))
-            case "conclude":
-                self._obey(self._link.tell(Conclude(self.learner.step)))
-            case "completed":
-                self._fire("on_run_end", path=self.run.final)
-            case "stop":
-                self._fire("on_preemption")
+        if update.end == "completed":
+            self._fire("on_run_end", path=self.run.final)
+        elif update.end == "stopped":
+            self._fire("on_preemption")
+
+    def _save_checkpoint(self, name: str) -> None:
+        path = self._checkpoints.save(name)
+        if self._callbacks.has("on_checkpoint"):
+            self._checkpoints.wait()
+            self._fire("on_checkpoint", path=path)
 
     def _announce_recreated(self, indices: list[int]) -> None:
         # A replica that came back twice is announced twice.
-        untold = Counter(indices)
-        while untold:
-            for judges, alike in groupby(sorted(untold), lambda index: index < self._evaluators):
-                self._fire("on_replicas_recreated", indices=list(alike), is_evaluation=judges)
-            untold -= Counter(untold.keys())
+        left = Counter(indices)
+        while left:
+            for evaluates, alike in groupby(sorted(left), lambda index: index < self._evaluators):
+                self._fire("on_replicas_recreated", indices=list(alike), is_evaluation=evaluates)
+            left -= Counter(left.keys())
 
     def _fire(self, hook: str, **details: object) -> None:
-        if not self._callbacks.has(hook):
-            return
-        # It may change the weights.
-        self.learner.await_readers()
         before = dict(self.metrics.sums)
         offered = {"trainer": self, "metrics": self.metrics, "step": self.learner.step}
         self._callbacks.fire(hook, **offered | details)
         if self.metrics.sums != before:
-            self._link.tell(RecordSums(self.metrics.sums))
+            self._controller.tell(requests.RecordSums(self.metrics.sums))

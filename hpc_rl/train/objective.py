@@ -1,7 +1,7 @@
-"""The trainer's half of a family: it turns a batch of groups into losses."""
+"""What a family gives the trainer: an objective, which turns a batch of groups into losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -32,12 +32,14 @@ class RankBatch:
 
 @dataclass(frozen=True)
 class UpdatePlan(Generic[MicroBatch]):
+    """The optimizer updates that one step consists of."""
+
     # The micro-batches of each optimizer update. Every rank has the same number of updates.
     updates: Iterable[list[MicroBatch]]
     # What is known of this rank's share before training on it.
     stats: Stats
     # Why the batch must not be trained on at all. The same on every rank.
-    fault: str = ""
+    skip_reason: str = ""
 
 
 class SuspectSample(NamedTuple):
@@ -48,7 +50,7 @@ class SuspectSample(NamedTuple):
 
 
 class Objective(nn.Module, ABC, Generic[MicroBatch]):
-    """The module that DeepSpeed wraps. Counters that a resume must keep are its buffers."""
+    """A family's models and loss, as one module. What a resume must keep is in its buffers."""
 
     def __init__(self, policy: Mapping[str, nn.Module]) -> None:
         super().__init__()
@@ -78,12 +80,9 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
         """A small part of that, if replicas can make the rest from it and the starting model."""
         return None
 
-    def prober(self) -> Callable[[], LogprobProbe | None]:
-        """A collective. The result gives what a replica with these weights must find for an input.
-
-        It is called on another thread, beside the next step, but before any weight changes.
-        """
-        return lambda: None
+    def probe(self) -> LogprobProbe | None:
+        """A collective: what a replica with these weights must compute for a fixed input."""
+        return None
 
     def figures(self, stats: Stats) -> MetricValues:
         """A step's figures, from the statistics of all ranks."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must call the same methods in the same order. `Ranks()` is one CPU alone."""
+    """Processes and their collectives, which all call in the same order. `Ranks()` is one CPU."""
 
     rank: int = 0
     size: int = 1
@@ -65,13 +65,20 @@ class Ranks:
         return tensor.tolist()
 
 
-def join_ranks(
-    rank: int, size: int, local_rank: int, store: Any, timeout: float, *, deepspeed: bool = True
-) -> Ranks:
+class Mesh(NamedTuple):
+    """The ways in which a back end groups the ranks."""
+
+    # All of them. They share the writing of checkpoints and weights.
+    world: Ranks
+    # Those that train on different groups. They divide a batch and merge its statistics.
+    data: Ranks
+
+
+def join_ranks(rank: int, size: int, local_rank: int, store: Any, timeout: float) -> Ranks:
     """Meet the others through `store`. No collective waits longer than `timeout` seconds."""
     device = _claim_device(local_rank)
     limit = timedelta(seconds=timeout)
-    # The groups that DeepSpeed makes later take these defaults, not the first group's limit.
+    # The groups that a back end makes later take these defaults, not the first group's limit.
     vars(dist.distributed_c10d).update(default_pg_timeout=limit, default_pg_nccl_timeout=limit)
     with ExitStack() as resources:
         if device.type == "cuda":
@@ -87,8 +94,6 @@ def join_ranks(
             device_id=device if device.type == "cuda" else None,
         )
         resources.callback(dist.destroy_process_group)
-        if deepspeed:
-            _start_deepspeed(device, resources)
         return Ranks(rank, size, device, resources.pop_all())
 
 
@@ -120,17 +125,3 @@ def _keep_gloo_from_spinning() -> None:
     if sys.platform == "linux":
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _start_deepspeed(device: torch.device, resources: ExitStack) -> None:
-    os.environ["DS_ACCELERATOR"] = device.type
-    # DeepSpeed takes this for the GPU's number, and prefers Open MPI's where that is set.
-    os.environ["LOCAL_RANK"] = str(device.index or 0)
-    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
-    import deepspeed
-
-    # Otherwise a CPU rank first compiles a shared-memory extension, for over a minute.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-    # DeepSpeed caches its copy of the group, which would be dead if this process joined again.
-    resources.callback(setattr, deepspeed.utils.groups, "_WORLD_GROUP", None)

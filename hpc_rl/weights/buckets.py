@@ -3,72 +3,53 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from hpc_rl.fs.atomic import make_folder, make_parents
-from hpc_rl.weights.export import Export, ExportPart
+from hpc_rl.weights.export import Export, ExportPart, Sharding
 from hpc_rl.weights.tensor_layout import TensorSpec, header, spans
 
-# Gives the whole value of one of a piece's sources.
-Gather = Callable[[Tensor], Tensor]
+
+class PublishedFiles(NamedTuple):
+    """What one rank has written or broadcast."""
+
+    # By file, or by bucket.
+    checksums: dict[str, str]
+    # The files of which only a delta was written.
+    deltas: list[str]
+    size: int
 
 
 @dataclass(frozen=True, eq=False)
 class Bucket:
+    """Tensors that travel together."""
+
     file: str
     pieces: list[ExportPart]
     entries: list[TensorSpec]
+    gather: Callable[[Tensor], Tensor]
 
     @property
     def size(self) -> int:
         return sum(entry.size for entry in self.entries)
 
     @torch.no_grad()
-    def visit(self, gather: Gather, take: Callable[[slice, Tensor], object] | None) -> None:
+    def visit(self, take: Callable[[slice, Tensor], object] | None) -> None:
         """Give `take` each tensor's place and bytes. Without it, only help others to gather."""
         places = spans(self.entries)
         for piece in self.pieces:
-            values = list(map(gather, piece.sources))
+            values = list(map(self.gather, piece.sources))
             if take:
                 _hand_over(piece.convert(*values), places, take)
             del values
 
-    def fill(self, gather: Gather, payload: Tensor) -> Tensor:
-        self.visit(gather, lambda place, data: payload[place].copy_(data))
+    def fill(self, payload: Tensor) -> Tensor:
+        self.visit(lambda place, data: payload[place].copy_(data))
         return payload
-
-
-def whole_shape(tensor: Tensor) -> torch.Size:
-    """ZeRO 3 leaves a parameter empty, and notes its shape."""
-    return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
-
-
-def meta_like(tensor: Tensor) -> Tensor:
-    return torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
-
-
-def gathered(source: Tensor) -> Tensor:
-    """The live value. Under ZeRO 3 it is a collective.
-
-    DeepSpeed's own gathering takes twice the memory, and lets go of what it keeps for a step.
-    """
-    if not hasattr(source, "ds_tensor"):
-        return source.detach()
-    mine: Tensor = source.ds_tensor.detach().to(source.device)
-    group, shape = vars(source)["ds_process_group"], whole_shape(source)
-    parts = mine.new_empty(dist.get_world_size(group), len(mine))
-    if parts.is_cuda:
-        dist.all_gather_single(parts.view(-1), mine, group)
-    else:
-        # gloo would gather into a buffer of its own.
-        parts[dist.get_rank(group)] = mine
-        for rank, part in enumerate(parts):
-            dist.broadcast(part, group=group, group_src=rank)
-    return parts.view(-1)[: shape.numel()].view(shape)
 
 
 def plan_buckets(export: Export, size: int) -> list[Bucket]:
@@ -77,7 +58,7 @@ def plan_buckets(export: Export, size: int) -> list[Bucket]:
     shards: list[list[tuple[ExportPart, list[TensorSpec]]]] = []
     room = -1
     for piece in export.pieces:
-        entries = _entries_of(piece)
+        entries = _entries_of(piece, export.sharding)
         if piece.file:
             named.setdefault(piece.file, []).append((piece, entries))
             continue
@@ -95,6 +76,7 @@ def plan_buckets(export: Export, size: int) -> list[Bucket]:
             [piece for piece, _ in content],
             # The widest first, so that each is aligned.
             sorted((e for _, entries in content for e in entries), key=lambda e: -e.width),
+            export.sharding.gather,
         )
         for file, content in named.items()
     ]
@@ -127,19 +109,19 @@ def write_file(folder: Path, name: str, *parts: bytes | memoryview) -> int:
     return sum(map(len, parts))
 
 
-def write_export(export: Export, folder: Path, size: int, gather: Gather = gathered) -> None:
+def write_export(export: Export, folder: Path, size: int) -> None:
     """In one process, which holds one bucket at a time."""
     buckets = plan_buckets(export, size)
     make_folder(folder)
     for bucket in buckets:
-        payload = bucket.fill(gather, torch.empty(bucket.size, dtype=torch.uint8, device="cpu"))
+        payload = bucket.fill(torch.empty(bucket.size, dtype=torch.uint8, device="cpu"))
         write_file(folder, bucket.file, header(bucket.entries), payload.numpy().data)
     for name, content in other_files(export, buckets).items():
         write_file(folder, name, content)
 
 
-def _entries_of(piece: ExportPart) -> list[TensorSpec]:
-    tensors = piece.convert(*map(meta_like, piece.sources))
+def _entries_of(piece: ExportPart, sharding: Sharding) -> list[TensorSpec]:
+    tensors = piece.convert(*map(sharding.meta_like, piece.sources))
     return [
         TensorSpec(name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
         for name, tensor in tensors.items()

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from hpc_rl.roles.replica import _until_needless
+from hpc_rl.roles.replica import _until_unneeded
 from hpc_rl.rollout.replica.worker import Worker
 from hpc_rl.rundir.heartbeat import Address, Heartbeat, HostProcess
 from hpc_rl.spec.sections.cluster import ClusterSettings
@@ -33,7 +33,7 @@ def test_only_dials_that_fail_put_the_blame_on_the_interface(tmp_path, dials, ca
         chores = [show_life(port), *([worker.stay_connected()] if dials else [])]
         running = asyncio.gather(*chores, return_exceptions=True)
         try:
-            return await _until_needless(run, state, "8_0", worker)
+            return await _until_unneeded(run, state, "8_0", worker)
         finally:
             running.cancel()
 

@@ -178,7 +178,6 @@ class Withhold:
             trained = copy.deepcopy(network.state_dict())
             network.load_state_dict(withheld)
             publish(**options)
-            trainer.learner.await_readers()
             network.load_state_dict(trained)
 
         trainer._weights.publish = publish_withheld

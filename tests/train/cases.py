@@ -22,9 +22,11 @@ from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.spec.sections.trainer import LoraSettings, TrainerSettings
 from hpc_rl.stats import Count
 from hpc_rl.train import checkpoint_files
+from hpc_rl.train.backends.base import create_backend
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import join_ranks
 from hpc_rl.weights.disk.writer import Writer
+from hpc_rl.weights.export import UNSHARDED
 from tests.control.fragments import random_fragment, small_objective
 from tests.lm.training.plain_grpo import TEMPERATURE, random_groups
 
@@ -82,10 +84,12 @@ HOLDINGS = [*((zero, "none") for zero in STAGES), *OFFLOADS]
 SCATTER_ALL = {"zero_optimization": {"stage3_param_persistence_threshold": 1000}}
 
 
-def objective_for(family, model, settings):
+def objective_for(family, model, settings, sharding=UNSHARDED):
     torch.manual_seed(0)
     if family != "control":
-        return LanguageObjective(model, settings, Sampling(temperature=TEMPERATURE))
+        return LanguageObjective(
+            model, settings, Sampling(temperature=TEMPERATURE), sharding=sharding
+        )
     return small_objective(settings)
 
 
@@ -138,7 +142,9 @@ class Cases:
                 **settings,
             }
         )
-        return Learner(objective_for(family, self.model, settings), settings, self.ranks, seed=7)
+        backend = create_backend(settings, self.ranks)
+        objective = objective_for(family, self.model, settings, backend.sharding)
+        return Learner(objective, backend, settings, seed=7)
 
     def update(self, learner, groups):
         return learner.update(groups[self.ranks.rank :: self.ranks.size])
@@ -165,10 +171,10 @@ class Cases:
         self.step_and_save(f"first-{name}", learner, batch_for(family, 0))
         self.step_and_save(f"second-{name}", learner, batch_for(family, 1))
         writer = Writer(learner.objective.export(), 100_000, self.ranks.rank, self.ranks.size)
-        writer.take(as_delta=False)
+        writer.copy(as_delta=False)
         (published := self.folder / f"weights-{name}").mkdir(exist_ok=True)
         writer.write(published)
-        if probe := learner.objective.prober()():
+        if probe := learner.objective.probe():
             self.results[f"probe-{name}"] = probe.logprobs
         revived = self.learner(family, **settings)
         revived.load(self.folder / f"first-{name}")
@@ -210,6 +216,7 @@ def join(rank, size, folder, model):
     folder.mkdir(exist_ok=True)
     store = dist.FileStore(str(folder / "store"), size)
     ranks = join_ranks(rank, size, rank, store, timeout=300)
+    create_backend(TrainerSettings(zero=1), ranks)
     # DeepSpeed collects garbage several times for each learner, which is slow after these imports.
     gc.freeze()
     return Cases(ranks, folder, model)

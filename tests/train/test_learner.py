@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from hpc_rl.errors import RunError
 from hpc_rl.lm.model.probe import score_probe
 from hpc_rl.spec.sections.trainer import TrainerSettings
-from hpc_rl.train.checkpoint_files import saved_values
+from hpc_rl.train.checkpoint_files import SavedValues
 from hpc_rl.weights.buckets import write_export
 from tests.lm.training.plain_grpo import distance, plain_gradients, random_groups
 from tests.train.cases import (
@@ -305,8 +305,8 @@ def test_a_checkpoint_is_exported_through_a_model_that_has_no_memory(
     with torch.device("meta"):
         objective = objective_for("lm", model, TrainerSettings(precision=precision))
     assert all(each.is_meta for each in objective.parameters())
-    values = saved_values(objective, root / f"2/second-lm-3-{precision}")
-    write_export(objective.export(), tmp_path, 100_000, values)
+    values = SavedValues(objective, root / f"2/second-lm-3-{precision}")
+    write_export(objective.export()._replace(sharding=values), tmp_path, 100_000)
     published = root / f"2/weights-lm-3-{precision}"
     assert {f.name: f.read_bytes() for f in tmp_path.iterdir()} == {
         f.name: f.read_bytes() for f in published.iterdir()
@@ -326,16 +326,16 @@ def test_a_damaged_checkpoint_is_refused(root, tmp_path, damage, message):
     folder = shutil.copytree(root / "1/first-control-0-float32", tmp_path / "checkpoint")
     damage(folder)
     with pytest.raises(RunError, match=message):
-        saved_values(objective_for("control", None, TrainerSettings()), folder)
+        SavedValues(objective_for("control", None, TrainerSettings()), folder)
 
 
 def test_a_checkpoint_of_another_model_is_refused(root):
     objective = objective_for("control", None, TrainerSettings())
     with pytest.raises(RunError, match="is of another model"):
-        saved_values(objective, root / "1/first-lm-0-float32")
+        SavedValues(objective, root / "1/first-lm-0-float32")
     objective.policy["default"].log_std = torch.nn.Parameter(torch.zeros(5))
     with pytest.raises(RunError, match=r"log_std has shape \[2\], not \[5\]"):
-        saved_values(objective, root / "1/first-control-0-float32")
+        SavedValues(objective, root / "1/first-control-0-float32")
 
 
 def test_objectives_and_snapshots_are_imported_without_deepspeed():

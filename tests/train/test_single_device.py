@@ -6,6 +6,7 @@ import torch
 
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.train.backends.single_device import SingleDeviceBackend
+from hpc_rl.train.ranks import Ranks
 from tests.conftest import CHECKOUT
 
 
@@ -39,13 +40,14 @@ def test_a_lone_rank_steps_as_torchs_adamw_does_after_clipping(max_grad_norm, ke
     settings = TrainerSettings(
         lr=0.1, critic_lr=0.3, weight_decay=0.2, max_grad_norm=max_grad_norm, **keys
     )
-    optimizer = SingleDeviceBackend(ours, settings)
+    backend = SingleDeviceBackend(settings, Ranks())
+    backend.attach(ours)
     groups = [{"params": each.parameters()} for each in plain.policy.values()]
     adam = torch.optim.AdamW(groups, weight_decay=0.2, foreach=False, **arguments)
 
     for share in (1.0, 0.5, 0.25, 0.1):
         micro_batches = list(torch.randint(9, (2, 4)))
-        norm, _ = optimizer.update(micro_batches, share, lambda: None)
+        norm, _ = backend.update(micro_batches, share)
 
         sum(plain(each)[0] for each in micro_batches).backward()
         expected = torch.nn.utils.clip_grad_norm_(plain.parameters(), max_grad_norm)
@@ -58,13 +60,15 @@ def test_a_lone_rank_steps_as_torchs_adamw_does_after_clipping(max_grad_norm, ke
 def test_a_lone_control_learner_imports_neither_deepspeed_nor_the_compiler():
     program = """
 import sys
-from hpc_rl.spec.sections.trainer import Trainer
+from hpc_rl.spec.sections.trainer import TrainerSettings
+from hpc_rl.train.backends.base import create_backend
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.ranks import Ranks
 from tests.control.fragments import random_fragment, small_objective
 
-settings = Trainer(precision="float32")
-Learner(small_objective(settings), settings, Ranks(), 0).update([random_fragment(task=0)])
+settings = TrainerSettings(precision="float32")
+backend = create_backend(settings, Ranks())
+Learner(small_objective(settings), backend, settings, 0).update([random_fragment(task=0)])
 print({"deepspeed", "torch._dynamo"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=CHECKOUT) == b"set()\n"

@@ -23,7 +23,7 @@ class Station:
     def __init__(self, sender, export, timeout, bucket_size, keep_copies):
         self.sender, self.timeout = sender, timeout
         self.buckets = plan_buckets(export, bucket_size)
-        sender.lay_out(self.buckets, keep_copies=keep_copies)
+        sender.set_buckets(self.buckets, keep_copies=keep_copies)
 
     def member(self, group_spec, rank=1):
         port, layout = self.sender.store_address().port, [bucket.entries for bucket in self.buckets]

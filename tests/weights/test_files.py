@@ -42,7 +42,7 @@ class Source:
         folder = self.root / version_folders.folder_name(len(self.versions), 1, 1)
         folder.mkdir(parents=True)
         for writer in self.writers:
-            writer.take(as_delta=as_delta)
+            writer.copy(as_delta=as_delta)
         expected = {name: each.clone() for name, each in self.tensors.items()}
         # As the next step does, while the files are written.
         self.nudge()
@@ -131,11 +131,11 @@ def test_deltas_are_small_and_lossless_for_a_node_that_follows_skips_or_comes_la
     assert len(os.listdir(fetch(skipper, version).parent)) == 2, "one version, and the bench"
 
 
-def test_weights_that_are_lent_make_the_same_files_as_weights_that_are_copied(source, tmp_path):
+def test_a_writer_that_frees_its_copies_makes_the_same_files(source, tmp_path):
     written = []
-    for lent in (False, True):
-        writer, folder = Writer(source.export, BUCKET, 0, 1, lent=lent), tmp_path / str(lent)
-        writer.take(as_delta=False)
+    for keep in (False, True):
+        writer, folder = Writer(source.export, BUCKET, 0, 1, keep_copies=keep), tmp_path / str(keep)
+        writer.copy(as_delta=False)
         folder.mkdir()
         sent = writer.write(folder)
         written.append((sent, {file.name: file.read_bytes() for file in folder.iterdir()}))

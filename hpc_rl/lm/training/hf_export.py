@@ -17,8 +17,7 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 
 from hpc_rl.lm.model.files import CODE_FILES
 from hpc_rl.spec.sections.backend import all_engines
-from hpc_rl.weights.buckets import meta_like
-from hpc_rl.weights.export import ExportPart
+from hpc_rl.weights.export import UNSHARDED, ExportPart, Sharding
 
 # The files of a model's folder that training does not change.
 _UNCHANGED_FILES = (
@@ -43,9 +42,13 @@ def tensor_recipes(network: Any) -> dict[str, TensorRecipe]:
     return {name: TensorRecipe([tensor]) for tensor, name in first_names.items()}
 
 
-def export_pieces(network: Any, recipes: Mapping[str, TensorRecipe]) -> list[ExportPart]:
+def export_pieces(
+    network: Any, recipes: Mapping[str, TensorRecipe], sharding: Sharding = UNSHARDED
+) -> list[ExportPart]:
     rename = _renamer(network)
-    shapes = {name: each.make(*map(meta_like, each.sources)) for name, each in recipes.items()}
+    shapes = {
+        name: each.make(*map(sharding.meta_like, each.sources)) for name, each in recipes.items()
+    }
     published = {name: tensor.shape for name, tensor in rename(shapes).items()}
 
     def stands_alone(name: str) -> bool:

@@ -13,6 +13,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.lm.training.attention import model_inputs
 from hpc_rl.lm.training.packing import Example, TokenLayout
 from hpc_rl.lm.training.routing import RecordedRouting
+from hpc_rl.weights.export import UNSHARDED, Sharding
 
 # The most logits held at once, by the kind of device.
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
@@ -32,10 +33,10 @@ class TokenScores(NamedTuple):
 class LogprobScorer:
     """Computes log-probabilities: the model up to its output layer, then that layer in chunks."""
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, sharding: Sharding = UNSHARDED) -> None:
         self._network = network
         self._head = network.get_output_embeddings()
-        self._vocabulary_size = self._head.out_features
+        self._vocabulary_size = sharding.whole_shape(self._head.weight)[0]
         self._routing = RecordedRouting(network)
         self._head.forward = partial(_head_forward, self._head.forward)
 

@@ -1,7 +1,5 @@
 """The trainer's copies of a `transformers` model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,28 +7,29 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
-from transformers.integrations.deepspeed import HfDeepSpeedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.model.files import empty_network
 from hpc_rl.spec.sections.trainer import TrainerSettings
-from hpc_rl.train.backends.deepspeed.config import blaming_own_settings, deepspeed_config
 from hpc_rl.train.objective import dtype_for
+from hpc_rl.weights.export import Sharding
 
 if TYPE_CHECKING:
     from hpc_rl.lm.training.lora import LoraAdapter
 
 
-def load_frozen(model: Path, settings: TrainerSettings, trust_remote_code: bool) -> Any:
-    return _load(model, settings, trust_remote_code).requires_grad_(False)
+def load_frozen(
+    model: Path, settings: TrainerSettings, trust_remote_code: bool, sharding: Sharding
+) -> Any:
+    return _load(model, settings, trust_remote_code, sharding).requires_grad_(False)
 
 
 def load_trainable(
-    model: Path, settings: TrainerSettings, trust_remote_code: bool
+    model: Path, settings: TrainerSettings, trust_remote_code: bool, sharding: Sharding
 ) -> tuple[Any, "LoraAdapter | None"]:
-    network = _load(model, settings, trust_remote_code)
+    network = _load(model, settings, trust_remote_code, sharding)
     if settings.activation_checkpointing:
         _checkpoint_layers(network)
     if settings.lora is None:
@@ -41,25 +40,17 @@ def load_trainable(
     return network, LoraAdapter(network, settings.lora)
 
 
-def _load(model: Path, settings: TrainerSettings, trust_remote_code: bool) -> Any:
+def _load(
+    model: Path, settings: TrainerSettings, trust_remote_code: bool, sharding: Sharding
+) -> Any:
     logging.disable_progress_bar()
     dtype = dtype_for(settings.precision)
     if torch.get_default_device().type == "meta":
         return empty_network(model, trust_remote_code, dtype=dtype)
-    with _scattered(settings), blaming_own_settings(settings):
+    with sharding.loading():
         return AutoModelForCausalLM.from_pretrained(
             model, dtype=dtype, trust_remote_code=trust_remote_code
         )
-
-
-@contextmanager
-def _scattered(settings: TrainerSettings) -> Iterator[None]:
-    """Under ZeRO 3, each parameter is divided among the ranks as it is made and read."""
-    is_scattered = settings.zero == 3 and torch.distributed.is_initialized()
-    # `transformers` looks for a live object of this class.
-    announcement = HfDeepSpeedConfig(deepspeed_config(settings)) if is_scattered else None
-    yield
-    del announcement
 
 
 def _checkpoint_layers(network: Any) -> None:

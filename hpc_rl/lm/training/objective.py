@@ -1,6 +1,5 @@
 """The training objective of a language job: its losses, its minibatches and its export."""
 
-import copy
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -41,7 +40,7 @@ from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Mean, Stats, merge
 from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
 from hpc_rl.train.ranks import Ranks
-from hpc_rl.weights.export import Export
+from hpc_rl.weights.export import UNSHARDED, Export, Sharding
 
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
@@ -85,27 +84,28 @@ class LanguageObjective(Objective[MicroBatch]):
         sampling: Sampling,
         trust_remote_code: bool = False,
         chat_template: str | None = None,
+        sharding: Sharding = UNSHARDED,
     ) -> None:
         """`chat_template` is the user's own, which replaces the model's in exports."""
         self._own_files = {TEMPLATE_FILE: chat_template.encode()} if chat_template else {}
-        network, adapter = load_trainable(model, settings, trust_remote_code)
+        network, adapter = load_trainable(model, settings, trust_remote_code, sharding)
         super().__init__({"policy": network})
         self._settings = settings
         self._sampling = sampling
         self._adapter = adapter
         self._model = model
         self._trusts_code = trust_remote_code
-        self._twin: Callable[[], LogprobProbe] | None = None
+        self._sharding = sharding
         self._estimator = AdvantageEstimator(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
-        self._scorer = self._reference_scorer = LogprobScorer(network)
+        self._scorer = self._reference_scorer = LogprobScorer(network, sharding)
         networks = [network]
         if settings.kl_weight and not adapter:
-            self.reference = load_frozen(model, settings, trust_remote_code)
-            self._reference_scorer = LogprobScorer(self.reference)
+            self.reference = load_frozen(model, settings, trust_remote_code, sharding)
+            self._reference_scorer = LogprobScorer(self.reference, sharding)
             networks.append(self.reference)
         if settings.advantage == "gae":
-            networks.append(load_trainable(model, settings, trust_remote_code)[0])
+            networks.append(load_trainable(model, settings, trust_remote_code, sharding)[0])
             self.policy["critic"] = Critic(networks[-1])
         self._lay_out = padded_layouts
         if settings.share_prompts and takes_packed_rows(network):
@@ -211,10 +211,12 @@ class LanguageObjective(Objective[MicroBatch]):
     def export(self) -> Export:
         network, adapter = self.network, self._adapter
         recipes = adapter.merged_recipes() if adapter else tensor_recipes(network)
-        pieces, files = adapter.export() if adapter else Export([], {})
+        pieces, files, _ = adapter.export() if adapter else Export([], {})
         unchanged = export_files(network, self._model, with_code=self._trusts_code)
         return Export(
-            [*export_pieces(network, recipes), *pieces], {**unchanged, **self._own_files, **files}
+            [*export_pieces(network, recipes, self._sharding), *pieces],
+            {**unchanged, **self._own_files, **files},
+            self._sharding,
         )
 
     def export_adapter(self) -> Export | None:
@@ -226,22 +228,13 @@ class LanguageObjective(Objective[MicroBatch]):
             0 < len(adapted & set(each)) < len(each) for each in INSEPARABLE_LAYERS
         )
         can_merge = not splits_a_group and len(locate_weights(self._model, layers)) == len(layers)
-        return self._adapter.export() if can_merge else None
+        return self._adapter.export()._replace(sharding=self._sharding) if can_merge else None
 
-    def prober(self) -> Callable[[], LogprobProbe]:
+    def probe(self) -> LogprobProbe:
         self.eval()
         self._scorer.prepare()
         precision = str(self.network.dtype).removeprefix("torch.")
-        if self._settings.zero == 3 or self.network.device.type == "cuda":
-            # Under ZeRO 3 a pass is a collective, and on a GPU it is over at once.
-            found = LogprobProbe(score_probe(self.network), precision)
-            return lambda: found
-        # The same weights, in modules whose hooks and switches a step leaves alone.
-        if not self._twin:
-            shared = [*self.network.parameters(), *self.network.buffers()]
-            twin = copy.deepcopy(self.network, {id(each): each for each in shared})
-            self._twin = lambda: LogprobProbe(score_probe(twin), precision)
-        return self._twin
+        return LogprobProbe(score_probe(self.network), precision)
 
     def _examples_of(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
         """Each example's advantage (or its reward, for GAE), and the batch's statistics."""
@@ -296,7 +289,7 @@ class LanguageObjective(Objective[MicroBatch]):
 
     @torch.no_grad()
     def _per_token(self, layouts: list[TokenLayout], ranks: Ranks, measure: Measure) -> PerToken:
-        if self._settings.zero == 3:
+        if self._sharding.is_divided:
             # Every pass gathers the weights, so each rank must make as many.
             (most,) = ranks.max([len(layouts)])
             for _ in range(int(most) - len(layouts)):

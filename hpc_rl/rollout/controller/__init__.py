@@ -1,0 +1,1 @@
+"""The controller, which gives replicas their tasks and weights. Runs and scripts share it."""

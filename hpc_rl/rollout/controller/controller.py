@@ -1,175 +1,137 @@
-"""The connections to the replicas. It carries what they and a roster have to say to each other."""
+"""The controller: its parts, its listening socket and its heartbeat."""
 
 import asyncio
 import itertools
+import socket
 import time
-from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Generic
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-from hpc_rl.errors import RunError
-from hpc_rl.rollout.controller.replica_pool import Data, Replica, ReplicaPool
-from hpc_rl.rollout.protocol import messages, wire
-from hpc_rl.rollout.protocol.messages import PROTOCOL, Hello
-from hpc_rl.rollout.protocol.requests import CallResults
+from aiohttp import web
+from msgspec.structs import replace
 
-ReplicaChannel = wire.Channel[messages.FromReplica]
-ReplicaHead = wire.Head[messages.FromReplica]
+from hpc_rl.cluster.job_env import Placement
+from hpc_rl.cluster.reconcile import Reconciler
+from hpc_rl.cluster.watchdog import heartbeat_interval
+from hpc_rl.host import addresses
+from hpc_rl.rollout.controller.dispatcher import Dispatcher, Recorder
+from hpc_rl.rollout.controller.job_monitor import JobMonitor
+from hpc_rl.rollout.controller.replica_pool import ReplicaPool, TaskSource
+from hpc_rl.rollout.controller.weight_versions import WeightVersions
+from hpc_rl.rollout.protocol import wire
+from hpc_rl.rundir.heartbeat import Address, Heartbeat, HostProcess
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.spec.job import Job
 
 
-class Switchboard(ABC, Generic[Data]):
-    def __init__(self, roster: ReplicaPool[Data], silence_limit: float) -> None:
-        # The time spent on taking in outcomes, and whatever a subclass adds.
-        self.journal_seconds = 0.0
-        # How long the latest tasks took.
-        self.task_seconds: deque[float] = deque([0], maxlen=64)
-        # Called with a replica's index when it hands in a group, and when it has gone.
-        self.on_group: Callable[[int], None] = lambda index: None
-        self.on_leave: Callable[[int], None] = lambda index: None
-        self._roster = roster
-        self._releases = Releases()
-        self._silence_limit = silence_limit
-        self._queues: dict[Replica, asyncio.Queue[messages.ToReplica]] = {}
-        self._stirred = asyncio.Event()
-        self._settled = asyncio.Condition()
-        self._call_numbers = itertools.count()
-        self._answers: dict[int, dict[int, messages.CallResult]] = {}
+class OwnerStatus(NamedTuple):
+    """What the heartbeat says of the trainer or script that the controller works for."""
 
-    def stir(self) -> None:
-        """Something has changed that the roster or a waiter should look at."""
-        self._stirred.set()
+    pid: int
+    activity: str
+    warnings: list[str]
 
-    async def pump(self) -> None:
-        """Runs until it is cancelled. Whatever arrives during one round shares the next."""
-        while True:
-            await self._stirred.wait()
-            self._stirred.clear()
-            await self._advance()
-            async with self._settled:
-                self._settled.notify_all()
 
-    async def wait_until(self, condition: Callable[[], object], timeout: float | None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout), self._settled:
-                await self._settled.wait_for(condition)
+class Controller:
+    """Keeps replicas alive, busy and on the newest weights, for a training run or a script.
 
-    async def serve_replica(self, socket: wire.Socket) -> None:
-        channel: ReplicaChannel = wire.Channel(socket, messages.FromReplica, self._silence_limit)
-        hello, _ = await channel.receive()
-        if not isinstance(hello, messages.Hello):
-            raise wire.Disconnected("a replica must begin with a hello")
-        if self._releases.must_restart(hello):
-            await channel.send(messages.Dismiss())
-            # It hangs up as it leaves. Hanging up first would only make it dial again.
-            await channel.receive()
-            return
-        replica = self._roster.join(hello)
-        queue = self._queues[replica] = asyncio.Queue()
-        sending = asyncio.create_task(_send_all(channel, queue))
-        beating = asyncio.create_task(channel.keep_alive(self._silence_limit))
-        try:
-            while True:
-                self.stir()
-                await self._receive(replica, channel)
-        except wire.Disconnected as error:
-            self._roster.leave(replica, str(error))
-            self.on_leave(replica.index)
-            self.stir()
-        finally:
-            del self._queues[replica]
-            sending.cancel()
-            beating.cancel()
+    Once it runs, only threads touch the filesystem, so a stall there drops no connection.
+    """
 
-    async def call_replicas(
-        self, function: str, kwargs: dict[str, Any], timeout: float
-    ) -> CallResults:
-        """One that fails or is silent holds up nobody past the timeout, and gets an error."""
-        number, asked = next(self._call_numbers), list(self._roster.replicas.values())
-        answers = self._answers[number] = {}
-        for replica in asked:
-            self._roster.outbox.append((replica, messages.CallFunction(number, function, kwargs)))
-        self.stir()
-        await self.wait_until(
-            lambda: all(r.index in answers or r not in self._queues for r in asked), timeout
+    def __init__(
+        self,
+        run: RunDir,
+        job: Job,
+        tasks: TaskSource,
+        recorder: Recorder,
+        reconciler: Reconciler,
+        place: Placement,
+    ) -> None:
+        self.pool = ReplicaPool(tasks, recorder.event, job.eval.replicas)
+        self.dispatcher = Dispatcher(self.pool, recorder, job.cluster.silence_limit)
+        self.weights = WeightVersions(run, job, self.pool, self.dispatcher, recorder)
+        self.jobs = JobMonitor(
+            run, job.cluster, self.pool, self.dispatcher, recorder.event, reconciler, place.job_id
         )
-        silent = messages.CallResult(number, error="It did not answer.")
-        every = ({replica.index: silent for replica in asked} | self._answers.pop(number)).items()
-        return CallResults(
-            {index: answer.value for index, answer in every if answer.error is None},
-            {index: answer.error for index, answer in every if answer.error is not None},
-        )
+        self._run = run
+        self._cluster = job.cluster
+        self._place = place
+        self._incarnation = recorder.incarnation
+        self._pace = reconciler.executor.pace
+        self._tasks: list[asyncio.Future[Any]] = []
+        self._server: web.AppRunner | None = None
 
-    async def dismiss_replicas(self) -> None:
-        for replica in self._roster.replicas.values():
-            replica.leaving = True
-            self._roster.outbox.append((replica, messages.Dismiss()))
-        self.stir()
-        await self.wait_until(lambda: not self._roster.replicas, timeout=5)
+    async def run(
+        self,
+        status: Callable[[], OwnerStatus],
+        routes: Mapping[str, wire.Serve],
+        *others: Callable[[], Awaitable[object]],
+    ) -> None:
+        """Runs beside `others`, until one of them returns or anything raises.
 
-    @abstractmethod
-    async def _advance(self) -> None:
-        """Have the roster decide what it can, and deliver its outbox."""
+        `routes` serve peers other than replicas. The controller goes on until `close`.
+        """
+        failure = asyncio.Future[None]()
+        address = await self._listen({"replica": self.dispatcher.serve_replica, **routes}, failure)
+        own = [self.dispatcher.run(), self.jobs.run(), self._write_heartbeats(address, status)]
+        self._tasks = [failure, *map(asyncio.ensure_future, [*own, *(each() for each in others)])]
+        done, _ = await asyncio.wait(self._tasks, return_when="FIRST_COMPLETED")
+        for task in done:
+            task.result()
 
-    @abstractmethod
-    async def _take_in(self, channel: ReplicaChannel, head: ReplicaHead) -> Data:
-        """The data that comes with a message."""
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if server := self._server:
+            self._server = None
+            await server.cleanup()
 
-    def _deliver(self, outbox: list[tuple[Replica, messages.ToReplica]]) -> None:
-        for replica, message in outbox:
-            if queue := self._queues.get(replica):
-                queue.put_nowait(message)
+    async def _listen(
+        self, routes: Mapping[str, wire.Serve], failure: "asyncio.Future[None]"
+    ) -> Address:
+        local, secret = self._cluster.executor == "local", await asyncio.to_thread(self._run.secret)
+        hosts = [addresses.LOOPBACK] if local else addresses.own_addresses(self._cluster.interface)
+        addresses.allow_many_connections()
+        listener = addresses.listener(loopback=local)
+        address = Address(self._incarnation, self._place.launch, hosts, listener.getsockname()[1])
+        guarded = {name: partial(_serve, serve, failure) for name, serve in routes.items()}
+        self._server = await wire.listen(listener, address, secret, guarded)
+        return address
 
-    async def _receive(self, replica: Replica, channel: ReplicaChannel) -> None:
-        head = await channel.receive_head()
-        data = await self._take_in(channel, head)
-        began = time.perf_counter()
-        self._roster.receive(replica, head.message, data)
-        self.journal_seconds += time.perf_counter() - began
-        match head.message:
-            case messages.TaskDone(seconds=seconds):
-                self.task_seconds.append(seconds)
-                self.on_group(replica.index)
-            case messages.CallResult(call) as answer if call in self._answers:
-                self._answers[call][replica.index] = answer
-
-
-async def _send_all(channel: ReplicaChannel, queue: "asyncio.Queue[messages.ToReplica]") -> None:
-    with suppress(wire.Disconnected):
-        while True:
-            await channel.send(await queue.get())
-
-
-# MERGED: What a controller does about a replica of another release, as after an upgrade in mid-run.
-
-# A restart that brings the same release again shows that it is installed there.
-_MOST_RESTARTS = 3
-
-
-class Outdated(Exception):
-    """This trainer is the older part. It ends as in a crash, and so starts again."""
-
-
-class Releases:
-    """Has the older of two parts restarted, so that it runs what is installed now."""
-
-    def __init__(self) -> None:
-        self._restarts: Counter[int] = Counter()
-
-    def must_restart(self, hello: Hello) -> bool:
-        """Whether the replica must. Raises Outdated if the trainer must."""
-        if hello.protocol > PROTOCOL:
-            raise Outdated(
-                f"Replica {hello.index} runs a newer hpc-rl than the trainer. "
-                "Upgrade the trainer's, then resume the run."
+    async def _write_heartbeats(self, address: Address, status: Callable[[], OwnerStatus]) -> None:
+        """Replicas and `hpc-rl status` find the controller by this record."""
+        longest = heartbeat_interval(self._cluster.silence_limit)
+        written, written_at = None, 0.0
+        for beat in itertools.count():
+            owner = status()
+            record = Heartbeat(
+                address=address,
+                beat=0,
+                job_id=self._place.job_id,
+                trainer=HostProcess(socket.gethostname(), owner.pid),
+                activity=owner.activity,
+                warnings=[each for each in (*owner.warnings, self.jobs.scheduler_error) if each],
+                replicas=self.pool.describe(),
             )
-        if hello.protocol == PROTOCOL:
-            return False
-        self._restarts[hello.index] += 1
-        if self._restarts[hello.index] > _MOST_RESTARTS:
-            raise RunError(
-                f"Replica {hello.index} on {hello.host} still runs an older hpc-rl than the "
-                "trainer after restarts. Upgrade the replicas', then resume the run."
-            )
-        return True
+            if record != written or time.monotonic() - written_at > longest:
+                written, written_at = record, time.monotonic()
+                publish = self._run.names.publish
+                await asyncio.to_thread(
+                    publish, address.incarnation, beat, replace(record, beat=beat)
+                )
+            # A change shows sooner where the executor is quick.
+            await asyncio.sleep(min(longest / 2, self._pace / 7.5))
+
+
+async def _serve(serve: wire.Serve, failure: "asyncio.Future[None]", peer: wire.Socket) -> None:
+    """Any exception but a disconnection ends the controller, through `failure`."""
+    try:
+        await serve(peer)
+    except wire.Disconnected:
+        raise
+    except Exception as error:
+        if not failure.done():
+            failure.set_exception(error)
+        # Keep the peer waiting, so that the cause is recorded before its effects.
+        await asyncio.Future()

@@ -1,8 +1,10 @@
-"""The controller's care for the run's jobs: its own successor, and the replicas."""
+"""The part of the controller that has dead and hung jobs replaced, and watches time limits."""
 
 import asyncio
 import logging
+import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from hpc_rl.cluster import plan
@@ -10,180 +12,173 @@ from hpc_rl.cluster.executors.base import SchedulerUnavailable
 from hpc_rl.cluster.job_env import time_left
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
 from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, CALM_POLLS, SETUP_FACTOR
-from hpc_rl.rollout.controller.training.recorder import Controller
-from hpc_rl.rollout.controller.training.trainer_service import TrainerService
-from hpc_rl.rollout.schedule import must_retire
+from hpc_rl.rollout.controller.dispatcher import Dispatcher
+from hpc_rl.rollout.controller.replica_pool import ReplicaPool
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Slot, State
+from hpc_rl.rundir.state import TRAINER, Ending, Slot, State
+from hpc_rl.spec.sections.cluster import ClusterSettings
 
 log = logging.getLogger(__name__)
 
-# The clock is read twice a second, so a longer gap means that this process did not run.
-_PAUSE_SECONDS = 3
+# Time kept free before a job's limit: for exiting, and for the scheduler's clock against ours.
+MARGIN_SECONDS = 10
+_TICK_SECONDS = 0.5
+# A longer gap between two ticks means that this process was suspended.
+_SUSPENDED_SECONDS = 3
 
 
 class JobMonitor:
-    """Resubmits the run's jobs that have died or hung, and watches their time limits."""
+    """Decides when to reconcile, and which replicas count as hung. `Reconciler` resubmits them.
+
+    It also drains a replica that is near its time limit. `own_job` is empty for a script.
+    """
 
     def __init__(
         self,
         run: RunDir,
+        cluster: ClusterSettings,
+        pool: ReplicaPool,
+        dispatcher: Dispatcher,
+        event: Callable[..., None],
         reconciler: Reconciler,
-        controller: Controller,
-        desk: TrainerService,
-        job_id: str,
+        own_job: str,
     ) -> None:
-        self.survey: RunSnapshot | None = None
-        self.complaint = ""
+        self.snapshot: RunSnapshot | None = None
+        # Set once the run has been ended, for example by `hpc-rl cancel`.
+        self.ending: Ending | None = None
+        self.scheduler_error = ""
         self._run = run
+        self._silence_limit = cluster.silence_limit
+        self._pool = pool
+        self._dispatcher = dispatcher
+        self._event = event
         self._reconciler = reconciler
-        self._controller = controller
-        self._desk = desk
-        self._job_id = job_id
-        self._job = run.state.read().job
-        self._began = self._company_at = self._awake_at = time.monotonic()
-        # By job: when a running replica is taken for hung, and the time it had when first seen.
+        self._own_job = own_job
+        self._has_progressed = False
+        self._began = self._ticked_at = time.monotonic()
+        left = time_left() if own_job else None
+        self._own_deadline = math.inf if left is None else self._began + left
+        # By job id: when it counts as hung, when its time is up, and how long it had at first.
         self._hung_at: dict[str, float] = {}
-        self._spans: dict[str, float] = {}
         self._deadlines: dict[str, float] = {}
-        # The slots that have made progress, and those of them that the run's state doesn't know of.
-        self._productive: set[Slot] = set()
-        self._unforgiven: asyncio.Queue[tuple[Slot, str]] = asyncio.Queue()
-        self._avoided: set[str] = set()
-        if (left := time_left()) is not None:
-            desk.deadline = self._began + left
-        desk.on_progress = lambda: self._progress(TRAINER)
-        controller.on_group = lambda index: self._progress(Slot("rollout", index))
-        controller.on_leave = lambda index: self._productive.discard(Slot("rollout", index))
+        self._lifetimes: dict[str, float] = {}
 
-    async def keep_jobs(self) -> None:
+    def seconds_left(self) -> float:
+        """Until the time limit of the controller's own job."""
+        return self._own_deadline - time.monotonic()
+
+    def idle_limit(self) -> float:
+        """How long the own job may hold its GPUs idle. No limit if it could not queue again."""
+        state = self.snapshot and self.snapshot.state
+        can_queue = self._reconciler.executor.queues and self._reconciler.may_submit
+        return state.idle_limit if state and can_queue and self._own_job in state.jobs else math.inf
+
+    async def run(self) -> None:
         """Runs until it is cancelled."""
-        pace = self._reconciler.executor.pace
+        await asyncio.gather(self._replace_jobs(), self._watch_clock(), self._watch_progress())
+
+    async def record_own_progress(self) -> None:
+        if not self._has_progressed:
+            self._has_progressed = True
+            await self._record_progress(TRAINER, self._own_job)
+
+    def update(self, snapshot: RunSnapshot) -> None:
+        now, state = time.monotonic(), snapshot.state
+        self._report_changes(state)
+        self.snapshot, self.ending, self.scheduler_error = snapshot, state.ending, ""
+        running = {job: seen for job, seen in snapshot.seen.items() if seen.phase == "running"}
+        self._deadlines = {
+            job: now + seen.time_left for job, seen in running.items() if seen.time_left is not None
+        }
+        self._own_deadline = self._deadlines.get(self._own_job, self._own_deadline)
+        self._lifetimes = {
+            job: self._lifetimes.get(job, end - now) for job, end in self._deadlines.items()
+        }
+        replicas = {
+            job: each.slot.replicas for job, each in running.items() if each.slot != TRAINER
+        }
+        # One that has served an earlier trainer is past its set-up, and may have died with it.
+        factors = {j: ABSENCE_FACTOR if j in state.productive else SETUP_FACTOR for j in replicas}
+        self._hung_at = {
+            job: self._hung_at.get(job, now + factor * self._silence_limit)
+            for job, factor in factors.items()
+        }
+        self._pool.requeue_absent(expected=set[int]().union(*replicas.values()))
+        self._pool.set_wanted(plan.wanted_replicas(state))
+
+    async def _replace_jobs(self) -> None:
         while True:
             for _ in range(CALM_POLLS):
-                await asyncio.sleep(pace)
-                if self._is_amiss():
+                await asyncio.sleep(self._reconciler.executor.pace)
+                if not self.snapshot or self.scheduler_error:
                     break
-            try:
-                self.take_in(await asyncio.to_thread(self._reconciler.reconcile, hung=self._hung()))
-            except (ReconcilerBusy, SchedulerUnavailable) as error:
-                if self._reconciler.may_submit:
-                    log.warning("The run's jobs could not be seen to: %s", error)
-                    self.complaint = "" if isinstance(error, ReconcilerBusy) else str(error)
-                if (await asyncio.to_thread(self._run.state.read)).ending:
-                    self._desk.ask_to_stop("the run has ended")
+                if len(self._pool.replicas) < len(plan.wanted_replicas(self.snapshot.state)):
+                    break
+            await self._reconcile()
 
-    async def keep_time(self) -> None:
-        """Runs until it is cancelled."""
-        dispatcher = self._controller.dispatcher
+    async def _reconcile(self) -> None:
+        now = self._now()
+        why = "It kept running without contacting the controller."
+        hung = {job: why for job, when in self._hung_at.items() if now > when}
+        try:
+            self.update(await asyncio.to_thread(self._reconciler.reconcile, hung=hung))
+        except (ReconcilerBusy, SchedulerUnavailable) as error:
+            if self._reconciler.may_submit:
+                log.warning("The run's jobs could not be checked: %s", error)
+                self.scheduler_error = "" if isinstance(error, ReconcilerBusy) else str(error)
+            self.ending = (await asyncio.to_thread(self._run.state.read)).ending
+
+    async def _watch_clock(self) -> None:
         while True:
-            now, longest = self._now(), max(self._controller.task_seconds)
-            self._desk.check_deadline()
-            for replica in dispatcher.replicas.values():
-                job_id = replica.hello.job_id
-                if job_id != self._job_id:
-                    self._hung_at[job_id] = now + ABSENCE_FACTOR * self._job.cluster.silence_limit
-                span = self._spans.get(job_id, 0)
-                if job_id in self._deadlines and must_retire(
-                    self._deadlines[job_id] - now, longest, span
+            now, longest_task = self._now(), max(self._pool.task_seconds)
+            for replica in self._pool.replicas.values():
+                job = replica.hello.job_id
+                if job != self._own_job:
+                    self._hung_at[job] = now + ABSENCE_FACTOR * self._silence_limit
+                if job in self._deadlines and must_drain(
+                    self._deadlines[job] - now, longest_task, self._lifetimes[job]
                 ):
-                    dispatcher.retire(replica)
-            if now - self._began > self._job.cluster.silence_limit:
-                dispatcher.release_absent()
-            if self._has_company() or not self._desk.waiting:
-                self._company_at = now
-            elif (
-                self._can_yield()
-                and self.survey
-                and now - self._company_at > self.survey.state.idle_limit
-            ):
-                self._desk.ask_to_stop("idle")
-            if dispatcher.outbox or self._controller.journal.has_pending():
-                self._controller.stir()
-            await asyncio.sleep(0.5)
+                    self._pool.drain(replica)
+            if now - self._began > self._silence_limit:
+                self._pool.requeue_absent()
+            self._dispatcher.wake()
+            await asyncio.sleep(_TICK_SECONDS)
 
-    async def forgive(self) -> None:
-        """Runs until it is cancelled."""
+    async def _watch_progress(self) -> None:
+        while True:
+            await self._dispatcher.wait_until(lambda: self._pool.first_results)
+            for hello in self._pool.take_first_results():
+                job = "" if hello.job_id == self._own_job else hello.job_id
+                await self._record_progress(Slot("rollout", hello.index), job)
+
+    async def _record_progress(self, slot: Slot, job_id: str) -> None:
+        """The job's next crash then counts as its first, and its node is not blamed."""
 
         def change(state: State) -> State:
             state = plan.reset_crash_count(state, slot)
             return plan.record_progress(state, job_id, time.time()) if job_id else state
 
-        while True:
-            slot, job_id = await self._unforgiven.get()
-            with suppress(OSError):
-                await asyncio.to_thread(self._run.state.update, change)
+        with suppress(OSError):
+            await asyncio.to_thread(self._run.state.update, change)
 
-    def take_in(self, survey: RunSnapshot) -> None:
-        now, self.survey, self.complaint = time.monotonic(), survey, ""
-        running = {job: seen for job, seen in survey.seen.items() if seen.phase == "running"}
-        self._deadlines = {
-            j: now + s.time_left for j, s in running.items() if s.time_left is not None
-        }
-        self._desk.deadline = self._deadlines.get(self._job_id, self._desk.deadline)
-        replicas = {
-            job: seen.slot.replicas for job, seen in running.items() if seen.slot != TRAINER
-        }
-        # One that has served an earlier trainer is past its set-up, and may have died with it.
-        limits = {
-            job: ABSENCE_FACTOR if job in survey.state.productive else SETUP_FACTOR
-            for job in replicas
-        }
-        self._hung_at = {
-            job: self._hung_at.get(job, now + limit * self._job.cluster.silence_limit)
-            for job, limit in limits.items()
-        }
-        self._spans = {j: self._spans.get(j, end - now) for j, end in self._deadlines.items()}
-        self._controller.dispatcher.release_absent(expected=set[int]().union(*replicas.values()))
-        wanted = plan.wanted_replicas(survey.state)
-        self._controller.dispatcher.evaluators = set(range(self._job.eval.replicas)) & wanted
-        for bad in survey.state.bad_nodes:
-            if bad.names not in self._avoided:
-                self._controller.event("node_avoided", nodes=bad.names, reason=bad.reason)
-        self._avoided = {bad.names for bad in survey.state.bad_nodes}
-        self._controller.stir()
-        if survey.state.ending:
-            self._desk.ask_to_stop("the run has ended")
+    def _report_changes(self, state: State) -> None:
+        before = self.snapshot.state if self.snapshot else None
+        known = {bad.names for bad in before.bad_nodes} if before else set()
+        for bad in state.bad_nodes:
+            if bad.names not in known:
+                self._event("node_avoided", nodes=bad.names, reason=bad.reason)
+        if state.refusal and not (before and before.refusal == state.refusal):
+            log.warning("%s", state.refusal)
 
     def _now(self) -> float:
         """Time in which this process was suspended is not held against the replicas."""
         now = time.monotonic()
-        if (pause := now - self._awake_at) > _PAUSE_SECONDS:
-            self._hung_at = {job: when + pause for job, when in self._hung_at.items()}
-            self._company_at += pause
-        self._awake_at = now
+        if (gap := now - self._ticked_at) > _SUSPENDED_SECONDS:
+            self._hung_at = {job: when + gap for job, when in self._hung_at.items()}
+        self._ticked_at = now
         return now
 
-    def _progress(self, slot: Slot) -> None:
-        if slot not in self._productive:
-            self._productive.add(slot)
-            self._unforgiven.put_nowait((slot, self._job_of(slot)))
 
-    def _job_of(self, slot: Slot) -> str:
-        """Empty for a replica that has no job of its own, or has just left."""
-        if slot == TRAINER:
-            return self._job_id
-        replica = self._controller.dispatcher.replicas.get(slot.index)
-        return replica.hello.job_id if replica and replica.hello.job_id != self._job_id else ""
-
-    def _has_company(self) -> bool:
-        """Whether a replica is here that could end the trainer's wait."""
-        controller, dispatcher = self._controller, self._controller.dispatcher
-        return any(
-            not controller.training or index not in dispatcher.evaluators
-            for index in dispatcher.replicas
-        )
-
-    def _can_yield(self) -> bool:
-        can_return = self._reconciler.executor.queues and self._reconciler.may_submit
-        return can_return and self._job_id in (self.survey.state.jobs if self.survey else ())
-
-    def _is_amiss(self) -> bool:
-        if not self.survey or self.complaint:
-            return True
-        return len(self._controller.dispatcher.replicas) < plan.expected_replicas(self.survey.state)
-
-    def _hung(self) -> dict[str, str]:
-        why = "It went on running without a word to the controller."
-        now = self._now()
-        return {job: why for job, when in self._hung_at.items() if now > when}
+def must_drain(seconds_left: float, longest_task: float, lifetime: float) -> bool:
+    """Whether a replica should take no more tasks. It works for at least half of its lifetime."""
+    return seconds_left < min(1.5 * longest_task + MARGIN_SECONDS, lifetime / 2)

@@ -1,176 +1,177 @@
-"""The controller's part in a publication, from the trainer's offer to its last rank's delivery."""
+"""The controller's side of publishing weights: which form, which folder, and when files go."""
 
 import asyncio
-import math
 from dataclasses import dataclass, field
 from functools import partial
 
-from hpc_rl.errors import RunError
+from msgspec.structs import replace
+
+from hpc_rl.fs.private import PRIVATE_FOLDER
 from hpc_rl.rollout.controller.broadcasts import Broadcasts
-from hpc_rl.rollout.controller.replica_pool import same_weights
-from hpc_rl.rollout.controller.training.recorder import Controller
-from hpc_rl.rollout.protocol import requests
+from hpc_rl.rollout.controller.dispatcher import Dispatcher, Recorder
+from hpc_rl.rollout.controller.replica_pool import ReplicaPool, same_weights
+from hpc_rl.rollout.protocol.requests import BeginPublish, PublishTarget, SharePublished
 from hpc_rl.rundir.journal.records import Form, Weights
+from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
-from hpc_rl.weights.disk import version_folders
+from hpc_rl.weights.disk import cleanup
+from hpc_rl.weights.disk.kept import has_private_weights
+from hpc_rl.weights.disk.version_folders import Manifest, folder_name, seal_of, write_manifest
 
 # A new node reads a whole version and every delta since. Past this many, or once they are as
 # large as it is, the newest version is written whole as well, and the older files can go.
-_LONGEST_CHAIN = 64
-# In versions.
-_LONGEST_AVOIDANCE = 64
+_MAX_DELTAS = 64
 
 
 @dataclass
-class _UnderWay:
-    offer: requests.BeginPublish
+class _Publication:
+    request: BeginPublish
     folder: str
     form: Form
-    parts: list[requests.SharePublished] = field(default_factory=list)
+    deleting: "asyncio.Task[None]"
+    shares: list[SharePublished] = field(default_factory=list)
 
 
 class WeightVersions:
-    def __init__(self, controller: Controller, job: Job) -> None:
-        self.under_way: _UnderWay | None = None
-        # Written or broadcast since somebody last reset it.
-        self.bytes_moved = 0
-        self._controller = controller
-        self._dispatcher = controller.dispatcher
+    """Publishes one version at a time: `begin` says where and how, and `add_share` completes it."""
+
+    def __init__(
+        self, run: RunDir, job: Job, pool: ReplicaPool, dispatcher: Dispatcher, recorder: Recorder
+    ) -> None:
+        self.broadcasts = Broadcasts(pool, recorder.event, parse_backend(job.rollout.backend).tp)
+        self._run = run
+        self._pool = pool
+        self._dispatcher = dispatcher
+        self._recorder = recorder
         self._timeout = job.weights.timeout
-        self._broadcasts = Broadcasts(self._dispatcher, parse_backend(job.rollout.backend).tp)
-        self._serial = 0
-        self._whole_wanted = False
-        # After how many failed broadcasts none is tried, and until which version.
-        self._avoidance = 0, 0
+        self._mode = PRIVATE_FOLDER if has_private_weights(job) else 0o777
+        self._current: _Publication | None = None
+        self._serial = self._highest_version = 0
+        self._is_whole_wanted = False
         # The sizes of the last whole version and of the deltas since.
         self._chain: list[int] = []
-        self._clearing: asyncio.Task[None] | None = None
+        self._bytes_moved = 0
 
     @property
-    def is_owed(self) -> bool:
-        """Whether the newest weights must be published once more."""
-        return not self.under_way and bool(self._needs_whole() or self._dispatcher.left_behind())
+    def is_publishing(self) -> bool:
+        return self._current is not None
+
+    @property
+    def must_republish(self) -> bool:
+        """Whether the newest weights have to be published once more."""
+        return not self._current and bool(self._needs_whole() or self._pool.missed_broadcast())
 
     def want_whole(self) -> None:
-        self._whole_wanted = True
+        self._is_whole_wanted = True
 
-    async def finish(self) -> None:
-        await self._controller.wait_until(lambda: not self.under_way, None)
+    async def wait_for_publication(self) -> None:
+        await self._dispatcher.wait_until(lambda: not self._current)
 
-    async def commission(self, offer: requests.BeginPublish) -> requests.PublishTarget:
-        controller, dispatcher = self._controller, self._dispatcher
-        await self.finish()
+    async def begin(self, request: BeginPublish) -> PublishTarget:
+        await self.wait_for_publication()
+        # Folders must sort by age, and a script may number its versions in any order.
+        self._highest_version = max(self._highest_version, request.version)
         self._serial += 1
-        folder = version_folders.folder_name(
-            offer.version, controller.journal.incarnation, self._serial
-        )
-        form, group_spec = offer.form, None
-        lacks_base = form == "delta" and (not dispatcher.serving or self._is_damaged())
-        if lacks_base or (offer.again and self._needs_whole()):
-            form = "whole"
+        folder = folder_name(self._highest_version, self._recorder.incarnation, self._serial)
+        form, group = await self._choose_form(request), None
         if form == "broadcast":
-            await controller.wait_until(lambda: self._broadcasts.settled, self._timeout)
-            form = "whole" if self._avoids_broadcast(offer.version) else form
-        if form == "broadcast":
-            assert offer.store_address
-            members = dispatcher.left_behind() if offer.again else dispatcher.listeners()
-            weights = Weights(offer.version, "", folder, form)
-            group_spec = self._broadcasts.call(members, weights, offer.store_address)
+            assert request.store_address
+            pool, weights = self._pool, Weights(request.version, "", folder, form)
+            members = pool.missed_broadcast() if request.again else pool.broadcast_members()
+            group = self.broadcasts.begin(members, weights, request.store_address)
         else:
-            controller.with_next_commit(partial(controller.archive.begin_version, folder))
-        self._clearing = asyncio.create_task(self._clear_spent())
-        self.under_way, self._whole_wanted = _UnderWay(offer, folder, form), False
-        return requests.PublishTarget(folder, form, group_spec)
+            await asyncio.to_thread((self._run.weights / folder).mkdir, self._mode)
+        # Deleting now lets the new files reuse the old ones' pages. On a virtual machine that
+        # hands free memory back, fresh pages take six times as long.
+        deleting = asyncio.create_task(self.delete_unused())
+        self._current, self._is_whole_wanted = _Publication(request, folder, form, deleting), False
+        return PublishTarget(folder, form, group)
 
-    async def take(self, part: requests.SharePublished) -> None:
-        work = self.under_way
-        assert work and self._clearing
-        if part.probe and not all(map(math.isfinite, part.probe.logprobs)):
-            cause = (
-                f"Training diverged at step {work.offer.version}. Lower trainer.lr."
-                if work.offer.version
-                else "The starting model has weights that are NaN or infinite. Use another copy."
-            )
-            raise RunError(f"The model's output is not finite. {cause}")
-        work.parts.append(part)
-        if len(work.parts) == (1 if work.form == "broadcast" else work.offer.ranks):
-            is_first, clearing = not self._dispatcher.serving, self._clearing
-            self._publish(await self._sealed(work), work.offer.again)
-            await clearing
+    async def add_share(self, share: SharePublished) -> None:
+        """With the last rank's share, the version becomes the newest."""
+        current = self._current
+        assert current
+        current.shares.append(share)
+        if len(current.shares) == (1 if current.form == "broadcast" else current.request.ranks):
+            is_first = not self._pool.newest
+            weights = await self._seal(current)
+            self._recorder.record_published(weights, again=current.request.again)
+            self._pool.set_newest(weights)
+            self.end()
+            await current.deleting
             if is_first:
                 # What earlier incarnations left, since this one may never publish again.
-                await self._clear_spent()
+                await self.delete_unused()
 
-    async def _sealed(self, work: _UnderWay) -> Weights:
-        last, form, anchor = self._dispatcher.serving, work.form, ""
-        files = {name: each for part in work.parts for name, each in part.checksums.items()}
-        deltas = [name for part in work.parts for name in part.deltas]
-        manifest, size = (
-            version_folders.Manifest(files=files),
-            sum(part.size for part in work.parts),
-        )
-        self.bytes_moved += size
+    def end(self) -> None:
+        """End the publication, whether or not it has all its shares."""
+        self._current = None
+        self._pool.end_broadcast()
+        self._dispatcher.wake()
+
+    async def delete_unused(self) -> None:
+        if newest := self._pool.newest:
+            in_use = [each.loading for each in self._pool.replicas.values() if each.loading]
+            in_use += self._pool.tasks.weights_in_use()
+            # An evaluation's weights may go only once its result is on the disk.
+            await self._dispatcher.commit()
+            unused = partial(cleanup.unused_versions, self._run, newest, in_use)
+            await asyncio.to_thread(
+                lambda: cleanup.delete_if_current(unused(), self._recorder.check_current)
+            )
+
+    def delete_all(self) -> None:
+        cleanup.delete_if_current(cleanup.published(self._run), self._recorder.check_current)
+
+    def take_bytes_moved(self) -> int:
+        moved, self._bytes_moved = self._bytes_moved, 0
+        return moved
+
+    async def _choose_form(self, request: BeginPublish) -> Form:
+        lacks_base = request.form == "delta" and (not self._pool.newest or self._is_damaged())
+        if lacks_base or (request.again and self._needs_whole()):
+            return "whole"
+        if request.form == "broadcast":
+            await self._dispatcher.wait_until(self.broadcasts.have_ended, self._timeout)
+            if self.broadcasts.should_use_disk(request.version):
+                return "whole"
+        return request.form
+
+    async def _seal(self, current: _Publication) -> Weights:
+        """Write the manifest, and describe the version."""
+        shares, form, anchor = current.shares, current.form, ""
+        files = {name: each for share in shares for name, each in share.checksums.items()}
+        deltas = [name for share in shares for name in share.deltas]
+        manifest, size = Manifest(files=files), sum(share.size for share in shares)
+        self._bytes_moved += size
         if deltas:
-            assert last
-            anchor, self._chain = last.anchor or last.folder, [*self._chain, size]
-            manifest = version_folders.Manifest(
-                files=files, deltas=deltas, base_folder=last.folder, base_seal=last.seal
+            base = self._pool.newest
+            assert base
+            anchor, self._chain = base.anchor or base.folder, [*self._chain, size]
+            manifest = Manifest(
+                files=files, deltas=deltas, base_folder=base.folder, base_seal=base.seal
             )
         else:
             form, self._chain = "whole" if form == "delta" else form, [size]
         if form != "broadcast":
-            await asyncio.to_thread(self._controller.archive.seal_version, work.folder, manifest)
-        seal = version_folders.seal_of(files)
-        probe = next((part.probe for part in work.parts if part.probe), None)
-        if last and work.offer.again:
-            return Weights(last.version, last.checksum, work.folder, form, seal, anchor, last.probe)
-        return Weights(work.offer.version, seal, work.folder, form, seal, anchor, probe)
-
-    def _publish(self, weights: Weights, again: bool) -> None:
-        controller, dispatcher = self._controller, self._dispatcher
-        if not again and (earlier := controller.ledger.weights.get(weights.version)):
-            controller.event(
-                "republished", version=weights.version, identical=same_weights(earlier, weights)
-            )
-        dispatcher.publish(weights)
-        self.under_way = None
-        controller.stir()
-
-    async def _clear_spent(self) -> None:
-        """Just as the next version is written, which so gets the pages and blocks that they had.
-
-        On a virtual machine that hands free memory back, fresh pages take six times as long.
-        """
-        controller, dispatcher = self._controller, self._dispatcher
-        if not (newest := dispatcher.serving):
-            return
-        in_use = [
-            *(replica.loading for replica in dispatcher.replicas.values() if replica.loading),
-            *(evaluation.weights for evaluation in controller.ledger.evaluations.values()),
-        ]
-        # An evaluation's weights may go only once its result is on the disk.
-        await controller.commit()
-        archive = controller.archive
-        await asyncio.to_thread(lambda: archive.delete(archive.spent_weights(newest, in_use)))
-
-    def _avoids_broadcast(self, version: int) -> bool:
-        """One member that can't be reached fails them all. The disk then keeps the run going."""
-        failures, (judged, until) = self._broadcasts.failures, self._avoidance
-        if failures > 1 and failures != judged:
-            until = version + min(2**failures, _LONGEST_AVOIDANCE)
-            self._controller.event("broadcast_avoided", failures=failures, until=until)
-        self._avoidance = failures, until
-        return version < until
+            await asyncio.to_thread(write_manifest, self._run.weights / current.folder, manifest)
+        seal, last = seal_of(files), self._pool.newest
+        if last and current.request.again:
+            return replace(last, folder=current.folder, form=form, seal=seal, anchor=anchor)
+        probe = next((share.probe for share in shares if share.probe), None)
+        return Weights(current.request.version, seal, current.folder, form, seal, anchor, probe)
 
     def _is_damaged(self) -> bool:
-        """Of the newest weights' folders: an evaluation may have one of its own."""
-        serving = self._dispatcher.serving
-        judged = (each.weights for each in self._controller.ledger.evaluations.values())
-        copies = [each for each in (serving, *judged) if each and same_weights(each, serving)]
-        return any(c.form != "broadcast" and c.folder in self._dispatcher.damaged for c in copies)
+        """Whether a folder of the newest weights is. An evaluation may have one of its own."""
+        pool = self._pool
+        copies = (w for w in (pool.newest, *pool.tasks.weights_in_use()) if w)
+        return any(
+            same_weights(w, pool.newest) and w.form != "broadcast" and w.folder in pool.damaged
+            for w in copies
+        )
 
     def _needs_whole(self) -> bool:
         whole, *deltas = self._chain or [1]
-        too_long = len(deltas) >= _LONGEST_CHAIN or sum(deltas) > whole
-        return self._whole_wanted or too_long or self._is_damaged()
+        is_too_long = len(deltas) >= _MAX_DELTAS or sum(deltas) > whole
+        return self._is_whole_wanted or is_too_long or self._is_damaged()

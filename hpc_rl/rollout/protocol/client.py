@@ -1,7 +1,6 @@
 """A rank's connection to the controller, as plain calls."""
 
 import asyncio
-import time
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import TypeVar
@@ -13,11 +12,11 @@ Reply = TypeVar("Reply")
 
 
 class ControllerClient:
-    """Every method raises `wire.Disconnected` once the controller has gone."""
+    """A rank's connection. Every method raises `wire.Disconnected` once the controller is gone."""
 
     def __init__(self, address: Address, secret: bytes, silence_limit: float) -> None:
         # Opens a second connection, for another thread.
-        self.sibling = partial(ControllerClient, address, secret, silence_limit)
+        self.connect_again = partial(ControllerClient, address, secret, silence_limit)
         # Not asyncio.Runner, which takes over SIGINT.
         self._loop = asyncio.new_event_loop()
         self._stack = AsyncExitStack()
@@ -36,16 +35,13 @@ class ControllerClient:
         assert isinstance(reply, kind), reply
         return reply
 
-    def tell(self, request: requests.Request) -> requests.StepPlan:
-        return self.ask(request, requests.StepPlan)
+    def tell(self, request: requests.Request) -> None:
+        self.ask(request, requests.Accepted)
 
-    def batch_for(self, step: int, deadline: float | None) -> list[bytes] | requests.StepPlan:
+    def get_batch(self, request: requests.GetBatch) -> list[bytes] | requests.RunUpdate:
         """This rank's groups, or else whatever ended the wait."""
-        patience = None if deadline is None else max(0, deadline - time.monotonic())
-        reply, groups = self._loop.run_until_complete(
-            self._exchange(requests.GetBatch(step, patience))
-        )
-        return reply if isinstance(reply, requests.StepPlan) else groups
+        reply, groups = self._loop.run_until_complete(self._exchange(request))
+        return reply if isinstance(reply, requests.RunUpdate) else groups
 
     def close(self) -> None:
         self._loop.run_until_complete(self._stack.aclose())

@@ -1,5 +1,6 @@
 """What replicas and the controller say to each other."""
 
+import traceback
 from typing import Any
 
 from msgspec import Struct
@@ -8,16 +9,18 @@ from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
-# Raise it with any change to these messages or to a group's data. The older part is then restarted.
-# `Hello` and `Dismiss` must stay readable by every release.
+# Raise it with any change to these messages or to a group's data. The older side is then restarted.
+# `Hello` and `Shutdown` must stay readable by every release, tags included.
 PROTOCOL = 2
 
 
 class Message(Struct, frozen=True, tag=True):
-    pass
+    """The base of all messages. A message's tag is its class's name."""
 
 
 class Hello(Message, frozen=True):
+    """A replica's first message on each connection: who it is, and what it has."""
+
     index: int
     job_id: str
     host: str
@@ -28,33 +31,33 @@ class Hello(Message, frozen=True):
     loading: Weights | None = None
     # The tasks that it is running or has not had acknowledged, and their versions at issue.
     claims: dict[Task, int] = {}
-    # As in `EngineReady`, once it is.
+    # The engine's device, once the engine has started.
     device: str | None = None
     # The most training tasks that it works on at once, if it has a limit.
     width: int | None = None
-    # A release that sends none has the first.
+    # A release that sends no number speaks protocol 1.
     protocol: int = 1
 
 
 class EngineReady(Message, frozen=True):
-    """Its engine has started, and can join a broadcast."""
+    """The replica's engine has started, and can join a broadcast."""
 
     device: str
 
 
 class WeightsLoaded(Message, frozen=True):
-    """The answer to an `WeightsCommand`."""
+    """The answer to a `WeightsCommand`: the weights that the replica now serves."""
 
     weights: Weights | None
     # The broadcast that it has received whole, and will serve on a `LoadWeights`.
     received: str = ""
     # Why it could not do as it was told.
-    fault: str = ""
+    error: str = ""
     pause_s: float | None = None
 
 
 class TaskDone(Message, frozen=True):
-    """Comes with the group's data."""
+    """A task has given a group, whose data comes with this message."""
 
     task: Task
     version: int
@@ -64,11 +67,15 @@ class TaskDone(Message, frozen=True):
 
 
 class TaskRejected(Message, frozen=True):
+    """The user's workflow or filter has rejected a task."""
+
     task: Task
     reason: str
 
 
 class TaskFailed(Message, frozen=True):
+    """An attempt at a task has raised or timed out."""
+
     task: Task
     error: str
 
@@ -81,17 +88,19 @@ class ActorCrashed(Message, frozen=True):
 
 
 class ContractBroken(Message, frozen=True):
-    """The run must fail."""
+    """The user's code has broken a rule, so the run must fail."""
 
     task: Task
     error: str
 
 
 class Draining(Message, frozen=True):
-    pass
+    """The replica takes no more tasks, and will exit once it has handed in its last."""
 
 
 class CallResult(Message, frozen=True):
+    """The answer to `CallFunction`."""
+
     call: int
     value: Any = None
     error: str | None = None
@@ -102,16 +111,22 @@ FromReplica = Hello | EngineReady | WeightsLoaded | Outcome | ActorCrashed | Dra
 
 
 class Welcome(Message, frozen=True):
+    """The answer to `Hello`."""
+
     # The claims that stand. The replica drops the others.
     tasks: list[Task]
 
 
 class LoadWeights(Message, frozen=True):
+    """Serve these weights: from the disk, or those of the last broadcast."""
+
     weights: Weights
     boot: str
 
 
 class ReceiveBroadcast(Message, frozen=True):
+    """Join this group, and receive weights. They are served after a `LoadWeights`."""
+
     # Their checksum is not known until they have been sent.
     weights: Weights
     boot: str
@@ -121,7 +136,7 @@ class ReceiveBroadcast(Message, frozen=True):
 
 
 class Sleep(Message, frozen=True):
-    """Let go of these weights, and of the GPUs' memory."""
+    """Drop these weights, and free the GPUs' memory."""
 
     weights: Weights
     boot: str
@@ -131,28 +146,48 @@ WeightsCommand = LoadWeights | ReceiveBroadcast | Sleep
 
 
 class RunTask(Message, frozen=True):
+    """Run a task, with weights no older than this version."""
+
     task: Task
     version: int
 
 
 class Ack(Message, frozen=True):
-    """The task's outcome is on the disk."""
+    """The task's outcome is on the disk, so the replica may drop it."""
 
     task: Task
 
 
 class Drain(Message, frozen=True):
-    """Hand in the running tasks, then leave."""
+    """Hand in the running tasks, then exit."""
 
 
-class Dismiss(Message, frozen=True):
-    pass
+class Shutdown(Message, frozen=True, tag="Dismiss"):
+    """Exit now."""
 
 
 class CallFunction(Message, frozen=True):
+    """Run a function, named by an import string, on the actor."""
+
     call: int
     function: str
     kwargs: dict[str, Any]
 
 
-ToReplica = Welcome | WeightsCommand | RunTask | Ack | Drain | Dismiss | CallFunction
+ToReplica = Welcome | WeightsCommand | RunTask | Ack | Drain | Shutdown | CallFunction
+
+
+class TimedOut(Exception):
+    """Work was stopped at its time limit. The message says it all, so no traceback is shown."""
+
+
+def describe_error(error: BaseException) -> str:
+    """The text that stands for an exception in a message."""
+    if isinstance(error, TimedOut):
+        return str(error)
+    return sendable("".join(traceback.format_exception(error)).rstrip())
+
+
+def sendable(text: str) -> str:
+    """The text as valid UTF-8 that fits a frame. The end of a traceback says most."""
+    return text[-20_000:].encode(errors="backslashreplace").decode()

@@ -1,8 +1,8 @@
 """What the trainer's ranks ask of the controller, and its replies.
 
 Every rank makes the same requests in the same order. The controller acts on rank 0's and gives
-all ranks that one answer, so they agree without a collective. Only rank 0 sends an `FromRankZero`.
-Each rank also has couriers, with connections of their own, which send `FromBackground`s.
+all ranks that one answer, so they agree without a collective. The exceptions are `FromRankZero`,
+and `FromBackground`, which each rank's background threads send on connections of their own.
 """
 
 from typing import Any, Literal
@@ -14,6 +14,8 @@ from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
 
 class Join(Message, frozen=True):
+    """A rank's first request. The `JoinReply` comes when all ranks have joined."""
+
     rank: int
     ranks: int
     # The controller's address that this rank reached, if it is on another host.
@@ -22,23 +24,62 @@ class Join(Message, frozen=True):
     store_port: int = 0
 
 
+class JoinReply(Message, frozen=True):
+    """Where the ranks meet, and what they need to resume."""
+
+    # Rank 0's address and port, as other hosts reach it. None if all ranks are on one host.
+    store_host: str | None
+    store_port: int
+    # Oldest first.
+    checkpoints: list[Checkpointed]
+    # The journal's last step. Those before it are replayed, and not published.
+    last_step: int
+    sums: dict[str, float]
+
+
 class Restored(Message, frozen=True):
+    """The checkpoint from which the trainer has started."""
+
     checkpoint: Checkpointed | None
     # What is wrong with each newer checkpoint, by its folder.
     damaged: dict[str, str]
 
 
 class GetBatch(Message, frozen=True):
+    """Asks for this rank's groups. If a `RunUpdate` comes instead, the trainer asks again."""
+
     step: int
-    # Seconds to wait for the batch. None is for as long as it takes.
-    patience: float | None
+    timeout: float | None
+    # The batch is divided among the data-parallel ranks.
+    data_rank: int = 0
+    data_ranks: int = 1
+
+
+class BatchGroup(Message, frozen=True):
+    """Comes with the data of one group."""
+
+
+class BatchEnd(Message, frozen=True):
+    """Follows the last `BatchGroup`."""
+
+
+class RunUpdate(Message, frozen=True):
+    """What the trainer must hear or do before it can go on."""
+
+    recreated: list[int] = []
+    evaluated: list[Evaluated] = []
+    # A replica lacks the newest weights, and can't get them as they were published.
+    republish: bool = False
+    end: Literal["stopped", "completed"] | None = None
+    # The name of a checkpoint to write before it stops.
+    checkpoint: str | None = None
 
 
 class BeginPublish(Message, frozen=True):
-    """Ask how to publish a version."""
+    """Asks for a `PublishTarget`."""
 
     version: int
-    # How the trainer would by itself.
+    # The form that the trainer would choose.
     form: Form
     # They are the weights that it published last.
     again: bool = False
@@ -46,48 +87,76 @@ class BeginPublish(Message, frozen=True):
     store_address: StoreAddress | None = None
 
 
-class SharePublished(Message, frozen=True):
-    """One rank's share of a publication has been written or sent."""
+class PublishTarget(Message, frozen=True):
+    """Where and in which form to publish a version."""
 
+    folder: str
+    form: Form
+    # None unless replicas wait for a broadcast.
+    group_spec: GroupSpec | None = None
+    # The version will be evaluated or exported, for which this form is not enough.
+    also_whole: bool = False
+
+
+class SharePublished(Message, frozen=True):
+    """One rank's share of a version has been written or sent."""
+
+    version: int
     checksums: dict[str, str]
     deltas: list[str] = []
     size: int = 0
     probe: LogprobProbe | None = None
 
 
-class BackgroundFailure(Message, frozen=True):
-    error: str
-
-
 class ReportStep(Message, frozen=True):
+    """Reports a step, and asks for its `StepPlan`."""
+
     step: int
     # None where the trainer starts at this step, and has not just trained it.
-    figures: MetricValues | None
+    metrics: MetricValues | None
     # Why updates of the step were not applied, if any were not.
     skip_reason: str = ""
 
 
-class Conclude(Message, frozen=True):
-    """Wait for the last evaluation, and complete the run."""
+class StepPlan(Message, frozen=True):
+    """What the trainer does after a step."""
 
-    step: int
+    # The step's line in metrics.jsonl. None for a replayed step.
+    metrics: MetricValues | None = None
+    # The name of a checkpoint to write now.
+    checkpoint: str | None = None
+    is_last: bool = False
 
 
-class ReplaceWeights(Message, frozen=True):
-    """The trainer has loaded other weights in place of this step's, and asks for a checkpoint."""
+class ShareSaved(Message, frozen=True):
+    """One rank's share of a checkpoint is on the disk. The answer comes when all shares are."""
+
+    checkpoint: Checkpointed
+    ranks: int = 1
+
+
+class BackgroundFailure(Message, frozen=True):
+    """A share of a version or a checkpoint could not be written."""
+
+    error: str
+
+
+class Finish(Message, frozen=True):
+    """Waits for the last evaluation, and completes the run. The answer is a `RunUpdate`."""
 
     step: int
 
 
 class Stop(Message, frozen=True):
+    """Stops before the run's end. The answer is a `RunUpdate`."""
+
     step: int
 
 
-class ShareSaved(Message, frozen=True):
-    """One rank's share is on the disk. The answer comes when all are, and the checkpoint counts."""
+class ReplaceWeights(Message, frozen=True):
+    """The trainer has loaded other weights as this step's. The answer is a `StepPlan`."""
 
-    checkpoint: Checkpointed
-    ranks: int = 1
+    step: int
 
 
 class Quit(Message, frozen=True):
@@ -95,85 +164,58 @@ class Quit(Message, frozen=True):
 
 
 class RecordSums(Message, frozen=True):
+    """The sums that callbacks keep over the run's lifetime."""
+
     sums: dict[str, float]
 
 
 class CallReplicas(Message, frozen=True):
+    """Runs a function on every replica."""
+
     function: str
     kwargs: dict[str, Any]
     timeout: float
 
 
+class CallResults(Message, frozen=True):
+    """What a function returned or raised, by the replica's index."""
+
+    values: dict[int, Any]
+    errors: dict[int, str]
+
+
 class WaitForReplicas(Message, frozen=True):
-    """Wait until so many replicas hold the newest weights."""
+    """Waits until this many replicas hold the newest weights."""
 
     count: int
     timeout: float
 
 
-FromRankZero = RecordSums | CallReplicas | WaitForReplicas
-FromBackground = SharePublished | ShareSaved | BackgroundFailure
-FromAllRanks = (
-    Restored | GetBatch | BeginPublish | ReportStep | Conclude | ReplaceWeights | Stop | Quit
-)
-Request = Join | FromAllRanks | FromRankZero | FromBackground
-
-
-class JoinReply(Message, frozen=True):
-    incarnation: int
-    # Rank 0's address and port, as other hosts reach it. None if all ranks are on one host.
-    store_host: str | None
-    store_port: int
-    # Oldest first.
-    checkpoints: list[Checkpointed]
-    # The journal's last step. Those before it are replayed, and not published.
-    batched: int
-    sums: dict[str, float]
-
-
-class PublishTarget(Message, frozen=True):
-    """The answer to an `BeginPublish`."""
-
-    folder: str
-    form: Form
-    # None unless replicas wait for a broadcast.
-    group_spec: GroupSpec | None = None
-
-
-class BatchGroup(Message, frozen=True):
-    """Comes with one group of a rank's share."""
-
-
-class BatchEnd(Message, frozen=True):
-    """Follows the last `BatchGroup`."""
-
-
-Outcome = Literal["go on", "stop", "conclude", "completed"]
-
-
-class StepPlan(Message, frozen=True):
-    outcome: Outcome = "go on"
-    # The name of a checkpoint to write now.
-    checkpoint: str | None = None
-    # The line of a step that has been trained for the first time.
-    figures: MetricValues | None = None
-    recreated: list[int] = []
-    evaluated: list[Evaluated] = []
-    # Publish the same weights again, and then report once more.
-    republish: bool = False
-
-
-class CallResults(Message, frozen=True):
-    values: dict[int, Any]
-    errors: dict[int, str]
-
-
 class ReplicaHealth(Message, frozen=True):
+    """The answer to `WaitForReplicas`."""
+
     healthy: list[int]
-    # As in a verdict.
     recreated: list[int]
-    # How often each replica has come back in this incarnation.
+    # How often each replica has restarted in this incarnation.
     restarts: dict[int, int]
 
 
-Reply = JoinReply | PublishTarget | BatchGroup | BatchEnd | StepPlan | CallResults | ReplicaHealth
+class Accepted(Message, frozen=True):
+    """The answer to a request that needs no other."""
+
+
+FromAllRanks = Restored | GetBatch | BeginPublish | ReportStep | Finish | Stop | ReplaceWeights
+FromRankZero = RecordSums | CallReplicas | WaitForReplicas
+FromBackground = SharePublished | ShareSaved | BackgroundFailure
+Request = Join | FromAllRanks | FromRankZero | FromBackground | Quit
+Reply = (
+    JoinReply
+    | BatchGroup
+    | BatchEnd
+    | RunUpdate
+    | PublishTarget
+    | StepPlan
+    | CallResults
+    | ReplicaHealth
+    | Accepted
+)

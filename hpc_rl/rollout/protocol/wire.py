@@ -9,8 +9,11 @@ import hmac
 import io
 import secrets
 import struct
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from socket import SOMAXCONN
+from socket import socket as ListeningSocket
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import aiohttp
@@ -31,6 +34,7 @@ _NONCE_BYTES = 32
 Incoming = TypeVar("Incoming")
 Chunk = bytes | memoryview
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+Serve = Callable[[Socket], Awaitable[None]]
 
 
 class Disconnected(Exception):
@@ -38,6 +42,8 @@ class Disconnected(Exception):
 
 
 class Head(NamedTuple, Generic[Incoming]):
+    """A message, with the size of its data and the first chunk of that."""
+
     message: Incoming
     size: int
     first_chunk: bytes
@@ -67,7 +73,7 @@ def parse_head(frame: bytes, decoder: "msgspec.msgpack.Decoder[Incoming]") -> He
 
 
 class Channel(Generic[Incoming]):
-    """Any number of tasks may send. One may receive."""
+    """One end of a connection. Any number of tasks may send, and one may receive."""
 
     def __init__(self, socket: Socket, incoming: Any, silence_limit: float | None) -> None:
         self._socket = socket
@@ -123,10 +129,12 @@ class Channel(Generic[Incoming]):
         async def take(chunk: bytes) -> None:
             data.write(chunk)
 
-        await self.pour(head, take)
+        await self.read_chunks(head, take)
         return data.getvalue()
 
-    async def pour(self, head: Head[Incoming], take: Callable[[bytes], Awaitable[object]]) -> None:
+    async def read_chunks(
+        self, head: Head[Incoming], take: Callable[[bytes], Awaitable[object]]
+    ) -> None:
         """Give `take` the data in chunks, and never more than was announced."""
         await take(head.first_chunk)
         missing = head.size - len(head.first_chunk)
@@ -139,28 +147,35 @@ class Channel(Generic[Incoming]):
             del chunk
 
     async def keep_alive(self, peers_limit: float) -> None:
-        """Break the silence often enough for the peer's limit. Returns once the peer has gone."""
+        """Send a pong often enough for the peer's silence limit, until the peer has gone."""
         with suppress(OSError, aiohttp.ClientError):
             while not self._socket.closed:
                 await asyncio.sleep(peers_limit / 4)
-                # An unasked pong needs no answer, so a peer that isn't reading owes us nothing.
+                # Unlike a ping it needs no answer, which a peer that isn't reading could not give.
                 await self._socket.pong()
 
 
-async def accept(
-    request: web.Request,
-    secret: bytes,
-    address: Address,
-    serve: Callable[[Socket], Awaitable[None]],
-) -> web.StreamResponse:
-    """Serve one connection, if its peer knows the secret."""
-    socket = web.WebSocketResponse(max_msg_size=MAX_FRAME_BYTES, compress=False, timeout=1)
-    with suppress(Disconnected, ConnectionError):
-        await socket.prepare(request)
-        await _prove(socket, secret, address, ours=b"controller", theirs=b"peer")
-        await serve(socket)
-    # A peer may have given up before we looked.
-    return socket if socket.prepared else web.Response(status=400)
+async def listen(
+    listener: ListeningSocket, address: Address, secret: bytes, routes: Mapping[str, Serve]
+) -> web.AppRunner:
+    """Serve each connection by its route, if its peer knows the secret."""
+
+    async def accept(serve: Serve, request: web.Request) -> web.StreamResponse:
+        peer = web.WebSocketResponse(max_msg_size=MAX_FRAME_BYTES, compress=False, timeout=1)
+        with suppress(Disconnected, ConnectionError):
+            await peer.prepare(request)
+            await _prove(peer, secret, address, ours=b"controller", theirs=b"peer")
+            await serve(peer)
+        # A peer may have given up before we looked.
+        return peer if peer.prepared else web.Response(status=400)
+
+    application = web.Application()
+    for route, serve in routes.items():
+        application.router.add_get(f"/{route}", partial(accept, serve))
+    server = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+    await server.setup()
+    await web.SockSite(server, listener, backlog=SOMAXCONN).start()
+    return server
 
 
 @asynccontextmanager
@@ -168,16 +183,16 @@ async def dial(address: Address, route: str, secret: bytes) -> AsyncIterator[Soc
     """Connect by whichever of the controller's addresses works. Raises Disconnected."""
     # trust_env is off, so a site's http_proxy is never used.
     async with aiohttp.ClientSession(trust_env=False) as session:
-        faults = []
+        errors = []
         for host in address.hosts:
             try:
                 socket = await _connect(session, host, address, route, secret)
             except (OSError, aiohttp.ClientError, Disconnected) as error:
-                faults.append(f"{host}: {str(error) or type(error).__name__}")
+                errors.append(f"{host}: {str(error) or type(error).__name__}")
                 continue
             yield socket
             return
-        raise Disconnected(f"no answer on port {address.port} ({'; '.join(faults)})")
+        raise Disconnected(f"no answer on port {address.port} ({'; '.join(errors)})")
 
 
 async def _connect(

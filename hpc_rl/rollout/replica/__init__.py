@@ -1,0 +1,1 @@
+"""What a replica's process runs: its connection, its actor and its weights."""

@@ -1,20 +1,20 @@
-"""A replica's actor under supervision: started, fed weights, timed, and rebuilt when it breaks."""
+"""The supervision of a replica's actor."""
 
 import asyncio
 import logging
 import secrets
 import time
-import traceback
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from hpc_rl.cluster.resources import takes_turns
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.rollout.actor import Actor, ActorBroken, ContractError, EngineActor, RolloutRejected
 from hpc_rl.rollout.protocol import messages
+from hpc_rl.rollout.protocol.messages import TimedOut, describe_error, sendable
 from hpc_rl.rollout.replica.blocking import interruptible
 from hpc_rl.rollout.replica.weight_loader import WeightLoader
-from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec import imports
@@ -28,10 +28,12 @@ _LOAD_LIMIT = 10
 
 
 class GaveUp(Exception):
-    """The actor has broken more often in a row than `rollout.restarts` allows."""
+    """The actor has crashed more often in a row than `rollout.restarts` allows."""
 
 
 class ActorSupervisor:
+    """Starts the actor, runs its tasks under a time limit, and builds it anew if it crashes."""
+
     def __init__(
         self,
         build_actor: Callable[[], Actor],
@@ -53,10 +55,10 @@ class ActorSupervisor:
         self._report = report
         self._actor: Actor | None = None
         self._loader = self._new_loader()
-        self._orders: asyncio.Queue[tuple[messages.WeightsCommand, str] | Exception] = (
+        self._commands: asyncio.Queue[tuple[messages.WeightsCommand, str] | Exception] = (
             asyncio.Queue()
         )
-        self._breaks = 0
+        self._crashes = 0
 
     @property
     def held(self) -> Weights | None:
@@ -71,23 +73,23 @@ class ActorSupervisor:
                 raise GaveUp(str(error)) from error
             except Exception as error:
                 failure = describe_error(error)
-                log.error("The actor broke:\n%s", failure)
+                log.error("The actor crashed:\n%s", failure)
                 self._forget_actor()
                 self._report(messages.ActorCrashed(failure, self.boot), b"")
             finally:
                 await self._close_actor()
-            self._breaks += 1
-            if 0 <= self._settings.restarts < self._breaks:
+            self._crashes += 1
+            if 0 <= self._settings.restarts < self._crashes:
                 raise GaveUp(failure)
             await asyncio.sleep(self._settings.restart_delay)
 
-    def obey(self, order: messages.WeightsCommand, sender: str) -> None:
-        if order.boot == self.boot:
-            self.loading = order.weights
-            self._orders.put_nowait((order, sender))
+    def handle(self, command: messages.WeightsCommand, sender: str) -> None:
+        if command.boot == self.boot:
+            self.loading = command.weights
+            self._commands.put_nowait((command, sender))
 
     def run(self, task: Task) -> None:
-        # With no weights the order was meant for an actor that has broken since.
+        # With no weights the command was meant for an actor that has crashed since.
         if self._actor and self.held:
             self.attempts[task] = asyncio.create_task(self._attempt(self._actor, task))
 
@@ -102,21 +104,21 @@ class ActorSupervisor:
 
     async def _serve(self) -> None:
         if takes_turns(self._job):
-            # Until its first order comes, the GPUs may be the trainer's.
-            self._orders.put_nowait(await self._orders.get())
+            # Until its first command comes, the GPUs may be the trainer's.
+            self._commands.put_nowait(await self._commands.get())
         actor = self._actor = await asyncio.to_thread(self._build_actor)
         await _within(_START_LIMIT * self._silence_limit, "Starting", actor.start())
         if isinstance(actor, EngineActor):
             self.device = actor.device
             self._report(messages.EngineReady(actor.device), b"")
-        while not isinstance(order := await self._orders.get(), Exception):
+        while not isinstance(command := await self._commands.get(), Exception):
             # Without priorities in its server, the probe queues behind the rollouts.
-            queueing = self._settings.timeout if self.attempts and order[0].weights.probe else 0
+            queueing = self._settings.timeout if self.attempts and command[0].weights.probe else 0
             limit = _LOAD_LIMIT * self._silence_limit + queueing
-            holding = await _within(limit, "Loading weights", self._loader.obey(actor, *order))
+            answer = await _within(limit, "Loading weights", self._loader.handle(actor, *command))
             self.loading = None
-            self._report(holding, b"")
-        raise order
+            self._report(answer, b"")
+        raise command
 
     async def _attempt(self, actor: Actor, task: Task) -> None:
         data, began = b"", time.monotonic()
@@ -126,16 +128,16 @@ class ActorSupervisor:
             group = await _within(self._settings.timeout, "The rollout", work, excused)
             data, seconds = group.data, time.monotonic() - began
             outcome = messages.TaskDone(task, group.version, group.cost, group.stats, seconds)
-            self._breaks = 0
+            self._crashes = 0
         except ActorBroken as error:
-            self._orders.put_nowait(error)
+            self._commands.put_nowait(error)
             return
         except RolloutRejected as error:
             outcome = messages.TaskRejected(
-                task, _sendable(str(error)) or "rejected by the workflow"
+                task, sendable(str(error)) or "rejected by the workflow"
             )
         except ContractError as error:
-            outcome = messages.ContractBroken(task, _sendable(str(error)))
+            outcome = messages.ContractBroken(task, sendable(str(error)))
         except Exception as error:
             outcome = messages.TaskFailed(task, describe_error(error))
             log.error("An attempt at %s failed:\n%s", task, outcome.error)
@@ -146,8 +148,7 @@ class ActorSupervisor:
     def _forget_actor(self) -> None:
         self.keep_only(())
         self.boot, self.loading, self.device = secrets.token_hex(8), None, None
-        self._loader.held = None
-        self._orders = asyncio.Queue()
+        self._commands = asyncio.Queue()
 
     async def _close_actor(self) -> None:
         actor, self._actor = self._actor, None
@@ -156,10 +157,6 @@ class ActorSupervisor:
         if actor:
             await asyncio.wait([asyncio.create_task(actor.close())], timeout=self._silence_limit)
         await asyncio.to_thread(loader.close)
-
-
-class TimedOut(Exception):
-    pass
 
 
 async def _within(limit: float, what: str, work: Any, excused: Callable[[], float] = float) -> Any:
@@ -180,14 +177,3 @@ async def _within(limit: float, what: str, work: Any, excused: Callable[[], floa
     if running.cancelled():
         raise RuntimeError(f"{what} was cancelled from within.")
     return running.result()
-
-
-def describe_error(error: BaseException) -> str:
-    if isinstance(error, TimedOut):
-        return str(error)
-    return _sendable("".join(traceback.format_exception(error)).rstrip())
-
-
-def _sendable(text: str) -> str:
-    """It has to be UTF-8 and to fit a frame. The end says most."""
-    return text[-20_000:].encode(errors="backslashreplace").decode()

@@ -13,7 +13,7 @@ _interruptible = ContextVar("interruptible", default=False)
 
 
 class Blocked(Exception):
-    pass
+    """Raised inside a user's call that has blocked the event loop for too long."""
 
 
 async def interruptible(work: Awaitable[Result]) -> Result:

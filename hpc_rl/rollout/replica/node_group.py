@@ -10,12 +10,9 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from contextvars import ContextVar
-from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
-from aiohttp import web
 
 from hpc_rl.fs.atomic import entries_matching, write_atomic
 from hpc_rl.host import addresses
@@ -32,6 +29,8 @@ _POLL_SECONDS = 0.2
 
 
 class FollowerReady(Message, frozen=True):
+    """A follower's first message."""
+
     # The first node's address that worked.
     dialled: str
 
@@ -46,6 +45,8 @@ class StartEngine(Message, frozen=True):
 
 
 class FollowerEnded(Message, frozen=True):
+    """A follower's part of the engine has exited."""
+
     why: str
 
 
@@ -85,22 +86,17 @@ class Followers:
 
 
 class NodeGroup:
-    """The first node's side."""
+    """The first node's side: it waits for the other nodes, and starts the engine on them."""
 
-    def __init__(self, nodes: int, patience: float) -> None:
+    def __init__(self, nodes: int, timeout: float) -> None:
         self._nodes = nodes
-        self._patience = patience
+        self._timeout = timeout
         self._waiting: list[_Follower] = []
 
     async def listen(self, run: RunDir, index: int, launch: str, interface: str | None) -> None:
         listener = addresses.listener(loopback=False)
         address = Address(0, launch, addresses.own_addresses(interface), listener.getsockname()[1])
-        accept = partial(wire.accept, secret=run.secret(), address=address, serve=self._serve)
-        application = web.Application()
-        application.router.add_get("/crew", accept)
-        runner = web.AppRunner(application, access_log=None)
-        await runner.setup()
-        await web.SockSite(runner, listener).start()
+        await wire.listen(listener, address, run.secret(), {"nodes": self._serve})
         for old in _records(run, index):
             (run.heads / old).unlink(missing_ok=True)
         # A new name each time: another host may read a rewritten file with its old length.
@@ -108,12 +104,12 @@ class NodeGroup:
 
     async def gather(self, port: int, options: dict[str, Any]) -> Followers:
         """Waits until every follower has ended its part of the start before."""
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         while (missing := self._nodes - 1 - len(self._waiting)) > 0:
             if time.monotonic() > deadline:
                 raise ActorBroken(
                     f"{missing} of the replica's nodes did not reach its first in "
-                    f"{self._patience:g} s. Set cluster.interface to a network that all share."
+                    f"{self._timeout:g} s. Set cluster.interface to a network that all share."
                 )
             await asyncio.sleep(_POLL_SECONDS)
         followers, self._waiting = self._waiting, []
@@ -128,40 +124,38 @@ class NodeGroup:
             await follower.released.wait()
 
 
-# Set in the process of a replica that spans nodes.
-CREW: ContextVar[NodeGroup | None] = ContextVar("crew", default=None)
-
-
 async def follow(
-    run: RunDir, index: int, launch: str, work: FollowerLauncher, last_words: Callable[[], str]
+    run: RunDir, index: int, launch: str, launcher: FollowerLauncher, log_tail: Callable[[], str]
 ) -> None:
     """Do a follower's part in each start of the engine, until the run ends."""
-    complaint = ""
+    last_error = ""
     secret = await asyncio.to_thread(run.secret)
     while not (await asyncio.to_thread(run.state.read)).ending:
         try:
             if address := await asyncio.to_thread(_head, run, index, launch):
-                async with wire.dial(address, "crew", secret) as connection:
-                    await _take_part(wire.Channel(connection, StartEngine, None), work, last_words)
+                async with wire.dial(address, "nodes", secret) as connection:
+                    await _take_part(
+                        wire.Channel(connection, StartEngine, None), launcher, log_tail
+                    )
         except wire.Disconnected as error:
-            if complaint != (complaint := str(error)):
-                log.info("No first node: %s", complaint)
+            if last_error != (last_error := str(error)):
+                log.info("No first node: %s", last_error)
         await asyncio.sleep(1)
 
 
 async def _take_part(
-    channel: wire.Channel[StartEngine], work: FollowerLauncher, last_words: Callable[[], str]
+    channel: wire.Channel[StartEngine], launcher: FollowerLauncher, log_tail: Callable[[], str]
 ) -> None:
     own, dialled = channel.addresses
     await channel.send(FollowerReady(dialled))
     start, _ = await channel.receive()
-    with work(start, own) as process, suppress(wire.Disconnected):
+    with launcher(start, own) as process, suppress(wire.Disconnected):
         hanging_up = asyncio.create_task(channel.receive())
         while process.poll() is None and not hanging_up.done():
             await asyncio.sleep(_POLL_SECONDS)
         if not hanging_up.done():
             ended = f"Its part on {socket.gethostname()} exited with status {process.returncode}"
-            await channel.send(FollowerEnded(f"{ended}:\n{last_words()}"))
+            await channel.send(FollowerEnded(f"{ended}:\n{log_tail()}"))
         await hanging_up
 
 

@@ -1,4 +1,4 @@
-"""A replica's weights: fetched or received, checked, and only then trusted."""
+"""Where a replica loads a weight update, and verifies it."""
 
 import asyncio
 import logging
@@ -9,11 +9,10 @@ from pathlib import Path
 
 import msgspec
 
-from hpc_rl.cluster.resources import replica_nodes
+from hpc_rl.cluster.resources import replica_nodes, takes_turns
 from hpc_rl.fs.checksums import Damaged
 from hpc_rl.rollout.actor import Actor, ActorBroken, EngineActor
 from hpc_rl.rollout.protocol import messages
-from hpc_rl.rollout.schedule import takes_turns
 from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
@@ -30,44 +29,47 @@ _MISSES_IN_A_ROW = 5
 
 
 class WeightLoader:
-    """For one actor's life."""
+    """Loads one actor's weights, and checks their checksums and then the engine's probe.
+
+    `NodeCache` checks the files, `commit` a broadcast, and `verify` the probe.
+    """
 
     def __init__(self, run: RunDir, job: Job, index: int) -> None:
         self.held: Weights | None = None
-        # Not from when new weights begin to serve until they have passed their check.
+        # Cleared from when new weights begin to serve until they have passed the probe.
         self.trusted = asyncio.Event()
         self._run = run
         self._job = job
         self._index = index
-        self._copies: NodeCache | None = None
+        self._cache: NodeCache | None = None
         self._misses = 0
         self._outages = 0.0
         self._outage_began: float | None = None
         # The publication that the engine is known to have.
-        self._inside: str | None = STARTING_MODEL
+        self._in_engine: str | None = STARTING_MODEL
 
-    async def obey(
-        self, actor: Actor, order: messages.WeightsCommand, sender: str
+    async def handle(
+        self, actor: Actor, command: messages.WeightsCommand, sender: str
     ) -> messages.WeightsLoaded:
         """`sender` is the address of the controller's host."""
         try:
-            if isinstance(order, messages.LoadWeights):
-                return await self._load(actor, order.weights)
+            if isinstance(command, messages.LoadWeights):
+                return await self._load(actor, command.weights)
             assert isinstance(actor, EngineActor)
-            if isinstance(order, messages.ReceiveBroadcast):
-                return await self._receive(actor, order, sender)
+            if isinstance(command, messages.ReceiveBroadcast):
+                return await self._receive(actor, command, sender)
             await actor.sleep()
-            self.held = self._inside = None
+            self.held = self._in_engine = None
             return messages.WeightsLoaded(None)
         except (Damaged, BroadcastFailed) as error:
-            fault = f"Version {order.weights.version} did not arrive whole: {error}"
-        log.warning("%s", fault)
+            reason = f"Version {command.weights.version} did not arrive whole: {error}"
+        log.warning("%s", reason)
         self._misses += 1
         if self._misses == _MISSES_IN_A_ROW:
-            raise ActorBroken(f"{self._misses} updates in a row have failed. {fault}")
+            raise ActorBroken(f"{self._misses} updates in a row have failed. {reason}")
         if takes_turns(self._job) and not self.held and isinstance(actor, EngineActor):
             await actor.sleep()
-        return messages.WeightsLoaded(self.held, fault=fault)
+        return messages.WeightsLoaded(self.held, error=reason)
 
     def unserved_seconds(self) -> float:
         """For how long in all it has been between a broadcast and serving it."""
@@ -75,25 +77,26 @@ class WeightLoader:
         return self._outages + (time.monotonic() - began if began else 0)
 
     def close(self) -> None:
-        if self._copies:
-            self._copies.close()
+        if self._cache:
+            self._cache.close()
 
     async def _load(self, actor: Actor, weights: Weights) -> messages.WeightsLoaded:
         engine = actor if isinstance(actor, EngineActor) else None
-        if engine and weights.folder == self._inside:
+        is_renumbered = weights.folder == self._in_engine
+        if engine and is_renumbered:
             await engine.renumber(weights.version)
         elif engine and weights.form == "broadcast":
             self.trusted.clear()
             await engine.commit(weights)
         else:
-            copies = self._copies = self._copies or await asyncio.to_thread(self._open_copies)
-            folder = await self._fetch(copies, weights)
+            cache = self._cache = self._cache or await asyncio.to_thread(self._open_cache)
+            folder = await self._fetch(cache, weights)
             self.trusted.clear()
             await actor.load(folder, weights.version)
-            copies.release()
-        if engine and weights.probe:
+            cache.release()
+        if engine and weights.probe and not is_renumbered:
             await engine.verify(weights)
-        self.held, self._inside, self._misses = weights, weights.folder, 0
+        self.held, self._in_engine, self._misses = weights, weights.folder, 0
         self._outages, self._outage_began = self.unserved_seconds(), None
         self.trusted.set()
         return messages.WeightsLoaded(
@@ -101,33 +104,33 @@ class WeightLoader:
         )
 
     async def _receive(
-        self, actor: EngineActor, order: messages.ReceiveBroadcast, sender: str
+        self, actor: EngineActor, command: messages.ReceiveBroadcast, sender: str
     ) -> messages.WeightsLoaded:
-        buckets = await asyncio.to_thread(self._read_layout, order.store_address.layout)
+        buckets = await asyncio.to_thread(self._read_layout, command.store_address.layout)
         timeout = self._job.weights.timeout
         member = GroupMember(
-            order.group_spec, sender, order.store_address.port, order.rank, timeout, buckets
+            command.group_spec, sender, command.store_address.port, command.rank, timeout, buckets
         )
         await actor.join_group(member)
         if not buckets:
             return messages.WeightsLoaded(self.held)
-        self.held = self._inside = None
+        self.held = self._in_engine = None
         self._outage_began = self._outage_began or time.monotonic()
-        await actor.receive(member, order.weights.version)
-        return messages.WeightsLoaded(None, received=order.weights.folder)
+        await actor.receive(member, command.weights.version)
+        return messages.WeightsLoaded(None, received=command.weights.folder)
 
-    async def _fetch(self, copies: NodeCache, weights: Weights) -> Path:
-        """With patience, for filesystems where even a listing may be old."""
+    async def _fetch(self, cache: NodeCache, weights: Weights) -> Path:
+        """It tries again for a while: on some filesystems even a listing may be old."""
         deadline = time.monotonic() + self._job.cluster.silence_limit
         while True:
             try:
-                return await asyncio.to_thread(copies.fetch, weights)
+                return await asyncio.to_thread(cache.fetch, weights)
             except NotVisible:
                 if time.monotonic() > deadline:
                     raise
             await asyncio.sleep(0.5)
 
-    def _open_copies(self) -> NodeCache:
+    def _open_cache(self) -> NodeCache:
         job, published, label = self._job, self._run.weights, self._run.state.read().label
         if job.rollout.servers or replica_nodes(job) > 1:
             # Other hosts open the files too.

@@ -1,5 +1,7 @@
 """The checks of the algorithm, the modules of a control job, and how weights are held and sent."""
 
+from pkgutil import resolve_name
+
 from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
@@ -7,24 +9,8 @@ from hpc_rl.spec.sections.control import ModuleSettings, NetworkSettings, check_
 from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES, TrainerSettings
 
 _SMALLEST_BUCKET = 2**16
-# DeepSpeed's settings that a job may not give, each with what decides it.
-_OURS = {
-    **dict.fromkeys(["optimizer", "scheduler"], "trainer.lr and its neighbours decide it"),
-    **dict.fromkeys(
-        ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"],
-        "trainer.batch_size and trainer.micro_batch_tokens decide it",
-    ),
-    **dict.fromkeys(["bf16.enabled", "fp16", "amp"], "trainer.precision decides it"),
-    **dict.fromkeys(
-        ["tensor_parallel", "pipeline", "sequence_parallel_size"], "only ZeRO divides the model"
-    ),
-    **{
-        f"zero_optimization.offload_{what}.device": "trainer.offload decides it"
-        for what in ("optimizer", "param")
-    },
-    "gradient_clipping": "trainer.max_grad_norm decides it",
-    "zero_optimization.stage": "trainer.zero decides it",
-}
+# An import string, because `spec` lies below `train`.
+_REFUSED_KEYS = "hpc_rl.train.backends.deepspeed.keys:refused_keys"
 
 
 def check_algorithm(job: Job, layer: Layer) -> None:
@@ -125,11 +111,8 @@ def check_weights(job: Job, layer: Layer) -> None:
             "all offloads parameters, which needs trainer.zero: 3. Set that, or use "
             "trainer.offload: optimizer.",
         )
-    for key, reason in _OURS.items():
-        if _holds(job.trainer.deepspeed, key.split(".")):
-            raise layer.error(
-                f"trainer.deepspeed.{key}", f"Take {key} out of trainer.deepspeed: {reason}."
-            )
+    for key, message in resolve_name(_REFUSED_KEYS)(job.trainer):
+        raise layer.error(key, message)
 
 
 def _check_broadcast(job: Job, layer: Layer) -> None:
@@ -142,10 +125,3 @@ def _check_broadcast(job: Job, layer: Layer) -> None:
     else:
         return
     raise layer.invalid("weights.via", f"can't be broadcast: {fault}. Use disk or delta.")
-
-
-def _holds(settings: object, path: list[str]) -> bool:
-    first, *rest = path
-    if not isinstance(settings, dict) or first not in settings:
-        return False
-    return not rest or _holds(settings[first], rest)

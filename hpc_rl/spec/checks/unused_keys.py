@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from pkgutil import resolve_name
 
 from hpc_rl.errors import BadInput
-from hpc_rl.spec.deepspeed_keys import unused_deepspeed_keys
 from hpc_rl.spec.defaults import family_defaults
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.document import COMMAND_LINE
@@ -12,6 +12,9 @@ from hpc_rl.spec.parsing.layers import Layer
 from hpc_rl.spec.parsing.sbatch import names_gpus
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.trainer import LOSSES, TrainerSettings
+
+# An import string, because `spec` lies below `train`.
+_BACKEND_KEYS = "hpc_rl.train.backends.deepspeed.keys:unused_keys"
 
 # A dotted key, and the rest of the sentence that begins with it, which ends with the fix.
 Unused = Iterator[tuple[str, str]]
@@ -59,7 +62,7 @@ def unused_keys(job: Job) -> dict[str, str]:
     if job.family == "control":
         found += _of_control(job)
     else:
-        found += [*_of_advantages(job.trainer), *unused_deepspeed_keys(job.trainer)]
+        found += [*_of_advantages(job.trainer), *resolve_name(_BACKEND_KEYS)(job.trainer)]
         found += _of_publishing(job)
     return _without_defaults(job, found) | unused_replica_keys(job)
 

@@ -1,4 +1,4 @@
-"""AdamW for one rank with nothing to shard or reduce.
+"""The back end for one rank with nothing to shard or reduce.
 
 DeepSpeed would do nothing for it, and `torch.optim` imports the compiler. Together they take longer
 to import than CartPole takes to learn, at every start and after every preemption.
@@ -14,13 +14,19 @@ from torch import Tensor, nn
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
-from hpc_rl.train.objective import Objective
+from hpc_rl.train.objective import Objective, dtype_for
 
 
 class SingleDeviceBackend(TrainBackend):
-    def __init__(self, objective: Objective[Any], settings: TrainerSettings) -> None:
-        super().__init__(objective, settings)
-        self._objective = objective
+    """torch's fused AdamW kernel, called directly, for one rank in float32."""
+
+    @staticmethod
+    def suits(settings: TrainerSettings, ranks: int) -> bool:
+        is_plain = not (settings.zero or settings.deepspeed) and settings.offload == "none"
+        return ranks == 1 and is_plain and dtype_for(settings.precision) == torch.float32
+
+    def attach(self, objective: Objective[Any]) -> None:
+        super().attach(objective)
         for module in objective.modules():
             if isinstance(module, nn.Embedding) and not module.scale_grad_by_freq:
                 # Or each backward pass fills a table of the vocabulary's size with zeros.

@@ -1,0 +1,1 @@
+"""Weights that move by NCCL or gloo."""

@@ -22,14 +22,13 @@ from hpc_rl.weights.broadcast.group_spec import (
     interface_for,
 )
 from hpc_rl.weights.broadcast.process_group import BroadcastGroup, c10d, digest
-from hpc_rl.weights.buckets import Bucket, gathered
-from hpc_rl.weights.disk.writer import PublishedFiles
+from hpc_rl.weights.buckets import Bucket, PublishedFiles
 
 log = logging.getLogger(__name__)
 
 
 class Sender:
-    """`thread` is the one on which it sends. `root` is the run's folder of versions."""
+    """Broadcasts buckets on `thread`. `root` is the run's folder of versions."""
 
     def __init__(self, job: Job, root: Path, device: torch.device, thread: Executor) -> None:
         self._job = job
@@ -42,12 +41,12 @@ class Sender:
         self._buckets: list[Bucket] = []
         self._copies: dict[Bucket, Tensor] = {}
 
-    def lay_out(self, buckets: list[Bucket], *, keep_copies: bool) -> None:
+    def set_buckets(self, buckets: list[Bucket], *, keep_copies: bool) -> None:
         """With copies, the caller need not wait for any bucket to be sent."""
         text = msgspec.json.encode([bucket.entries for bucket in buckets])
         self._buckets, self._layout = buckets, f"layout-{xxhash.xxh3_64_hexdigest(text)}.json"
         write_atomic(self._root / self._layout, text)
-        self._copies = {bucket: self._room_for(bucket) for bucket in buckets if keep_copies}
+        self._copies = {bucket: self._allocate(bucket) for bucket in buckets if keep_copies}
 
     def store_address(self) -> StoreAddress:
         """Call it, and `send`, only when the last broadcast has ended."""
@@ -68,17 +67,17 @@ class Sender:
 
         A failure is the receivers' to report: they know best who has everything.
         """
-        steps: list[Future[Any]] = [self._thread.submit(self._meet, group_spec)]
+        steps: list[Future[Any]] = [self._thread.submit(self._join_group, group_spec)]
         for bucket in self._buckets:
             payload = self._copies.get(bucket)
             if payload is None:
                 if len(steps) > 2:
                     steps[-2].result()
-                payload = self._room_for(bucket)
-            bucket.fill(gathered, payload)
+                payload = self._allocate(bucket)
+            bucket.fill(payload)
             if payload.is_cuda:
                 torch.cuda.current_stream(self._device).synchronize()
-            steps.append(self._thread.submit(self._pass_on, payload, group_spec))
+            steps.append(self._thread.submit(self._send_bucket, payload, group_spec))
 
         def outcome() -> PublishedFiles:
             _, *digests = (step.result() for step in steps)
@@ -95,10 +94,10 @@ class Sender:
             self._group.close()
         self._group = self._store = None
 
-    def _room_for(self, bucket: Bucket) -> Tensor:
+    def _allocate(self, bucket: Bucket) -> Tensor:
         return torch.empty(bucket.size, dtype=torch.uint8, device=self._device)
 
-    def _meet(self, group_spec: GroupSpec | None) -> None:
+    def _join_group(self, group_spec: GroupSpec | None) -> None:
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         if not group_spec or (self._group and self._group.group_spec == group_spec):
@@ -109,16 +108,16 @@ class Sender:
             timeout, interface = self._job.weights.timeout, interface_for(self._job.cluster)
             self._group = BroadcastGroup(self._store, group_spec, 0, timeout, interface)
         except BroadcastFailed as error:
-            self._give_up(error)
+            self._abort(error)
 
-    def _pass_on(self, payload: Tensor, group_spec: GroupSpec | None) -> str:
+    def _send_bucket(self, payload: Tensor, group_spec: GroupSpec | None) -> str:
         if group_spec and self._group:
             try:
                 self._group.broadcast(payload.to(self._group.device))
             except BroadcastFailed as error:
-                self._give_up(error)
+                self._abort(error)
         return digest(payload)
 
-    def _give_up(self, error: BroadcastFailed) -> None:
+    def _abort(self, error: BroadcastFailed) -> None:
         log.warning("A broadcast of weights failed: %s", error)
         self.close()

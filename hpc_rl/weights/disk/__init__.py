@@ -1,0 +1,1 @@
+"""Weights that move through the shared filesystem, whole or as deltas."""

@@ -1,12 +1,13 @@
 """What a run has written and may clear away: found by our names, and deleted file by file."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from hpc_rl.fs.atomic import entries_matching
 from hpc_rl.fs.owned import OwnFiles, files_below, recorded_files
 from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, checkpoint_files, draft_name
+from hpc_rl.rundir.journal.records import Weights
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.weights.disk import version_folders
 from hpc_rl.weights.disk.kept import KEPT_NAME
@@ -20,6 +21,17 @@ _COPIES = r"copies-\d+"
 def versions(run: RunDir) -> list[Path]:
     """Oldest first."""
     return entries_matching(run.weights, version_folders.VERSION_NAME)
+
+
+def unused_versions(run: RunDir, newest: Weights, in_use: Collection[Weights]) -> list[Path]:
+    """Only those older than `newest`: the trainer may be writing the next."""
+    chains = {(each.anchor or each.folder, each.folder) for each in (newest, *in_use)}
+    return [
+        folder
+        for folder in versions(run)
+        if folder.name < newest.folder
+        and not any(first <= folder.name <= last for first, last in chains)
+    ]
 
 
 def published(run: RunDir) -> list[Path]:
@@ -71,3 +83,10 @@ def delete(paths: Collection[Path]) -> None:
         part.delete()
     for file in filter(Path.is_file, paths):
         file.unlink(missing_ok=True)
+
+
+def delete_if_current(paths: Collection[Path], check_current: Callable[[], None]) -> None:
+    """The paths were listed before the check, so none of them belongs to a later controller."""
+    if paths:
+        check_current()
+        delete(paths)

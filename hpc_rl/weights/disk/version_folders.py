@@ -10,13 +10,12 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from hpc_rl.fs.atomic import entries_matching, is_listed, make_parents, staged, sync, write_atomic
+from hpc_rl.fs.atomic import entries_matching, is_listed, make_parents, write_atomic
 from hpc_rl.fs.checksums import Damaged, checksum
 from hpc_rl.fs.owned import OwnFiles, files_below
-from hpc_rl.rundir.journal.records import Weights
 
 FORMAT = 1
-# A trainer's, or a RolloutController's.
+# The second form is what a RolloutController of release 0.1.0 left.
 VERSION_NAME = r"version-\d+\.(?:\d+\.\d+|[0-9a-f]{8})"
 # Of a language model's tensors, however many files they take.
 SHARD_NAME = r"model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?"
@@ -32,6 +31,8 @@ class NotVisible(Damaged):
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of a version's manifest.json."""
+
     format: int = FORMAT
     # The checksum of each of the version's files, however it is stored.
     files: dict[str, str]
@@ -91,21 +92,13 @@ def version_files(folder: Path) -> OwnFiles:
     return OwnFiles(folder, list(dict.fromkeys(stored)), _MANIFEST)
 
 
-def seal(folder: Path, version: int) -> Weights:
-    """Describe a whole folder that somebody else has written."""
-    files = {str(file.relative_to(folder)): checksum(file) for file in _files(folder)}
-    write_manifest(folder, Manifest(files=files))
-    return Weights(version, seal_of(files), folder.name, seal=seal_of(files))
-
-
-def keep_copy(source: Path, target: Path) -> None:
-    """Keep somebody's whole folder under a new name, by hard links where there are any."""
-    with staged(target) as draft:
-        draft.mkdir()
-        for file in _files(source):
-            if file.name != _MANIFEST:
-                link_or_copy(file, copy := make_parents(draft, str(file.relative_to(source))))
-                sync(copy)
+def link_folder(source: Path, target: Path) -> dict[str, str]:
+    """Fill a version's folder from a user's, by hard links if possible. Returns the checksums."""
+    files = (path for path in source.rglob("*") if path.is_file() and path.name != _MANIFEST)
+    names = [str(path.relative_to(source)) for path in files]
+    for name in names:
+        link_or_copy(source / name, make_parents(target, name))
+    return {name: checksum(target / name) for name in names}
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:
@@ -113,7 +106,3 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         os.link(os.path.realpath(source), target)
     except OSError:
         shutil.copyfile(source, target)
-
-
-def _files(folder: Path) -> list[Path]:
-    return [path for path in folder.rglob("*") if path.is_file()]

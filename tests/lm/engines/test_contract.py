@@ -221,7 +221,7 @@ async def broadcast(engine, folder, scratch, name, buckets=None):
     with station_for(export_of(read_weights(folder)), scratch) as station:
         group_spec = GroupSpec(name, "gloo", 3 if hasattr(engine, "server") else 2)
         member = station.member(group_spec)
-        station.sender.lay_out(station.buckets[:buckets], keep_copies=False)
+        station.sender.set_buckets(station.buckets[:buckets], keep_copies=False)
 
         def send():
             seal = station.send(group_spec)

@@ -160,7 +160,7 @@ def test_perturbed_routers_use_the_recorded_experts_only_when_given_them(
         record_routing(network, sample)
     # Other weights sent this sample's copy of the prompt to other experts.
     group[2].routed_experts = (group[2].routed_experts + 1) % EXPERTS
-    replaying.prober()
+    replaying.probe()
     calls = []
     routers(replaying.network)[1].register_forward_hook(lambda *_: calls.append(1))
 

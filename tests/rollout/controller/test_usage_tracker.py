@@ -1,4 +1,4 @@
-"""The real controller's books, with replicas that are told what to say and a clock of our own."""
+"""The real controller's usage records, with scripted replicas and a clock of our own."""
 
 import asyncio
 import time
@@ -10,9 +10,6 @@ from msgspec.structs import replace
 from hpc_rl.cluster.reconcile import RunSnapshot
 from hpc_rl.cluster.resources import GpuCounts, gpu_counts
 from hpc_rl.monitor.status import status_of
-from hpc_rl.rollout.controller.training.recorder import Controller
-from hpc_rl.rollout.controller.training.trainer_service import TrainerService
-from hpc_rl.rollout.controller.training.usage_tracker import UsageTracker
 from hpc_rl.rollout.protocol import messages
 from hpc_rl.rundir.heartbeat import GpuTime, RecentLoad
 from hpc_rl.rundir.journal.records import Weights
@@ -21,6 +18,7 @@ from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from tests.monitor.tools import live_run
+from tests.rollout.controller.building import incarnation_of
 from tests.rundir.builders import make_state
 
 WEIGHTS = Weights(0, "sum", "v0")
@@ -31,29 +29,21 @@ SHAPE = {
 }
 
 
-class Incarnation:
+class Tracked:
     def __init__(self, run, now):
         self.now = now
-        self.controller = Controller(run, state := run.state.read())
-        self.dispatcher, self.desk = (
-            self.controller.dispatcher,
-            TrainerService(self.controller, state),
-        )
-        self.meter = UsageTracker(run, state, self.controller, self.desk)
+        self.parts = incarnation_of(run)
+        self.pool, self.close = self.parts.controller.pool, self.parts.recorder.close
 
     def join(self, boot, held=WEIGHTS):
-        return self.dispatcher.join(messages.Hello(0, "8_0", "n2", 1, boot, held))
+        return self.pool.join(messages.Hello(0, "8_0", "n2", 1, boot, held))
 
-    def spend(self, seconds, activity):
-        self.desk.activity, self.desk.waiting = activity, activity.startswith("waiting")
+    def spend(self, seconds, phase):
+        self.parts.trainer.phase = phase
         self.now += seconds
-        self.meter.count(seconds, self.now)
-        asyncio.run(self.controller.write_events())
-        asyncio.run(self.meter.publish())
-
-    def close(self):
-        self.controller.results.close()
-        self.controller.journal.close()
+        self.parts.usage.count(seconds, self.now)
+        asyncio.run(self.parts.recorder.write_events())
+        asyncio.run(self.parts.usage.publish())
 
 
 @pytest.fixture
@@ -64,7 +54,7 @@ def run(tmp_path):
 @pytest.fixture
 def begin(run):
     with ExitStack() as stack:
-        yield lambda now: stack.enter_context(closing(Incarnation(run, now)))
+        yield lambda now: stack.enter_context(closing(Tracked(run, now)))
 
 
 def test_gpu_time_is_used_idle_or_lost_and_outlives_a_trainer(run, begin):
@@ -72,14 +62,14 @@ def test_gpu_time_is_used_idle_or_lost_and_outlives_a_trainer(run, begin):
     first.spend(10, "starting")
     first.spend(20, "waiting")
     first.join("a")
-    first.spend(40, "training step 1")
+    first.spend(40, "training")
     assert run.usage.resolve().gpu_time == GpuTime(8 * 70 + 2 * 40, 8 * 20 + 2 * 40, 0)
 
     second = begin(first.now + 100)
     second.join("a")
     second.spend(5, "starting")
     second.join("b", held=None)
-    second.spend(7, "replaying step 1")
+    second.spend(7, "replaying")
     usage = run.usage.resolve()
     assert usage.replicas == {"waiting": 45, "stranded": 100, "restarting": 7}
     assert usage.gpu_time.lost == 8 * (5 + 7) + 2 * (100 + 7)
@@ -89,15 +79,14 @@ def test_gpu_time_is_used_idle_or_lost_and_outlives_a_trainer(run, begin):
 def test_status_names_what_holds_a_step_up(run, begin):
     life = begin(time.time() - 1)
     replica = life.join("a")
-    life.dispatcher.publish(WEIGHTS)
-    life.dispatcher.advance()
+    life.parts.recorder.record_published(WEIGHTS, again=False)
+    life.pool.set_newest(WEIGHTS)
+    life.pool.dispatch()
     life.spend(0, "waiting")
     assert "No progress" not in status_of(run, RunSnapshot(run.state.read(), {})).reason
 
     error = "Traceback (most recent call last):\n  File mine.py\nKeyError: 'down'"
-    life.dispatcher.receive(
-        replica, messages.TaskFailed(min(replica.training, key=str), error), b""
-    )
+    life.pool.receive(replica, messages.TaskFailed(min(replica.training, key=str), error), b"")
     life.spend(300, "waiting")
     reason = status_of(run, RunSnapshot(run.state.read(), {})).reason
     assert "No progress for 5m. 0 group(s) are finished, of 1 a step, and 1 task(s) run" in reason

@@ -3,7 +3,6 @@ import random
 import socket
 import struct
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 import msgspec
 import pytest
@@ -30,12 +29,14 @@ async def echo(connection):
 async def listening(serve=echo, handler=None):
     listener = socket.create_server(("127.0.0.1", 0))
     address = Address(1, "", ["127.0.0.1"], listener.getsockname()[1])
-    application = web.Application()
-    handler = handler or partial(wire.accept, secret=SECRET, address=address, serve=serve)
-    application.router.add_get("/replica", handler)
-    runner = web.AppRunner(application, shutdown_timeout=0.01)
-    await runner.setup()
-    await web.SockSite(runner, listener).start()
+    if handler:
+        application = web.Application()
+        application.router.add_get("/replica", handler)
+        runner = web.AppRunner(application, shutdown_timeout=0.01)
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+    else:
+        runner = await wire.listen(listener, address, SECRET, {"replica": serve})
     try:
         yield address
     finally:
@@ -70,7 +71,7 @@ def test_a_damaged_frame_is_a_message_or_a_disconnection_and_nothing_else(messag
     ("size", "packed"),
     [
         (2**40, msgspec.msgpack.encode(DONE)),
-        (0, msgspec.msgpack.encode(messages.Dismiss())),
+        (0, msgspec.msgpack.encode(messages.Shutdown())),
         (0, msgspec.msgpack.encode(messages.CallResult(1))[:-8] + b"\x91" * 200_000),
     ],
     ids=["huge", "of the other side", "bottomless"],

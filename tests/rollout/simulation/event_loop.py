@@ -18,7 +18,7 @@ class Process(asyncio.SelectorEventLoop):
         self.now = 0.0
         super().__init__()
         self.ends = []
-        self.outcome = "go on"
+        self.end = None
         # The kinds of event that are slow to happen here.
         self.stalled = set()
         self._waits = {}

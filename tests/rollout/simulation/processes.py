@@ -9,8 +9,6 @@ import xxhash
 
 from hpc_rl.fs.checksums import Damaged
 from hpc_rl.rollout.actor import Group
-from hpc_rl.rollout.controller.training.recorder import Controller
-from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.protocol import requests, wire
 from hpc_rl.rollout.replica.worker import Worker
 from hpc_rl.rundir import heartbeat
@@ -18,6 +16,7 @@ from hpc_rl.rundir.journal.records import Checkpointed, LogprobProbe
 from hpc_rl.stats import Count, Mean
 from hpc_rl.weights.broadcast.group_spec import BroadcastFailed, StoreAddress
 from hpc_rl.weights.disk import delta, version_folders
+from tests.rollout.controller.building import incarnation_of
 from tests.rollout.simulation.event_loop import Process
 from tests.rundir.builders import read
 
@@ -118,16 +117,20 @@ class ReplicaProcess(Process):
         self.worker = Worker(
             run, run.state.read().job, index, "", lambda: Engine(self, serials, air)
         )
-        self.spawn(self.worker.runner.supervise())
+        self.spawn(self.worker.supervisor.supervise())
         self.spawn(self.worker.stay_connected())
 
     @property
     def exited(self):
-        return self.worker.dismissed.is_set()
+        return self.worker.finished.is_set()
 
     def events(self):
-        runner = self.worker.runner
-        at_work = self.worker.connected and not runner.loading and (runner.held or runner.device)
+        supervisor = self.worker.supervisor
+        at_work = (
+            self.worker.connected
+            and not supervisor.loading
+            and (supervisor.held or supervisor.device)
+        )
         return super().events() + ([] if at_work or self.stalled else [self._tick])
 
     def _tick(self):
@@ -139,113 +142,123 @@ class TrainerProcess(Process):
 
     def __init__(self, run, on_batch, bit_equal, air):
         super().__init__()
-        state = run.state.read()
-        self.controller = Controller(run, state)
-        self.desk = TrainerService(self.controller, state)
-        self.incarnation = self.controller.journal.incarnation
+        self.parts = parts = incarnation_of(run)
+        self.service, self.journal = parts.trainer, parts.recorder.journal
+        self.pool, self.dispatcher = parts.controller.pool, parts.controller.dispatcher
+        self.incarnation = self.journal.incarnation
         self.exited = False
         self._run = run
         self._on_batch = on_batch
         self._noise = 0 if bit_equal else self.incarnation
-        self._replay_until = self.controller.ledger.batched
+        self._replay_until = self.journal.ledger.batched
         self._step = 0
         self._air = air
-        self._form = state.job.weights.via.replace("disk", "whole")
+        self._form = run.state.read().job.weights.via.replace("disk", "whole")
         self._copy = np.zeros(64, np.uint8)
-        self._courier = self._sealer = None
+        self._publishing = self._saving = None
         address = heartbeat.Address(self.incarnation, "", [], 0)
         record = heartbeat.Heartbeat(
             address=address, beat=0, job_id="", trainer=heartbeat.HostProcess("", 0), activity=""
         )
         run.names.publish(self.incarnation, 0, record)
-        self.spawn(self.controller.pump())
+        self.spawn(self.dispatcher.run())
+        self.spawn(parts.evaluations.report_finished(self.pool, self.dispatcher))
         self.spawn(self._train())
 
     async def accept(self, end):
         with suppress(wire.Disconnected):
-            await self.controller.serve_replica(end)
+            await self.dispatcher.serve_replica(end)
         end.close()
 
     def kill(self):
         super().kill()
-        self.controller.journal.close()
-        self.controller.results.close()
+        self.parts.recorder.close()
 
     async def _train(self):
         await self._restore()
         await self._publish()
-        await self._obey(await self._ask(requests.ReportStep(self._step, None)))
-        while self.outcome == "go on":
+        await self._end_step(None)
+        while not self.end:
             reply = await self._ask(requests.GetBatch(self._step + 1, None))
             if isinstance(reply, list):
                 self._step += 1
-                data = [read(self.controller.journal, group.data) for group in reply]
+                data = [read(self.journal, group.data) for group in reply]
                 self._on_batch(self._step, [msgspec.json.decode(d, type=Made) for d in data])
                 await self._publish()
-                reply = await self._ask(requests.ReportStep(self._step, {"reward": 0}))
-            await self._obey(reply)
+                await self._end_step({"reward": self._step})
+            else:
+                await self._handle(reply)
         self.exited = True
 
+    async def _end_step(self, metrics):
+        plan = await self._ask(requests.ReportStep(self._step, metrics))
+        await self._save(plan.checkpoint)
+        while plan.is_last and not self.end:
+            await self._handle(await self._ask(requests.Finish(self._step)))
+
+    async def _handle(self, update):
+        await self._save(update.checkpoint)
+        if update.end and self._saving:
+            await self._saving
+        self.end = update.end
+        if update.republish:
+            await self._publish(again=True)
+
     async def _restore(self):
-        checkpoint = next(reversed(self.controller.ledger.checkpoints), None)
+        checkpoint = next(reversed(self.journal.ledger.checkpoints), None)
         if checkpoint:
             self._step = int((self._run.checkpoints / checkpoint.folder / "step").read_text())
         await self._ask(requests.Restored(checkpoint, {}))
 
     async def _publish(self, again=False):
-        if self._step < self._replay_until:
-            return
-        if self._courier:
-            await self._courier
+        if self._step >= self._replay_until and await self._publish_as(self._form, again):
+            await self._publish_as("whole", again=True)
+
+    async def _publish_as(self, form, again):
+        if self._publishing:
+            await self._publishing
         layout = f"layout-{self.incarnation}"
         (self._run.weights / layout).write_text('[[["weights", "uint8", [64]]]]')
         store_address = StoreAddress(self.incarnation, "cpu", layout)
-        commission = await self._ask(
-            requests.BeginPublish(self._step, self._form, again, store_address=store_address)
+        target = await self._ask(
+            requests.BeginPublish(self._step, form, again, store_address=store_address)
         )
         weights = f"{self._step} {self._noise}".ljust(64).encode()
-        if commission.group_spec:
-            self._air[commission.group_spec.name, self._step] = weights
-        self.spawn(self._deliver(commission, weights))
-        self._courier = self._mains[-1]
+        if target.group_spec:
+            self._air[target.group_spec.name, self._step] = weights
+        self.spawn(self._deliver(target, self._step, weights))
+        self._publishing = self._mains[-1]
+        return target.also_whole
 
-    async def _deliver(self, commission, weights):
+    async def _deliver(self, target, version, weights):
         await self.turn("disk")
-        folder, changes = self._run.weights / commission.folder, delta.Changes(self._copy)
+        folder, changes = self._run.weights / target.folder, delta.Changes(self._copy)
         changes.update(slice(0, 64), np.frombuffer(weights, np.uint8))
         # A successor has cleared it away, if this trainer was replaced.
-        self.controller.journal.check_current()
-        if commission.form == "delta":
+        self.journal.check_current()
+        if target.form == "delta":
             (folder / "weights.delta").write_bytes(changes.encode(0))
-        elif commission.form == "whole":
+        elif target.form == "whole":
             (folder / "weights").write_bytes(weights)
-        deltas = ["weights"] if commission.form == "delta" else []
+        deltas = ["weights"] if target.form == "delta" else []
         size = 1 if deltas else 3
         probe = LogprobProbe((), "")
         await self._ask(
-            requests.SharePublished({"weights": checksum_of(weights)}, deltas, size, probe)
+            requests.SharePublished(version, {"weights": checksum_of(weights)}, deltas, size, probe)
         )
 
     async def _seal(self, checkpoint):
         await self.turn("disk")
         await self._ask(requests.ShareSaved(checkpoint))
 
-    async def _obey(self, verdict):
-        self.outcome = verdict.outcome
-        if name := verdict.checkpoint:
-            if self._sealer:
-                await self._sealer
+    async def _save(self, name):
+        if name:
+            if self._saving:
+                await self._saving
             (self._run.checkpoints / f".{name}" / "step").write_text(str(self._step))
             self.spawn(self._seal(Checkpointed(self._step, name, 0)))
-            self._sealer = self._mains[-1]
-        if self._sealer and verdict.outcome in ("stop", "completed"):
-            await self._sealer
-        if verdict.republish:
-            await self._publish(again=True)
-            await self._obey(await self._ask(requests.ReportStep(self._step, None)))
-        if verdict.outcome == "conclude":
-            await self._obey(await self._ask(requests.Conclude(self._step)))
+            self._saving = self._mains[-1]
 
     async def _ask(self, request):
         await self.turn("training")
-        return await self.desk.decide(request)
+        return await self.service.handle(request)

@@ -52,6 +52,9 @@ class Witness:
         assert list(self.batches) == list(range(1, steps + 1))
         assert [line["step"] for line in _lines(self._run.metrics)] == list(self.batches)
         assert (self._run.final / "weights").read_text().split()[0] == str(steps)
+        every = self._state.job.checkpoint.export_every
+        exported = [int(f.read_text().split()[0]) for f in self._run.exports.glob("*/weights")]
+        assert set(exported) == set(range(every, steps + 1, every) if every else ())
         trained = [group for batch in self.batches.values() for group in batch]
         assert set(self._groups.values()) <= set(trained), "a group was discarded"
 

@@ -26,7 +26,6 @@ from hypothesis.stateful import (
 
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.actor import ActorBroken, RolloutRejected
-from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.protocol import wire
 from hpc_rl.rollout.replica import actor_supervisor, weight_loader
 from hpc_rl.rundir.audit import audit_run
@@ -78,9 +77,24 @@ class Run(RuleBasedStateMachine):
         evaluate=st.integers(0, 3),
         save=st.integers(0, 3),
         keep=st.integers(1, 2),
+        export=st.sampled_from([0, 2]),
         way=st.sampled_from(["disk", "delta", "broadcast", "broadcast", "colocated"]),
     )
-    def begin(self, seed, size, staleness, concurrent, replicas, evaluate, save, keep, way):
+    def begin(
+        self,
+        seed,
+        size,
+        staleness,
+        concurrent,
+        replicas,
+        evaluate,
+        save,
+        keep,
+        export,
+        way,
+        goal=None,
+    ):
+        self.colocated = way == "colocated"
         self.random = random.Random(seed)
         self.run = make_run(
             self.folder,
@@ -90,13 +104,17 @@ class Run(RuleBasedStateMachine):
             rollout=RolloutSettings(
                 max_staleness=staleness, max_concurrent=concurrent, retries=1, restarts=-1
             ),
-            trainer=TrainerSettings(batch_size=size),
+            trainer=TrainerSettings(batch_size=size, stop_at_reward=goal),
             weights=WeightsSettings(
                 via=way.replace("colocated", "delta"), scratch=str(self.folder / "node")
             ),
-            cluster=ClusterSettings(layout="colocated" if way == "colocated" else "array"),
+            cluster=ClusterSettings(
+                executor="local", layout="colocated" if way == "colocated" else "array"
+            ),
             eval=EvalSettings(every=evaluate),
-            checkpoint=CheckpointSettings(every=save, keep=keep, keep_best=1, keep_rollouts=0),
+            checkpoint=CheckpointSettings(
+                every=save, keep=keep, keep_best=1, keep_rollouts=0, export_every=export
+            ),
         )
         self.witness = Witness(self.run)
         self.start_trainer()
@@ -135,7 +153,7 @@ class Run(RuleBasedStateMachine):
     @rule(events=then)
     def replica_gets_notice(self, events):
         for replica in self.one_of(self.replicas):
-            replica.worker.leave()
+            replica.worker.drain()
         self.go_on(events)
 
     @rule(error=st.sampled_from([RolloutRejected, ValueError, ActorBroken]), events=then)
@@ -153,7 +171,7 @@ class Run(RuleBasedStateMachine):
 
     @rule(events=then)
     def no_broadcast_ever_arrives_again(self, events):
-        self.patches.setattr(Engine, "meet", unreachable)
+        self.patches.setattr(Engine, "join_group", unreachable)
         self.go_on(events)
 
     @rule(events=then)
@@ -196,7 +214,7 @@ class Run(RuleBasedStateMachine):
 
     @rule(events=then)
     def trainer_gets_notice(self, events):
-        self.trainer.desk.ask_to_stop("notice")
+        self.trainer.service.ask_to_stop("notice")
         self.go_on(events)
 
     @rule(torn=st.booleans(), events=then)
@@ -241,13 +259,13 @@ class Run(RuleBasedStateMachine):
         for process in self.processes():
             process.stalled.clear()
         for count in itertools.count():
-            if self.trainer.outcome == "completed":
+            if self.trainer.end == "completed":
                 break
-            assert count < 5000, f"stuck {self.trainer.desk.activity}"
+            assert count < 5000, f"stuck {self.trainer.service.activity}"
             if not self.replicas:
                 self.replica_starts(0, 0)
             if not self.one_event():
-                assert self.release_absent(), f"deadlock {self.trainer.desk.activity}"
+                assert self.release_absent(), f"deadlock {self.trainer.service.activity}"
         self.run.end(Ending("completed", ""))
         self.witness.check_completed()
         assert audit_run(self.run).problems == []
@@ -273,7 +291,7 @@ class Run(RuleBasedStateMachine):
                 raise
             self.end(process)
         else:
-            if process.exited and process.outcome != "completed":
+            if process.exited and process.end != "completed":
                 self.end(process)
 
     def end(self, process):
@@ -288,22 +306,21 @@ class Run(RuleBasedStateMachine):
         self.trainer = TrainerProcess(
             self.run, self.witness.see_batch, self.random.random() < 0.5, self.air
         )
-        self.trainer.desk._take_the_gpus = partial(self.take_the_gpus, self.trainer.desk)
+        turns = self.trainer.service._gpus
+        turns.give_to_trainer = partial(self.give_gpus_to, self.trainer, turns.give_to_trainer)
         self.trainer.settle()
 
-    async def take_the_gpus(self, desk):
-        await TrainerService._take_the_gpus(desk)
-        known = {replica.boot for replica in desk._dispatcher.replicas.values()}
+    async def give_gpus_to(self, trainer, give):
+        await give()
+        known = {replica.boot for replica in trainer.pool.replicas.values()}
         linked = [r for r in self.replicas if any(not end.closed for end in r.ends)]
-        assert not any(
-            r.awake for r in linked if r.worker.runner.boot in known and desk is self.trainer.desk
-        )
+        if self.colocated and trainer is self.trainer:
+            assert not any(r.awake for r in linked if r.worker.supervisor.boot in known)
 
     def release_absent(self):
-        controller = self.trainer.controller
-        controller.dispatcher.release_absent()
-        released = controller.journal.has_pending()
-        controller.stir()
+        self.trainer.pool.requeue_absent()
+        released = self.trainer.journal.has_pending()
+        self.trainer.dispatcher.wake()
         self.settle(self.trainer)
         return released
 

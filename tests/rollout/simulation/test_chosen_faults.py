@@ -1,5 +1,7 @@
 """Particular faults of replicas and trainers, in the simulated run."""
 
+import json
+
 import pytest
 
 from hpc_rl.fs.atomic import listing
@@ -14,7 +16,9 @@ def begin():
 
     def begin(**settings):
         usual = {"seed": 0, "size": 2, "staleness": 1, "concurrent": None, "replicas": 0}
-        run.begin(**usual | {"evaluate": 0, "save": 2, "keep": 2, "way": "disk"} | settings)
+        run.begin(
+            **usual | {"evaluate": 0, "save": 2, "keep": 2, "export": 0, "way": "disk"} | settings
+        )
         return run
 
     yield begin
@@ -32,7 +36,7 @@ def until(run, condition):
         if condition():
             return
         run.go_on(1)
-    pytest.fail(f"It never happened: {run.trainer.desk.activity}")
+    pytest.fail(f"It never happened: {run.trainer.service.activity}")
 
 
 def test_a_replica_that_outlives_the_trainer_makes_none_of_its_groups_again(begin):
@@ -52,7 +56,7 @@ def test_later_groups_overtake_a_slow_rollout_up_to_the_bound(begin, staleness):
     run = begin(staleness=staleness, size=1)
     slow = add_replica(run, "rollout")
     until(run, lambda: len(slow.waits("rollout")) == staleness + 1)
-    slow.worker.leave()
+    slow.worker.drain()
     for rollout in slow.waits("rollout")[1:]:
         slow.finish(rollout)
     add_replica(run)
@@ -70,31 +74,31 @@ def test_a_replica_that_hangs_in_an_update_serves_nothing_and_holds_up_nobody(be
     until(run, lambda: hung.waits("loading"))
     add_replica(run)
     until(run, lambda: hung.waits("rollout") or run.trainer.exited)
-    assert run.trainer.exited and hung.worker.runner.held is None
+    assert run.trainer.exited and hung.worker.supervisor.held is None
 
 
 def test_a_replica_whose_weights_were_deleted_under_it_ends_on_the_current_ones(begin):
     run = begin()
     slow = add_replica(run, "loading")
     until(run, lambda: slow.waits("loading"))
-    deleted = slow.worker.runner.loading.folder
+    deleted = slow.worker.supervisor.loading.folder
     run.connection_breaks(events=0)
     add_replica(run)
     until(run, lambda: deleted not in listing(run.run.weights))
     run.trainer.stalled = {"training"}
     slow.stalled.clear()
-    until(run, lambda: slow.worker.runner.held == run.trainer.controller.dispatcher.serving)
+    until(run, lambda: slow.worker.supervisor.held == run.trainer.pool.newest)
 
 
 def test_an_evaluations_weights_are_kept_until_its_result_is_on_the_disk(begin):
     run = begin(evaluate=7)
-    trainer, ledger = run.trainer, run.trainer.controller.ledger
+    trainer, ledger = run.trainer, run.trainer.journal.ledger
     slow = add_replica(run, "rollout")
     # The evaluation's two tasks come first.
     until(run, lambda: len(slow.waits("rollout")) == 2 + 4)
     for rollout in slow.waits("rollout")[2:]:
         slow.finish(rollout)
-    until(run, lambda: trainer.desk.activity == "training step 1")
+    until(run, lambda: trainer.service.activity == "training step 1")
     trainer.stalled = {"training"}
     until(run, lambda: trainer.waits("training"))
     slow.stalled.clear()
@@ -105,3 +109,15 @@ def test_an_evaluations_weights_are_kept_until_its_result_is_on_the_disk(begin):
     trainer.finish(trainer.waits("disk")[-1])
     run.trainer_is_killed(torn=False, events=0)
     until(run, lambda: run.trainer.exited)
+
+
+@pytest.mark.parametrize("way", ["delta", "broadcast"])
+def test_a_run_that_reaches_its_reward_evaluates_and_keeps_that_steps_whole_weights(begin, way):
+    run = begin(way=way, goal=3, evaluate=7)
+    add_replica(run)
+    until(run, lambda: run.trainer.exited)
+    # The checks at the end are for a run of all its steps.
+    run.healthy = False
+    assert (run.run.final / "weights").read_text().split()[0] == "3"
+    last = json.loads(run.run.evaluations.read_text().splitlines()[-1])
+    assert (last["step"], last["reward"]) == (3, 1)

@@ -33,8 +33,6 @@ from hpc_rl.rollout.replica.node_group import (
     NodeGroup,
     StartEngine,
 )
-from hpc_rl.rundir.state import Inputs
-from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.rollout import RolloutSettings
 
@@ -192,12 +190,6 @@ def follower_launcher(
                 yield process
 
     return work
-
-
-def follower(job: Job, inputs: Inputs, node: int) -> FollowerLauncher:
-    from hpc_rl.lm.family import build_follower
-
-    return build_follower(job, inputs, node)
 
 
 def _multi_node_options(start: StartEngine, node: int) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The parts of the controller that only a training run has."""

@@ -1,135 +1,133 @@
-"""The controller's connections to the trainer's ranks, which it keeps in step."""
+"""The controller's connections to the trainer's ranks."""
 
 import asyncio
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing
 from typing import NamedTuple
 
 from hpc_rl.algorithms.balance import balance_by_cost
-from hpc_rl.rollout.controller.training.recorder import Controller
-from hpc_rl.rollout.controller.training.trainer_service import Decision, TrainerService
+from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.protocol import requests, wire
 from hpc_rl.rundir.journal.records import Extent, FinishedTask
 from hpc_rl.rundir.journal.writer import Journal
-from hpc_rl.rundir.state import State
 
 RankChannel = wire.Channel[requests.Request]
 
-# A thread reads so much of a batch in one turn.
+# A thread reads this much of a batch in one turn.
 _READ_BYTES = 2**22
 _READ_GROUPS = 256
 
 
-class _Dealt(NamedTuple):
+class _SharedBatch(NamedTuple):
     groups: list[FinishedTask]
-    # Each rank's indices into them.
+    # For each data-parallel rank, its indices into them.
     shares: list[list[int]]
 
 
-Answer = requests.StepPlan | requests.PublishTarget | _Dealt
-
-
 class RankConnections:
-    def __init__(self, controller: Controller, desk: TrainerService, state: State) -> None:
+    """Passes rank 0's requests to the `TrainerService`, and gives all ranks that one answer."""
+
+    def __init__(self, service: TrainerService, journal: Journal, silence_limit: float) -> None:
         # Set when every rank has quit, or one has died.
         self.gone = asyncio.Event()
-        self.left_in_order = False
-        self._controller = controller
-        self._desk = desk
-        self._state = state
+        self.all_quit = False
+        self._service = service
+        self._journal = journal
+        self._silence_limit = silence_limit
         self._joins: dict[int, requests.Join] = {}
         self._all_joined = asyncio.Event()
-        self._decisions: dict[int, asyncio.Future[Answer]] = defaultdict(asyncio.Future)
-        self._unread: dict[int, int] = {}
+        # By the number of the request: its answer, and how many ranks have had it.
+        self._answers: dict[int, asyncio.Future[requests.Reply | _SharedBatch]]
+        self._answers = defaultdict(asyncio.Future)
+        self._answered: Counter[int] = Counter()
         self._quitters = 0
         self._last_heard = time.monotonic()
 
-    def working_for(self) -> float:
-        """How long the trainer has been at work without a word."""
-        since = max(self._last_heard, self._desk.waited_until)
-        return 0 if self._desk.waiting else time.monotonic() - since
+    def silent_for(self) -> float:
+        """How long the trainer has worked since its last request."""
+        since = max(self._last_heard, self._service.waited_until)
+        return 0 if self._service.phase == "waiting" else time.monotonic() - since
 
     async def serve(self, socket: wire.Socket) -> None:
         # A rank is silent for as long as it computes. Its progress is watched instead.
         channel: RankChannel = wire.Channel(socket, requests.Request, None)
-        beating = asyncio.create_task(channel.keep_alive(self._state.job.cluster.silence_limit))
-        join, _ = await channel.receive()
+        keeping_alive = asyncio.create_task(channel.keep_alive(self._silence_limit))
+        request, _ = await channel.receive()
         try:
-            if isinstance(join, requests.FromBackground):
-                await self._serve_courier(channel, join)
-            if not isinstance(join, requests.Join) or join.rank in self._joins:
+            while isinstance(request, requests.FromBackground):
+                await self._answer_alone(channel, request)
+                request, _ = await channel.receive()
+            if not isinstance(request, requests.Join) or request.rank in self._joins:
                 raise wire.Disconnected("this run has a trainer already")
-            await self._serve_rank(channel, join)
+            await self._serve_rank(channel, request)
         finally:
-            beating.cancel()
-
-    async def _serve_courier(self, channel: RankChannel, errand: requests.Request) -> None:
-        """Until it disconnects."""
-        while True:
-            await self._desk.decide(errand)
-            await channel.send(requests.StepPlan())
-            errand, _ = await channel.receive()
+            keeping_alive.cancel()
 
     async def _serve_rank(self, channel: RankChannel, join: requests.Join) -> None:
         try:
-            await channel.send(await self._brief(join))
-            turn = 0
+            await channel.send(await self._join(join))
+            number = 0
             request: requests.Request = join
             while not isinstance(request, requests.Quit):
                 request, _ = await channel.receive()
                 if isinstance(request, requests.FromRankZero):
-                    await channel.send(await self._aside(request))
+                    await self._answer_alone(channel, request)
                 else:
-                    turn += 1
-                    await self._reply(channel, join, await self._decision(turn, join, request))
+                    number += 1
+                    await self._answer_together(channel, join, number, request)
         except wire.Disconnected:
             self.gone.set()
         else:
             self._quitters += 1
             if self._quitters == join.ranks:
-                self.left_in_order = True
+                self.all_quit = True
                 self.gone.set()
 
-    async def _brief(self, join: requests.Join) -> requests.JoinReply:
+    async def _join(self, join: requests.Join) -> requests.JoinReply:
         self._joins[join.rank] = join
         if len(self._joins) == join.ranks:
             self._all_joined.set()
         await self._all_joined.wait()
-        ledger = self._controller.ledger
+        ledger = self._journal.ledger
         return requests.JoinReply(
-            incarnation=self._controller.journal.incarnation,
             store_host=next((j.dialled for j in self._joins.values() if j.dialled), None),
             store_port=self._joins[0].store_port,
             checkpoints=ledger.checkpoints,
-            batched=ledger.batched,
+            last_step=ledger.batched,
             sums=ledger.sums,
         )
 
-    async def _decision(self, turn: int, join: requests.Join, request: requests.Request) -> Answer:
-        future = self._decisions[turn]
+    async def _answer_alone(self, channel: RankChannel, request: requests.Request) -> None:
+        answer = await self._service.handle(request)
+        assert not isinstance(answer, list)
+        await channel.send(answer)
+
+    async def _answer_together(
+        self, channel: RankChannel, join: requests.Join, number: int, request: requests.Request
+    ) -> None:
+        future = self._answers[number]
         if join.rank == 0:
             self._last_heard = time.monotonic()
-            future.set_result(_dealt(await self._desk.decide(request), join.ranks))
+            found = await self._service.handle(request)
+            future.set_result(_share_out(found, request) if isinstance(found, list) else found)
             self._last_heard = time.monotonic()
-        decision = await future
-        self._unread[turn] = self._unread.get(turn, join.ranks) - 1
-        if not self._unread[turn]:
-            del self._unread[turn], self._decisions[turn]
-        return decision
-
-    async def _reply(self, channel: RankChannel, join: requests.Join, decision: Answer) -> None:
-        if not isinstance(decision, _Dealt):
-            await channel.send(decision)
-            return
-        await self._send_groups(channel, [decision.groups[n] for n in decision.shares[join.rank]])
-        await channel.send(requests.BatchEnd())
+        answer = await future
+        self._answered[number] += 1
+        if self._answered[number] == join.ranks:
+            del self._answered[number], self._answers[number]
+        if isinstance(answer, _SharedBatch):
+            assert isinstance(request, requests.GetBatch)
+            share = answer.shares[request.data_rank]
+            await self._send_groups(channel, [answer.groups[index] for index in share])
+            answer = requests.BatchEnd()
+        await channel.send(answer)
 
     async def _send_groups(self, channel: RankChannel, groups: list[FinishedTask]) -> None:
         extents = [group.data for group in groups]
-        async with aclosing(_read_ahead(self._controller.journal, extents)) as chunks:
+        async with aclosing(_read_ahead(self._journal, extents)) as chunks:
             for extent in extents:
                 if extent.size <= wire.CHUNK_BYTES:
                     await channel.send(requests.BatchGroup(), await anext(chunks))
@@ -138,30 +136,10 @@ class RankConnections:
                     own = (await anext(chunks) for _ in range(count))
                     await channel.stream_from(requests.BatchGroup(), extent.size, own)
 
-    async def _aside(self, request: requests.FromRankZero) -> requests.Reply:
-        controller, dispatcher = self._controller, self._controller.dispatcher
-        match request:
-            case requests.CallReplicas(function, kwargs, timeout):
-                return await controller.call_replicas(function, kwargs, timeout)
-            case requests.WaitForReplicas(count, timeout):
-
-                def healthy() -> list[int]:
-                    makers = sorted(dispatcher.replicas.keys() - set(dispatcher.evaluators))
-                    return [n for n in makers if dispatcher.holds_newest(dispatcher.replicas[n])]
-
-                await self._desk.publishing.finish()
-                await self._desk.give_the_gpus_back()
-                await controller.wait_until(lambda: len(healthy()) >= count, timeout)
-                untold, dispatcher.untold = dispatcher.untold, []
-                return requests.ReplicaHealth(healthy(), untold, dict(dispatcher.recreated))
-        verdict = await self._desk.decide(request)
-        assert isinstance(verdict, requests.StepPlan)
-        return verdict
-
 
 async def _read_ahead(journal: Journal, extents: list[Extent]) -> AsyncGenerator[bytes, None]:
     """The groups' chunks, in order. Threads open, read and close the files."""
-    turns, is_last = _turns(journal, extents), False
+    turns, is_last = _read_in_turns(journal, extents), False
     try:
         while not is_last:
             chunks, is_last = await asyncio.to_thread(next, turns)
@@ -173,7 +151,7 @@ async def _read_ahead(journal: Journal, extents: list[Extent]) -> AsyncGenerator
         raise
 
 
-def _turns(
+def _read_in_turns(
     journal: Journal, extents: list[Extent]
 ) -> Generator[tuple[list[bytes], bool], None, None]:
     """What one turn has read, and whether that was all."""
@@ -189,7 +167,6 @@ def _turns(
     yield chunks, True
 
 
-def _dealt(decision: Decision, ranks: int) -> Answer:
-    if isinstance(decision, list):
-        return _Dealt(decision, balance_by_cost([group.cost for group in decision], ranks))
-    return decision
+def _share_out(groups: list[FinishedTask], request: requests.Request) -> _SharedBatch:
+    assert isinstance(request, requests.GetBatch)
+    return _SharedBatch(groups, balance_by_cost([each.cost for each in groups], request.data_ranks))

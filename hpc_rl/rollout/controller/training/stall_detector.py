@@ -1,4 +1,4 @@
-"""Telling a stalled filesystem and a suspended job from a trainer that hangs."""
+"""Tells a stalled filesystem and a suspended job from a trainer that hangs."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from hpc_rl.rundir.layout import RunDir
 _TICK_SECONDS = 0.25
 # A pause counts from this length, or from half of cluster.silence_limit if that is less.
 _LONG_SECONDS = 10
-# For so long, `status` still tells of a stall.
+# `status` shows a stall for this long.
 _SHOWN_SECONDS = 600
 
 
@@ -31,15 +31,16 @@ class StallDetector:
         self._event = event
         self._last: tuple[float, float] | None = None
 
-    def warnings(self) -> list[str]:
+    @property
+    def warning(self) -> str:
         if not self._last or time.monotonic() - self._last[0] > _SHOWN_SECONDS:
-            return []
-        return [
-            f"The filesystem of {self._run.path} stalled for {self._last[1]:.0f} s, and the run "
-            "waited for it."
-        ]
+            return ""
+        seconds = self._last[1]
+        return (
+            f"The filesystem of {self._run.path} stalled for {seconds:.0f} s, and the run waited."
+        )
 
-    async def watch(self, interval: float) -> None:
+    async def run(self, interval: float) -> None:
         """Runs until it is cancelled. Raises RunGone."""
         while True:
             asking = asyncio.ensure_future(asyncio.to_thread(self._run.is_gone, self._label))

@@ -1,4 +1,4 @@
-"""Whether the engines' log-probabilities are further from the trainer's than they have been."""
+"""Checks on each step's result: the gap to the engines, and skipped updates."""
 
 from collections import deque
 from statistics import median
@@ -9,9 +9,15 @@ _FACTOR = 5
 # Rounding alone stays below the first in float32, and well below the second in any precision.
 _NEGLIGIBLE = 1e-3
 _NEVER_NORMAL = 0.3
+# Skipped steps in a row, besides those that were already under way when the first showed.
+_TOLERATED = 3
+# `status` shows a skipped step for this many steps.
+_SHOWN_STEPS = 100
 
 
 class LogprobGapMonitor:
+    """Warns when the engines' log-probabilities are further from the trainer's than usual."""
+
     def __init__(self) -> None:
         # Until the gap is normal again.
         self.warning = ""
@@ -33,16 +39,8 @@ class LogprobGapMonitor:
         return bool(self.warning)
 
 
-# MERGED: The steps whose updates the trainer has skipped, and when they are too many.
-
-# In a row, besides those that were already under way when the first showed.
-_TOLERATED = 3
-# For so many steps, `status` still tells of one.
-_SHOWN_STEPS = 100
-
-
 class SkippedSteps:
-    """Counted in one incarnation."""
+    """Counts the steps of one incarnation that skipped an update, and says when to fail."""
 
     def __init__(self, max_staleness: int) -> None:
         self.warning = ""

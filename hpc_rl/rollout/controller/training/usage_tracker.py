@@ -1,4 +1,4 @@
-"""The controller's account of where the run's time goes. It looks ten times a second."""
+"""Measures where the run's time and GPU-hours go, by looking ten times a second."""
 
 import asyncio
 import copy
@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 
 from hpc_rl.cluster.resources import gpu_counts
-from hpc_rl.rollout.controller.replica_pool import Replica
-from hpc_rl.rollout.controller.training.recorder import Controller
+from hpc_rl.rollout.controller.replica_pool import Replica, ReplicaPool
+from hpc_rl.rollout.controller.training.recorder import JournalRecorder
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rundir.heartbeat import IDLE_PHASES, LOST_PHASES, PendingWork, Phase, RecentLoad, Usage
 from hpc_rl.rundir.journal.records import Task
@@ -20,31 +20,38 @@ _TICK_SECONDS = 0.1
 # "Recent" is the longer of these.
 _RECENT_SECONDS = 600
 _RECENT_STEPS = 10
-# By the first word of the desk's activity.
-_PHASES: dict[str, Phase] = {"starting": "starting", "replaying": "replaying", "saving": "saving"}
 
 
 class UsageTracker:
+    """Adds up what the trainer and each replica are doing, for `status` and the report."""
+
     def __init__(
-        self, run: RunDir, state: State, controller: Controller, desk: TrainerService
+        self,
+        run: RunDir,
+        state: State,
+        recorder: JournalRecorder,
+        pool: ReplicaPool,
+        trainer: TrainerService,
     ) -> None:
         self.usage = run.usage.resolve() or Usage()
         self._run = run
-        self._controller = controller
-        self._desk = desk
+        self._event = recorder.event
+        self._ledger = recorder.journal.ledger
+        self._pool = pool
+        self._trainer = trainer
         self._gpus = gpu_counts(state)
         self._serials = itertools.count()
         self._progress: object = None
         self._issued_at: dict[Task, float] = {}
         # The replicas of the last incarnation that have not been seen in this one, and since when.
         self._away, self._away_since = dict(self.usage.boots), self.usage.time
-        self.usage.incarnation = controller.journal.incarnation
+        self.usage.incarnation = recorder.incarnation
         self.usage.time = self.usage.progress_at = time.time()
 
-    async def keep_count(self, pace: float) -> None:
+    async def run(self, pace: float) -> None:
         """Runs until it is cancelled."""
         if self._away_since:
-            self._controller.event("trainer_back", since=self._away_since)
+            self._event("trainer_back", since=self._away_since)
         counted, published = time.monotonic(), -math.inf
         while True:
             now = time.monotonic()
@@ -56,12 +63,12 @@ class UsageTracker:
             await asyncio.sleep(_TICK_SECONDS)
 
     async def publish(self) -> None:
-        await asyncio.to_thread(self._publish, self._reading())
+        await asyncio.to_thread(self._publish, self._snapshot())
 
     def count(self, seconds: float, now: float) -> None:
-        """Put the last `seconds` down to what each part is doing now."""
-        usage, gpus, ledger = self.usage, self._gpus, self._controller.ledger
-        replicas = self._controller.dispatcher.replicas.values()
+        """Charge the last `seconds` to what each part is doing now."""
+        usage, gpus, ledger = self.usage, self._gpus, self._ledger
+        replicas = self._pool.replicas.values()
         usage.time = now
         for replica in replicas:
             if self._away.pop(replica.index, None) == replica.boot:
@@ -69,21 +76,25 @@ class UsageTracker:
             if replica.held:
                 usage.boots[replica.index] = replica.boot
         trainer, phases = self._trainer_phase(), [self._phase_of(each) for each in replicas]
-        lent = (
+        is_lent = (
             gpus.shared
             and trainer in IDLE_PHASES
             and any(phase not in IDLE_PHASES for phase in phases)
         )
         usage.trainer[trainer] = usage.trainer.get(trainer, 0) + seconds
-        self._charge("generating" if lent else trainer, seconds * gpus.trainer)
+        self._charge("generating" if is_lent else trainer, seconds * gpus.trainer)
         for phase in phases:
             self._add_replica(phase, seconds)
         usage.gpus = gpus.trainer + gpus.replica * len(phases)
         usage.idle_gpus = gpus.replica * sum(phase in IDLE_PHASES for phase in phases)
-        usage.idle_gpus += gpus.trainer * (trainer in IDLE_PHASES and not lent)
+        usage.idle_gpus += gpus.trainer * (trainer in IDLE_PHASES and not is_lent)
         if trainer in ("training", "waiting") and not ledger.evaluations:
-            self._weigh(seconds, trainer)
-        progress = ledger.trained, ledger.evaluated, trainer == "replaying" and self._desk.activity
+            self._update_recent_load(seconds, trainer)
+        progress = (
+            ledger.trained,
+            ledger.evaluated,
+            trainer == "replaying" and self._trainer.activity,
+        )
         if progress != self._progress:
             self._progress, usage.progress_at = progress, now
 
@@ -98,50 +109,48 @@ class UsageTracker:
         gpu_time.lost += gpu_seconds * (phase in LOST_PHASES)
 
     def _trainer_phase(self) -> Phase:
-        if self._desk.waiting:
-            return "waiting"
-        phase = _PHASES.get(self._desk.activity.partition(" ")[0], "training")
+        phase = self._trainer.phase
         return "restarting" if phase == "starting" and self.usage.incarnation > 1 else phase
 
     def _phase_of(self, replica: Replica) -> Phase:
         served = self.usage.boots.get(replica.index)
         if served != replica.boot and not replica.device:
             return "restarting" if served else "starting"
-        return "generating" if replica.load else "loading" if replica.loading else "waiting"
+        return "generating" if replica.task_count else "loading" if replica.loading else "waiting"
 
-    def _weigh(self, seconds: float, trainer: Phase) -> None:
-        dispatcher, old = self._controller.dispatcher, self.usage.recent
-        makers = [
+    def _update_recent_load(self, seconds: float, trainer: Phase) -> None:
+        pool, old = self._pool, self.usage.recent
+        generators = [
             replica
-            for replica in dispatcher.replicas.values()
-            if replica.held and replica.index not in dispatcher.evaluators
+            for replica in pool.replicas.values()
+            if replica.held and replica.index not in pool.evaluators
         ]
-        if not makers:
+        if not generators:
             return
-        step_seconds = self._controller.ledger.figures.get("step_s") or 0
+        step_seconds = self._ledger.figures.get("step_s") or 0
         kept = math.exp(-seconds / max(_RECENT_SECONDS, _RECENT_STEPS * step_seconds))
-        busy = sum(bool(replica.load or replica.loading) for replica in makers)
+        busy = sum(bool(replica.task_count or replica.loading) for replica in generators)
         self.usage.recent = RecentLoad(
             seconds=kept * old.seconds + seconds,
             training=kept * old.training + seconds * (trainer == "training"),
-            present=kept * old.present + seconds * len(makers),
+            present=kept * old.present + seconds * len(generators),
             generating=kept * old.generating + seconds * busy,
         )
 
-    def _reading(self) -> Usage:
-        ledger, now = self._controller.ledger, self.usage.time
+    def _snapshot(self) -> Usage:
+        ledger, now = self._ledger, self.usage.time
         self._issued_at = {task: self._issued_at.get(task, now) for task in ledger.running}
         self.usage.step, self.usage.reward = ledger.trained, ledger.figures.get("reward")
         self.usage.backlog = PendingWork(
             finished=len(ledger.finished),
             running=len(ledger.running),
             longest_s=now - min(self._issued_at.values(), default=now),
-            loading=sum(bool(r.loading) for r in self._controller.dispatcher.replicas.values()),
+            loading=sum(bool(r.loading) for r in self._pool.replicas.values()),
             evaluations=len(ledger.evaluations),
         )
         return copy.deepcopy(self.usage)
 
-    def _publish(self, reading: Usage) -> None:
+    def _publish(self, snapshot: Usage) -> None:
         # Training does not depend on it.
         with suppress(OSError):
-            self._run.usage.publish(reading.incarnation, next(self._serials), reading)
+            self._run.usage.publish(snapshot.incarnation, next(self._serials), snapshot)

@@ -1,0 +1,1 @@
+"""The DeepSpeed back end. No code outside this folder knows DeepSpeed."""

@@ -1,26 +1,48 @@
-"""AdamW under DeepSpeed, alike for every ZeRO stage and precision."""
+"""The back end for several ranks, bfloat16 or offloading. It handles every ZeRO stage."""
 
+import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
-from hpc_rl.train.backends.deepspeed.config import blaming_own_settings, deepspeed_config
+from hpc_rl.train.backends.deepspeed.config import deepspeed_config, user_config_errors
+from hpc_rl.train.backends.deepspeed.sharding import Zero3Sharding
 from hpc_rl.train.objective import Objective
 from hpc_rl.train.ranks import Ranks
-from hpc_rl.weights.buckets import whole_shape
 
 
 class DeepSpeedBackend(TrainBackend):
-    def __init__(self, objective: Objective[Any], settings: TrainerSettings, ranks: Ranks) -> None:
-        # Not before `join_ranks`, which tells DeepSpeed what the device is.
+    """torch's AdamW inside a DeepSpeed engine."""
+
+    def __init__(self, settings: TrainerSettings, ranks: Ranks) -> None:
+        super().__init__(settings, ranks)
+        if settings.zero == 3:
+            self.sharding = Zero3Sharding(settings)
+        # DeepSpeed reads these when it is imported.
+        os.environ["DS_ACCELERATOR"] = ranks.device.type
+        # It takes this for the GPU's number, and prefers Open MPI's where that is set.
+        os.environ["LOCAL_RANK"] = str(ranks.device.index or 0)
+        os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)
         import deepspeed
 
-        super().__init__(objective, settings)
-        self._ranks = ranks
+        # Otherwise a CPU rank first compiles a shared-memory extension, for over a minute.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+
+    @staticmethod
+    def suits(settings: TrainerSettings, ranks: int) -> bool:
+        return True
+
+    def attach(self, objective: Objective[Any]) -> None:
+        import deepspeed
+
+        super().attach(objective)
+        settings = self._settings
         # Naming AdamW in DeepSpeed's settings instead would compile an extension.
         self._adam = torch.optim.AdamW(
             [{"params": group} for group in self._groups],
@@ -29,15 +51,21 @@ class DeepSpeedBackend(TrainBackend):
             weight_decay=settings.weight_decay,
             fused=True,
         )
-        elements = sum(whole_shape(each).numel() for each in self._parameters)
+        elements = sum(self.sharding.whole_shape(each).numel() for each in self._parameters)
         config = deepspeed_config(settings, elements)
-        with blaming_own_settings(settings):
+        with user_config_errors(settings):
             self._engine, *_ = deepspeed.initialize(
                 model=objective, optimizer=self._adam, config=config
             )
         self._stage = config["zero_optimization"]["stage"]
         self._sharded = self._stage > 0
         self._create_moments()
+
+    def close(self) -> None:
+        import deepspeed
+
+        # DeepSpeed caches its copy of the process group, which is about to be destroyed.
+        deepspeed.utils.groups._WORLD_GROUP = None
 
     @property
     def updates(self) -> int:
@@ -73,11 +101,15 @@ class DeepSpeedBackend(TrainBackend):
         if self._stage in (1, 2):
             self._engine.optimizer.update_lp_params()
 
+    def _count_passes(self, micro_batches: int) -> int:
+        """As many as the busiest rank: ZeRO 2 reduces after each, and would hang."""
+        return int(self.mesh.world.max([max(micro_batches, 1)])[0])
+
     def _accumulate(self, micro_batch: Any, is_last: bool) -> tuple[Tensor, Stats]:
         self._engine.set_gradient_accumulation_boundary(is_last)
         loss, stats = self._engine(micro_batch)
         # DeepSpeed averages over ranks.
-        self._engine.backward(loss * self._ranks.size)
+        self._engine.backward(loss * self.mesh.data.size)
         return loss, stats
 
     def _step(self, rates: list[float]) -> float:
@@ -91,14 +123,14 @@ class DeepSpeedBackend(TrainBackend):
         from deepspeed.utils import safe_set_local_fp32_param, safe_set_local_optimizer_state
 
         size = parameter.ds_tensor.ds_numel
-        mine = whole.flatten()[self._ranks.rank * size :][:size]
+        mine = whole.flatten()[self.mesh.data.rank * size :][:size]
         mine = nn.functional.pad(mine, (0, size - len(mine)))
         if part != "value":
             safe_set_local_optimizer_state(parameter, mine, part)
             return
         safe_set_local_fp32_param(parameter, mine)
         with GatheredParameters([parameter], modifier_rank=0):
-            if self._ranks.rank == 0:
+            if self.mesh.data.rank == 0:
                 parameter.detach().copy_(whole)
 
     def _local(self, parameter: nn.Parameter, part: Part) -> Tensor:

@@ -14,10 +14,6 @@ from hpc_rl.train.objective import dtype_for
 _BUCKET = 50_000_000
 
 
-def needs_deepspeed(settings: TrainerSettings, ranks: int) -> bool:
-    return bool(ranks > 1 or settings.deepspeed or _stage_of(settings))
-
-
 def deepspeed_config(settings: TrainerSettings, elements: int = _BUCKET) -> dict[str, Any]:
     """`elements` is how many are trained."""
     stage = _stage_of(settings)
@@ -49,8 +45,8 @@ def deepspeed_config(settings: TrainerSettings, elements: int = _BUCKET) -> dict
 
 
 @contextmanager
-def blaming_own_settings(settings: TrainerSettings) -> Iterator[None]:
-    """DeepSpeed checks them only here. Its errors for them are pydantic's, and assertions."""
+def user_config_errors(settings: TrainerSettings) -> Iterator[None]:
+    """DeepSpeed checks trainer.deepspeed only as it starts, with pydantic and with assertions."""
     try:
         yield
     except (ValueError, AssertionError) as error:

@@ -1,6 +1,7 @@
 import pytest
 
-from hpc_rl.rollout import schedule
+from hpc_rl.rollout.controller.job_monitor import must_drain
+from hpc_rl.rollout.controller.training import schedule
 from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.journal.records import Checkpointed
 from hpc_rl.rundir.journal.writer import Journal
@@ -21,8 +22,8 @@ def test_the_last_checkpoint_begins_early_enough_judged_by_the_one_before(steppi
 
 def test_checkpoints_fall_due_by_steps_or_by_time_and_zero_is_never():
     def due(since, **settings):
-        state = make_state(checkpoint=CheckpointSettings(**settings))
-        return [n for n in range(1, 7) if schedule.checkpoint_due(n, state, Ledger(), since)]
+        settings = CheckpointSettings(**settings)
+        return [n for n in range(1, 7) if schedule.checkpoint_due(n, settings, Ledger(), since)]
 
     assert due(59, every=3, interval=60) == [3, 6]
     assert due(60, every=3, interval=60) == [1, 2, 3, 4, 5, 6]
@@ -35,7 +36,7 @@ def test_incarnations_that_save_nothing_are_noticed_and_save_at_once(tmp_path):
         journal = Journal(tmp_path)
         noticed.append(schedule.saves_nothing(journal.ledger))
     assert noticed == [False, False, False, True]
-    assert schedule.checkpoint_due(1, make_state(), journal.ledger, since_last=0)
+    assert schedule.checkpoint_due(1, CheckpointSettings(), journal.ledger, since_last=0)
     journal.append(Checkpointed(1, "", 0))
     commit(journal)
     assert not schedule.saves_nothing(Journal(tmp_path).ledger)
@@ -64,7 +65,7 @@ def test_a_replay_does_not_stop_at_a_reward_that_a_later_step_reached():
     assert not schedule.is_last(3, state, Ledger(batched=3, trained=3, figures={"reward": None}))
 
 
-def test_a_replica_retires_in_time_for_a_long_task_but_not_as_soon_as_it_starts():
-    assert schedule.must_retire(time_left=100, longest_task=80, span=3600)
-    assert not schedule.must_retire(time_left=200, longest_task=80, span=3600)
-    assert not schedule.must_retire(time_left=1790, longest_task=1260, span=1800)
+def test_a_replica_drains_in_time_for_a_long_task_but_not_as_soon_as_it_starts():
+    assert must_drain(seconds_left=100, longest_task=80, lifetime=3600)
+    assert not must_drain(seconds_left=200, longest_task=80, lifetime=3600)
+    assert not must_drain(seconds_left=1790, longest_task=1260, lifetime=1800)

@@ -38,9 +38,34 @@ _INSTEAD = {
     "activation_checkpointing": " Use trainer.activation_checkpointing.",
     "expert_parallel": " Only ZeRO divides the model: use trainer.zero: 3.",
 }
+# DeepSpeed's settings that a job may not give, each with what decides it.
+_OURS = {
+    **dict.fromkeys(["optimizer", "scheduler"], "trainer.lr and its neighbours decide it"),
+    **dict.fromkeys(
+        ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"],
+        "trainer.batch_size and trainer.micro_batch_tokens decide it",
+    ),
+    **dict.fromkeys(["bf16.enabled", "fp16", "amp"], "trainer.precision decides it"),
+    **dict.fromkeys(
+        ["tensor_parallel", "pipeline", "sequence_parallel_size"], "only ZeRO divides the model"
+    ),
+    **{
+        f"zero_optimization.offload_{what}.device": "trainer.offload decides it"
+        for what in ("optimizer", "param")
+    },
+    "gradient_clipping": "trainer.max_grad_norm decides it",
+    "zero_optimization.stage": "trainer.zero decides it",
+}
 
 
-def unused_deepspeed_keys(trainer: TrainerSettings) -> Iterator[tuple[str, str]]:
+def refused_keys(trainer: TrainerSettings) -> Iterator[tuple[str, str]]:
+    """Of those in `trainer.deepspeed`: each dotted key, and the message for it."""
+    for key, reason in _OURS.items():
+        if _holds(trainer.deepspeed, key.split(".")):
+            yield f"trainer.deepspeed.{key}", f"Take {key} out of trainer.deepspeed: {reason}."
+
+
+def unused_keys(trainer: TrainerSettings) -> Iterator[tuple[str, str]]:
     """Of those in `trainer.deepspeed`: each dotted key, and the rest of a sentence about it."""
     for name, value in trainer.deepspeed.items():
         key = f"trainer.deepspeed.{name}"
@@ -88,3 +113,10 @@ def _unsupported(name: str, known: list[str]) -> str:
         f"is not a setting of DeepSpeed that works under hpc-rl.{hint} Remove it. "
         "docs/training.md lists those that do."
     )
+
+
+def _holds(settings: object, path: list[str]) -> bool:
+    first, *rest = path
+    if not isinstance(settings, dict) or first not in settings:
+        return False
+    return not rest or _holds(settings[first], rest)

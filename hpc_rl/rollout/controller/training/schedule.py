@@ -1,0 +1,59 @@
+"""When a run evaluates, exports, checkpoints, stops and is done, as pure functions."""
+
+from hpc_rl.rollout.controller.job_monitor import MARGIN_SECONDS
+from hpc_rl.rundir.journal.ledger import Ledger
+from hpc_rl.rundir.journal.records import Form
+from hpc_rl.rundir.state import State
+from hpc_rl.spec.job import CheckpointSettings
+
+
+def is_last(step: int, state: State, ledger: Ledger) -> bool:
+    if step >= state.steps:
+        return True
+    goal, reward = state.job.trainer.stop_at_reward, ledger.figures.get("reward")
+    if ledger.figures.get("skipped_updates"):
+        return False
+    return step == ledger.batched and goal is not None and reward is not None and reward >= goal
+
+
+def evaluation_due(step: int, state: State, ledger: Ledger) -> bool:
+    every = state.job.eval.every
+    if every == 0 or not state.inputs.eval_items or step <= ledger.last_evaluation:
+        return False
+    return step == 0 or is_last(step, state, ledger) or bool(every and step % every == 0)
+
+
+def export_due(step: int, settings: CheckpointSettings) -> bool:
+    return bool(settings.export_every and step and step % settings.export_every == 0)
+
+
+def needs_whole_weights(step: int, form: Form, state: State, ledger: Ledger) -> bool:
+    """Whether weights of that form are not enough for the step's evaluation or export."""
+    if form == "whole":
+        return False
+    settings = state.job.checkpoint
+    if export_due(step, settings) or is_last(step, state, ledger):
+        return True
+    return evaluation_due(step, state, ledger) and bool(form == "broadcast" or settings.keep_best)
+
+
+def checkpoint_due(
+    step: int, settings: CheckpointSettings, ledger: Ledger, since_last: float
+) -> bool:
+    """Holds during a replay too, or frequent preemptions would have it replay for ever."""
+    return (
+        bool(settings.every and step % settings.every == 0)
+        or 0 < settings.interval <= since_last
+        or saves_nothing(ledger)
+    )
+
+
+def saves_nothing(ledger: Ledger) -> bool:
+    """Whether several incarnations in a row have died before their first checkpoint."""
+    return ledger.unsaved_starts > 3
+
+
+def out_of_time(time_left: float, step_seconds: float, ledger: Ledger) -> bool:
+    """Whether one more step would leave too little for a checkpoint, judging by the last."""
+    saving = ledger.checkpoints[-1].seconds if ledger.checkpoints else step_seconds
+    return time_left < 1.5 * (step_seconds + saving) + MARGIN_SECONDS
