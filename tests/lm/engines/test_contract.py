@@ -67,7 +67,9 @@ def sglang_host(sglang_python, tmp_path_factory):
     """A host with a proxy set for the whole site, and a stranger who takes ports."""
     folder = tmp_path_factory.mktemp("host")
     python, starts = folder / "python", folder / "starts"
-    command = [sys.executable, Path(__file__).with_name("crowded_host.py"), starts, sglang_python]
+    script = Path(__file__).with_name("crowded_host.py")
+    # -P, or the test folder torch/ beside the script would hide the library.
+    command = [sys.executable, "-P", script, starts, sglang_python]
     python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
     python.chmod(0o755)
     with socket.create_server(("127.0.0.1", 0)) as proxy, pytest.MonkeyPatch.context() as patch:
