@@ -24,7 +24,7 @@ _GRACE_SECONDS = 10.0
 class ControlActor:
     """The Actor that steps environments, on one thread of their own."""
 
-    _loaded: tuple[Policies, int]
+    _served: tuple[Policies, int]
 
     def __init__(self, job: Job, mapping: PolicyMapping) -> None:
         assert job.env
@@ -40,7 +40,7 @@ class ControlActor:
         await self._in_thread(lambda _: self._runner.open())
 
     async def load(self, folder: Path, version: int) -> None:
-        self._loaded = await asyncio.to_thread(self._read, folder), version
+        self._served = await asyncio.to_thread(self._read, folder), version
 
     async def run(self, task: Task) -> Group:
         await self._require_responsive()
@@ -64,13 +64,13 @@ class ControlActor:
         return {name: Policy.load(folder / name) for name in self._names}
 
     def _collect(self, task: Task, stop: Event) -> Group:
-        policies, version = self._loaded
+        policies, version = self._served
         fragment = self._runner.fragment(policies, version, task.id, stop)
         cost = sum(len(each.rewards) for each in fragment.trajectories.values())
         return Group(encode_fragment(fragment), version, cost)
 
     def _evaluate(self, task: Task, stop: Event) -> Group:
-        policies, version = self._loaded
+        policies, version = self._served
         episode = self._runner.episode(policies, task.item, stop)
         return Group(b"", version, stats=self._runner.stats(episode))
 
