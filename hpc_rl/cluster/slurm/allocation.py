@@ -59,7 +59,7 @@ class AllocationExecutor(LocalExecutor):
         flags = [f"--jobid={allocation}", "--exact", "--mem=0"]
         cluster = [f"--clusters={name}" for name in [state.origin.slurm_cluster] if name]
         flags += cluster
-        flags += [f"--job-name={scripts.job_name(state, slot.role)}"]
+        flags += ["--job-name=" + scripts.job_name(state, slot.role)]
         flags += [f"--{name}={options[name]}" for name in _SHAPE if name in options]
         if not gpu_total(options):
             flags.append("--gres=none")

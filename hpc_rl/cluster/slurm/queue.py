@@ -92,7 +92,8 @@ class WholeQueue:
     def jobs_of(self, run: RunDir, state: State) -> dict[str, JobStatus]:
         if slurm_cluster(state.job, state.origin):
             return {}
-        keys = (f"{run.owner()} {scripts.job_name(state, r)}" for r in ("trainer", "rollout"))
+        names = (scripts.job_name(state, role) for role in ("trainer", "rollout"))
+        keys = (f"{run.owner()} {name}" for name in names)
         return _parse_jobs(state, [line for key in keys for line in self._lines.get(key, [])])
 
 
