@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from hpc_rl.launch import lifecycle
-from hpc_rl.monitor.follow import follow
+from hpc_rl.monitor.follow import follow_run
 from hpc_rl.monitor.status import RunStatus, status_of
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending
@@ -23,7 +23,7 @@ class Run:
         return status_of(self._run)
 
     def wait(self) -> RunStatus:
-        for _ in follow(self._to_steer()):
+        for _ in follow_run(self._to_steer()):
             pass
         return self.status()
 

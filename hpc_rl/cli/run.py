@@ -20,7 +20,7 @@ def run(
     job_file: JobFile, overrides: Overrides = None, accept_changes: AcceptChanges = False
 ) -> None:
     """Train and show progress, by default on this machine. Continues an unfinished run."""
-    from hpc_rl.cli.progress import show_until_end
+    from hpc_rl.cli.live_views import show_until_end
     from hpc_rl.cluster.slurm import commands as slurm
     from hpc_rl.launch import lifecycle
     from hpc_rl.rundir.layout import RunDir
@@ -84,7 +84,7 @@ def submit(
     """Submit a job, to Slurm where there is one, and return."""
     from hpc_rl.cluster.slurm.options import flags_as_overrides
     from hpc_rl.launch import lifecycle
-    from hpc_rl.launch.dry_run import forecast_starts, scripts_for
+    from hpc_rl.launch.lifecycle import forecast_starts, scripts_for
     from hpc_rl.spec.load import load_sweep
 
     options = {
@@ -116,7 +116,7 @@ def submit(
             )
         raise
     if wait:
-        from hpc_rl.cli.progress import show_until_end
+        from hpc_rl.cli.live_views import show_until_end
 
         with redirect_stdout(sys.stderr if parsable else sys.stdout):
             raise Exit(max([show_until_end(run) for run in runs]))
@@ -155,7 +155,7 @@ def resume(
 
 def wait(path: RunPath) -> None:
     """Show progress until the run ends, and exit with its status."""
-    from hpc_rl.cli.progress import show_until_end
+    from hpc_rl.cli.live_views import show_until_end
     from hpc_rl.rundir.layout import RunDir
 
     raise Exit(show_until_end(RunDir.open_to_modify(path)))

@@ -48,8 +48,8 @@ def logs(
     ] = 200,
 ) -> None:
     """Print the end of each job's log."""
+    from hpc_rl.monitor.follow import may_read_logs, read_logs
     from hpc_rl.monitor.listing import open_run
-    from hpc_rl.monitor.logs import may_read_logs, read_logs
 
     run, shown = open_run(path), None
     roles = [each.value for each in RoleName if role in (None, each)]
@@ -103,7 +103,7 @@ def top(
     once: Annotated[bool, Option("--once", help="Print one screen and exit.")] = False,
 ) -> None:
     """Watch a run live. Press q to leave; the run goes on."""
-    from hpc_rl.cli.dashboard import show
+    from hpc_rl.cli.live_views import show_dashboard
     from hpc_rl.monitor.listing import open_run
 
-    show(open_run(path), once)
+    show_dashboard(open_run(path), once)

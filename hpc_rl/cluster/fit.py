@@ -1,7 +1,7 @@
 """Checks, before anything is submitted, that the ranks and replicas fit the job's resources."""
 
 from hpc_rl.cluster import resources
-from hpc_rl.cluster.slurm import shapes
+from hpc_rl.cluster.slurm import options
 from hpc_rl.cluster.slurm.allocation import check_allocation
 from hpc_rl.cluster.slurm.options import (
     check_one_cluster,
@@ -29,7 +29,7 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
         check_one_cluster(job, origin)
         _check_folders(job, origin)
     if resources.layout_of(job) == "het":
-        shapes.check_het_memory(
+        options.check_het_memory(
             resources.options_for(job, "trainer"), resources.options_for(job, "rollout")
         )
     _check_ports(job)
@@ -52,7 +52,7 @@ def _check_ranks(job: Job) -> None:
 
 
 def _check_nodes(job: Job) -> None:
-    shapes.check_replica_tasks(job)
+    options.check_replica_tasks(job)
     backend = f'rollout.backend "{job.rollout.backend}"'
     tp, nodes = parse_backend(job.rollout.backend).tp, given_replica_nodes(job)
     if tp % nodes:
@@ -102,7 +102,7 @@ def _check_colocated(job: Job, colocation: resources.Colocation) -> None:
             f"{subject} would spread a replica over nodes, which have {per_node} rank(s) each. "
             f"Use a t that divides {per_node} and no rollout.sbatch.nodes, or another layout."
         )
-    if tp > 1 and shapes.binds_trainer_gpus(job):
+    if tp > 1 and options.binds_trainer_gpus(job):
         raise BadInput(
             f"{subject} needs one rank to see {tp} GPUs, but trainer.sbatch binds each to its own. "
             "Use gpus-per-node, with no gpu-bind."

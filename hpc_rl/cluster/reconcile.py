@@ -28,9 +28,8 @@ from hpc_rl.cluster.executors.base import (
     warn_if_slow,
 )
 from hpc_rl.cluster.executors.local import LocalExecutor
-from hpc_rl.cluster.job_env import in_a_job
+from hpc_rl.cluster.job_env import crash_from_log, in_a_job, log_file
 from hpc_rl.cluster.resources import slot_at
-from hpc_rl.cluster.scripts import crash_from_log, log_file
 from hpc_rl.cluster.slurm.allocation import AllocationExecutor
 from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.errors import BadInput

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from hpc_rl.cluster.slurm.options import (
     Options,
+    ReplicaShape,
     given_options,
     given_replica_nodes,
     gpu_total,
@@ -11,9 +12,10 @@ from hpc_rl.cluster.slurm.options import (
     gpus_per_task,
     mentions_gpus,
     node_count,
+    replica_options,
     task_count,
+    trainer_options,
 )
-from hpc_rl.cluster.slurm.shapes import ReplicaShape, replica_options, trainer_options
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, Role, Slot, State, SubmitOrigin
 from hpc_rl.spec.job import Job

@@ -9,19 +9,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hpc_rl.cluster import resources, scripts
+from hpc_rl.cluster import job_env, resources
 from hpc_rl.cluster.executors.base import LIVE_PHASES, JobRefused, JobRequest, SchedulerUnavailable
 from hpc_rl.cluster.executors.local import current_origin
 from hpc_rl.cluster.slurm import sbatch, site
 from hpc_rl.cluster.slurm.executor import SlurmExecutor
-from hpc_rl.cluster.slurm.options import slurm_cluster
+from hpc_rl.cluster.slurm.options import probe_options, slurm_cluster
 from hpc_rl.cluster.slurm.script import BatchScript, batch_script
-from hpc_rl.cluster.slurm.shapes import probe_options
 from hpc_rl.cluster.slurm.site import Partition
 from hpc_rl.doctor import probe
 from hpc_rl.doctor.probe import Finding
 from hpc_rl.fs.atomic import listing
-from hpc_rl.launch.dry_run import unsubmitted_state
+from hpc_rl.launch.lifecycle import unsubmitted_state
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import TRAINER, Role, State
 from hpc_rl.spec.job import Job
@@ -125,7 +124,7 @@ class ProbeJob:
         if not (names := listing(logs)):
             fix = "Set run_dir or cluster.runs to a filesystem that the compute nodes share."
             return Finding("fault", "filesystem", f"{subject}, and wrote nothing in {logs}.", fix)
-        tails = dict.fromkeys(scripts.log_tail(logs / name).strip() for name in names)
+        tails = dict.fromkeys(job_env.log_tail(logs / name).strip() for name in names)
         return Finding(
             "fault",
             "interpreter",

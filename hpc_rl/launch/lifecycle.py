@@ -11,6 +11,9 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
 from hpc_rl.cluster.executors.base import (
+    JobLimitReached,
+    JobRefused,
+    JobRequest,
     RunOnOtherHost,
     SchedulerUnavailable,
     SubmissionUnconfirmed,
@@ -18,9 +21,10 @@ from hpc_rl.cluster.executors.base import (
 )
 from hpc_rl.cluster.executors.local import current_origin, is_on_other_host
 from hpc_rl.cluster.fit import check_fit
-from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
-from hpc_rl.cluster.resources import layout_of
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot, executor_for
+from hpc_rl.cluster.resources import layout_of, rollout_slots
 from hpc_rl.cluster.slurm import commands as slurm
+from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.cluster.slurm.options import given_job_name, slurm_cluster, start_conditions
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_atomic
@@ -28,7 +32,7 @@ from hpc_rl.launch.changes import outdated_roles, revise
 from hpc_rl.launch.inputs import Show, check_resources, stage_inputs, total_steps
 from hpc_rl.rundir.events import add_public_events
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Ending, State, SubmitOrigin
+from hpc_rl.rundir.state import TRAINER, Ending, Inputs, State, SubmitOrigin
 from hpc_rl.spec.checks.job import safe_name
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.overrides import dump_job, override
@@ -369,3 +373,50 @@ def _scheduler_errors_as_bad_input() -> Iterator[None]:
         raise BadInput(f"Slurm did not answer. Try again later.\n{error}") from error
     except ReconcilerBusy as error:
         raise BadInput(f"The run's jobs can't be changed now. Try again: {error}") from error
+
+
+# MERGED: `submit --dry-run` and `--test-only`: what would be submitted. Nothing is queued or written.
+
+
+def scripts_for(job: Job) -> list[str]:
+    state = unsubmitted_state(with_executor(job, None))
+    check_resources(state.job, state.origin)
+    executor = executor_for(RunDir(job.run_dir), state)
+    return [executor.script(state, each) for each in _first_requests(state, "TRAINER_JOB_ID")]
+
+
+def forecast_starts(job: Job) -> list[str]:
+    """When Slurm expects that each job would start."""
+    state, answers = unsubmitted_state(with_executor(job, "slurm")), []
+    if state.job.cluster.executor != "slurm":
+        raise BadInput(
+            "--test-only asks Slurm's queue. Add cluster.executor=slurm, or use --dry-run."
+        )
+    check_startable(state.job, state.origin, attached=False)
+    slurm = SlurmExecutor(RunDir(job.run_dir))
+    for request in _first_requests(state):
+        try:
+            answers.append(f"{request.role}: {slurm.forecast_start(state, request)}")
+        except SchedulerUnavailable as error:
+            raise BadInput(f"Slurm did not answer: {error}") from None
+        except JobLimitReached as error:
+            raise BadInput(f"Slurm would take no more jobs now:\n{error}") from None
+        except JobRefused as error:
+            raise BadInput(
+                f"Slurm would refuse the {request.role} job:\n{error}\n"
+                f"Fix {request.role}.sbatch or cluster.sbatch."
+            ) from None
+    return answers
+
+
+def unsubmitted_state(job: Job) -> State:
+    """A state with no inputs, which is enough to write scripts from."""
+    return State(
+        job=job, inputs=Inputs(folder=""), steps=0, label=new_label(job), origin=current_origin()
+    )
+
+
+def _first_requests(state: State, *trainer_job: str) -> list[JobRequest]:
+    firsts = tuple(slot.index for slot in rollout_slots(state.job))
+    replicas = [JobRequest("rollout", firsts, True, trainer_job)] if firsts else []
+    return [JobRequest("trainer", by_hand=True), *replicas]

@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 
-from hpc_rl.cluster import scripts
+from hpc_rl.cluster import job_env
 from hpc_rl.cluster.executors.base import SchedulerUnavailable
 from hpc_rl.cluster.job_env import current_job
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy
@@ -45,8 +45,8 @@ def end_run(run: RunDir, term: int, job_id: str, ending: Ending) -> None:
 def record_setup_failure(run: RunDir) -> int:
     """A batch script runs this when its set-up lines have failed. It queues a replacement."""
     job_id, role = current_job()
-    path = scripts.log_file(run, role, job_id)
-    tail = scripts.log_tail(path)
+    path = job_env.log_file(run, role, job_id)
+    tail = job_env.log_tail(path)
     reason = f"Its cluster.setup lines failed. {path} ends:\n{tail}"
     run.clear_exit_reason(job_id)
     run.write_exit_reason(job_id, ExitReason("crash", reason))

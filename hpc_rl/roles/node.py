@@ -8,7 +8,7 @@ import time
 from contextlib import closing, suppress
 from functools import partial
 
-from hpc_rl.cluster import resources, scripts
+from hpc_rl.cluster import job_env, resources
 from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement, current_placement, visible_gpus
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.replica_supervisor import POLL_SECONDS, NodeShare, ReplicaSupervisor
@@ -83,12 +83,12 @@ async def _follow(run: RunDir, place: Placement, index: int, node: int) -> None:
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     state = run.state.read()
-    log = scripts.log_file(run, "rollout", place.job_id, place.rank)
+    log = job_env.log_file(run, "rollout", place.job_id, place.rank)
     launcher = await asyncio.to_thread(
         family_of(state.job).build_follower, state.job, state.inputs, node
     )
     following = asyncio.create_task(
-        node_group.follow(run, index, place.launch, launcher, partial(scripts.log_tail, log))
+        node_group.follow(run, index, place.launch, launcher, partial(job_env.log_tail, log))
     )
     await asyncio.wait(
         [following, asyncio.create_task(signalled.wait())], return_when="FIRST_COMPLETED"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpc_rl.cluster import plan, scripts
+from hpc_rl.cluster import job_env, plan
 from hpc_rl.cluster.job_env import PLACEMENT_VARIABLE, Placement, visible_gpus
 from hpc_rl.cluster.resources import colocation_of
 from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, SETUP_FACTOR, heartbeat_interval
@@ -130,7 +130,7 @@ class ReplicaSupervisor:
         }
         with self._log_of(index).open("ab") as output:
             process = Child(
-                [sys.executable, *scripts.role_arguments(self._run, "rollout"), str(index)],
+                [sys.executable, *job_env.role_arguments(self._run, "rollout"), str(index)],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -144,7 +144,7 @@ class ReplicaSupervisor:
     def _handle_exit(self, index: int) -> None:
         fork, name = self._forks.pop(index), exit_reason_name(self._place.job_id, index)
         fork.process.stop()
-        exit_reason = self._run.exit_reason(name) or scripts.crash_from_log(self._log_of(index))
+        exit_reason = self._run.exit_reason(name) or job_env.crash_from_log(self._log_of(index))
         self._run.clear_exit_reason(name)
         if fork.time_left < 0:
             exit_reason = ExitReason("crash", "It kept running without contacting the controller.")
@@ -168,7 +168,7 @@ class ReplicaSupervisor:
             )
 
     def _log_of(self, index: int) -> Path:
-        return scripts.log_file(self._run, "rollout", self._place.job_id, f"replica{index}")
+        return job_env.log_file(self._run, "rollout", self._place.job_id, f"replica{index}")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import time
 import psutil
 import pytest
 
-from hpc_rl.cli.dashboard import dashboard
+from hpc_rl.cli.live_views import dashboard
 from hpc_rl.cluster.executors.base import JobStatus
 from hpc_rl.cluster.reconcile import RunSnapshot
 from hpc_rl.monitor.advice import advice

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import psutil
 
-from hpc_rl.cluster import scripts
+from hpc_rl.cluster import job_env
 from hpc_rl.cluster.executors.base import RUNNING, JobRefused, JobRequest, JobStatus, RunOnOtherHost
 from hpc_rl.cluster.job_env import in_a_job, visible_gpus
 from hpc_rl.cluster.resources import local_share, slot_at, trainer_ranks
@@ -54,7 +54,7 @@ class LocalExecutor:
     def job_statuses(self, state: State) -> dict[str, JobStatus]:
         self._started = [process for process in self._started if process.poll() is None]
         seen = {job_id: JobStatus(slot, "failed", "EXITED") for job_id, slot in state.jobs.items()}
-        roles: dict[str, Role] = {scripts.job_name(state, r): r for r in ("trainer", "rollout")}
+        roles: dict[str, Role] = {job_env.job_name(state, r): r for r in ("trainer", "rollout")}
         for process in psutil.process_iter(["cmdline"]):
             match process.info["cmdline"]:
                 case [_, _, leader, name, index, _] if leader == _LEADER and name in roles:
@@ -104,14 +104,14 @@ class LocalExecutor:
     def _script(self, state: State, slot: Slot, delay: float) -> str:
         share = local_share(state.job, slot, state.origin)
         index = f" {slot.index}" if slot.role == "rollout" else ""
-        command = [state.origin.python, *scripts.role_arguments(self._run, slot.role)]
+        command = [state.origin.python, *job_env.role_arguments(self._run, slot.role)]
         lines = [
             "#!/bin/bash",
             f"# {slot}, in {self._tasks(state, slot)} process(es)",
             *([f"sleep {delay:g}"] if delay else []),
             f"export OMP_NUM_THREADS={share.threads}",
             f"export CUDA_VISIBLE_DEVICES={shlex.quote(','.join(share.gpus))}",
-            *scripts.setup_lines(state),
+            *job_env.setup_lines(state),
             f"exec {shlex.join(command)}{index}",
         ]
         return "\n".join(lines) + "\n"
@@ -119,7 +119,7 @@ class LocalExecutor:
     def _start(self, state: State, slot: Slot, delay: float) -> str:
         """As submitit's LocalExecutor would, but with a session and environment of its own."""
         script = self._script(state, slot, delay)
-        environment = scripts.clean_environment() | {
+        environment = job_env.clean_environment() | {
             "SUBMITIT_EXECUTOR": "local",
             # Not as an argument, which `ps` shows to every user.
             "HPC_RL_SCRIPT": script,
@@ -131,7 +131,7 @@ class LocalExecutor:
             "SUBMITIT_STDERR_TO_STDOUT": "1",
             "SUBMITIT_LOCAL_START": secrets.token_hex(4),
         }
-        name, logs = scripts.job_name(state, slot.role), self._run.logs(slot.role)
+        name, logs = job_env.job_name(state, slot.role), self._run.logs(slot.role)
         leader = subprocess.Popen(
             [state.origin.python, "-Pm", _LEADER, name, str(slot.index), str(logs)],
             env=environment,

@@ -2,7 +2,7 @@
 
 import re
 
-from hpc_rl.cluster import resources, scripts
+from hpc_rl.cluster import job_env, resources
 from hpc_rl.cluster.executors.base import (
     JobRefused,
     JobRequest,
@@ -59,7 +59,7 @@ class AllocationExecutor(LocalExecutor):
         flags = [f"--jobid={allocation}", "--exact", "--mem=0"]
         cluster = [f"--clusters={name}" for name in [state.origin.slurm_cluster] if name]
         flags += cluster
-        flags += ["--job-name=" + scripts.job_name(state, slot.role)]
+        flags += ["--job-name=" + job_env.job_name(state, slot.role)]
         flags += [f"--{name}={options[name]}" for name in _SHAPE if name in options]
         if not gpu_total(options):
             flags.append("--gres=none")
@@ -71,7 +71,7 @@ class AllocationExecutor(LocalExecutor):
             f"export {JOB_VARIABLE}=$SUBMITIT_LOCAL_JOB_ID SUBMITIT_EXECUTOR=slurm",
             time_left_line(allocation, *cluster),
             f"export OMP_NUM_THREADS={_cpus(options) // task_count(options) or 1}",
-            *scripts.setup_lines(state),
+            *job_env.setup_lines(state),
             f"{srun_command(self._run, state, slot.role, *flags)}{index} &",
             _AWAIT,
         ]

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from hpc_rl.cluster import scripts
+from hpc_rl.cluster import job_env
 from hpc_rl.cluster.executors.base import (
     JobRefused,
     JobRequest,
@@ -124,7 +124,7 @@ class SlurmExecutor:
     def _suppress_mail(self, state: State, ids: Collection[str]) -> None:
         """Nobody wants a mail about a successor that was never needed."""
         for job_id in filter(str.isdecimal, ids):
-            if not is_listed(scripts.log_file(self._run, "trainer", job_id)):
+            if not is_listed(job_env.log_file(self._run, "trainer", job_id)):
                 with suppress(SchedulerUnavailable):
                     run_on_cluster(state, "scontrol", "update", f"JobId={job_id}", "MailType=NONE")
 

@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
-from hpc_rl.cluster import scripts
+from hpc_rl.cluster import job_env
 from hpc_rl.cluster.executors.base import JobPhase, JobStatus, SchedulerUnavailable
 from hpc_rl.cluster.resources import slot_at
 from hpc_rl.cluster.slurm.commands import cluster_from_environment, parse_duration, run_command
@@ -55,7 +55,7 @@ _QUEUE_REASONS = {
 
 def queued_jobs(run: RunDir, state: State) -> dict[str, JobStatus]:
     """The run's jobs that squeue knows."""
-    trainer, rollout = (scripts.job_name(state, role) for role in ("trainer", "rollout"))
+    trainer, rollout = (job_env.job_name(state, role) for role in ("trainer", "rollout"))
     table = run_on_cluster(
         state, "squeue", "--noheader", "--all", "--array", "--states=all",
         f"--name={trainer},{rollout}", f"--user={run.owner()}", f"--format={_COLUMNS}",
@@ -71,7 +71,7 @@ def forgotten_jobs(run: RunDir, state: State, ids: list[str]) -> dict[str, JobSt
         phase = _PHASES.get(name, "unknown")
         if phase not in ("cancelled", "stopped", "failed"):
             # Only a cancel takes a job out of the queue before it has opened its log.
-            began = is_listed(scripts.log_file(run, slot.role, job_id))
+            began = is_listed(job_env.log_file(run, slot.role, job_id))
             name, phase = ("UNKNOWN", "unknown") if began else ("CANCELLED", "cancelled")
         ended[job_id] = JobStatus(slot, phase, name, nodes=nodes)
     return ended
@@ -92,7 +92,7 @@ class WholeQueue:
     def jobs_of(self, run: RunDir, state: State) -> dict[str, JobStatus]:
         if slurm_cluster(state.job, state.origin):
             return {}
-        names = (scripts.job_name(state, role) for role in ("trainer", "rollout"))
+        names = (job_env.job_name(state, role) for role in ("trainer", "rollout"))
         keys = (f"{run.owner()} {name}" for name in names)
         return _parse_jobs(state, [line for key in keys for line in self._lines.get(key, [])])
 

@@ -18,7 +18,7 @@ from hpc_rl.cluster.executors.base import (
     SubmissionUnconfirmed,
     warn_if_slow,
 )
-from hpc_rl.cluster.scripts import clean_environment
+from hpc_rl.cluster.job_env import clean_environment
 from hpc_rl.cluster.slurm.options import Options
 from hpc_rl.cluster.slurm.script import BatchScript
 

@@ -6,18 +6,18 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hpc_rl.cluster import resources, scripts
+from hpc_rl.cluster import job_env, resources
 from hpc_rl.cluster.executors.base import JobRequest
 from hpc_rl.cluster.job_env import JOB_VARIABLE, TIME_VARIABLE
 from hpc_rl.cluster.slurm.options import (
     START_CONDITIONS,
     Options,
+    binds_trainer_gpus,
     hosts_of,
     mentions_gpus,
     slurm_cluster,
 )
 from hpc_rl.cluster.slurm.queue import run_comment
-from hpc_rl.cluster.slurm.shapes import binds_trainer_gpus
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role, State
 from hpc_rl.spec.job import Job
@@ -59,7 +59,7 @@ def batch_script(
         *([time_left_line(job_id)] if is_trainer and job.cluster.is_confined else []),
         f"export OMP_NUM_THREADS=${{SLURM_CPUS_PER_TASK:-$(({cores}))}}",
         *(_setup_failure_traps(run, state) if reports_failure else []),
-        *scripts.setup_lines(state),
+        *job_env.setup_lines(state),
         *(_rank_nodes_lines(job) if is_trainer else []),
     ]
     if not is_trainer:
@@ -73,7 +73,7 @@ def batch_script(
 
 def _setup_failure_traps(run: RunDir, state: State) -> list[str]:
     """If the set-up lines end the script, no other job may be running to replace this one."""
-    command = shlex.join([state.origin.python, *scripts.role_arguments(run, "setup-failed")])
+    command = shlex.join([state.origin.python, *job_env.role_arguments(run, "setup-failed")])
     # The exec after the set-up lines clears both traps. TERM comes from Slurm, and is no failure.
     return [f"trap {shlex.quote(command)} EXIT", "trap 'trap - EXIT; exit 143' TERM"]
 
@@ -104,7 +104,7 @@ def _trainer_lines(state: State, trainer: str) -> str:
     """Only the trainer that completes the run exits with 0. It may be unable to cancel spares."""
     if not state.job.cluster.is_confined:
         return f"exec {trainer}"
-    names = (shlex.quote(scripts.job_name(state, role)) for role in ("trainer", "rollout"))
+    names = (shlex.quote(job_env.job_name(state, role)) for role in ("trainer", "rollout"))
     cancels = (f'scancel --quiet --user="$UID" --state=PENDING --name={name}' for name in names)
     return "\n".join([f"{trainer} || exit", *cancels, "exit 0"])
 
@@ -117,7 +117,7 @@ def _component_options(run: RunDir, state: State, request: JobRequest) -> Option
         options["clusters"] = cluster
     if request.avoid:
         options["exclude"] = ",".join(filter(None, [hosts_of(options, "exclude"), *request.avoid]))
-    options["job-name"] = scripts.job_name(state, role)
+    options["job-name"] = job_env.job_name(state, role)
     if "comment" not in state.job.cluster.drop_options:
         options["comment"] = run_comment(run.path, str(options.get("comment", "")))
     return options
@@ -164,7 +164,7 @@ def srun_command(
     if role == "rollout" and spans_nodes:
         srun.append("--wait=15")  # End a replica's other nodes once its first has ended.
     name = "node" if role == "rollout" and _is_supervised(job) else role
-    command = [*_python_command(run, state, role), *(program or scripts.role_arguments(run, name))]
+    command = [*_python_command(run, state, role), *(program or job_env.role_arguments(run, name))]
     folder, file = _log_pattern(run, role, f"${{{JOB_VARIABLE}}}", "%t")
     placed = _ON_RANK_NODES if role == "trainer" and _is_spread_by_slurm(job) else ""
     output = f"--output={shlex.quote(folder)}/{file}"
@@ -192,7 +192,7 @@ def time_left_line(job_id: str, *flags: str) -> str:
 
 def _log_pattern(run: RunDir, role: Role, job_id: str, rank: str) -> tuple[str, str]:
     """The folder and the name of a log, as Slurm's --output takes them."""
-    path = scripts.log_file(run, role, job_id, rank)
+    path = job_env.log_file(run, role, job_id, rank)
     return str(path.parent).replace("%", "%%"), path.name
 
 
