@@ -11,7 +11,6 @@ from queue import SimpleQueue
 
 from hpc_rl.fs.atomic import make_folder
 from hpc_rl.fs.private import PRIVATE_FOLDER
-from hpc_rl.host import ports
 from hpc_rl.rundir.state import State
 from hpc_rl.spec import imports
 
@@ -24,7 +23,6 @@ def apply_run_settings(state: State) -> None:
     """Make imports find the user's code as the run recorded it."""
     imports.use_copies({Path(original): Path(copy) for original, copy in state.copies.items()})
     imports.make_importable(state.origin.workdir)
-    ports.confine(state.job.cluster.port_range)
 
 
 def use_node_caches(*variables: str) -> None:

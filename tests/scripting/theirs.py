@@ -85,3 +85,21 @@ async def by_endpoint(engine, sample):
     (sample,) = session.samples
     sample.metadata["tag"], sample.reward = completion.system_fingerprint, 0
     return sample
+
+
+def ignore_updates(actor):
+    """From now on the engine keeps its weights, and says nothing of it."""
+
+    async def load(folder, version, **options):
+        await actor.engine.set_version(version)
+
+    actor.engine.load = load
+
+
+def refuse_broadcasts(actor):
+    from hpc_rl.weights.broadcast.group_spec import BroadcastFailed
+
+    async def join_group(member):
+        raise BroadcastFailed("there is no route")
+
+    actor.engine.join_group = join_group
