@@ -29,7 +29,7 @@ POLL_SECONDS = 0.1
 # For a replica to hand in what it has, and to close its engine.
 _GRACE_SECONDS = 12
 # Variables that a trainer back end sets, and that an engine would take for its own.
-_NOT_PASSED_ON = ("LOCAL_RANK", "DS_ACCELERATOR")
+_NOT_PASSED_ON = ("LOCAL_RANK",)
 
 
 class NodeShare(NamedTuple):
