@@ -48,3 +48,13 @@ def test_each_example_is_used_by_a_test():
     unused = [each for each in all_examples() if each.language and each not in used]
     places = [f"{each.page}:{each.line}" for each in unused]
     assert not places, "Run each in tests/runs/test_examples.py, with example(page, words)."
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "maintaining.md"])
+def test_the_files_and_classes_that_maintainers_are_sent_to_exist(page):
+    text = (CHECKOUT / "docs" / page).read_text()
+    source = "".join(file.read_text() for file in CHECKOUT.glob("hpc_rl/**/*.py"))
+    paths = re.findall(r"`((?!tests/)\w+/[\w/]+\.py)`", text)
+    assert paths and [path for path in paths if not (CHECKOUT / "hpc_rl" / path).exists()] == []
+    for name, method in re.findall(r"`([A-Z][a-z]\w+)(?:\.(\w+))?`", text):
+        assert f"class {name}" in source and f"def {method}" in source, (name, method)

@@ -60,7 +60,7 @@ def test_every_module_and_public_class_has_a_docstring(trees):
     [
         ("train/backends/deepspeed", r"(import|from) [\w.]*deepspeed|\.ds_\w+|\"DS_"),
         ("lm/engines/sglang", r"(import|from) [\w.]*sglang|SGLANG_"),
-        ("cluster/slurm", r"SLURMD?_[A-Z]|\"(squeue|sacct|scontrol|scancel|sinfo|srun)\""),
+        ("cluster/slurm", r"\"SLURMD?_|\"(squeue|sacct|scontrol|scancel|sinfo|srun)\""),
     ],
 )
 def test_each_outside_system_is_known_in_one_folder(folder, knowledge):

@@ -1,1 +1,1 @@
-"""What each job runs, and how a run is started."""
+"""The entry point of each process that a job runs: trainer, controller, replica and node."""

@@ -1,1 +1,1 @@
-"""The controller, the replica worker and the messages between them."""
+"""Making rollouts: the controller, the replicas, and the protocol between them."""

@@ -1,4 +1,4 @@
-"""The replica's half of a family: it turns a task into a group."""
+"""What a family gives a replica: an actor, which turns a task into a group."""
 
 from pathlib import Path
 from typing import Protocol, runtime_checkable
@@ -9,10 +9,10 @@ from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupMember
 
-__all__ = ["Actor", "ActorBroken", "ContractError", "EngineActor", "Group", "Task"]
-
 
 class Group(Struct, frozen=True):
+    """The result of one task: its rollouts, ready to be journalled."""
+
     # Opaque to all but the family's objective. Empty in an evaluation.
     data: bytes
     # The oldest weight version that made any part of it.
@@ -37,7 +37,7 @@ class ActorBroken(Exception):
 
 
 class Actor(Protocol):
-    """No method may block the event loop for long: the replica's heartbeat runs on it."""
+    """Turns tasks into groups. No method may block the event loop, which keeps the connection."""
 
     async def start(self) -> None:
         """Do what is slow and needs no trained weights, such as starting an engine."""
@@ -62,21 +62,22 @@ class Actor(Protocol):
 
 @runtime_checkable
 class EngineActor(Actor, Protocol):
-    """One whose weights are large, and are held by an engine that can't be taken at its word."""
+    """An actor whose weights are held by an engine: they can be broadcast, and are verified."""
 
     @property
     def device(self) -> str: ...
 
     async def join_group(self, member: GroupMember) -> None:
-        """Be in that group. Raises Interrupted."""
+        """Join a broadcast's group. Raises BroadcastFailed."""
 
     async def receive(self, member: GroupMember, version: int) -> None:
-        """Take a broadcast. Raises Interrupted. Either way, tasks may wait for the next weights."""
+        """Take a broadcast. Raises BroadcastFailed. Tasks may wait until weights are served."""
 
     async def commit(self, weights: Weights) -> None:
         """Serve what was last received. Raises Damaged."""
 
-    async def renumber(self, version: int) -> None: ...
+    async def renumber(self, version: int) -> None:
+        """Serve the same weights under another version."""
 
     async def verify(self, weights: Weights) -> None:
         """Raises ActorBroken unless it scores the probe as the trainer did."""

@@ -11,6 +11,8 @@ Key = TypeVar("Key")
 
 
 class AdmissionWindow(NamedTuple):
+    """Says how many prompts may be admitted, and which finished groups make the next batch."""
+
     batch_size: int
     max_staleness: int
     max_concurrent: int

@@ -7,7 +7,7 @@ from hpc_rl.rundir.journal.records import Task
 
 
 class DataOrder:
-    """A task's row depends only on its id and the seed, so the cursor is all there is to save."""
+    """Maps task ids to rows. It depends only on the seed, so only the next id has to be saved."""
 
     def __init__(self, items: int | None, seed: int) -> None:
         self._items = items

@@ -1,16 +1,22 @@
-"""A script's results, and the queues in which they wait for it."""
+"""A script's results: the queues in which they wait, and the files that other tools read."""
 
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from hpc_rl.errors import BadInput
+from hpc_rl.fs.atomic import write_atomic
+from hpc_rl.fs.lines import encode
 from hpc_rl.lm.sample import Sample, decode_group
 from hpc_rl.rollout.controller.task_queue import QueuedTask
+from hpc_rl.rundir.heartbeat import ReplicaInfo
+from hpc_rl.rundir.layout import RunDir
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -150,3 +156,20 @@ def _cycled(loader: Iterable[Any]) -> Iterator[Any]:
 
 def _is_message(item: object) -> bool:
     return isinstance(item, dict) and "role" in item
+
+
+def write_targets(
+    run: RunDir, servers: Mapping[ReplicaInfo, str], role: str, provided: bool
+) -> None:
+    """In the form of Prometheus's file-based discovery."""
+    labels = {"role": role, "source": "provided" if provided else "started"}
+    targets = [
+        {"targets": [address], "labels": labels | {"replica": str(each.index), "host": each.host}}
+        for each, address in servers.items()
+    ]
+    write_atomic(run.targets, msgspec.json.encode(targets), durable=False)
+
+
+def write_timeline(run: RunDir, ticket: QueuedTask) -> None:
+    with run.trace.open("ab") as file:
+        file.write(encode([{"task": ticket.task.id, "timeline": ticket.timeline}]))

@@ -28,8 +28,14 @@ from hpc_rl.rundir.heartbeat import ReplicaInfo
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.scripting.arguments import JobLike, group_settings, job_of, request_for
 from hpc_rl.scripting.controller_thread import ControllerThread
-from hpc_rl.scripting.records import write_targets, write_timeline
-from hpc_rl.scripting.results import BatchPrefetcher, Result, ResultQueue, result_of
+from hpc_rl.scripting.results import (
+    BatchPrefetcher,
+    Result,
+    ResultQueue,
+    result_of,
+    write_targets,
+    write_timeline,
+)
 from hpc_rl.spec.parsing import paths
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.rollout import Sampling

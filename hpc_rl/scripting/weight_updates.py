@@ -185,6 +185,7 @@ class WeightUpdates:
         network, found = type(self._network).from_pretrained(
             folder,
             config=self._network.config,
+            generation_config=self._network.generation_config,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **options,

@@ -5,11 +5,10 @@ from pathlib import Path
 
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing
-from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.client import BackgroundSender, ControllerClient
 from hpc_rl.rollout.protocol.requests import Restored, ShareSaved
 from hpc_rl.rundir.checkpoints import draft_name, find_damage, write_rank_manifest
 from hpc_rl.rundir.journal.records import Checkpointed
-from hpc_rl.train.background_sender import BackgroundSender
 from hpc_rl.train.learner import Learner
 
 

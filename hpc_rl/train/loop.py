@@ -10,7 +10,7 @@ from pathlib import Path
 from hpc_rl.cluster.resources import replica_count, takes_turns
 from hpc_rl.rollout.protocol import requests
 from hpc_rl.rollout.protocol.client import ControllerClient
-from hpc_rl.rollout.protocol.requests import JoinReply, RunUpdate, StepPlan
+from hpc_rl.rollout.protocol.requests import JoinReply, StepPlan, TrainerUpdate
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import MetricValues
@@ -85,7 +85,7 @@ class TrainingLoop:
         if self._shares_gpus:
             self.learner.release_memory()
         while plan.is_last and not self.done:
-            self._handle(self._controller.ask(requests.Finish(self.learner.step), RunUpdate))
+            self._handle(self._controller.ask(requests.Finish(self.learner.step), TrainerUpdate))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         self._checkpoints.save_to(Path(folder))
@@ -104,7 +104,7 @@ class TrainingLoop:
 
     def stop(self) -> None:
         if not self.done:
-            self._handle(self._controller.ask(requests.Stop(self.learner.step), RunUpdate))
+            self._handle(self._controller.ask(requests.Stop(self.learner.step), TrainerUpdate))
 
     def close(self) -> None:
         self._weights.close()
@@ -118,7 +118,7 @@ class TrainingLoop:
             reply = self._controller.get_batch(
                 requests.GetBatch(step, left, ranks.rank, ranks.size)
             )
-            if not isinstance(reply, RunUpdate):
+            if not isinstance(reply, TrainerUpdate):
                 return reply
             self._handle(reply)
             # News comes ahead of a batch that is ready, so it is no reason to give up.
@@ -126,7 +126,7 @@ class TrainingLoop:
                 break
         return None
 
-    def _handle(self, update: RunUpdate) -> None:
+    def _handle(self, update: TrainerUpdate) -> None:
         self.done = update.end is not None
         if update.checkpoint:
             self._save_checkpoint(update.checkpoint)

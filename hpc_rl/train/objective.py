@@ -19,7 +19,7 @@ MicroBatch = TypeVar("MicroBatch")
 
 @dataclass(frozen=True)
 class RankBatch:
-    """One rank's part of a step."""
+    """One rank's part of a step's batch."""
 
     # Each is a `Group.data`. There are none where ranks outnumber groups.
     groups: list[bytes]

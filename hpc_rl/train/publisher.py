@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.client import BackgroundSender, ControllerClient
 from hpc_rl.rollout.protocol.requests import BeginPublish, PublishTarget, SharePublished
 from hpc_rl.rundir.journal.records import Form
 from hpc_rl.spec.job import Job
-from hpc_rl.train.background_sender import BackgroundSender
 from hpc_rl.train.learner import Learner
 from hpc_rl.weights.broadcast.sender import Sender
 from hpc_rl.weights.buckets import PublishedFiles, plan_buckets

@@ -15,6 +15,8 @@ _DTYPES = {
 
 
 class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
+    """A tensor's name, type and shape."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]

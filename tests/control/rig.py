@@ -9,7 +9,7 @@ import torch
 from hpc_rl import load_job
 from hpc_rl.control import family
 from hpc_rl.control.fragment import decode_fragment
-from hpc_rl.rollout.actor import Task
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.train.objective import RankBatch
 from hpc_rl.train.ranks import Ranks
 from tests.runs.trial import merged

@@ -12,7 +12,8 @@ from hpc_rl.control.fragment import encode_fragment
 from hpc_rl.control.policies.policy import Policy
 from hpc_rl.control.rollout.policy_mapping import PolicyMapping
 from hpc_rl.control.rollout.runner import EnvRunner, Policies
-from hpc_rl.rollout.actor import ActorBroken, ContractError, Group, Task
+from hpc_rl.rollout.actor import ActorBroken, ContractError, Group
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.spec.job import Job
 
 T = TypeVar("T")

@@ -22,9 +22,9 @@ from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
 from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
 from hpc_rl.lm.sample import Sample, encode_group
-from hpc_rl.rollout.actor import ActorBroken, ContractError, Group, Task
+from hpc_rl.rollout.actor import ActorBroken, ContractError, Group
 from hpc_rl.rollout.replica.node_group import NodeGroup
-from hpc_rl.rundir.journal.records import Weights
+from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend

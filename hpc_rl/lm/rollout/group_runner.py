@@ -22,7 +22,8 @@ from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError, checked_siblings
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.sample import Sample, SampleError
 from hpc_rl.lm.user_code import call_off_loop, resolve_function
-from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
+from hpc_rl.rollout.actor import ContractError, RolloutRejected
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import DataSettings
 from hpc_rl.spec.sections.rollout import Sampling

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 
 from hpc_rl.errors import RunError, WorkflowContractError
 from hpc_rl.rollout.admission import AdmissionWindow
-from hpc_rl.rollout.controller.failure_counter import FailureCounter
+from hpc_rl.rollout.controller.health import FailureCounter
 from hpc_rl.rollout.controller.replica_pool import Replica, ReplicaPool, least_loaded
 from hpc_rl.rollout.protocol import messages
 from hpc_rl.rundir.journal.records import Extent, IssuedTask, Task, Weights

@@ -1,11 +1,14 @@
-"""A rank's connection to the controller, as plain calls."""
+"""A rank's connections to the controller, from its main thread and its background threads."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
 from hpc_rl.rollout.protocol import requests, wire
+from hpc_rl.rollout.protocol.messages import describe_error
 from hpc_rl.rundir.heartbeat import Address
 
 Reply = TypeVar("Reply")
@@ -38,10 +41,10 @@ class ControllerClient:
     def tell(self, request: requests.Request) -> None:
         self.ask(request, requests.Accepted)
 
-    def get_batch(self, request: requests.GetBatch) -> list[bytes] | requests.RunUpdate:
+    def get_batch(self, request: requests.GetBatch) -> list[bytes] | requests.TrainerUpdate:
         """This rank's groups, or else whatever ended the wait."""
         reply, groups = self._loop.run_until_complete(self._exchange(request))
-        return reply if isinstance(reply, requests.RunUpdate) else groups
+        return reply if isinstance(reply, requests.TrainerUpdate) else groups
 
     def close(self) -> None:
         self._loop.run_until_complete(self._stack.aclose())
@@ -55,3 +58,40 @@ class ControllerClient:
             if not isinstance(reply, requests.BatchGroup):
                 return reply, groups
             groups.append(data)
+
+
+class BackgroundSender:
+    """Runs slow work, and sends its result to the controller. `failure` begins an error's text."""
+
+    def __init__(self, controller: ControllerClient, failure: str) -> None:
+        self.thread = ThreadPoolExecutor(1, thread_name_prefix="background")
+        self._connect = controller.connect_again
+        self._failure = failure
+        self._controller: ControllerClient | None = None
+        self._last: Future[None] | None = None
+
+    def send(self, work: Callable[[], requests.FromBackground]) -> None:
+        self._last = self.thread.submit(self._send, work)
+
+    def wait(self) -> None:
+        """Until the controller has acted on the last result."""
+        if self._last:
+            self._last.result()
+
+    def close(self) -> None:
+        self.thread.submit(self._disconnect)
+        self.thread.shutdown()
+
+    def _send(self, work: Callable[[], requests.FromBackground]) -> None:
+        """A failure goes to the controller too: the trainer may be waiting for a batch."""
+        try:
+            result = work()
+        except Exception as error:
+            result = requests.BackgroundFailure(f"{self._failure}:\n{describe_error(error)}")
+        self._controller = self._controller or self._connect()
+        self._controller.tell(result)
+
+    def _disconnect(self) -> None:
+        if self._controller:
+            with suppress(wire.Disconnected):
+                self._controller.close()

@@ -46,7 +46,7 @@ class Restored(Message, frozen=True):
 
 
 class GetBatch(Message, frozen=True):
-    """Asks for this rank's groups. If a `RunUpdate` comes instead, the trainer asks again."""
+    """Asks for this rank's groups. If a `TrainerUpdate` comes instead, the trainer asks again."""
 
     step: int
     timeout: float | None
@@ -63,7 +63,7 @@ class BatchEnd(Message, frozen=True):
     """Follows the last `BatchGroup`."""
 
 
-class RunUpdate(Message, frozen=True):
+class TrainerUpdate(Message, frozen=True):
     """What the trainer must hear or do before it can go on."""
 
     recreated: list[int] = []
@@ -142,13 +142,13 @@ class BackgroundFailure(Message, frozen=True):
 
 
 class Finish(Message, frozen=True):
-    """Waits for the last evaluation, and completes the run. The answer is a `RunUpdate`."""
+    """Waits for the last evaluation, and completes the run. The answer is a `TrainerUpdate`."""
 
     step: int
 
 
 class Stop(Message, frozen=True):
-    """Stops before the run's end. The answer is a `RunUpdate`."""
+    """Stops before the run's end. The answer is a `TrainerUpdate`."""
 
     step: int
 
@@ -212,7 +212,7 @@ Reply = (
     JoinReply
     | BatchGroup
     | BatchEnd
-    | RunUpdate
+    | TrainerUpdate
     | PublishTarget
     | StepPlan
     | CallResults

@@ -1,4 +1,4 @@
-"""What those in a broadcast agree on beforehand. It needs no torch."""
+"""What the members of a broadcast agree on beforehand. It needs no torch."""
 
 import math
 import os
@@ -17,9 +17,9 @@ class BroadcastFailed(Exception):
 
 
 class StoreAddress(Struct, frozen=True):
-    """What the sender offers."""
+    """Where the sender's store is, at which a broadcast's members find each other."""
 
-    # Of its store, on the controller's host.
+    # On the controller's host.
     port: int
     device: str
     # The file, beside the versions, that lists each bucket's tensors.
@@ -27,6 +27,8 @@ class StoreAddress(Struct, frozen=True):
 
 
 class GroupSpec(Struct, frozen=True):
+    """The process group of a broadcast."""
+
     # A group lasts for as long as this stays the same.
     name: str
     backend: Literal["nccl", "gloo"]

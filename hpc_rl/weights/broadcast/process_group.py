@@ -22,7 +22,7 @@ _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class BroadcastGroup:
-    """No call takes longer than `timeout`. After Interrupted, the group is closed."""
+    """One member's end of the group. A call that fails or passes `timeout` closes it."""
 
     def __init__(
         self, store: Any, group_spec: GroupSpec, rank: int, timeout: float, interface: str
@@ -69,14 +69,14 @@ class BroadcastGroup:
         alarm.start()
         try:
             yield
-            fault = "" if self._backend else f"it took over {self._timeout:g} s"
+            reason = "" if self._backend else f"it took over {self._timeout:g} s"
         except RuntimeError as error:
-            fault = first_sentence(error)
+            reason = first_sentence(error)
         finally:
             alarm.cancel()
-        if fault:
+        if reason:
             self.close()
-            raise BroadcastFailed(fault)
+            raise BroadcastFailed(reason)
 
 
 def first_sentence(error: RuntimeError) -> str:

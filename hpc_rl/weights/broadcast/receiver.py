@@ -13,7 +13,7 @@ from hpc_rl.weights.disk.version_folders import seal_of
 
 
 class Receiver:
-    """Its methods block, and raise Interrupted."""
+    """Receives broadcasts. Its methods block, and raise BroadcastFailed."""
 
     def __init__(self) -> None:
         self._group: BroadcastGroup | None = None

@@ -1,4 +1,4 @@
-"""What a run has written and may clear away: found by our names, and deleted file by file."""
+"""Deletes what a run no longer needs. Only files that the run wrote go, one by one."""
 
 import re
 from collections.abc import Callable, Collection
@@ -63,8 +63,8 @@ def own_files(path: Path) -> list[OwnFiles]:
         copies = [
             recorded_files(copy) for root in roots for copy in entries_matching(root, COPY_NAME)
         ]
-        benches = [OwnFiles(root / STAGING, files_below(root / STAGING)) for root in roots]
-        return [*copies, *benches, *(OwnFiles(folder, []) for folder in (*roots, path))]
+        staging = [OwnFiles(root / STAGING, files_below(root / STAGING)) for root in roots]
+        return [*copies, *staging, *(OwnFiles(folder, []) for folder in (*roots, path))]
     # A hidden draft, whose name is random.
     return [OwnFiles(path, files_below(path))]
 

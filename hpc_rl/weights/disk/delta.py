@@ -19,7 +19,7 @@ _STRIDE = 2**17
 
 
 class Changes:
-    """Brings a copy up to date, and remembers in one bit a word what that changed."""
+    """Updates a copy of a file's bytes, and remembers which words changed, in one bit each."""
 
     def __init__(self, copy: Bytes) -> None:
         self._copy = copy

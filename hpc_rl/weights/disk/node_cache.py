@@ -23,44 +23,44 @@ from hpc_rl.weights.disk import delta, version_folders
 
 log = logging.getLogger(__name__)
 
-# Goes before a copy loses any file, so that one which a kill left in part is not believed.
+# This marker is deleted first, so that a copy which a kill left incomplete is never used.
 _WHOLE = ".whole"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class NodeCache:
-    """`label` names the run.
+    """Copies versions to a node's disk, applies deltas and verifies checksums.
 
-    Unless they are `private`, other hosts read the copies, and `scratch` is one replica's alone.
+    `label` names the run. Unless `private`, other hosts read the copies, which one replica owns.
     """
 
     def __init__(self, published: Path, scratch: Path, label: str, *, private: bool) -> None:
         self._published = published
         self._private = private
         own = f"hpc-rl-weights-{os.getuid()}-{socket.gethostname()}"
-        self._home = scratch / own if private else scratch
-        self._root = self._home / label
+        self._base = scratch / own if private else scratch
+        self._root = self._base / label
         # Whoever has locked this may add and remove versions.
-        self._bench = self._root / version_folders.STAGING
+        self._staging = self._root / version_folders.STAGING
         self._alive = ExitStack()
         self._in_use = ExitStack()
         try:
             self._enter()
         except OSError as error:
             raise RunError(
-                f"Weights can't be kept in {self._home}: {error.strerror}. "
+                f"Weights can't be kept in {self._base}: {error.strerror}. "
                 "Set weights.scratch to a folder on the compute nodes' own disks."
             ) from None
 
     def fetch(self, weights: Weights) -> Path:
         """A folder that holds exactly these weights, until `release`. Raises Damaged."""
         folder = self._root / weights.seal
-        with exclusively(self._bench):
+        with exclusively(self._staging):
             try:
                 if not self._has(weights.seal):
                     self._build(weights, folder)
             except OSError as error:
-                return self._after(error, weights)
+                return self._fall_back(error, weights)
             self._in_use.enter_context(_locked(folder, fcntl.LOCK_SH))
         return folder
 
@@ -71,33 +71,33 @@ class NodeCache:
         """The last replica to leave takes the copies with it."""
         self.release()
         self._alive.close()
-        with suppress(OSError), exclusively(self._home):
-            _remove_unused_runs(self._home)
+        with suppress(OSError), exclusively(self._base):
+            _remove_unused_runs(self._base)
 
     def _enter(self) -> None:
         # Only a node's own scratch folder may be missing. The other is in the run's.
-        self._home.mkdir(0o700 if self._private else 0o755, parents=self._private, exist_ok=True)
-        if self._home.lstat().st_uid != os.getuid():
+        self._base.mkdir(0o700 if self._private else 0o755, parents=self._private, exist_ok=True)
+        if self._base.lstat().st_uid != os.getuid():
             raise PermissionError(errno.EACCES, "another user owns it")
-        with exclusively(self._home):
+        with exclusively(self._base):
             # What killed replicas left, of this run or of another.
-            _remove_unused_runs(self._home)
+            _remove_unused_runs(self._base)
             make_folder(self._root)
-            make_folder(self._bench)
+            make_folder(self._staging)
             self._alive.enter_context(_locked(self._root, fcntl.LOCK_SH))
 
     def _has(self, seal: str) -> bool:
         return (self._root / seal / _WHOLE).exists()
 
     def _build(self, weights: Weights, target: Path) -> None:
-        for abandoned in self._bench.iterdir():
+        for abandoned in self._staging.iterdir():
             remove(abandoned)
         chain = self._chain(weights)
         oldest = chain[0][1]
         base = self._root / oldest.base_seal if oldest.deltas else None
         _remove_unused(self._root, but=base)
         try:
-            with staged(target, within=self._bench) as draft:
+            with staged(target, within=self._staging) as draft:
                 draft.mkdir()
                 for name, expected in chain[-1][1].files.items():
                     self._assemble(name, chain, base, make_parents(draft, name))
@@ -147,16 +147,14 @@ class NodeCache:
         else:
             shutil.copyfile(base / name, file)
 
-    def _after(self, error: OSError, weights: Weights) -> Path:
+    def _fall_back(self, error: OSError, weights: Weights) -> Path:
         if error.errno not in _FULL:
             kind = version_folders.NotVisible if isinstance(error, FileNotFoundError) else Damaged
             raise kind(f"{error.filename} can't be read: {error.strerror}") from error
-        complaint = (
-            f"{self._home} has no room for the weights. Set weights.scratch to a larger disk."
-        )
+        message = f"{self._base} has no room for the weights. Set weights.scratch to a larger disk."
         if weights.form != "whole":
-            raise RunError(complaint) from error
-        log.warning("%s They are read from the shared filesystem.", complaint)
+            raise RunError(message) from error
+        log.warning("%s They are read from the shared filesystem.", message)
         folder = self._published / weights.folder
         for name, expected in version_folders.read_manifest(folder, weights.seal).files.items():
             _verify(folder / name, expected, folder / name)

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box
 
 from hpc_rl import ActorCritic, Policy
-from hpc_rl.rollout.actor import Task
+from hpc_rl.rundir.journal.records import Task
 from tests.control.rig import OWN, PLAIN, Rig, env
 
 CLASSIC = ["Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0", "Pendulum-v1"]

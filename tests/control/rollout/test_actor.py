@@ -13,7 +13,8 @@ from hpc_rl.control.rollout import actor as actor_module
 from hpc_rl.control.rollout.policy_mapping import read_mapping
 from hpc_rl.control.rollout.runner import EnvRunner
 from hpc_rl.errors import BadInput
-from hpc_rl.rollout.actor import ActorBroken, ContractError, Task
+from hpc_rl.rollout.actor import ActorBroken, ContractError
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.stats import metrics_of
 from tests.control import envs
 from tests.control.rig import Rig, env, unpacked

@@ -8,7 +8,7 @@ from hpc_rl.control import family
 from hpc_rl.control.envs import multi_cartpole
 from hpc_rl.control.fragment import decode_fragment, without_actions_before
 from hpc_rl.errors import BadInput
-from hpc_rl.rollout.actor import Task
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.stats import metrics_of
 from tests.control.rig import MULTI_CARTPOLE, Rig, env, unpacked
 from tests.control.saved_modules import SHAPES

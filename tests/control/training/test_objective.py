@@ -6,7 +6,7 @@ import torch
 
 from hpc_rl.control import family
 from hpc_rl.control.fragment import decode_fragment
-from hpc_rl.rollout.actor import Task
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.stats import metrics_of
 from tests.control.rig import OWN, PLAIN, Rig, env
 

@@ -8,7 +8,8 @@ from hpc_rl.lm import family
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, encode_row, write_rows
 from hpc_rl.lm.rollout.actor import _with_default_options
 from hpc_rl.lm.sample import decode_group
-from hpc_rl.rollout.actor import ContractError, RolloutRejected, Task
+from hpc_rl.rollout.actor import ContractError, RolloutRejected
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import DataSettings, EvalSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.admission import AdmissionWindow
-from hpc_rl.rollout.controller.failure_counter import FailureCounter
+from hpc_rl.rollout.controller.health import FailureCounter
 from hpc_rl.rollout.controller.replica_pool import (
     Replica,
     ReplicaPool,

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.controller.controller import Controller
+from hpc_rl.rollout.controller.health import LogprobGapMonitor, SkippedSteps
 from hpc_rl.rollout.controller.training import schedule
 from hpc_rl.rollout.controller.training.checkpoints import Checkpoints
 from hpc_rl.rollout.controller.training.evaluations import Evaluations
 from hpc_rl.rollout.controller.training.gpu_turns import GpuTurns
 from hpc_rl.rollout.controller.training.recorder import JournalRecorder
-from hpc_rl.rollout.controller.training.step_checks import LogprobGapMonitor, SkippedSteps
 from hpc_rl.rollout.controller.training.task_scheduler import TaskScheduler
 from hpc_rl.rollout.protocol import requests
 from hpc_rl.rundir.heartbeat import Phase
@@ -86,7 +86,7 @@ class TrainerService:
                 answer = await self._finish(step)
             case requests.Stop(step):
                 self.ask_to_stop("asked to")
-                answer = await self._run_update(step)
+                answer = await self._update_for(step)
             case requests.ReplaceWeights(step):
                 # Otherwise the old weights, still on their way, would be trusted again.
                 await self._weights.wait_for_publication()
@@ -123,7 +123,7 @@ class TrainerService:
         what = f"waiting for the rollouts of step {step}"
         await self._wait(what, lambda: has_update() or batch(), timeout)
         if has_update() or not (groups := batch()):
-            return await self._run_update(step - 1)
+            return await self._update_for(step - 1)
         self.activity = "waiting for the engines' memory"
         await self._gpus.give_to_trainer()
         self.phase = "replaying" if step <= self._ledger.trained else "training"
@@ -220,7 +220,7 @@ class TrainerService:
                 await asyncio.to_thread(self._checkpoints.keep_export, weights)
         return True
 
-    async def _finish(self, step: int) -> requests.RunUpdate:
+    async def _finish(self, step: int) -> requests.TrainerUpdate:
         def is_evaluated() -> bool:
             return not (self._evaluations.any_open or self._weights.must_republish)
 
@@ -233,16 +233,16 @@ class TrainerService:
                 assert self._pool.newest
                 await asyncio.to_thread(self._checkpoints.keep_final, self._pool.newest)
                 self.completed = True
-        return await self._run_update(step)
+        return await self._update_for(step)
 
-    async def _run_update(self, step: int) -> requests.RunUpdate:
+    async def _update_for(self, step: int) -> requests.TrainerUpdate:
         recreated, evaluated = self._pool.take_recreated(), self._evaluations.take_results()
         if self.completed:
-            return requests.RunUpdate(recreated, evaluated, end="completed")
+            return requests.TrainerUpdate(recreated, evaluated, end="completed")
         if self.stop_reason:
             name = await self._begin_checkpoint(step) if self._checkpoints.lacks(step) else None
-            return requests.RunUpdate(recreated, evaluated, end="stopped", checkpoint=name)
-        return requests.RunUpdate(recreated, evaluated, republish=self._weights.must_republish)
+            return requests.TrainerUpdate(recreated, evaluated, end="stopped", checkpoint=name)
+        return requests.TrainerUpdate(recreated, evaluated, republish=self._weights.must_republish)
 
     async def _wait_for_replicas(self, count: int, timeout: float) -> requests.ReplicaHealth:
         pool = self._pool

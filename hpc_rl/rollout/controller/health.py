@@ -1,7 +1,9 @@
-"""Checks on each step's result: the gap to the engines, and skipped updates."""
+"""Signs of trouble: tasks that keep failing, a gap in log-probabilities, and skipped updates."""
 
 from collections import deque
 from statistics import median
+
+from hpc_rl.errors import RunError
 
 _HISTORY = 20
 _LEAST_HISTORY = 3
@@ -13,6 +15,38 @@ _NEVER_NORMAL = 0.3
 _TOLERATED = 3
 # `status` shows a skipped step for this many steps.
 _SHOWN_STEPS = 100
+
+
+class FailureCounter:
+    """Tells a bad prompt from a bug: it raises RunError when too many tasks in a row fail."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._failed = 0
+        self._rejected = 0
+        self._reason = ""
+
+    @property
+    def warning(self) -> str:
+        if self._rejected < max(8, self._batch_size):
+            return ""
+        return f"The last {self._rejected} tasks were all rejected: {self._reason}"
+
+    def succeeded(self) -> None:
+        self._failed = self._rejected = 0
+
+    def failed(self, error: str) -> None:
+        """Every attempt at a task has failed."""
+        self._failed += 1
+        if self._failed >= max(4, self._batch_size):
+            raise RunError(
+                f"{self._failed} tasks in a row failed every attempt. The last:\n{error}"
+            )
+
+    def rejected(self, reason: str) -> None:
+        self._rejected, self._reason = self._rejected + 1, reason
+        if self._rejected >= max(1000, 50 * self._batch_size):
+            raise RunError(self.warning)
 
 
 class LogprobGapMonitor:
