@@ -10,29 +10,18 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from hpc_rl.spec.sections.cluster import ClusterSettings
-
-_allowed = ClusterSettings().port_range
-
 
 class NoFreePort(OSError):
     """The error for a range of ports that are all in use."""
 
 
-def confine(ports: range) -> None:
-    """From now on, this process takes only these."""
-    global _allowed
-    _allowed = ports
-
-
 @contextmanager
-def reserved_port(candidates: range | None = None) -> Iterator[int]:
+def reserved_port(candidates: range) -> Iterator[int]:
     """A port that is free now, and that no other process of this user's runs will be given.
 
     The lock is on the node's own disk, where flock works, and is released when its holder dies.
     Another program may still bind the port first: the caller then takes another.
     """
-    candidates = candidates or _allowed
     folder = Path(tempfile.gettempdir(), f"hpc-rl-ports-{os.getuid()}-{socket.gethostname()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     for port in random.SystemRandom().sample(candidates, len(candidates)):
