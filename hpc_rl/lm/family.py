@@ -60,10 +60,8 @@ def build_follower(job: Job, inputs: Inputs, node: int) -> "FollowerLauncher":
 
     assert inputs.model
     model = ServedModel.read(Path(inputs.model), job.trainer.precision, job.trust_remote_code)
-    engine = parse_backend(job.rollout.backend).description
-    return cast(
-        "FollowerLauncher", engine.follower(model, job.rollout, job.cluster.port_range, node)
-    )
+    follower = parse_backend(job.rollout.backend).description.follower
+    return cast("FollowerLauncher", follower(model, job.rollout, job.cluster.port_range, node))
 
 
 def build_objective(job: Job, inputs: Inputs, sharding: "Sharding") -> "Objective[Any]":
@@ -100,7 +98,5 @@ def describe(data: bytes) -> Iterator[dict[str, Any]]:
 
 
 def describe_sample(sample: "Sample") -> dict[str, Any]:
-    extras = {
-        name: value for name in ("messages", "reward_notes") if (value := getattr(sample, name))
-    }
-    return {name: getattr(sample, name) for name in _DESCRIBED} | extras
+    extras = [name for name in ("messages", "reward_notes") if getattr(sample, name)]
+    return {name: getattr(sample, name) for name in (*_DESCRIBED, *extras)}

@@ -16,7 +16,7 @@ from hpc_rl.lm.check.job_checks import (
 )
 from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.data.columns import RowRequirements
-from hpc_rl.lm.data.ingest import Ingester, RowCounts
+from hpc_rl.lm.data.ingest import Ingester
 from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import ROW_FILES, write_rows
 from hpc_rl.lm.model.chat_template import Tools
@@ -78,7 +78,7 @@ def _write_rows(
     check_chat(job, vocabulary, tools)
     context = context_length(job, config)
     sizes: dict[Part, list[int]] = {}
-    counts_by_key: dict[str, RowCounts] = {}
+    notes, longest = [], 0
     for part, file in ROW_FILES.items():
         ingesters = {
             f"data.{part}.{name}".rstrip("."): Ingester(
@@ -90,17 +90,14 @@ def _write_rows(
             folder / file, chain.from_iterable(map(Ingester.encoded_rows, ingesters.values()))
         )
         sizes[part] = [each.row_counts.kept for each in ingesters.values()]
-        counts_by_key |= {key: each.row_counts for key, each in ingesters.items()}
-    notes = [_summary(key, row_counts) for key, row_counts in counts_by_key.items()]
-    longest = max((row_counts.longest for row_counts in counts_by_key.values()), default=0)
+        for key, ingester in ingesters.items():
+            rows = ingester.row_counts
+            more = f", and {rows.skipped:,} skipped as too long" if rows.skipped else ""
+            notes.append(f"{key}: {rows.kept:,} prompts of up to {rows.longest:,} tokens{more}.")
+            longest = max(longest, rows.longest)
     if context and longest + job.rollout.sampling.max_new_tokens > context:
         notes.append(
             f"The model's context of {context} tokens leaves the longest prompt less room than "
             "rollout.sampling.max_new_tokens. A response ends where the context does."
         )
     return sizes, notes
-
-
-def _summary(key: str, row_counts: RowCounts) -> str:
-    skipped = f", and {row_counts.skipped:,} skipped as too long" if row_counts.skipped else ""
-    return f"{key}: {row_counts.kept:,} prompts of up to {row_counts.longest:,} tokens{skipped}."

@@ -103,20 +103,24 @@ class _Body(Struct):
     stream_options: _StreamOptions | None = None
 
 
-class ChatRequest(NamedTuple):
+class ChatRequest:
     """A checked chat completion request."""
 
-    model: str
-    messages: list[Message]
-    tools: Tools
-    # The most calls that a reply may make. None is any number.
-    max_calls: int | None
-    template_options: dict[str, Any]
-    max_tokens: int | None
-    choices: int
-    stop: list[str]
-    stream: bool
-    stream_usage: bool
+    def __init__(self, body: _Body) -> None:
+        self.model = body.model
+        self.messages = list(map(_message_of, body.messages))
+        self.tools: Tools = msgspec.to_builtins(body.tools or [])
+        # The most calls that a reply may make. None is any number.
+        max_calls = 1 if body.parallel_tool_calls is False else None
+        self.max_calls = 0 if body.tool_choice == "none" else max_calls
+        effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
+        self.template_options = effort | (body.chat_template_kwargs or {})
+        self.max_tokens = body.max_completion_tokens or body.max_tokens
+        self.choices = body.n or 1
+        stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
+        self.stop = [each for each in stop if each]
+        self.stream = bool(body.stream)
+        self.stream_usage = bool(body.stream_options and body.stream_options.include_usage)
 
 
 class Choice(NamedTuple):
@@ -136,27 +140,9 @@ def read_request(data: bytes) -> ChatRequest:
         for name, harmless in _UNSUPPORTED.items():
             if raw.get(name) not in [None, *harmless]:
                 raise ApiError(f"{name}={raw[name]!r} is not supported in training. Leave it out.")
-        body = msgspec.convert(raw, _Body)
-        messages = list(map(_message_of, body.messages))
+        return ChatRequest(msgspec.convert(raw, _Body))
     except msgspec.DecodeError as error:
-        raise ApiError(
-            f"This is not a chat completion request with text messages: {error}"
-        ) from None
-    stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
-    max_calls = 1 if body.parallel_tool_calls is False else None
-    effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    return ChatRequest(
-        model=body.model,
-        messages=messages,
-        tools=msgspec.to_builtins(body.tools or []),
-        max_calls=0 if body.tool_choice == "none" else max_calls,
-        template_options=effort | (body.chat_template_kwargs or {}),
-        max_tokens=body.max_completion_tokens or body.max_tokens,
-        choices=body.n or 1,
-        stop=[each for each in stop if each],
-        stream=bool(body.stream),
-        stream_usage=bool(body.stream_options and body.stream_options.include_usage),
-    )
+        raise ApiError(f"This is not a chat request with text messages: {error}") from None
 
 
 class Completion:

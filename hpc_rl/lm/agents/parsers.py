@@ -5,7 +5,6 @@
 import ast
 import json
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
@@ -34,7 +33,7 @@ class ToolParser(Protocol):
         """Write a call as the model would, for a chat template that knows nothing of tools."""
 
 
-class _BlockParser(ABC):
+class _BlockParser:
     """A form in which calls stand in marked blocks, with prose around them."""
 
     # Its first group is the block's body. The last block may lack its closing mark.
@@ -45,17 +44,15 @@ class _BlockParser(ABC):
         calls = [call for found in pattern.finditer(reply) for call in self.read(found[1], tools)]
         return pattern.sub("", reply), calls
 
-    @abstractmethod
-    def read(self, body: str, tools: Tools) -> list[ToolCall]: ...
+    def read(self, body: str, tools: Tools) -> list[ToolCall]:
+        """The calls in one block. Unless a format says otherwise, they are JSON."""
+        return _calls_in_json(body)
 
 
 class Hermes(_BlockParser):
     """JSON between tags, as Qwen2.5, Qwen3 and the Hermes models write it."""
 
     block = r"<tool_call>(.*?)(?:</tool_call>|\Z)"
-
-    def read(self, body: str, tools: Tools) -> list[ToolCall]:
-        return _calls_in_json(body)
 
     def write(self, call: ToolCall) -> str:
         return f"<tool_call>\n{as_text(call._asdict())}\n</tool_call>"
@@ -65,9 +62,6 @@ class BareJson(_BlockParser):
     """A reply that is only a JSON object or a list of them, as Llama 3 writes it."""
 
     block = r'\A\s*((?:\[\s*)?\{\s*"(?:name|type|parameters|arguments)".*)'
-
-    def read(self, body: str, tools: Tools) -> list[ToolCall]:
-        return _calls_in_json(body)
 
     def write(self, call: ToolCall) -> str:
         return as_text({"name": call.name, "parameters": call.arguments})

@@ -58,7 +58,9 @@ class RewardPool:
 
         async def within_share(batch: Sequence[Sample]) -> list[Score | None]:
             async with share:
-                return await self._call(batch)
+                while True:
+                    with suppress(_ProcessKilled):
+                        return await (await self._free_process()).call(batch)
 
         batches = [samples] if self._takes_groups else [[sample] for sample in samples]
         # A failure lets the other calls finish: cancelling them would cost their processes.
@@ -69,11 +71,6 @@ class RewardPool:
     def close(self) -> None:
         while self._processes:
             self._processes.pop().end(RewardError("The reward processes were closed."))
-
-    async def _call(self, samples: Sequence[Sample]) -> list[Score | None]:
-        while True:
-            with suppress(_ProcessKilled):
-                return await (await self._free_process()).call(samples)
 
     async def _free_process(self) -> "_RewardProcess":
         asked_at = time.monotonic()

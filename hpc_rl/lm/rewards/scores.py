@@ -37,7 +37,7 @@ def score_of(value: Any, total: str = "reward") -> Score:
             # In a sum, a part such as None may be a reward that failed.
             if name == total or not (total in value or isinstance(part, str)):
                 raise ValueError(f"{error} That is its part {name!r}.") from None
-            notes[str(name)] = _text_of(part)
+            notes[str(name)] = None if part is None else str(part).encode(errors="replace").decode()
     if not parts:
         raise ValueError(f"A reward must have a finite number, but it was {reprlib.repr(value)}.")
     return Score(parts.pop(total) if total in parts else sum(parts.values()), parts, notes)
@@ -66,7 +66,3 @@ def weighted_sum(scores: Mapping[str, Score | None], weights: Mapping[str, float
         parts |= {prefix + part: value for part, value in score.parts.items()}
         notes |= {prefix + note: value for note, value in score.notes.items()}
     return Score(sum(weights[name] * score.total for name, score in given.items()), parts, notes)
-
-
-def _text_of(value: Any) -> str | None:
-    return None if value is None else str(value).encode(errors="replace").decode()

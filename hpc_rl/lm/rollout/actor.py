@@ -20,7 +20,8 @@ from hpc_rl.lm.model.files import custom_template
 from hpc_rl.lm.rewards.functions import reward_setups
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
-from hpc_rl.lm.rollout.group_runner import GroupRunner, GroupSettings
+from hpc_rl.lm.rollout.group_runner import GroupSettings
+from hpc_rl.lm.rollout.runner import GroupRunner
 from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group
 from hpc_rl.rollout.replica.node_group import NodeGroup
@@ -28,7 +29,6 @@ from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
-from hpc_rl.spec.sections.rollout import RolloutSettings
 from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupMember, configure_nccl
@@ -163,7 +163,9 @@ class LanguageActor:
     def _build(self) -> None:
         """The slow imports and reads."""
         job = self._job
-        rollout = _with_default_options(job, is_trained=bool(self._inputs.train_items))
+        description = parse_backend(job.rollout.backend).description
+        options = description.default_options(job, takes_turns(job), bool(self._inputs.train_items))
+        rollout = replace(job.rollout, server_args=options | job.rollout.server_options)
         self.engine = build_engine(
             self._model, rollout, job.trainer.precision, job.trust_remote_code, self._placement
         )
@@ -189,18 +191,6 @@ def group_settings_for(job: Job, is_eval: bool) -> GroupSettings:
         is_eval,
         None if is_eval else rollout.filter,
     )
-
-
-def _with_default_options(job: Job, is_trained: bool) -> RolloutSettings:
-    rollout = job.rollout
-    defaults = parse_backend(rollout.backend).description.default_options(
-        rollout,
-        job.eval.sampling or rollout.sampling,
-        is_trained=is_trained,
-        has_lora=bool(job.trainer.lora),
-        takes_turns=takes_turns(job),
-    )
-    return replace(rollout, server_args=defaults | rollout.server_options)
 
 
 def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:

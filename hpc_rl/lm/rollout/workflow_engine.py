@@ -20,7 +20,8 @@ from hpc_rl.lm.engines.generation import NO_RECORDING, Recording, recording_for,
 from hpc_rl.lm.model.chat_template import Message, Tools
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rewards.scores import as_score
-from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError, require_rewards
+from hpc_rl.lm.rollout.group_runner import GroupSettings
+from hpc_rl.lm.rollout.workflow_rules import RuleError, require_rewards
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.stats import Count, Distribution, Mean, Stats, merge
@@ -38,9 +39,9 @@ class WorkflowMetrics:
                 value = Mean(as_score(value))
             except ValueError:
                 rule = f"the metric {name} must be a finite number, not {value!r}"
-                raise WorkflowRuleError(rule) from None
+                raise RuleError(rule) from None
         if type(self._stats.get(name, value)) is not type(value):
-            raise WorkflowRuleError(f"the metric {name} must always be of one kind")
+            raise RuleError(f"the metric {name} must always be of one kind")
         self._stats = merge([self._stats, {name: value}])
 
     def take(self) -> Stats:
@@ -67,23 +68,19 @@ class WorkflowEngine:
     def __init__(
         self,
         shared: SharedParts,
+        group: GroupSettings,
         renderer: PromptRenderer,
         first: Sample,
         seed: str,
-        *,
-        sampling: Sampling,
-        is_eval: bool,
-        group_size: int,
-        needs_reward: bool,
     ) -> None:
         """`first` is the sample that the workflow starts from. No other rollout has this `seed`."""
         self.tokenizer = shared.engine.model.vocabulary.tokenizer
         self.toolbox = shared.toolbox
         self.chat = shared.chat
         self.settings = shared.settings
-        self.sampling = sampling
-        self.is_eval = is_eval
-        self.group_size = group_size
+        self.sampling = group.sampling
+        self.is_eval = group.is_eval
+        self.group_size = group.group_size
         self.recording = self._recording_for(self.sampling)
         self.tokens_left = self.settings.max_rollout_tokens or math.inf
         # Numbers the rollout's tool calls, over all its conversations.
@@ -91,7 +88,7 @@ class WorkflowEngine:
         self._shared = shared
         self._engine = shared.engine
         self._renderer = renderer
-        self._needs_reward = needs_reward
+        self._needs_reward = group.needs_reward
         self._first = copy.deepcopy(first)
         self._seed = seed
         self._calls = itertools.count()
@@ -117,9 +114,7 @@ class WorkflowEngine:
                 length = sample.response_length
                 yield piece
                 if sample.response_length != length:
-                    raise WorkflowRuleError(
-                        "a sample can't be extended while it streams. Break first"
-                    )
+                    raise RuleError("a sample can't be extended while it streams. Break first")
         self.tokens_left -= sample.response_length - length
 
     def insert(self, sample: Sample, tokens: Sequence[int]) -> None:
@@ -140,13 +135,11 @@ class WorkflowEngine:
     ) -> Conversation:
         """A chat that starts with these messages, or else with the sample's prompt."""
         if sample.response_length:
-            raise WorkflowRuleError("a conversation must start from a sample with no response")
+            raise RuleError("a conversation must start from a sample with no response")
         if not messages:
             messages = self._renderer.messages(sample.prompt, self._renderer.columns_of(sample))
             if messages[-1]["role"] == "assistant":
-                raise WorkflowRuleError(
-                    "a conversation begins a new reply, so it can't continue a prefill"
-                )
+                raise RuleError("a conversation begins a new reply, so it can't continue a prefill")
         return Conversation(self, sample, messages, tools or [])
 
     def endpoint(self) -> AbstractAsyncContextManager[AgentSession]:
@@ -167,9 +160,7 @@ class WorkflowEngine:
     def _begin(self, sample: Sample, sampling: dict[str, Any]) -> tuple[Sampling, int]:
         """Make the sample ready to generate. Returns the settings and the seed."""
         if not isinstance(sample, Sample):
-            raise WorkflowRuleError(
-                f"engine.generate takes a Sample, not a {type(sample).__name__}"
-            )
+            raise RuleError(f"engine.generate takes a Sample, not a {type(sample).__name__}")
         settings = self._settings(sampling)
         self._update_prompt_tokens(sample)
         for name in ("index", "rollout_id", "group_index"):
@@ -183,9 +174,9 @@ class WorkflowEngine:
             settings = msgspec.convert(msgspec.structs.asdict(self.sampling) | changes, Sampling)
         except msgspec.ValidationError as error:
             known = ", ".join(Sampling.__struct_fields__)
-            raise WorkflowRuleError(f"engine.generate takes {known}. {error}") from None
+            raise RuleError(f"engine.generate takes {known}. {error}") from None
         if not self.is_eval and (problem := top_k_error(self.settings, settings)):
-            raise WorkflowRuleError(problem)
+            raise RuleError(problem)
         budget = min(settings.max_new_tokens, self.tokens_left)
         return msgspec.structs.replace(settings, max_new_tokens=int(budget))
 
@@ -198,7 +189,7 @@ class WorkflowEngine:
         if sample.tokens and (rendered_from is None or sample.prompt in rendered_from):
             return
         if sample.response_length:
-            raise WorkflowRuleError(
+            raise RuleError(
                 "a prompt can't change once it has a response. Make a new Sample, or add to "
                 "this one with append_response_tokens"
             )

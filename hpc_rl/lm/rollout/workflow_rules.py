@@ -8,7 +8,7 @@ import numpy as np
 from hpc_rl.lm.sample import NO_VERSION, Sample, Status, are_offsets
 
 
-class WorkflowRuleError(Exception):
+class RuleError(Exception):
     """A rule that a workflow broke. `GroupRunner` adds the workflow and the task to the message."""
 
 
@@ -19,11 +19,11 @@ def checked_siblings(result: object, rollout_id: int, group_index: int) -> list[
     siblings: list[Any] = result if isinstance(result, list) else [result]
     for sample in siblings:
         if not isinstance(sample, Sample):
-            raise WorkflowRuleError(
+            raise RuleError(
                 f"it must return a Sample, a list of them or None, not a {type(sample).__name__}"
             )
         if (sample.rollout_id, sample.group_index) != (rollout_id, group_index):
-            raise WorkflowRuleError(
+            raise RuleError(
                 f"every sample must keep rollout_id {rollout_id} and group_index {group_index}, "
                 f"but one has {sample.rollout_id} and {sample.group_index}"
             )
@@ -40,44 +40,40 @@ def checked_siblings(result: object, rollout_id: int, group_index: int) -> list[
 
 def require_rewards(samples: list[Sample]) -> None:
     if any(sample.reward is None for sample in samples):
-        raise WorkflowRuleError("it must set sample.reward, since the job has no rollout.reward")
+        raise RuleError("it must set sample.reward, since the job has no rollout.reward")
 
 
 def _check_lengths(sample: Sample) -> None:
     length = sample.response_length
     if length < 1:
-        raise WorkflowRuleError(
-            "a sample needs response tokens, which `await engine.generate` appends"
-        )
+        raise RuleError("a sample needs response tokens, which `await engine.generate` appends")
     if length >= len(sample.tokens):
-        raise WorkflowRuleError(
+        raise RuleError(
             f"tokens must hold a prompt and then the response, but it has {len(sample.tokens)} "
             f"entries and response_length is {length}"
         )
     for name in ("loss_mask", "logprobs", "versions"):
         if (found := len(getattr(sample, name))) != length:
-            raise WorkflowRuleError(
+            raise RuleError(
                 f"{name} needs an entry for each of the {length} response tokens, but has {found}"
             )
 
 
 def _check_trainable_tokens(sample: Sample) -> None:
     if not set(sample.loss_mask) <= {0, 1}:
-        raise WorkflowRuleError("loss_mask may hold only 0 and 1")
+        raise RuleError("loss_mask may hold only 0 and 1")
     if not all(map(math.isfinite, sample.logprobs)):
-        raise WorkflowRuleError("logprobs must be finite")
+        raise RuleError("logprobs must be finite")
     if not all(0 <= each < math.inf for each in sample.aligned_temperatures()):
-        raise WorkflowRuleError("temperatures must be finite, and not negative")
+        raise RuleError("temperatures must be finite, and not negative")
     if (1, NO_VERSION) in zip(sample.loss_mask, sample.versions, strict=True):
-        raise WorkflowRuleError(
-            "a trainable token needs the version of the weights that sampled it"
-        )
+        raise RuleError("a trainable token needs the version of the weights that sampled it")
 
 
 def _check_recorded_choices(sample: Sample) -> None:
     rows, experts = len(sample.tokens) - 1, sample.routed_experts
     if experts is not None and (experts.ndim != 3 or len(experts) != rows):
-        raise WorkflowRuleError(
+        raise RuleError(
             f"routed_experts needs {rows} rows, one for each token but the last, but its shape is "
             f"{experts.shape}. Set it to None to have it recorded again"
         )
@@ -86,7 +82,7 @@ def _check_recorded_choices(sample: Sample) -> None:
         return
     length = sample.response_length
     if ids is None or offsets is None or not are_offsets(offsets, length, len(ids)):
-        raise WorkflowRuleError(
+        raise RuleError(
             f"kept_offsets must divide kept_ids into a set for each of the {length} response tokens"
         )
     sizes = np.diff(offsets)
@@ -94,4 +90,4 @@ def _check_recorded_choices(sample: Sample) -> None:
     covered = owners[ids == np.asarray(sample.response_tokens)[owners]]
     # A token with an empty set was sampled from the whole vocabulary.
     if not np.isin(np.flatnonzero(sizes * sample.loss_mask), covered).all():
-        raise WorkflowRuleError("a trainable token must be in its own kept set")
+        raise RuleError("a trainable token must be in its own kept set")

@@ -11,7 +11,7 @@ from hpc_rl.lm.agents.tools import ToolError
 from hpc_rl.lm.model.chat_template import Message
 from hpc_rl.lm.rewards.scores import score_of
 from hpc_rl.lm.rollout.workflow_engine import WorkflowEngine
-from hpc_rl.lm.rollout.workflow_rules import WorkflowRuleError
+from hpc_rl.lm.rollout.workflow_rules import RuleError
 from hpc_rl.lm.sample import Sample, Status
 from hpc_rl.lm.user_code import call_off_loop, resolve_function
 
@@ -34,11 +34,11 @@ async def tools(engine: WorkflowEngine, sample: Sample, max_turns: int = 8) -> S
         if turn == max_turns:
             sample.status = Status.TRUNCATED
             break
-        results = (
-            [_parse_error_message(engine, parse_error)]
-            if parse_error
-            else await _tool_results(engine, message)
-        )
+        if parse_error:
+            engine.record("tool_error_rate", 1)
+            results = [{"role": "user", "content": f"Error: {parse_error}"}]
+        else:
+            results = await _tool_results(engine, message)
         if not conversation.add(*results):
             break
     engine.record("turns", turn)
@@ -49,7 +49,7 @@ async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list
     """`rollout.agent` calls the endpoint. All its conversations get the reward of the outcome."""
     name = engine.settings.agent
     if not name:
-        raise WorkflowRuleError("it needs the job's rollout.agent")
+        raise RuleError("it needs the job's rollout.agent")
     outcome = None
     async with engine.endpoint() as session:
         try:
@@ -66,7 +66,7 @@ async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list
                 raise
             session.samples[-1].status = Status.TRUNCATED
     if not session.samples:
-        raise WorkflowRuleError(f"rollout.agent {name} must call the base_url that it is given")
+        raise RuleError(f"rollout.agent {name} must call the base_url that it is given")
     *others, last = session.samples
     if isinstance(outcome, str):
         # Text other than the last reply is the agent's own answer, even if that reply had none.
@@ -99,18 +99,13 @@ async def _tool_output(engine: WorkflowEngine, call: ToolCall) -> str:
     return output
 
 
-def _parse_error_message(engine: WorkflowEngine, parse_error: str) -> Message:
-    engine.record("tool_error_rate", 1)
-    return {"role": "user", "content": f"Error: {parse_error}"}
-
-
 def _take_as_reward(sample: Sample, outcome: object, name: str) -> None:
     try:
         score_of(outcome).assign_to(sample)
     except ValueError as error:
         if isinstance(outcome, float | dict):
             raise
-        raise WorkflowRuleError(
+        raise RuleError(
             f"rollout.agent {name} must return its answer as text, a reward or None. {error}"
         ) from None
 

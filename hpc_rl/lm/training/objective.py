@@ -59,13 +59,6 @@ class Precomputed(NamedTuple):
     reference_logprobs: PerToken
 
 
-class Minibatch(NamedTuple):
-    """This rank's part of one optimizer step."""
-
-    layouts: list[TokenLayout]
-    weights: dict[Example, float]
-
-
 class MicroBatch(NamedTuple):
     """The input of one forward and backward pass."""
 
@@ -121,26 +114,23 @@ class LanguageObjective(Objective[MicroBatch]):
         # Dropout would make the trainer's policy differ from the one that sampled.
         self.eval()
         advantage_of, stats = self._examples_of(share.groups)
-        flat = (
-            flat_examples(advantage_of, share.version)
-            if self._settings.skips_flat_groups
-            else set()
-        )
+        skips_flat = self._settings.skips_flat_groups
+        flat = flat_examples(advantage_of, share.version) if skips_flat else set()
         stats["flat_share"] = Mean(len(flat), len(advantage_of))
         minibatches = list(self._minibatches(list(advantage_of), flat, share))
         # Use the same layouts as the first pass, so that its ratios are exactly 1.
         first_pass = minibatches[: self._settings.minibatches]
-        layouts = [layout for each in first_pass for layout in each.layouts]
+        layouts = [layout for own, _ in first_pass for layout in own]
         per_token = partial(self._per_token, layouts, share.ranks)
         precomputed = Precomputed(
             share.version,
             *self._advantages(advantage_of, per_token, share.ranks),
-            per_token(self._logprobs) if len(minibatches) > 1 else {},
+            per_token(lambda each: self._scorer.score(each).logprobs) if minibatches[1:] else {},
             per_token(self._reference_logprobs) if self._settings.kl_weight else {},
         )
         updates = [
-            [MicroBatch(layout, each.weights, precomputed) for layout in each.layouts]
-            for each in minibatches
+            [MicroBatch(layout, weights, precomputed) for layout in own]
+            for own, weights in minibatches
         ]
         return UpdatePlan(updates, stats)
 
@@ -252,8 +242,8 @@ class LanguageObjective(Objective[MicroBatch]):
 
     def _minibatches(
         self, examples: list[Example], flat: set[Example], share: RankBatch
-    ) -> Iterator[Minibatch]:
-        """The `flat` examples count in the average, but are not computed."""
+    ) -> Iterator[tuple[list[TokenLayout], dict[Example, float]]]:
+        """Each update's layouts and weights. `flat` examples are averaged over, not computed."""
         settings, ranks, rng = self._settings, share.ranks, random.Random(share.seed)
         budget = settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
         for _ in range(settings.passes):
@@ -262,7 +252,7 @@ class LanguageObjective(Objective[MicroBatch]):
                     own_part, settings.average, self._sampling.max_new_tokens, ranks
                 )
                 computed = [each for each in own_part if each not in flat]
-                yield Minibatch(self._lay_out(computed, budget), weights)
+                yield self._lay_out(computed, budget), weights
 
     def _advantages(
         self,
@@ -299,9 +289,6 @@ class LanguageObjective(Objective[MicroBatch]):
             values = measure(layout).cpu().split(layout.sizes)
             per_token.update(zip(layout.examples, values, strict=True))
         return per_token
-
-    def _logprobs(self, layout: TokenLayout) -> Tensor:
-        return self._scorer.score(layout).logprobs
 
     def _reference_logprobs(self, layout: TokenLayout) -> Tensor:
         with self._adapter.disabled() if self._adapter else nullcontext():

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hpc_rl.errors import BadInput
-from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
+from hpc_rl.spec.job import Job
+from hpc_rl.spec.sections.rollout import RolloutSettings
 
 # To add an engine, write its folder under lm/engines/ and name its description here. These are
 # import strings because `spec` lies below `lm`.
@@ -64,15 +65,7 @@ class EngineDescription(ABC):
         """The context length that the job gives it in place of the model's, if any."""
         return None
 
-    def default_options(
-        self,
-        rollout: RolloutSettings,
-        eval_sampling: Sampling,
-        *,
-        is_trained: bool,
-        has_lora: bool,
-        takes_turns: bool,
-    ) -> dict[str, Any]:
+    def default_options(self, job: Job, takes_turns: bool, is_trained: bool) -> dict[str, Any]:
         """The `rollout.server_args` that suit this job. The job's own override them."""
         return {}
 

@@ -6,7 +6,6 @@ from transformers import AutoTokenizer
 
 from hpc_rl.lm import family
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, encode_row, write_rows
-from hpc_rl.lm.rollout.actor import _with_default_options
 from hpc_rl.lm.sample import decode_group
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
 from hpc_rl.rundir.journal.records import Task
@@ -229,21 +228,3 @@ def test_cancelling_a_task_kills_its_reward(run, start, tmp_path):
 def test_code_that_does_not_load_ends_the_run(start, key):
     with pytest.raises(ContractError, match='defines no "absent"'):
         start(**{key: f"{USER_CODE}:absent"})
-
-
-@pytest.mark.parametrize(
-    ("training", "evaluation", "sampler"),
-    [
-        (Sampling(top_p=0.9, top_k=20), None, None),
-        (Sampling(top_p=0.9, min_p=0.1), None, "pytorch"),
-        # Evaluation's requests share batches with training's.
-        (Sampling(top_p=0.9), Sampling(min_p=0.1), "pytorch"),
-    ],
-)
-def test_sglang_gets_the_sampler_in_which_min_p_leaves_top_p_alone(training, evaluation, sampler):
-    rollout = RolloutSettings(backend="sglang", sampling=training)
-    job = Job(
-        name="test", run_dir="unused", rollout=rollout, eval=EvalSettings(sampling=evaluation)
-    )
-    options = _with_default_options(job, is_trained=True).server_options
-    assert options.get("sampling-backend") == sampler

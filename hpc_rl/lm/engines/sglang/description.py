@@ -5,8 +5,9 @@ from typing import Any
 
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.engines.sglang import KEY_VARIABLE, PORTS_PER_SERVER
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import EngineDescription
-from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
+from hpc_rl.spec.sections.rollout import RolloutSettings
 
 # These tell us about a server that already runs. All its other options were given at its start.
 _READ_BY_CLIENT = ("context-length", "dtype", "load-format")
@@ -58,15 +59,8 @@ class SGLangDescription(EngineDescription):
         length = rollout.server_options.get("context-length")
         return length if isinstance(length, int) else None
 
-    def default_options(
-        self,
-        rollout: RolloutSettings,
-        eval_sampling: Sampling,
-        *,
-        is_trained: bool,
-        has_lora: bool,
-        takes_turns: bool,
-    ) -> dict[str, Any]:
+    def default_options(self, job: Job, takes_turns: bool, is_trained: bool) -> dict[str, Any]:
+        rollout, has_lora = job.rollout, bool(job.trainer.lora)
         options: dict[str, Any] = {}
         if takes_turns:
             import torch
@@ -75,7 +69,7 @@ class SGLangDescription(EngineDescription):
             options["enable-memory-saver"] = on_gpu
             # An adapter brings only the weights that it changes.
             options["enable-weights-cpu-backup"] = on_gpu and has_lora
-        samplings = [rollout.sampling, eval_sampling]
+        samplings = [rollout.sampling, job.eval.sampling or rollout.sampling]
         if any(each.min_p for each in samplings) and any(each.top_p < 1 for each in samplings):
             # While any request of a batch has a min-p, FlashInfer's sampler normalises between
             # top-k and top-p, for all of them. The plain sampler never does.

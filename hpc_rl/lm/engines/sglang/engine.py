@@ -79,7 +79,9 @@ class SGLangEngine(Engine):
         async with self._control_lock:
             try:
                 with self._timing_pause():
-                    await self._wake()
+                    if self._asleep:
+                        self._asleep = False
+                        await self.server.call("resume_memory_occupation", {})
                     await self._retract()
                     await self.server.call("update_weights_from_disk", update)
                     await self._serve_version(version)
@@ -205,11 +207,6 @@ class SGLangEngine(Engine):
                 f"The SGLang server at {self.address} can't do {' and '.join(asked)}. {error}\n"
                 "Change the server, or turn that off."
             ) from None
-
-    async def _wake(self) -> None:
-        if self._asleep:
-            self._asleep = False
-            await self.server.call("resume_memory_occupation", {})
 
     async def _serve_version(self, version: int) -> None:
         self._version, self._receiving_since = version, None

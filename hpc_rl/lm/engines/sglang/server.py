@@ -279,20 +279,15 @@ def server_environment(
 
 
 def _arguments(options: Mapping[str, Any]) -> list[str]:
-    return [word for name, value in options.items() for word in _arguments_for(name, value)]
-
-
-def _arguments_for(name: str, value: Any) -> list[str]:
-    match value:
-        case None | False:
-            return []
-        case True:
-            return [f"--{name}"]
-        case list():
-            return [f"--{name}", *map(str, value)]
-        case dict():
-            return [f"--{name}", json.dumps(value)]
-    return [f"--{name}", str(value)]
+    arguments = []
+    for name, value in options.items():
+        if isinstance(value, list):
+            arguments += [f"--{name}", *map(str, value)]
+        elif value is True:
+            arguments.append(f"--{name}")
+        elif value is not None and value is not False:
+            arguments += [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    return arguments
 
 
 def _core_shares(ranks: int) -> str:
