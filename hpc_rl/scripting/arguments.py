@@ -14,7 +14,7 @@ from hpc_rl.lm.data.columns import storable
 from hpc_rl.lm.data.ingest import row_of
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.rollout.actor import ScriptRequest, group_settings_for
-from hpc_rl.lm.rollout.group_runner import GroupSettings
+from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.spec.checks.job import checked_untrained_job
 from hpc_rl.spec.job import Job

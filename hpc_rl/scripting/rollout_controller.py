@@ -19,7 +19,7 @@ from hpc_rl.errors import BadInput, RunError
 from hpc_rl.launch import lifecycle
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.generation import top_k_error
-from hpc_rl.lm.rollout.group_runner import GroupSettings
+from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.admission import AdmissionWindow
 from hpc_rl.rollout.controller.task_queue import Lane, QueuedTask, TaskQueue

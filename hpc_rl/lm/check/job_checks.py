@@ -21,9 +21,8 @@ from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.model.files import empty_network
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k, math
-from hpc_rl.lm.rewards.answers import label_text
+from hpc_rl.lm.rewards.built_in import expected_number, label_text
 from hpc_rl.lm.rewards.functions import TRL_KEYWORDS, VERL_KEYWORDS, RewardFunction, reward_setups
-from hpc_rl.lm.rewards.plain_numbers import expected_number
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.user_code import resolve_function
 from hpc_rl.spec.imports import check_call

@@ -18,7 +18,7 @@ from hpc_rl.lm.rewards.functions import RewardFunction, RewardSetup, reward_setu
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rewards.scores import Score
 from hpc_rl.lm.rollout.actor import group_settings_for
-from hpc_rl.lm.rollout.runner import GroupRunner
+from hpc_rl.lm.rollout.group_runner import GroupRunner
 from hpc_rl.lm.sample import Sample, decode_group, encode_group
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.spec.job import Job

@@ -16,7 +16,7 @@ from hpc_rl.lm.check.scripted import MAX_REPLIES, ScriptedRunner, ScriptEnded
 from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.data.rows import ROW_FILES, Row, RowFile
 from hpc_rl.lm.model.files import count_parameters, custom_template
-from hpc_rl.lm.rewards.answers import final_part
+from hpc_rl.lm.rewards.built_in import final_part
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ContractError, RolloutRejected

@@ -12,16 +12,15 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster.resources import takes_turns
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.data.mixture import Mixture
-from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, RowFile
+from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Mixture, Row, RowFile
 from hpc_rl.lm.engines.engine import Engine, EnginePlacement, build_engine
 from hpc_rl.lm.model import probe
 from hpc_rl.lm.model.files import custom_template
 from hpc_rl.lm.rewards.functions import reward_setups
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
-from hpc_rl.lm.rollout.group_runner import GroupSettings
-from hpc_rl.lm.rollout.runner import GroupRunner
+from hpc_rl.lm.rollout.group_runner import GroupRunner
+from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.lm.sample import Sample, encode_group
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group
 from hpc_rl.rollout.replica.node_group import NodeGroup

@@ -1,31 +1,138 @@
-"""The settings of one group."""
+"""Running one group: a prompt's rollouts go through the workflow, the rewards and the filter."""
 
-from typing import Any, NamedTuple
+import asyncio
+import copy
+import inspect
+import reprlib
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar
 
-from msgspec.structs import replace
-
+from hpc_rl.host.children import kill_subprocesses_on_failure
+from hpc_rl.lm.agents.chat_format import ChatFormat
+from hpc_rl.lm.agents.endpoint import Endpoint
+from hpc_rl.lm.agents.tools import Toolbox
+from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import Row
+from hpc_rl.lm.engines.engine import Engine
+from hpc_rl.lm.rewards.pool import RewardScorer
+from hpc_rl.lm.rollout.workflow_engine import (
+    GroupSettings,
+    SharedParts,
+    WorkflowEngine,
+    WorkflowMetrics,
+)
+from hpc_rl.lm.rollout.workflow_rules import RuleError, checked_siblings, require_rewards
+from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
+from hpc_rl.lm.sample import Sample, SampleError
+from hpc_rl.lm.user_code import call_off_loop, resolve_function
+from hpc_rl.rollout.actor import ContractError, RolloutRejected
+from hpc_rl.rundir.journal.records import Task
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import DataSettings
-from hpc_rl.spec.sections.rollout import Sampling
+
+T = TypeVar("T")
 
 
-class GroupSettings(NamedTuple):
-    """The settings of one group, which may differ from task to task."""
+class GroupRunner:
+    """Turns a task's row into a group of scored samples."""
 
-    workflow: str
-    workflow_kwargs: dict[str, Any]
-    group_size: int
-    sampling: Sampling
-    is_eval: bool
-    filter: str | None = None
-    # If false, a sample that nothing scores keeps None as its reward.
-    needs_reward: bool = True
-    # The settings of the row's named data set. None stands for the job's `data` section.
-    data: DataSettings | None = None
+    def __init__(self, job: Job, engine: Engine, rewards: RewardScorer) -> None:
+        """It imports the user's code, which is slow. Raises BadInput."""
+        assert job.data
+        rollout = job.rollout
+        self._seed = job.seed
+        self._data = job.data
+        self._vocabulary = engine.model.vocabulary
+        # By the settings in which named data sets may differ.
+        self._renderers: dict[tuple[str | None, ...], PromptRenderer] = {}
+        self.shared = SharedParts(
+            settings=rollout,
+            engine=engine,
+            rewards=rewards,
+            toolbox=Toolbox(rollout.tools),
+            chat=ChatFormat(self._renderer_for(job.data).template, rollout.tool_parser),
+            endpoint=Endpoint(job.model or engine.model.folder.name),
+            metrics=WorkflowMetrics(),
+        )
+        resolve_workflow(rollout.workflow)
+        if rollout.agent:
+            resolve_function("rollout.agent", rollout.agent, {})
+        if rollout.filter:
+            resolve_filter(rollout.filter)
 
-    def for_row(self, row: Row, data: DataSettings) -> "GroupSettings":
-        """With the settings of the row's data set. `hpc-rl eval` may use the training sets."""
-        sets = (self.is_eval and data.sets("eval")) or data.sets("train")
-        if not row.dataset:
-            return self
-        return self._replace(data=replace(sets[row.dataset].settings, train=None, eval=None))
+    async def close(self) -> None:
+        await self.shared.endpoint.close()
+
+    async def run(self, task: Task, row: Row, settings: GroupSettings) -> list[list[Sample]]:
+        """Returns each rollout's siblings. A row with no tokens is rendered here.
+
+        Raises RolloutRejected and ContractError.
+        """
+        kind = "evaluation task" if settings.is_eval else "task"
+        place = f"{kind} {task.id} (row {task.item + 1})"
+        indices = range(task.id * settings.group_size, (task.id + 1) * settings.group_size)
+        try:
+            rollouts = await _all_or_none(self._roll_out(task, row, settings, n) for n in indices)
+            samples = [sample for siblings in rollouts for sample in siblings]
+            if not samples:
+                raise RolloutRejected(f"workflow {settings.workflow} rejected every rollout")
+            await self.shared.rewards.score(samples)
+            if settings.needs_reward:
+                require_rewards(samples)
+        except (RuleError, SampleError) as rule:
+            raise ContractError(
+                f"Workflow {settings.workflow} broke a rule on {place}: {str(rule).rstrip('.')}."
+            ) from None
+        if settings.filter:
+            await _apply_filter(settings.filter, samples, place)
+        return [siblings for siblings in rollouts if siblings]
+
+    def _renderer_for(self, data: DataSettings) -> PromptRenderer:
+        key = (data.prompt_key, data.answer_key, data.system, data.template)
+        if key not in self._renderers:
+            self._renderers[key] = PromptRenderer(data, self._vocabulary)
+        return self._renderers[key]
+
+    async def _roll_out(
+        self, task: Task, row: Row, settings: GroupSettings, index: int
+    ) -> list[Sample]:
+        prompt, label, metadata = copy.deepcopy((row.prompt, row.label, row.metadata))
+        sample = Sample(prompt=prompt, label=label, metadata=metadata, tokens=list(row.tokens))
+        sample.index, sample.rollout_id, sample.group_index = index, index, task.id
+        renderer = self._renderer_for(settings.data or self._data)
+        sample.tokens = sample.tokens or renderer.tokens(prompt, renderer.columns_of(sample))
+        seed = f"{self._seed}/{task.eval_step}/{index}"
+        engine = WorkflowEngine(self.shared, settings, renderer, sample, seed)
+        running = resolve_workflow(settings.workflow)(engine, sample, **settings.workflow_kwargs)
+        if not inspect.isawaitable(running):
+            raise RuleError("it must be an async function")
+        with kill_subprocesses_on_failure():
+            siblings = checked_siblings(await running, index, task.id)
+        for sibling in siblings:
+            # An engine reports experts at the end, so a stream that was left early has none.
+            if engine.recording.routing and sibling.routed_experts is None:
+                await self.shared.engine.record_routing(sibling)
+        return siblings
+
+
+async def _apply_filter(name: str, samples: list[Sample], place: str) -> None:
+    accepted = await call_off_loop(resolve_filter(name), samples)
+    if accepted not in (True, False):
+        raise ContractError(
+            f"Filter {name} broke a rule on {place}: it must return True or False, not "
+            f"{reprlib.repr(accepted)}."
+        )
+    if not accepted:
+        raise RolloutRejected(f"filter {name} rejected the group")
+
+
+async def _all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Await all. The first failure cancels the rest, and is raised without an ExceptionGroup."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise first

@@ -1,4 +1,4 @@
-"""The `engine` argument of a workflow: the replica's engine, as one rollout sees it."""
+"""The settings of one group."""
 
 import copy
 import hashlib
@@ -9,22 +9,49 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from hpc_rl.lm.agents.chat_format import ChatFormat
 from hpc_rl.lm.agents.conversation import Conversation
 from hpc_rl.lm.agents.endpoint import AgentSession, Endpoint
 from hpc_rl.lm.agents.tools import Toolbox
 from hpc_rl.lm.data.prompts import PromptRenderer
+from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.engines.generation import NO_RECORDING, Recording, recording_for, top_k_error
 from hpc_rl.lm.model.chat_template import Message, Tools
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rewards.scores import as_score
-from hpc_rl.lm.rollout.group_runner import GroupSettings
 from hpc_rl.lm.rollout.workflow_rules import RuleError, require_rewards
 from hpc_rl.lm.sample import Sample
+from hpc_rl.spec.sections.data import DataSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.stats import Count, Distribution, Mean, Stats, merge
+
+
+class GroupSettings(NamedTuple):
+    """The settings of one group, which may differ from task to task."""
+
+    workflow: str
+    workflow_kwargs: dict[str, Any]
+    group_size: int
+    sampling: Sampling
+    is_eval: bool
+    filter: str | None = None
+    # If false, a sample that nothing scores keeps None as its reward.
+    needs_reward: bool = True
+    # The settings of the row's named data set. None stands for the job's `data` section.
+    data: DataSettings | None = None
+
+    def for_row(self, row: Row, data: DataSettings) -> "GroupSettings":
+        """With the settings of the row's data set. `hpc-rl eval` may use the training sets."""
+        sets = (self.is_eval and data.sets("eval")) or data.sets("train")
+        if not row.dataset:
+            return self
+        return self._replace(data=replace(sets[row.dataset].settings, train=None, eval=None))
+
+
+# MERGED: The `engine` argument of a workflow: the replica's engine, as one rollout sees it.
 
 
 class WorkflowMetrics:

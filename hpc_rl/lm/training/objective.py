@@ -25,14 +25,16 @@ from hpc_rl.lm.training.hf_export import (
     tensor_recipes,
 )
 from hpc_rl.lm.training.logprobs import LogprobScorer
-from hpc_rl.lm.training.minibatches import flat_examples, split_minibatches, token_weights
 from hpc_rl.lm.training.networks import load_frozen, load_trainable
 from hpc_rl.lm.training.packing import (
     Example,
     TokenLayout,
     example_of,
-    packed_layouts,
-    padded_layouts,
+    flat_examples,
+    pack_rows,
+    pad_rows,
+    split_minibatches,
+    token_weights,
 )
 from hpc_rl.rundir.journal.records import LogprobProbe
 from hpc_rl.spec.sections.rollout import Sampling
@@ -100,9 +102,9 @@ class LanguageObjective(Objective[MicroBatch]):
         if settings.advantage == "gae":
             networks.append(load_trainable(model, settings, trust_remote_code, sharding)[0])
             self.policy["critic"] = Critic(networks[-1])
-        self._lay_out = padded_layouts
+        self._lay_out = pad_rows
         if settings.share_prompts and takes_packed_rows(network):
-            self._lay_out = packed_layouts
+            self._lay_out = pack_rows
             for each in networks:
                 skip_hidden_blocks(each)
 

@@ -6,7 +6,7 @@ import pytest
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.generation import Chunk, Token
 from hpc_rl.lm.rollout.actor import LanguageActor
-from hpc_rl.lm.rollout.group_runner import GroupSettings
+from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import DataSettings, Job

@@ -23,8 +23,8 @@ from hpc_rl.lm.engines.generation import Chunk, Token
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k
 from hpc_rl.lm.rewards.pool import RewardScorer
-from hpc_rl.lm.rollout.group_runner import GroupSettings
-from hpc_rl.lm.rollout.runner import GroupRunner
+from hpc_rl.lm.rollout.group_runner import GroupRunner
+from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling

@@ -10,8 +10,7 @@ from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import RowFile, write_rows
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k
-from hpc_rl.lm.rewards.answers import label_text
-from hpc_rl.lm.rewards.plain_numbers import expected_number
+from hpc_rl.lm.rewards.built_in import expected_number, label_text
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.data import DataSettings
 from tests.tiny_llama import byte_tokenizer

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpc_rl.lm.data.mixture import Mixture, shares_of
+from hpc_rl.lm.data.rows import Mixture, shares_of
 from hpc_rl.rollout.data_order import DataOrder
 
 sets = st.lists(st.tuples(st.integers(1, 30), st.floats(0.01, 100)), min_size=1, max_size=5)

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpc_rl.lm.sample import Sample
-from hpc_rl.lm.training.packing import example_of, packed_layouts, padded_layouts
+from hpc_rl.lm.training.packing import example_of, pack_rows, pad_rows
 
 # Few distinct prompts and tokens, so that they are often shared.
 prompts = st.sampled_from([[1], [1, 2, 3], [4, 5, 6, 7, 8]])
@@ -35,7 +35,7 @@ def contexts(layout):
 @given(
     batches,
     st.integers(1, 40),
-    st.sampled_from([packed_layouts, padded_layouts]),
+    st.sampled_from([pack_rows, pad_rows]),
 )
 def test_each_trained_token_is_predicted_once_from_its_own_past(samples, budget, lay_out):
     examples = [example for sample in samples if (example := example_of(sample))]
@@ -58,9 +58,9 @@ def test_each_trained_token_is_predicted_once_from_its_own_past(samples, budget,
 def test_a_prompt_is_fed_once_for_all_the_responses_that_fit():
     samples = [sample_of([1, 2, 3], [(first, True), (9, True)]) for first in (4, 5, 6)]
     examples = [example_of(sample) for sample in samples]
-    assert [each.tokens.tolist() for each in packed_layouts(examples, 6)] == [[[1, 2, 3, 4, 5, 6]]]
+    assert [each.tokens.tolist() for each in pack_rows(examples, 6)] == [[[1, 2, 3, 4, 5, 6]]]
     split = [[[1, 2, 3, 4, 5]], [[1, 2, 3, 6]]]
-    assert [each.tokens.tolist() for each in packed_layouts(examples, 5)] == split
+    assert [each.tokens.tolist() for each in pack_rows(examples, 5)] == split
 
 
 @settings(deadline=None, derandomize=True, database=None)
@@ -69,13 +69,11 @@ def test_a_row_feeds_each_distinct_beginning_once(samples):
     examples = [example for sample in samples if (example := example_of(sample))]
     fed = [(*each.prompt, *each.response) for each in examples]
     beginnings = {tokens[: end + 1] for tokens in fed for end in range(len(tokens))}
-    assert sum(layout.tokens.numel() for layout in packed_layouts(examples, 1000)) == len(
-        beginnings
-    )
+    assert sum(layout.tokens.numel() for layout in pack_rows(examples, 1000)) == len(beginnings)
 
 
 def test_groups_with_one_long_system_message_share_a_row_that_two_would_overflow():
     system = list(range(10, 30))
     samples = [sample_of([*system, group], [(1, True), (2, True)], group) for group in range(5)]
-    (layout,) = packed_layouts([example_of(sample) for sample in samples], 30)
+    (layout,) = pack_rows([example_of(sample) for sample in samples], 30)
     assert layout.tokens.numel() == 20 + 5 * 2
