@@ -1,4 +1,4 @@
-"""A data set as a run keeps it: checked, tokenized, and readable by position.
+"""A run's tokenized data: the file that holds its rows, and which row a task gets.
 
 The file is a header line, one msgpack record a row, the offsets of the records' bounds, and the
 number of rows. The last two are little-endian 64-bit integers.
@@ -98,9 +98,6 @@ class RowFile:
     def __del__(self) -> None:
         if hasattr(self, "_fd"):
             os.close(self._fd)
-
-
-# MERGED: Which row of which data set a training task gets.
 
 
 class Mixture:

@@ -1,4 +1,4 @@
-"""Where the final answer stands, in a label and in a response."""
+"""The built-in rewards: `gsm8k` for plain numbers, and `math` for expressions and sets."""
 
 import re
 import reprlib
@@ -14,45 +14,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _DATA_AS_TEXT = re.compile(r"""\s*(?:\{\s*["']\w+["']\s*:|\[\s*["'])""")
 
-
-def label_text(label: object) -> str:
-    """The label as text. Raises ValueError unless it is one value, or a list of one."""
-    if isinstance(label, list | tuple) and len(label) == 1:
-        label = label[0]
-    if label is None or label == "":
-        raise ValueError("The sample has no label. Set data.answer_key to the column of answers.")
-    is_nested = isinstance(label, str) and _DATA_AS_TEXT.match(label)
-    if is_nested or isinstance(label, dict | list | tuple | set | bytes):
-        raise ValueError(
-            f"The built-in rewards need a label that is one value, but it is {reprlib.repr(label)}."
-            " Set data.answer_key to a field that is one."
-        )
-    # str() would write 0.00001 as 1e-05.
-    return f"{Decimal(str(label)):f}" if isinstance(label, float) else str(label)
-
-
-def final_part(label: str) -> str:
-    """The answer in a label or a whole solution: what follows ####, else its last box, else all."""
-    if "####" in label:
-        return label.rpartition("####")[2].strip()
-    return (last_box(label)[1] or label).strip()
-
-
-def last_box(text: str) -> tuple[int, str]:
-    """The start and the content of the last closed box that is not empty, or else -1 and ""."""
-    starts = {box.end() - 1: box.start() for box in _BOX.finditer(text)}
-    found, opened = (-1, ""), []
-    for brace in _BRACE.finditer(text, min(starts, default=len(text))):
-        if brace[0] == "{":
-            opened.append(brace.start())
-        elif brace[0] == "}" and opened and (start := opened.pop()) in starts:
-            content = text[start + 1 : brace.start()]
-            found = max(found, (starts[start], content)) if content.strip() else found
-    return found
-
-
-# MERGED: The `gsm8k` reward, for answers that are one plain number.
-
+# For gsm8k.
 _MAX_DIGITS = 1000
 # Applied in order, they turn LaTeX and typography into plain numbers and words.
 _REWRITES = [
@@ -92,6 +54,56 @@ _CHANGES_IT = re.compile(
     r"(?i:\b(?:hundred|thousand|[mbt]r?illion|bn|dozen|half|third|quarter|fifth|minus|negative|sqrt"
     r"|root|ln|log|pi|than|least|most)s?\b)|[π¼-¾⅐-⅟⁰⁴-⁹]|^[²³]|^\s*[kMB]\b|^/?[a-fi-knp-rt-z]\b"
 )
+
+# For math.
+_DELIMITED = re.compile(r"\\boxed|(?<!\\)\$.*\$|\\\(|\\\[", re.DOTALL)
+_STATED = re.compile(r"(?:answer(?: is\b|\W{0,2}:)|<answer>)[\s:*]*(.+)", re.IGNORECASE)
+# A word of mathematics has letters only singly, or in the name of a command or a function.
+_MATH_WORD = re.compile(
+    r"(?:\\[A-Za-z]+(?![A-Za-z])|(?:sqrt|sin|cos|tan|log|ln)\(|[a-zA-Z](?![a-zA-Z])"
+    r"|[-+*/=<>^_|,.\d(){}\[\]√π]|\\[{}])+"
+)
+# What math-verify would cut short outside delimiters: commands, powers, roots, pairs and sums.
+_IS_FORMULA = re.compile(r"\\(?!text)|[√π^]|[a-z]\(|^[(\[].*,.*[)\]]$|[a-z] ?[-+] ?\d|\d[eE]\d")
+_SCIENTIFIC = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})(?![\w.]\w)")
+# math-verify's own: the decimals that must agree, and the digits to which it computes.
+_DECIMALS, _DIGITS = 6, 15
+
+
+def label_text(label: object) -> str:
+    """The label as text. Raises ValueError unless it is one value, or a list of one."""
+    if isinstance(label, list | tuple) and len(label) == 1:
+        label = label[0]
+    if label is None or label == "":
+        raise ValueError("The sample has no label. Set data.answer_key to the column of answers.")
+    is_nested = isinstance(label, str) and _DATA_AS_TEXT.match(label)
+    if is_nested or isinstance(label, dict | list | tuple | set | bytes):
+        raise ValueError(
+            f"The built-in rewards need a label that is one value, but it is {reprlib.repr(label)}."
+            " Set data.answer_key to a field that is one."
+        )
+    # str() would write 0.00001 as 1e-05.
+    return f"{Decimal(str(label)):f}" if isinstance(label, float) else str(label)
+
+
+def final_part(label: str) -> str:
+    """The answer in a label or a whole solution: what follows ####, else its last box, else all."""
+    if "####" in label:
+        return label.rpartition("####")[2].strip()
+    return (last_box(label)[1] or label).strip()
+
+
+def last_box(text: str) -> tuple[int, str]:
+    """The start and the content of the last closed box that is not empty, or else -1 and ""."""
+    starts = {box.end() - 1: box.start() for box in _BOX.finditer(text)}
+    found, opened = (-1, ""), []
+    for brace in _BRACE.finditer(text, min(starts, default=len(text))):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif brace[0] == "}" and opened and (start := opened.pop()) in starts:
+            content = text[start + 1 : brace.start()]
+            found = max(found, (starts[start], content)) if content.strip() else found
+    return found
 
 
 def gsm8k(sample: Sample) -> float:
@@ -162,22 +174,6 @@ def _value(found: re.Match[str]) -> Fraction | None:
     divisor = int(found["divisor"] or 1)
     number = number + Fraction(int(found["parts"]), divisor) if found["parts"] else number / divisor
     return -number if found["minus"] else number
-
-
-# MERGED: The `math` reward, for answers that are expressions, sets or intervals.
-
-_DELIMITED = re.compile(r"\\boxed|(?<!\\)\$.*\$|\\\(|\\\[", re.DOTALL)
-_STATED = re.compile(r"(?:answer(?: is\b|\W{0,2}:)|<answer>)[\s:*]*(.+)", re.IGNORECASE)
-# A word of mathematics has letters only singly, or in the name of a command or a function.
-_MATH_WORD = re.compile(
-    r"(?:\\[A-Za-z]+(?![A-Za-z])|(?:sqrt|sin|cos|tan|log|ln)\(|[a-zA-Z](?![a-zA-Z])"
-    r"|[-+*/=<>^_|,.\d(){}\[\]√π]|\\[{}])+"
-)
-# What math-verify would cut short outside delimiters: commands, powers, roots, pairs and sums.
-_IS_FORMULA = re.compile(r"\\(?!text)|[√π^]|[a-z]\(|^[(\[].*,.*[)\]]$|[a-z] ?[-+] ?\d|\d[eE]\d")
-_SCIENTIFIC = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})(?![\w.]\w)")
-# math-verify's own: the decimals that must agree, and the digits to which it computes.
-_DECIMALS, _DIGITS = 6, 15
 
 
 def math(sample: Sample) -> float:

@@ -1,4 +1,4 @@
-"""The settings of one group."""
+"""The `engine` argument of a workflow: the replica's engine, as one rollout sees it."""
 
 import copy
 import hashlib
@@ -49,9 +49,6 @@ class GroupSettings(NamedTuple):
         if not row.dataset:
             return self
         return self._replace(data=replace(sets[row.dataset].settings, train=None, eval=None))
-
-
-# MERGED: The `engine` argument of a workflow: the replica's engine, as one rollout sees it.
 
 
 class WorkflowMetrics:

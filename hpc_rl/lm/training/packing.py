@@ -1,7 +1,8 @@
-"""Laying samples out in micro-batches, as pure functions of their tokens.
+"""Dividing a batch into minibatches, and laying their samples out in micro-batches.
 
 Every trained token is in exactly one micro-batch. A micro-batch feeds the model at most `budget`
 tokens, padding included, unless it holds a single sample that is longer than that.
+No gradient depends on which rank holds which group, and siblings always share a minibatch.
 """
 
 import random
@@ -221,11 +222,6 @@ def _padded_rows(examples: list[Example]) -> TokenLayout:
     rows = [[*each.prompt, *each.response, *[0] * (width - each.length)] for each in examples]
     places = [row * width + np.arange(each.length) for row, each in enumerate(examples)]
     return TokenLayout(examples, torch.tensor(rows), places)
-
-
-# MERGED: Dividing a batch among optimizer steps, and weighing the tokens of each.
-# MERGED:
-# MERGED: No gradient depends on which rank holds which group, and siblings always stay together.
 
 
 def split_minibatches(
