@@ -1,4 +1,7 @@
-"""Replicas as child processes, where one job holds several, or the trainer too."""
+"""Replicas as child processes, where one job holds several, or the trainer too.
+
+A replica that has a job of its own is replaced by `cluster/reconcile.py` instead.
+"""
 
 import logging
 import os
@@ -43,7 +46,7 @@ class NodeShare(NamedTuple):
 @dataclass
 class _Fork:
     process: Child
-    # It counts as hung once a live controller has not known it for this long.
+    # Seconds until it counts as hung. They run down while a live controller doesn't list it.
     time_left: float
 
 

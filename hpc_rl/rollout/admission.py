@@ -2,6 +2,7 @@
 
 A group whose oldest token has version `v` is due by step `v + max_staleness + 1`. Both rules keep
 one invariant: for every step `d`, the groups that are due by `d` fit into the steps up to `d`.
+`TaskScheduler`, in `controller/training/task_scheduler.py`, applies them.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,6 +1,6 @@
 """The learner's state as safetensors files, the same for any number of ranks and ZeRO stage.
 
-learner.json                 the Header
+learner.json                 the CheckpointHeader
 learner-00000.safetensors    tensors named `<part>/<parameter>` and `buffer/<name>`
 """
 
@@ -111,7 +111,7 @@ def _slots(objective: nn.Module, backend: TrainBackend) -> list[_TensorSlot]:
 
 
 def _trained(objective: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    """What is frozen comes from the starting model again."""
+    """The trainable parameters. Frozen ones are loaded from the starting model again."""
     return [(name, each) for name, each in objective.named_parameters() if each.requires_grad]
 
 

@@ -1,4 +1,4 @@
-"""Where the trainer writes and restores checkpoints. The controller names and commits them."""
+"""Where the trainer saves and restores checkpoints. `checkpoint_files.py` writes the tensors."""
 
 import time
 from pathlib import Path
@@ -36,7 +36,7 @@ class Checkpointer:
         return self._root / name
 
     def wait(self) -> None:
-        """Until the controller has committed the last checkpoint."""
+        """Block until the controller has committed the last checkpoint."""
         self._background.wait()
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from hpc_rl.cluster.resources import replica_count, takes_turns
 from hpc_rl.rollout.protocol import requests
 from hpc_rl.rollout.protocol.client import ControllerClient
-from hpc_rl.rollout.protocol.requests import JoinReply, StepPlan, TrainerUpdate
+from hpc_rl.rollout.protocol.requests import JoinReply, StepPlan, WaitResult
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import MetricValues
@@ -21,7 +21,10 @@ from hpc_rl.train.publisher import Publisher
 
 
 class TrainingLoop:
-    """Trains a run's steps. Making it restores the newest checkpoint. Callbacks' `trainer`."""
+    """Trains a run's steps. Callbacks receive this object as `trainer`.
+
+    The constructor restores the newest checkpoint.
+    """
 
     def __init__(
         self,
@@ -45,25 +48,28 @@ class TrainingLoop:
         self._shares_gpus = takes_turns(job)
         self._evaluators = job.eval.replicas
         self._last_journalled = joined.last_step
-        self._weights = Publisher(run.weights, job, learner, controller, joined.last_step)
+        self._publisher = Publisher(run.weights, job, learner, controller, joined.last_step)
         self._checkpoints = Checkpointer(run.checkpoints, learner, controller)
 
         checkpoint = self._checkpoints.restore(joined.checkpoints)
-        self._weights.publish()
+        self._publisher.publish()
         self._fire("on_algorithm_init")
         if checkpoint:
             self._fire("on_checkpoint_loaded", path=checkpoint)
         self._end_step(None)
 
     def step(self, timeout: float | None = None) -> MetricValues | None:
-        """Train one step. Returns None, with no update, if no batch came."""
+        """Get a batch, train on it, publish the weights, report, and save a checkpoint if due.
+
+        Returns None, with no update, if no batch came.
+        """
         began = time.perf_counter()
         if (groups := self._next_batch(timeout)) is None:
             return None
         received = time.perf_counter()
         metrics = self.learner.update(groups)
         trained = time.perf_counter()
-        self._weights.publish()
+        self._publisher.publish()
         published = time.perf_counter()
         metrics |= {
             "step_s": published - began,
@@ -85,13 +91,13 @@ class TrainingLoop:
         if self._shares_gpus:
             self.learner.release_memory()
         while plan.is_last and not self.done:
-            self._handle(self._controller.ask(requests.Finish(self.learner.step), TrainerUpdate))
+            self._handle(self._controller.ask(requests.Finish(self.learner.step), WaitResult))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         self._checkpoints.save_to(Path(folder))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
-        """Steps go on counting. A checkpoint is written, since no replay could lead here."""
+        """Keeps the step number, and saves a checkpoint: no replay could give these weights."""
         while self.learner.step < self._last_journalled and self.step():
             pass
         self._checkpoints.load_from(Path(folder))
@@ -99,15 +105,15 @@ class TrainingLoop:
         assert plan.checkpoint
         self._save_checkpoint(plan.checkpoint)
         self._checkpoints.wait()
-        self._weights.publish()
+        self._publisher.publish()
         self._fire("on_checkpoint_loaded", path=Path(folder))
 
     def stop(self) -> None:
         if not self.done:
-            self._handle(self._controller.ask(requests.Stop(self.learner.step), TrainerUpdate))
+            self._handle(self._controller.ask(requests.Stop(self.learner.step), WaitResult))
 
     def close(self) -> None:
-        self._weights.close()
+        self._publisher.close()
         self._checkpoints.close()
 
     def _next_batch(self, timeout: float | None) -> list[bytes] | None:
@@ -118,30 +124,30 @@ class TrainingLoop:
             reply = self._controller.get_batch(
                 requests.GetBatch(step, left, ranks.rank, ranks.size)
             )
-            if not isinstance(reply, TrainerUpdate):
+            if not isinstance(reply, WaitResult):
                 return reply
             self._handle(reply)
-            # News comes ahead of a batch that is ready, so it is no reason to give up.
+            # These are told before a batch that is ready, so ask again even after the deadline.
             if time.monotonic() >= deadline and not (reply.evaluated or reply.recreated):
                 break
         return None
 
-    def _handle(self, update: TrainerUpdate) -> None:
-        self.done = update.end is not None
-        if update.checkpoint:
-            self._save_checkpoint(update.checkpoint)
-        if update.end:
+    def _handle(self, result: WaitResult) -> None:
+        self.done = result.end is not None
+        if result.checkpoint:
+            self._save_checkpoint(result.checkpoint)
+        if result.end:
             self._checkpoints.wait()
-        for result in update.evaluated:
-            self._fire("on_evaluation", step=result.step, figures=result.figures)
-        self._announce_recreated(update.recreated)
-        if update.republish:
-            self._weights.publish(again=True)
+        for evaluation in result.evaluated:
+            self._fire("on_evaluation", step=evaluation.step, figures=evaluation.figures)
+        self._announce_recreated(result.recreated)
+        if result.republish:
+            self._publisher.publish(again=True)
         if self._shares_gpus:
             self.learner.release_memory()
-        if update.end == "completed":
+        if result.end == "completed":
             self._fire("on_run_end", path=self.run.final)
-        elif update.end == "stopped":
+        elif result.end == "stopped":
             self._fire("on_preemption")
 
     def _save_checkpoint(self, name: str) -> None:

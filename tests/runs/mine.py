@@ -171,7 +171,7 @@ class Withhold:
     def on_step_end(self, trainer, step):
         if step != 1:
             return
-        network, publish = trainer.learner.objective.network, trainer._weights.publish
+        network, publish = trainer.learner.objective.network, trainer._publisher.publish
         withheld = copy.deepcopy(network.state_dict())
 
         def publish_withheld(**options):
@@ -180,7 +180,7 @@ class Withhold:
             publish(**options)
             network.load_state_dict(trained)
 
-        trainer._weights.publish = publish_withheld
+        trainer._publisher.publish = publish_withheld
 
 
 class Flip:

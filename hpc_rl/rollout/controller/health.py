@@ -5,14 +5,13 @@ from statistics import median
 
 from hpc_rl.errors import RunError
 
-_HISTORY = 20
-_LEAST_HISTORY = 3
-_FACTOR = 5
-# Rounding alone stays below the first in float32, and well below the second in any precision.
-_NEGLIGIBLE = 1e-3
-_NEVER_NORMAL = 0.3
+# The usual gap is the median of the last 20 normal steps, once there are 3.
+_HISTORY, _MIN_HISTORY = 20, 3
+_ALARM_FACTOR = 5
+# Rounding alone stays below _HARMLESS_GAP in float32, and well below _MAX_GAP in any precision.
+_HARMLESS_GAP, _MAX_GAP = 1e-3, 0.3
 # Skipped steps in a row, besides those that were already under way when the first showed.
-_TOLERATED = 3
+_MAX_SKIPPED = 3
 # `status` shows a skipped step for this many steps.
 _SHOWN_STEPS = 100
 
@@ -58,9 +57,9 @@ class LogprobGapMonitor:
         self._normal: deque[float] = deque(maxlen=_HISTORY)
 
     def is_alarming(self, step: int, gap: float) -> bool:
-        limit = _NEVER_NORMAL
-        if len(self._normal) >= _LEAST_HISTORY:
-            limit = min(limit, max(_FACTOR * median(self._normal), _NEGLIGIBLE))
+        limit = _MAX_GAP
+        if len(self._normal) >= _MIN_HISTORY:
+            limit = min(limit, max(_ALARM_FACTOR * median(self._normal), _HARMLESS_GAP))
         if gap <= limit:
             self._normal.append(gap)
             self.warning = ""
@@ -78,7 +77,7 @@ class SkippedSteps:
 
     def __init__(self, max_staleness: int) -> None:
         self.warning = ""
-        self._limit = _TOLERATED + max_staleness + 1
+        self._limit = _MAX_SKIPPED + max_staleness + 1
         self._in_a_row = 0
         self._last = 0
 

@@ -58,7 +58,7 @@ class TaskSource(Protocol):
     def running(self) -> Iterable[IssuedTask]:
         """The tasks that were given out and have no outcome yet."""
 
-    def settle(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
+    def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         """Take a running task's outcome, with its group or the group's place in the journal."""
 
     def requeue(self, task: Task) -> None:
@@ -280,7 +280,7 @@ class ReplicaPool:
         # Otherwise it is a late duplicate of a task that has gone to another replica.
         if task in replica.tasks_like(task):
             replica.tasks_like(task).remove(task)
-            self.tasks.settle(outcome, data)
+            self.tasks.record_outcome(outcome, data)
         self.send(replica, messages.Ack(task))
         if isinstance(outcome, messages.TaskDone):
             self.task_seconds.append(outcome.seconds)

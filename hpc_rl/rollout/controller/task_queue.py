@@ -101,7 +101,7 @@ class TaskQueue:
         queued.mark("lost")
         self._waiting[queued.lane].appendleft(queued)
 
-    def settle(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
+    def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         assert isinstance(data, bytes)
         queued = self._take(outcome.task)
         match outcome:

@@ -41,10 +41,10 @@ class ControllerClient:
     def tell(self, request: requests.Request) -> None:
         self.ask(request, requests.Accepted)
 
-    def get_batch(self, request: requests.GetBatch) -> list[bytes] | requests.TrainerUpdate:
+    def get_batch(self, request: requests.GetBatch) -> list[bytes] | requests.WaitResult:
         """This rank's groups, or else whatever ended the wait."""
         reply, groups = self._loop.run_until_complete(self._exchange(request))
-        return reply if isinstance(reply, requests.TrainerUpdate) else groups
+        return reply if isinstance(reply, requests.WaitResult) else groups
 
     def close(self) -> None:
         self._loop.run_until_complete(self._stack.aclose())
@@ -74,7 +74,7 @@ class BackgroundSender:
         self._last = self.thread.submit(self._send, work)
 
     def wait(self) -> None:
-        """Until the controller has acted on the last result."""
+        """Block until the controller has acted on the last result."""
         if self._last:
             self._last.result()
 

@@ -46,7 +46,7 @@ class Restored(Message, frozen=True):
 
 
 class GetBatch(Message, frozen=True):
-    """Asks for this rank's groups. If a `TrainerUpdate` comes instead, the trainer asks again."""
+    """Asks for this rank's groups. If a `WaitResult` comes instead, the trainer asks again."""
 
     step: int
     timeout: float | None
@@ -63,8 +63,8 @@ class BatchEnd(Message, frozen=True):
     """Follows the last `BatchGroup`."""
 
 
-class TrainerUpdate(Message, frozen=True):
-    """What the trainer must hear or do before it can go on."""
+class WaitResult(Message, frozen=True):
+    """What has ended a wait without a batch: news for callbacks, or something to do first."""
 
     recreated: list[int] = []
     evaluated: list[Evaluated] = []
@@ -142,13 +142,13 @@ class BackgroundFailure(Message, frozen=True):
 
 
 class Finish(Message, frozen=True):
-    """Waits for the last evaluation, and completes the run. The answer is a `TrainerUpdate`."""
+    """Waits for the last evaluation, and completes the run. The answer is a `WaitResult`."""
 
     step: int
 
 
 class Stop(Message, frozen=True):
-    """Stops before the run's end. The answer is a `TrainerUpdate`."""
+    """Stops before the run's end. The answer is a `WaitResult`."""
 
     step: int
 
@@ -212,7 +212,7 @@ Reply = (
     JoinReply
     | BatchGroup
     | BatchEnd
-    | TrainerUpdate
+    | WaitResult
     | PublishTarget
     | StepPlan
     | CallResults

@@ -29,9 +29,10 @@ _MISSES_IN_A_ROW = 5
 
 
 class WeightLoader:
-    """Loads one actor's weights, and checks their checksums and then the engine's probe.
+    """Loads one actor's weights, and verifies them before any outcome is handed in.
 
-    `NodeCache` checks the files, `commit` a broadcast, and `verify` the probe.
+    `NodeCache` verifies the files' checksums, and `Engine.commit` a broadcast's if the engine can.
+    Then `LanguageActor.verify` compares the engine's log-probabilities with the trainer's.
     """
 
     def __init__(self, run: RunDir, job: Job, index: int) -> None:
@@ -72,7 +73,7 @@ class WeightLoader:
         return messages.WeightsLoaded(self.held, error=reason)
 
     def unserved_seconds(self) -> float:
-        """For how long in all it has been between a broadcast and serving it."""
+        """The total time from the start of each broadcast until its weights were served."""
         began = self._outage_began
         return self._outages + (time.monotonic() - began if began else 0)
 
@@ -81,26 +82,26 @@ class WeightLoader:
             self._cache.close()
 
     async def _load(self, actor: Actor, weights: Weights) -> messages.WeightsLoaded:
-        engine = actor if isinstance(actor, EngineActor) else None
+        engine_actor = actor if isinstance(actor, EngineActor) else None
         is_renumbered = weights.folder == self._in_engine
-        if engine and is_renumbered:
-            await engine.renumber(weights.version)
-        elif engine and weights.form == "broadcast":
+        if engine_actor and is_renumbered:
+            await engine_actor.renumber(weights.version)
+        elif engine_actor and weights.form == "broadcast":
             self.trusted.clear()
-            await engine.commit(weights)
+            await engine_actor.commit(weights)
         else:
             cache = self._cache = self._cache or await asyncio.to_thread(self._open_cache)
             folder = await self._fetch(cache, weights)
             self.trusted.clear()
             await actor.load(folder, weights.version)
             cache.release()
-        if engine and weights.probe and not is_renumbered:
-            await engine.verify(weights)
+        if engine_actor and weights.probe and not is_renumbered:
+            await engine_actor.verify(weights)
         self.held, self._in_engine, self._misses = weights, weights.folder, 0
         self._outages, self._outage_began = self.unserved_seconds(), None
         self.trusted.set()
         return messages.WeightsLoaded(
-            weights, pause_s=engine.take_pause_seconds() if engine else None
+            weights, pause_s=engine_actor.take_pause_seconds() if engine_actor else None
         )
 
     async def _receive(

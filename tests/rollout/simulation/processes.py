@@ -196,12 +196,12 @@ class TrainerProcess(Process):
         while plan.is_last and not self.end:
             await self._handle(await self._ask(requests.Finish(self._step)))
 
-    async def _handle(self, update):
-        await self._save(update.checkpoint)
-        if update.end and self._saving:
+    async def _handle(self, result):
+        await self._save(result.checkpoint)
+        if result.end and self._saving:
             await self._saving
-        self.end = update.end
-        if update.republish:
+        self.end = result.end
+        if result.republish:
             await self._publish(again=True)
 
     async def _restore(self):

@@ -47,7 +47,7 @@ class TaskScheduler:
         self._stats: Stats = {}
 
     def batch_for(self, step: int) -> list[FinishedTask] | None:
-        """The journal's batch for a step that is replayed, or else a new one if there can be."""
+        """The journal's batch for a replayed step, or else a new one. None if it must wait."""
         ledger = self._ledger
         if step > ledger.batched:
             finished = {task: group.version for task, group in ledger.finished.items()}
@@ -70,7 +70,7 @@ class TaskScheduler:
         generators = [replica for replica in present if replica.index not in pool.evaluators]
         evaluators = [replica for replica in present if replica.index in pool.evaluators]
         may_train = self.is_training and not self._evaluations.are_too_many
-        # The others stand in for absent evaluators only if the run would be held up.
+        # The others evaluate if the job has no evaluators, or they are absent and training waits.
         if not evaluators and not (pool.evaluators and may_train):
             evaluators = generators
         share = math.ceil(self.window.max_concurrent / max(len(generators), 1))
@@ -91,7 +91,7 @@ class TaskScheduler:
     def requeue(self, task: Task) -> None:
         self._journal.append(records.LostTask(task))
 
-    def settle(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
+    def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         task, journal = outcome.task, self._journal
         is_training = task.eval_step is None
         match outcome:

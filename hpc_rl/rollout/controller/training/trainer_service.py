@@ -86,7 +86,7 @@ class TrainerService:
                 answer = await self._finish(step)
             case requests.Stop(step):
                 self.ask_to_stop("asked to")
-                answer = await self._update_for(step)
+                answer = await self._wait_result(step)
             case requests.ReplaceWeights(step):
                 # Otherwise the old weights, still on their way, would be trusted again.
                 await self._weights.wait_for_publication()
@@ -113,7 +113,7 @@ class TrainerService:
             self.ask_to_stop("time limit")
 
     async def _get_batch(self, step: int, timeout: float | None) -> Answer:
-        def has_update() -> bool:
+        def has_news() -> bool:
             news = self._pool.recreated or self._evaluations.results
             return bool(self.stop_reason or news or self._weights.must_republish)
 
@@ -121,9 +121,9 @@ class TrainerService:
             return self._scheduler.batch_for(step) if self._gpus.may_train else None
 
         what = f"waiting for the rollouts of step {step}"
-        await self._wait(what, lambda: has_update() or batch(), timeout)
-        if has_update() or not (groups := batch()):
-            return await self._update_for(step - 1)
+        await self._wait(what, lambda: has_news() or batch(), timeout)
+        if has_news() or not (groups := batch()):
+            return await self._wait_result(step - 1)
         self.activity = "waiting for the engines' memory"
         await self._gpus.give_to_trainer()
         self.phase = "replaying" if step <= self._ledger.trained else "training"
@@ -220,7 +220,7 @@ class TrainerService:
                 await asyncio.to_thread(self._checkpoints.keep_export, weights)
         return True
 
-    async def _finish(self, step: int) -> requests.TrainerUpdate:
+    async def _finish(self, step: int) -> requests.WaitResult:
         def is_evaluated() -> bool:
             return not (self._evaluations.any_open or self._weights.must_republish)
 
@@ -233,16 +233,16 @@ class TrainerService:
                 assert self._pool.newest
                 await asyncio.to_thread(self._checkpoints.keep_final, self._pool.newest)
                 self.completed = True
-        return await self._update_for(step)
+        return await self._wait_result(step)
 
-    async def _update_for(self, step: int) -> requests.TrainerUpdate:
+    async def _wait_result(self, step: int) -> requests.WaitResult:
         recreated, evaluated = self._pool.take_recreated(), self._evaluations.take_results()
         if self.completed:
-            return requests.TrainerUpdate(recreated, evaluated, end="completed")
+            return requests.WaitResult(recreated, evaluated, end="completed")
         if self.stop_reason:
             name = await self._begin_checkpoint(step) if self._checkpoints.lacks(step) else None
-            return requests.TrainerUpdate(recreated, evaluated, end="stopped", checkpoint=name)
-        return requests.TrainerUpdate(recreated, evaluated, republish=self._weights.must_republish)
+            return requests.WaitResult(recreated, evaluated, end="stopped", checkpoint=name)
+        return requests.WaitResult(recreated, evaluated, republish=self._weights.must_republish)
 
     async def _wait_for_replicas(self, count: int, timeout: float) -> requests.ReplicaHealth:
         pool = self._pool
