@@ -18,16 +18,9 @@ if TYPE_CHECKING:
     from hpc_rl.monitor.listing import RunListing, RunSummary
 
 
-class StateName(StrEnum):
-    """The choices of `runs --state`."""
-
-    pending = "pending"
-    running = "running"
-    interrupted = "interrupted"
-    completed = "completed"
-    failed = "failed"
-    cancelled = "cancelled"
-    unreadable = "unreadable"
+StateName = StrEnum(
+    "StateName", "pending running interrupted completed failed cancelled unreadable"
+)
 
 
 def _seconds(text: str) -> float:
@@ -144,15 +137,13 @@ def gc(
     for path in dict.fromkeys(search.runs):
         try:
             found = find_reclaimable(path, older_than)
-            for name, size in found.sizes.items():
+            for name, size in found.items():
                 result(f"{format_bytes(size):>10}  {one_line(path / name)}")
-            if delete and found.sizes:
-                listed, found = found, delete_reclaimable(path, found, older_than)
-                if found != listed:
-                    raise OwnerCallFailed(
-                        "It was resumed meanwhile, or some files can't be deleted."
-                    )
-            total += sum(found.sizes.values())
+            if delete and found:
+                deleted = delete_reclaimable(path, found, older_than)
+                if deleted != found:
+                    raise OwnerCallFailed("It was just resumed, or some files can't be deleted.")
+            total += sum(found.values())
         except OwnerCallFailed as error:
             complete = False
             note(f"{one_line(path)} was skipped. {summary_line(str(error))}")

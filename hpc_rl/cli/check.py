@@ -28,7 +28,7 @@ def check(job_file: JobFile, overrides: Overrides = None) -> None:
     job = with_executor(load_job(job_file, overrides or ()), None)
     check_resources(job, current_origin())
     with tempfile.TemporaryDirectory(prefix="hpc-rl-check-") as folder:
-        inputs = stage_inputs(job, Path(folder), result).inputs
+        inputs, _, _ = stage_inputs(job, Path(folder), result)
         warnings = family_of(job).try_out(job, inputs, result)
     verdict = f"can run, but has {warnings} warning(s)" if warnings else "is sound"
     result(
@@ -55,9 +55,8 @@ def doctor(
     faults = 0
     for finding in examine(job, note):
         faults += finding.verdict == "fault"
-        result(
-            f"{_MARKS[finding.verdict]}  {finding.topic}: {finding.text}".replace("\n", "\n      ")
-        )
+        text = finding.text.replace("\n", "\n      ")
+        result(f"{_MARKS[finding.verdict]}  {finding.topic}: {text}")
         if finding.fix:
             result(f"      -> {finding.fix}")
     result(f"{faults} check(s) failed." if faults else "This cluster is fit for hpc-rl.")

@@ -1,4 +1,7 @@
-"""What `run` and `wait` show until the run ends."""
+"""The views that follow a run: the progress of `run` and `wait`, and the screen of `top`.
+
+`top` only reads, and asks the scheduler twice a minute. Nothing that a run holds is read as markup.
+"""
 
 import math
 import os
@@ -24,33 +27,23 @@ from hpc_rl.cli.output import aligned, note, result
 from hpc_rl.cluster.executors.base import SchedulerUnavailable
 from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
 from hpc_rl.fs.lines import Line, last_lines, sample_lines
+from hpc_rl.monitor import formatting
 from hpc_rl.monitor.follow import RunUpdate, follow_run
-from hpc_rl.monitor.formatting import (
-    LIVE_EVENTS,
-    describe_evaluation,
-    describe_event,
-    duration,
-    failed_suffix,
-    number,
-    printable,
-    summary_line,
-)
+from hpc_rl.monitor.formatting import describe_event, duration, number, printable, summary_line
 from hpc_rl.monitor.status import LIVE_STATES, RunStatus, job_rows, shares, status_of
 from hpc_rl.rundir.events import last_events
 from hpc_rl.rundir.heartbeat import IDLE_PHASES, LOST_PHASES, Phase, Usage
 from hpc_rl.rundir.layout import RunDir
 
-_PROGRESS_METRICS = (
-    "reward",
-    "loss",
-    "grad_norm",
-    "logprob_gap",
-    "env_steps",
-    "staleness_max",
-    "step_s",
-)
+# After the rewards.
+_STEP_METRICS = ("loss", "grad_norm", "logprob_gap", "env_steps", "staleness_max", "step_s")
 # In a file, a line a step would bury the rest.
 _MIN_SECONDS_BETWEEN_STEPS = 1.0
+_BLOCKS = " ▁▂▃▄▅▆▇█"
+_STATES = {"running": "green", "completed": "blue", "failed": "red"}
+_TOP_METRICS = ("loss", "entropy", "grad_norm", "logprob_gap", "response_length", "staleness_max")
+_METRICS_SHOWN = 6
+_LABEL = 9
 
 
 def show_until_end(run: RunDir) -> int:
@@ -105,7 +98,7 @@ class _ProgressPrinter:
         if self._unshown_step and (overdue or ended or update.evaluations):
             self._print_step(self._unshown_step, status.steps)
         for line in update.evaluations:
-            note(describe_evaluation(line))
+            note(formatting.describe_evaluation(line))
         if status.state == "pending" and not self._live and status.reason != self._last_reason:
             self._last_reason = status.reason
             note(status.reason)
@@ -114,18 +107,16 @@ class _ProgressPrinter:
                 note(warning)
 
     def _print_step(self, line: Line, steps: int) -> None:
-        names = [
-            _PROGRESS_METRICS[0],
-            *(name for name in line if name.endswith("/reward")),
-            *_PROGRESS_METRICS[1:],
-        ]
+        names = ["reward", *(name for name in line if name.endswith("/reward")), *_STEP_METRICS]
         metrics = "  ".join(f"{name} {number(line[name])}" for name in names if name in line)
         note(f"step {line['step']}/{steps}  {metrics}")
         self._unshown_step, self._step_shown_at = None, time.monotonic()
 
     def _print_event(self, event: Line) -> None:
         """The same error, from the same place, is shown once."""
-        if event["event"] in LIVE_EVENTS and self._is_new(event.get("error", str(event))):
+        if event["event"] in formatting.LIVE_EVENTS and self._is_new(
+            event.get("error", str(event))
+        ):
             note(describe_event(event))
 
     def _is_new(self, text: str) -> bool:
@@ -134,24 +125,6 @@ class _ProgressPrinter:
         known = key in self._printed
         self._printed.add(key)
         return not known
-
-
-# MERGED: The screen of `hpc-rl top`. It only reads, and asks the scheduler twice a minute.
-# MERGED:
-# MERGED: Nothing that a run holds is read as markup.
-
-_BLOCKS = " ▁▂▃▄▅▆▇█"
-_STATES = {"running": "green", "completed": "blue", "failed": "red"}
-_DASHBOARD_METRICS = (
-    "loss",
-    "entropy",
-    "grad_norm",
-    "logprob_gap",
-    "response_length",
-    "staleness_max",
-)
-_METRICS_SHOWN = 6
-_LABEL = 9
 
 
 def show_dashboard(run: RunDir, once: bool) -> None:
@@ -166,9 +139,8 @@ def show_dashboard(run: RunDir, once: bool) -> None:
                 if _quits_within(1):
                     break
                 status = next(statuses)
-    console.print(
-        dashboard(run, status, console.width, console.height if console.is_terminal else 60)
-    )
+    height = console.height if console.is_terminal else 60
+    console.print(dashboard(run, status, console.width, height))
 
 
 def _statuses(run: RunDir) -> Iterator[RunStatus]:
@@ -248,7 +220,8 @@ def _reward(lines: list[Line], evaluations: list[Line], width: int, height: int)
     title = Text.assemble(("reward ", "bold"), number(values[-1]))
     if scores := [each for each in evaluations if each.get("reward") is not None][-4:]:
         title.append("   eval ", "bold")
-        shown = [f"{number(e['reward'])}{failed_suffix(e)} at step {e['step']}" for e in scores]
+        failed = formatting.failed_suffix
+        shown = [f"{number(e['reward'])}{failed(e)} at step {e['step']}" for e in scores]
         # The oldest are dropped, so that no score is shown without its failures.
         while len(shown) > 1 and len(title) + len(", ".join(shown)) > width:
             del shown[0]
@@ -261,9 +234,7 @@ def _reward(lines: list[Line], evaluations: list[Line], width: int, height: int)
 
 def _metrics(lines: list[Line], width: int) -> list[Text]:
     """Side by side, each with its latest value and its trend over the run."""
-    found = {
-        name: values for name in ("step_s", *_DASHBOARD_METRICS) if (values := _column(lines, name))
-    }
+    found = {name: values for name in ("step_s", *_TOP_METRICS) if (values := _column(lines, name))}
     across = max(1, min(3, width // 40))
     room = (width + 3) // across - 3
     cells = []

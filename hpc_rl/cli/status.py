@@ -8,12 +8,7 @@ from typer import Exit, Option
 from hpc_rl.cli.arguments import AsJson, RunOrJob, RunPath
 from hpc_rl.cli.output import aligned, note, result, result_json, result_rollout
 
-
-class RoleName(StrEnum):
-    """The choices of `logs --role`."""
-
-    trainer = "trainer"
-    rollout = "rollout"
+RoleName = StrEnum("RoleName", "trainer rollout")
 
 
 def status(path: RunOrJob, as_json: AsJson = False) -> None:

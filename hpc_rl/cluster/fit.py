@@ -3,11 +3,6 @@
 from hpc_rl.cluster import resources
 from hpc_rl.cluster.slurm import options
 from hpc_rl.cluster.slurm.allocation import check_allocation
-from hpc_rl.cluster.slurm.options import (
-    check_one_cluster,
-    given_replica_nodes,
-    gpu_total,
-)
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, SubmitOrigin
 from hpc_rl.spec.job import Job
@@ -26,7 +21,7 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
     elif job.cluster.executor == "allocation":
         check_allocation(job, origin)
     if job.cluster.executor != "local":
-        check_one_cluster(job, origin)
+        options.check_one_cluster(job, origin)
         _check_folders(job, origin)
     if resources.layout_of(job) == "het":
         options.check_het_memory(
@@ -42,7 +37,8 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
 
 
 def _check_ranks(job: Job) -> None:
-    ranks, gpus = resources.trainer_ranks(job), gpu_total(resources.options_for(job, "trainer"))
+    ranks = resources.trainer_ranks(job)
+    gpus = options.gpu_total(resources.options_for(job, "trainer"))
     if gpus and gpus != ranks and job.cluster.executor != "local":
         raise BadInput(
             f"The trainer has one rank a GPU, but its sbatch options ask for {ranks} task(s), and "
@@ -54,7 +50,7 @@ def _check_ranks(job: Job) -> None:
 def _check_nodes(job: Job) -> None:
     options.check_replica_tasks(job)
     backend = f'rollout.backend "{job.rollout.backend}"'
-    tp, nodes = parse_backend(job.rollout.backend).tp, given_replica_nodes(job)
+    tp, nodes = parse_backend(job.rollout.backend).tp, options.given_replica_nodes(job)
     if tp % nodes:
         raise BadInput(
             f"{backend} gives a replica {tp} GPU(s), which can't be spread evenly over the {nodes} "
@@ -63,9 +59,9 @@ def _check_nodes(job: Job) -> None:
         )
     if nodes > 1 and job.rollout.servers:
         raise BadInput("rollout.servers run elsewhere, so remove rollout.sbatch.nodes.")
-    asked, needed = resources.gpus_asked(job), resources.gpus_needed(job)
     if job.cluster.executor == "local":
         return
+    asked, needed = options.gpus_asked(job, nodes), resources.gpus_needed(job)
     serves_a_model = job.needs_gpus and not job.rollout.servers
     if serves_a_model and asked > needed and (nodes > 1 or job.cluster.replicas_per_node != "fill"):
         use = (
@@ -97,7 +93,8 @@ def _check_colocated(job: Job, colocation: resources.Colocation) -> None:
             f"{subject} needs the GPUs of {replicas * tp} trainer ranks for {replicas} replica(s), "
             f"but trainer.sbatch gives {ranks}. Lower its d or t, or ask for more ranks."
         )
-    if given_replica_nodes(job) > 1 or (per_node % tp and replicas * tp > per_node):
+    is_split = per_node % tp and replicas * tp > per_node
+    if options.given_replica_nodes(job) > 1 or is_split:
         raise BadInput(
             f"{subject} would spread a replica over nodes, which have {per_node} rank(s) each. "
             f"Use a t that divides {per_node} and no rollout.sbatch.nodes, or another layout."

@@ -1,4 +1,4 @@
-"""What a process inside a job can find out about that job."""
+"""A job's environment on every executor: its name, variables, set-up lines and log."""
 
 import os
 import shlex
@@ -28,6 +28,13 @@ JOB_VARIABLE = "HPC_RL_JOB"
 PLACEMENT_VARIABLE = "HPC_RL_PLACE"
 # For a job that may not see squeue: the Unix time of its start, and the time that it then had left.
 TIME_VARIABLE = "HPC_RL_TIME_LEFT"
+# Set by the job or launcher that this process runs in. A new job must not inherit them.
+_INHERITED_PREFIXES = ("SUBMITIT_", "OMPI_COMM_", "PMI_", "PMIX_", "TORCHELASTIC_")
+_INHERITED = {
+    "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
+    "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "DS_ACCELERATOR",
+    JOB_VARIABLE, PLACEMENT_VARIABLE, TIME_VARIABLE,
+}  # fmt: skip
 
 
 class Placement(NamedTuple):
@@ -82,19 +89,6 @@ def visible_gpus() -> list[str]:
     return [name for name in names if name.isdecimal() or name.startswith(("GPU-", "MIG-"))]
 
 
-# MERGED: The parts of a job's script, environment and log that all executors share.
-
-_ENTRY = "hpc_rl.roles.main"
-
-# Set by the job or launcher that this process runs in. A new job must not inherit them.
-_INHERITED_PREFIXES = ("SUBMITIT_", "OMPI_COMM_", "PMI_", "PMIX_", "TORCHELASTIC_")
-_INHERITED = {
-    "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
-    "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "DS_ACCELERATOR",
-    JOB_VARIABLE, PLACEMENT_VARIABLE, TIME_VARIABLE,
-}  # fmt: skip
-
-
 def job_name(state: State, role: Role) -> str:
     return f"{state.label}-{role}"
 
@@ -112,7 +106,7 @@ def setup_lines(state: State) -> list[str]:
 def role_arguments(run: RunDir, name: str) -> list[str]:
     """Python's arguments for a role. A replica's index has to be appended."""
     # -P, so that a random.py in the working directory can't stand in for a library.
-    return ["-uPm", _ENTRY, name, str(run.path)]
+    return ["-uPm", "hpc_rl.roles.main", name, str(run.path)]
 
 
 def clean_environment() -> dict[str, str]:

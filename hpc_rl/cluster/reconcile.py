@@ -237,11 +237,8 @@ class Reconciler:
             return self._submit_once(snapshot, request)
         except JobRefused as error:
             is_users_limit = isinstance(error, JobLimitReached) and not isinstance(error, QueueFull)
-            jobs = (
-                self._submit_at_limit(snapshot, request)
-                if is_users_limit and not request.after_end
-                else {}
-            )
+            may_retry = is_users_limit and not request.after_end
+            jobs = self._submit_at_limit(snapshot, request) if may_retry else {}
             if len(jobs) < len(request.indices):
                 self._record_refusal(request, error)
             return jobs

@@ -2,20 +2,7 @@
 
 from typing import NamedTuple
 
-from hpc_rl.cluster.slurm.options import (
-    Options,
-    ReplicaShape,
-    given_options,
-    given_replica_nodes,
-    gpu_total,
-    gpus_per_node,
-    gpus_per_task,
-    mentions_gpus,
-    node_count,
-    replica_options,
-    task_count,
-    trainer_options,
-)
+from hpc_rl.cluster.slurm import options as sbatch
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, Role, Slot, State, SubmitOrigin
 from hpc_rl.spec.job import Job
@@ -54,7 +41,7 @@ class Colocation(NamedTuple):
 def colocation_of(job: Job) -> Colocation | None:
     if not _is_colocated(job):
         return None
-    nodes = 1 if job.cluster.executor == "local" else node_count(options_for(job, "trainer"))
+    nodes = 1 if job.cluster.executor == "local" else sbatch.node_count(options_for(job, "trainer"))
     ranks, tp = trainer_ranks(job), parse_backend(job.rollout.backend).tp
     return Colocation(replica_count(job), tp, ranks, -(-ranks // nodes))
 
@@ -81,7 +68,7 @@ def layout_of(job: Job) -> JobLayout:
 
 def replica_nodes(job: Job) -> int:
     """How many nodes one replica spans."""
-    return 1 if job.cluster.executor == "local" else given_replica_nodes(job)
+    return 1 if job.cluster.executor == "local" else sbatch.given_replica_nodes(job)
 
 
 def replicas_per_node(job: Job) -> int:
@@ -90,7 +77,7 @@ def replicas_per_node(job: Job) -> int:
     if job.cluster.executor == "local" or replica_nodes(job) > 1:
         return 1
     if wanted == "fill":
-        return max(1, gpus_asked(job) // parse_backend(job.rollout.backend).tp)
+        return max(1, sbatch.gpus_asked(job, nodes=1) // parse_backend(job.rollout.backend).tp)
     return wanted
 
 
@@ -114,26 +101,19 @@ def slot_at(job: Job, first_replica: int) -> Slot:
     return Slot("rollout", first_replica, replicas_per_node(job))
 
 
-def options_for(job: Job, role: Role) -> Options:
+def options_for(job: Job, role: Role) -> sbatch.Options:
     """The user's sbatch options for a role, with those that its shape needs besides."""
     if role == "trainer":
         # Colocated replicas and the steps of an allocation need to know which ranks share a node.
-        return trainer_options(job, _is_colocated(job) or job.cluster.executor == "allocation")
+        fixed_nodes = _is_colocated(job) or job.cluster.executor == "allocation"
+        return sbatch.trainer_options(job, fixed_nodes)
     het_tasks = rollout_nodes(job) if layout_of(job) == "het" else None
-    shape = ReplicaShape(
-        replica_nodes(job), replicas_per_node(job), gpus_needed(job), gpus_asked(job), het_tasks
-    )
-    return replica_options(job, shape)
+    nodes, packed = replica_nodes(job), replicas_per_node(job)
+    return sbatch.replica_options(job, nodes, packed, gpus_needed(job), het_tasks)
 
 
 def trainer_ranks(job: Job) -> int:
-    return task_count(options_for(job, "trainer"))
-
-
-def gpus_asked(job: Job) -> int:
-    """The GPUs that the user's own options ask for on each of the replicas' nodes."""
-    given = given_options(job, "rollout")
-    return gpus_per_task(given) or gpus_per_node(given, replica_nodes(job))
+    return sbatch.task_count(options_for(job, "trainer"))
 
 
 def gpus_needed(job: Job) -> int:
@@ -157,27 +137,25 @@ def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> LocalShare:
     at_once = ranks + replica_count(job) if together else alike
     threads = max(1, machine.cores // at_once)
     options = options_for(job, slot.role)
-    wants_gpus = mentions_gpus(options) or (job.needs_gpus and slot.role == "trainer")
+    wants_gpus = sbatch.mentions_gpus(options) or (job.needs_gpus and slot.role == "trainer")
     if not (machine.gpus and wants_gpus):
         return LocalShare(threads, [])
-    first, count = (
-        (0, ranks) if slot.role == "trainer" else (ranks + slot.index * backend.tp, backend.tp)
-    )
+    first = 0 if slot == TRAINER else ranks + slot.index * backend.tp
+    count = ranks if slot == TRAINER else backend.tp
     if count > len(machine.gpus):
         raise BadInput(
             f"The job gives {slot} {count} GPUs, but this machine has {len(machine.gpus)}. Lower "
             "trainer.sbatch.nodes, gpus-per-node or the t of rollout.backend, or use `submit`."
         )
-    return LocalShare(
-        threads, [machine.gpus[n % len(machine.gpus)] for n in range(first, first + count)]
-    )
+    gpus = [machine.gpus[n % len(machine.gpus)] for n in range(first, first + count)]
+    return LocalShare(threads, gpus)
 
 
 def shares_gpus(job: Job, origin: SubmitOrigin) -> bool:
     """Whether a trainer rank and a replica, or two replicas, would be on one GPU."""
     colocated = _is_colocated(job)
     if job.cluster.executor != "local":
-        return colocated and mentions_gpus(options_for(job, "trainer"))
+        return colocated and sbatch.mentions_gpus(options_for(job, "trainer"))
     slots = [TRAINER, *rollout_slots(job)]
     gpus = [gpu for slot in slots for gpu in local_share(job, slot, origin).gpus]
     return bool(gpus) if colocated else len(set(gpus)) < len(gpus)
@@ -200,11 +178,11 @@ def gpu_counts(state: State) -> GpuCounts:
             return GpuCounts(trainer, each)
         together = min(len(origin.gpus), trainer + each * replica_count(job))
         return GpuCounts(trainer if _is_colocated(job) else together, 0, shared=True)
-    trainer = gpu_total(options_for(job, "trainer"))
+    trainer = sbatch.gpu_total(options_for(job, "trainer"))
     if _is_colocated(job):
         return GpuCounts(trainer, 0, shared=True)
     in_one_job = replica_count(job) if layout_of(job) == "het" else replicas_per_node(job)
-    return GpuCounts(trainer, gpu_total(options_for(job, "rollout")) / in_one_job)
+    return GpuCounts(trainer, sbatch.gpu_total(options_for(job, "rollout")) / in_one_job)
 
 
 def format_bytes(size: float) -> str:

@@ -16,7 +16,6 @@ from hpc_rl.cluster.slurm import sbatch, site
 from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.cluster.slurm.options import probe_options, slurm_cluster
 from hpc_rl.cluster.slurm.script import BatchScript, batch_script
-from hpc_rl.cluster.slurm.site import Partition
 from hpc_rl.doctor import probe
 from hpc_rl.doctor.probe import Finding
 from hpc_rl.fs.atomic import listing
@@ -52,9 +51,8 @@ def examine(job: Job, show: Callable[[str], None]) -> Iterator[Finding]:
                 return
             except JobRefused as error:
                 fix = f"Fix {roles[0]}.sbatch or cluster.sbatch. See `hpc-rl init site`."
-                yield Finding(
-                    "fault", "submission", f"Slurm refuses the {roles[0]} job: {error}", fix
-                )
+                text = f"Slurm refuses the {roles[0]} job: {error}"
+                yield Finding("fault", "submission", text, fix)
         reported: set[Finding] = set()
         for probe_job in probe_jobs:
             for finding in probe_job.findings(show):
@@ -96,11 +94,8 @@ class ProbeJob:
     def findings(self, show: Callable[[str], None]) -> Iterator[Finding]:
         ending = self._wait(show)
         if self._nodes == 1:
-            yield Finding(
-                "note",
-                "network",
-                f"The {self._who} can have only one node, so no network was tested.",
-            )
+            text = f"The {self._who} can have only one node, so no network was tested."
+            yield Finding("note", "network", text)
         reports = [probe.report_of(self._run, rank) for rank in range(self._nodes)]
         yield from (finding for report in reports for finding in report.findings)
         if not all(report.complete for report in reports):
@@ -176,18 +171,15 @@ def _check_config(job: Job, config: site.SlurmConfig) -> Iterator[Finding]:
         yield Finding("note", "layout", "Each replica is allotted a whole node.", fix)
 
 
-def _check_preemption(partition: Partition, kill_wait: int, trains: bool) -> Finding:
+def _check_preemption(partition: site.Partition, kill_wait: int, trains: bool) -> Finding:
     topic, mode = "preemption", partition.preemption
     subject = f"Jobs in partition {partition.name}"
     if not partition.preempts:
         return Finding("ok", topic, f"{subject} are not preempted.")
     if partition.suspends:
-        return Finding(
-            "fault",
-            topic,
-            f"{subject} are suspended ({mode}). They then look dead, but keep their GPUs.",
-            "Use a partition that requeues or cancels, or raise cluster.silence_limit.",
-        )
+        text = f"{subject} are suspended ({mode}). They then look dead, but keep their GPUs."
+        fix = "Use a partition that requeues or cancels, or raise cluster.silence_limit."
+        return Finding("fault", topic, text, fix)
     notice = partition.grace + kill_wait
     text = f"{subject} get {notice} s of notice when they are preempted ({mode})."
     if trains and notice < _CHECKPOINT_SECONDS:

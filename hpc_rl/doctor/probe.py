@@ -140,14 +140,12 @@ class NodeProbe:
             with tempfile.TemporaryDirectory(dir=folder) as private:
                 FileLock(Path(private, "lock"), fallback_to_soft=False).acquire(timeout=5)
             free = shutil.disk_usage(folder).free // 10**9
-            yield Finding(
-                "ok", "scratch", f"{folder} on {self._host} has {free} GB free, and locks."
-            )
+            text = f"{folder} on {self._host} has {free} GB free, and locks."
+            yield Finding("ok", "scratch", text)
         except (OSError, NotImplementedError) as error:
             text = f"{folder} on {self._host} can't be written or locked: {error}"
-            yield Finding(
-                "fault", "scratch", text, "Set weights.scratch or TMPDIR to a node's own disk."
-            )
+            fix = "Set weights.scratch or TMPDIR to a node's own disk."
+            yield Finding("fault", "scratch", text, fix)
 
     def _sbatch(self) -> Iterator[Finding]:
         if self._job.cluster.is_confined or self._place.rank:
@@ -161,20 +159,16 @@ class NodeProbe:
 
     def _count_gpus(self) -> Iterator[Finding]:
         if not mentions_gpus(options_for(self._job, "trainer")):
-            yield Finding(
-                "note", "GPUs", f"The {self._roles[0]} job asks for none, so none was tried."
-            )
+            text = f"The {self._roles[0]} job asks for none, so none was tried."
+            yield Finding("note", "GPUs", text)
             return
         import torch
 
         if not torch.cuda.is_available():
             built = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
-            yield Finding(
-                "fault",
-                "GPUs",
-                f"Slurm allotted some on {self._host}, but torch, built for {built}, can use none.",
-                "Install a torch that fits the driver, or load CUDA in cluster.setup.",
-            )
+            text = f"{self._host} has some, but torch, built for {built}, can use none."
+            fix = "Install a torch that fits the driver, or load CUDA in cluster.setup."
+            yield Finding("fault", "GPUs", text, fix)
             return
         (torch.ones(8, 8, device="cuda") @ torch.ones(8, 8, device="cuda")).sum().item()
         self._gpus, device = torch.cuda.device_count(), torch.cuda.get_device_properties(0)

@@ -127,20 +127,18 @@ def _keep_old_inputs(state: State, job: Job, show: Show) -> None:
 def _with_new_inputs(run: RunDir, state: State, job: Job, ledger: Ledger, show: Show) -> State:
     if gone := [str(file) for file in (*python_files(job), *data_files(job)) if not file.is_file()]:
         raise BadInput(f"{', '.join(gone)} no longer exists. Leave out --accept-changes.")
-    old, new = state.inputs, stage_inputs(job, run.inputs, show)
-    counts = [(inputs.train_sizes, inputs.eval_items) for inputs in (old, new.inputs)]
+    old, (new, copies, checksums) = state.inputs, stage_inputs(job, run.inputs, show)
+    counts = [(inputs.train_sizes, inputs.eval_items) for inputs in (old, new)]
     if (ledger.cursor or ledger.evaluations) and counts[0] != counts[1]:
         raise BadInput(
             "The data now has another number of rows, so the run's position in it is not valid. "
             "Leave out --accept-changes, or start a new run from `hpc-rl export`."
         )
-    if (ledger.weights or ledger.batched) and not _is_same_model(old, new.inputs):
+    if (ledger.weights or ledger.batched) and not _is_same_model(old, new):
         model = job.model or "What the modules start from"
         raise BadInput(f"{model} is not the model that the run began with. Start a new run.")
-    changed = [path for path, taken in new.checksums.items() if state.checksums.get(path) != taken]
-    return replace(
-        state, inputs=new.inputs, copies=new.copies, checksums=new.checksums, accepted=changed
-    )
+    changed = [path for path, taken in checksums.items() if state.checksums.get(path) != taken]
+    return replace(state, inputs=new, copies=copies, checksums=checksums, accepted=changed)
 
 
 def _is_same_model(old: Inputs, new: Inputs) -> bool:

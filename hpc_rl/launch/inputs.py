@@ -5,7 +5,6 @@ import secrets
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from hpc_rl.algorithms.user_functions import check_functions
 from hpc_rl.cluster.fit import check_fit
@@ -26,14 +25,7 @@ from hpc_rl.spec.sections.base import values_of_kind
 from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES
 
 Show = Callable[[str], None]
-
-
-class StagedInputs(NamedTuple):
-    """The prepared inputs, the copies of the user's code, and the originals' checksums."""
-
-    inputs: Inputs
-    copies: dict[str, str]
-    checksums: dict[str, str]
+ByPath = dict[str, str]
 
 
 def check_resources(job: Job, origin: SubmitOrigin) -> None:
@@ -45,8 +37,9 @@ def check_resources(job: Job, origin: SubmitOrigin) -> None:
             raise BadInput(f"cluster.env passes on {name}, which is not set here. Export it first.")
 
 
-def stage_inputs(job: Job, root: Path, show: Show) -> StagedInputs:
-    """Stages them in a new folder under `root`, since jobs may still be reading an earlier one."""
+def stage_inputs(job: Job, root: Path, show: Show) -> tuple[Inputs, ByPath, ByPath]:
+    """Returns the inputs, the copies of the user's code, and the originals' checksums."""
+    # A new folder, since jobs may still be reading an earlier one.
     folder = root / secrets.token_hex(4)
     folder.mkdir()
     try:
@@ -67,7 +60,7 @@ def stage_inputs(job: Job, root: Path, show: Show) -> StagedInputs:
     except BaseException:
         remove(folder)
         raise
-    return StagedInputs(inputs, copies, checksums)
+    return inputs, copies, checksums
 
 
 def _code_files(job: Job) -> list[Path]:

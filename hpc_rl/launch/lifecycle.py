@@ -1,4 +1,4 @@
-"""Starting, resuming, scaling and stopping a run. Each changes its state and then reconciles."""
+"""Starting, resuming, scaling and stopping a run, and showing what a start would submit."""
 
 import os
 import secrets
@@ -287,16 +287,8 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
         if not run.holds_run():
             run.erase()
         raise
-    state = State(
-        job=job,
-        inputs=inputs,
-        steps=total_steps(job, inputs),
-        label=new_label(job),
-        origin=current_origin(),
-        copies=copies,
-        checksums=checksums,
-        attached=attached,
-    )
+    state = replace(unsubmitted_state(job), inputs=inputs, copies=copies, checksums=checksums)
+    state = replace(state, steps=total_steps(job, inputs), attached=attached)
     if not run.state.create(state):
         raise BadInput(f"Another command has just started a run in {run.path}.")
     _write_job_file(run)
@@ -348,11 +340,6 @@ def _extends(before: State, revised: State) -> bool:
     return revised.steps > before.steps or len(set(goals)) > 1
 
 
-def new_label(job: Job) -> str:
-    # Slurm's --name filter splits at commas, and squeue cuts long names short.
-    return f"{safe_name(given_job_name(job))[:48]}-{secrets.token_hex(3)}"
-
-
 def _write_job_file(run: RunDir) -> None:
     header = "# The run's settings, for reading. Change them with `hpc-rl resume RUN key=value`.\n"
     write_atomic(run.job_file, (header + dump_job(run.state.read().job)).encode(), mode=0o600)
@@ -375,10 +362,8 @@ def _scheduler_errors_as_bad_input() -> Iterator[None]:
         raise BadInput(f"The run's jobs can't be changed now. Try again: {error}") from error
 
 
-# MERGED: `submit --dry-run` and `--test-only`: what would be submitted. Nothing is queued or written.
-
-
 def scripts_for(job: Job) -> list[str]:
+    """For `submit --dry-run`. Nothing is queued or written."""
     state = unsubmitted_state(with_executor(job, None))
     check_resources(state.job, state.origin)
     executor = executor_for(RunDir(job.run_dir), state)
@@ -411,9 +396,9 @@ def forecast_starts(job: Job) -> list[str]:
 
 def unsubmitted_state(job: Job) -> State:
     """A state with no inputs, which is enough to write scripts from."""
-    return State(
-        job=job, inputs=Inputs(folder=""), steps=0, label=new_label(job), origin=current_origin()
-    )
+    # Slurm's --name filter splits at commas, and squeue cuts long names short.
+    label = f"{safe_name(given_job_name(job))[:48]}-{secrets.token_hex(3)}"
+    return State(job=job, inputs=Inputs(folder=""), steps=0, label=label, origin=current_origin())
 
 
 def _first_requests(state: State, *trainer_job: str) -> list[JobRequest]:

@@ -1,4 +1,4 @@
-"""Following a run to its end, while a watchdog keeps it alive."""
+"""Following a run to its end, while a watchdog keeps it alive, and following its logs."""
 
 import os
 import time
@@ -18,6 +18,9 @@ from hpc_rl.monitor.status import RunStatus, status_of
 from hpc_rl.rundir.events import readable_events
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role
+
+# Per line wanted, so that the end of a long log is found without reading it all.
+_LINE_BYTES = 1000
 
 
 class RunUpdate(NamedTuple):
@@ -57,15 +60,8 @@ def _follow(run: RunDir) -> Iterator[RunUpdate]:
         time.sleep(min(1, watchdog.reconciler.executor.pace / 2))
     with suppress(ReconcilerBusy, SchedulerUnavailable, OSError):
         Reconciler(run).wait_for_jobs_to_end()
-    yield RunUpdate(
-        status_of(run, RunSnapshot(state, {})), *(reader.new_lines() for reader in readers)
-    )
-
-
-# MERGED: Reading the jobs' logs, by role.
-
-# Per line wanted, so that the end of a long log is found without reading it all.
-_LINE_BYTES = 1000
+    status = status_of(run, RunSnapshot(state, {}))
+    yield RunUpdate(status, *(reader.new_lines() for reader in readers))
 
 
 def read_logs(

@@ -3,8 +3,6 @@
 import time
 from pathlib import Path
 
-from msgspec import Struct
-
 from hpc_rl.cluster.executors.base import LIVE_PHASES
 from hpc_rl.cluster.reconcile import Reconciler
 from hpc_rl.errors import RunError
@@ -19,12 +17,8 @@ from hpc_rl.weights.disk import cleanup
 # For checking and deleting terabytes.
 _DELETING_SECONDS = 6 * 3600
 
-
-class Reclaimable(Struct, frozen=True):
-    """What can be deleted from one run."""
-
-    # Bytes, by path within the run.
-    sizes: dict[str, int]
+# What can be deleted from one run: bytes, by path within the run.
+Reclaimable = dict[str, int]
 
 
 def find_reclaimable(path: Path, least_age: float) -> Reclaimable:
@@ -33,7 +27,7 @@ def find_reclaimable(path: Path, least_age: float) -> Reclaimable:
     def find() -> Reclaimable:
         run = RunDir.open(path)
         unneeded = _reclaimable_paths(run, least_age)
-        return Reclaimable({str(each.relative_to(run.path)): _size(each) for each in unneeded})
+        return {str(each.relative_to(run.path)): _size(each) for each in unneeded}
 
     return as_owner(RunDir(path).control, find, Reclaimable, READ_TIMEOUT_SECONDS)
 
@@ -49,11 +43,9 @@ def delete_reclaimable(path: Path, listed: Reclaimable, least_age: float) -> Rec
         # A resume has to wait until the check and the deletion are done.
         with Reconciler(run).exclusive():
             unneeded = _reclaimable_paths(run, least_age)
-            gone = {
-                name: size for name, size in listed.sizes.items() if run.path / name in unneeded
-            }
+            gone = {name: size for name, size in listed.items() if run.path / name in unneeded}
             cleanup.delete([run.path / name for name in gone])
-        return Reclaimable({name: n for name, n in gone.items() if not _is_left(run.path / name)})
+        return {name: n for name, n in gone.items() if not _is_left(run.path / name)}
 
     return as_owner(RunDir(path).control, delete, Reclaimable, _DELETING_SECONDS)
 
@@ -64,11 +56,8 @@ def _reclaimable_paths(run: RunDir, least_age: float) -> list[Path]:
         return []
     if not (unneeded := _unneeded_paths(run)):
         return []
-    return (
-        []
-        if any(job.phase in LIVE_PHASES for job in Reconciler(run).take_snapshot().seen.values())
-        else unneeded
-    )
+    jobs = Reconciler(run).take_snapshot().seen.values()
+    return [] if any(job.phase in LIVE_PHASES for job in jobs) else unneeded
 
 
 def _unneeded_paths(run: RunDir) -> list[Path]:

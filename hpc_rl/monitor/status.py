@@ -18,6 +18,7 @@ from hpc_rl.monitor.advice import advice, why_overdue
 from hpc_rl.monitor.formatting import duration, number
 from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, Phase, ReplicaInfo, Usage
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.public import public_state
 from hpc_rl.rundir.state import TRAINER, BadNode, Role, State
 
 RunState = Literal["pending", "running", "interrupted", "completed", "failed", "cancelled"]
@@ -60,12 +61,12 @@ def status_of(run: RunDir, snapshot: RunSnapshot | None = None) -> RunStatus:
     stored, warnings = run.state.read(), []
     try:
         snapshot = snapshot or Reconciler(run).take_snapshot()
-    except RunOnOtherHost:
-        snapshot = RunSnapshot(stored, {})
     except SchedulerUnavailable as error:
         snapshot = RunSnapshot(stored, {})
-        if not stored.ending:
+        if not (stored.ending or run.is_public or isinstance(error, RunOnOtherHost)):
             warnings.append(f"Slurm did not answer, so this may be out of date: {error}")
+    if run.is_public:
+        snapshot = snapshot._replace(state=public_state(snapshot.state))
     heartbeat = _live_heartbeat(run, snapshot)
     state, reason = _state_and_reason(snapshot, heartbeat)
     if is_on_other_host(stored) and state in LIVE_STATES:

@@ -41,5 +41,5 @@ def test_gc_spares_a_run_that_was_resumed_after_the_listing(tmp_path):
     run = saved(ended_run(tmp_path), [1, 2])
     listed = find_reclaimable(run.path, 0)
     resumed = run.state.update(lambda state: replace(state, ending=None, jobs={"7": TRAINER}))
-    assert listed.sizes and not delete_reclaimable(run.path, listed, 0).sizes
+    assert listed and not delete_reclaimable(run.path, listed, 0)
     assert len(os.listdir(run.checkpoints)) == 2 and run.state.read() == resumed

@@ -99,12 +99,15 @@ class Executor(Protocol):
 
     def avoid_bad_nodes(self, state: State, jobs: dict[str, JobStatus]) -> None:
         """Make those of the jobs that have not started exclude `state.bad_nodes`."""
+        return
 
     def is_being_cancelled(self, job_id: str) -> bool:
         """Whether the signal that this job has just received is a cancel."""
+        return False
 
     def has_restarted(self, job_id: str, launch: str) -> bool:
         """Whether the job was requeued since the start that `Placement.launch` names."""
+        return False
 
 
 @contextmanager

@@ -14,7 +14,14 @@ from contextlib import suppress
 import psutil
 
 from hpc_rl.cluster import job_env
-from hpc_rl.cluster.executors.base import RUNNING, JobRefused, JobRequest, JobStatus, RunOnOtherHost
+from hpc_rl.cluster.executors.base import (
+    RUNNING,
+    Executor,
+    JobRefused,
+    JobRequest,
+    JobStatus,
+    RunOnOtherHost,
+)
 from hpc_rl.cluster.job_env import in_a_job, visible_gpus
 from hpc_rl.cluster.resources import local_share, slot_at, trainer_ranks
 from hpc_rl.cluster.slurm.commands import cluster_from_environment, enclosing_job
@@ -28,7 +35,7 @@ _GRACE_SECONDS = 30
 CLOCK_SLACK_SECONDS = 120
 
 
-class LocalExecutor:
+class LocalExecutor(Executor):
     """Runs each job as a session of processes on this machine. A job's id is its leader's pid."""
 
     queues = False
@@ -64,7 +71,12 @@ class LocalExecutor:
                         seen[job_id] = JobStatus(slot, "running", RUNNING)
         # Its processes may still be here if the host has been renamed.
         if is_on_other_host(state) and all(each.phase != "running" for each in seen.values()):
-            return self._from_another_host(state)
+            # It counts as alive there while its state changes, as it does every few seconds.
+            quiet = time.time() - self._run.state.changed_at()
+            may_live = state.jobs and quiet < state.job.cluster.silence_limit + CLOCK_SLACK_SECONDS
+            if may_live and not state.ending:
+                raise RunOnOtherHost(f"It runs on {state.origin.host}.")
+            return {job: JobStatus(slot, "stopped", "ENDED") for job, slot in state.jobs.items()}
         return seen
 
     def cancel(self, ids: Collection[str]) -> None:
@@ -80,23 +92,6 @@ class LocalExecutor:
         for leader in leaders:
             with suppress(ProcessLookupError):
                 os.killpg(leader.pid, signal.SIGKILL)
-
-    def avoid_bad_nodes(self, state: State, jobs: dict[str, JobStatus]) -> None:
-        """Nothing is ever queued here."""
-
-    def is_being_cancelled(self, job_id: str) -> bool:
-        return False
-
-    def has_restarted(self, job_id: str, launch: str) -> bool:
-        return False
-
-    def _from_another_host(self, state: State) -> dict[str, JobStatus]:
-        """The run counts as alive there while its state changes, as it does every few seconds."""
-        quiet = time.time() - self._run.state.changed_at()
-        may_live = state.jobs and quiet < state.job.cluster.silence_limit + CLOCK_SLACK_SECONDS
-        if may_live and not state.ending:
-            raise RunOnOtherHost(f"It runs on {state.origin.host}.")
-        return {job_id: JobStatus(slot, "stopped", "ENDED") for job_id, slot in state.jobs.items()}
 
     def _tasks(self, state: State, slot: Slot) -> int:
         return trainer_ranks(state.job) if slot.role == "trainer" else 1

@@ -6,12 +6,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from hpc_rl.cluster import job_env
-from hpc_rl.cluster.executors.base import (
-    JobRefused,
-    JobRequest,
-    JobStatus,
-    SchedulerUnavailable,
-)
+from hpc_rl.cluster.executors.base import JobRefused, JobRequest, JobStatus, SchedulerUnavailable
 from hpc_rl.cluster.resources import options_for, slot_at
 from hpc_rl.cluster.slurm.commands import restart_count, run_command
 from hpc_rl.cluster.slurm.options import hosts_of
@@ -116,9 +111,8 @@ class SlurmExecutor:
         found = re.search(r"to start at (\d{4}-[\dT:-]+) .*on nodes (\S+)", forecast)
         if not found or datetime.fromisoformat(found[1]) < datetime.now() + timedelta(minutes=1):
             return False
-        held = [
-            job.nodes for job in queued_jobs(self._run, state).values() if job.phase == "running"
-        ]
+        jobs = queued_jobs(self._run, state).values()
+        held = [job.nodes for job in jobs if job.phase == "running"]
         return bool(held) and not _hosts(found[2]).isdisjoint(_hosts(",".join(held)))
 
     def _suppress_mail(self, state: State, ids: Collection[str]) -> None:

@@ -1,11 +1,15 @@
-"""Reading sbatch options: which apply to a role, and how many nodes, tasks and GPUs they mean."""
+"""sbatch options: which apply to a role, what they count up to, and those that hpc-rl adds.
+
+The trainer has one task for each GPU. A header written for torchrun has one task a node, which
+starts the ranks. Here Slurm starts each rank itself, so that task becomes several, which share its
+CPUs. The replicas have one task a node, however many GPUs they use.
+"""
 
 import json
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import Role, SubmitOrigin
@@ -20,6 +24,12 @@ START_CONDITIONS = ("hold", "begin", "dependency")
 _MAIL = ("mail-type", "mail-user")
 # sbatch refuses these in a job that has no GPUs.
 _PER_GPU = ("cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu")
+# The options that say how large a job is and when it runs, rather than whether it can run.
+_NOT_FOR_PROBES = (
+    *("ntasks", "nodelist", "time-min", "hold", "begin", "dependency", "deadline", "job-name"),
+    *("mail-type", "mail-user", "comment", "gpus", "ntasks-per-gpu"),
+)
+_GPU_COUNT = {"gpus-per-node": r"(^|[:,])\d+(?=,|$)", "gres": r"(\bgpu:(?:[^:,]+:)?)\d+(?=,|$)"}
 
 
 def given_options(job: Job, role: Role) -> Options:
@@ -86,10 +96,8 @@ def with_site_gpu_option(options: Options, cluster: ClusterSettings) -> Options:
         return options
     name, nodes = asked[0], node_count(options)
     others = {other: value for other, value in options.items() if other != name}
-    kind, count = (
-        str(options[name]).rpartition(":")[0] or cluster.gpu_type,
-        gpu_count(options[name]),
-    )
+    kind = str(options[name]).rpartition(":")[0] or cluster.gpu_type
+    count = gpu_count(options[name])
     if cluster.gpu_option and name not in (cluster.gpu_option, "gpus-per-task"):
         name = cluster.gpu_option
         count = gpus_per_node(options, nodes) * (nodes if name == "gpus" else 1)
@@ -217,33 +225,6 @@ def int_option(options: Options, name: str) -> int:
     return int(least)
 
 
-# MERGED: The sbatch options that give each role's job its shape: its nodes, tasks and GPUs.
-# MERGED:
-# MERGED: The trainer has one task for each GPU. A header written for torchrun has one task a node, which
-# MERGED: starts the ranks. Here Slurm starts each rank itself, so that task becomes several, which share its
-# MERGED: CPUs. The replicas have one task a node, however many GPUs they use.
-
-# The options that say how large a job is and when it runs, rather than whether it can run.
-_NOT_FOR_PROBES = (
-    *("ntasks", "nodelist", "time-min", "hold", "begin", "dependency", "deadline", "job-name"),
-    *("mail-type", "mail-user", "comment", "gpus", "ntasks-per-gpu"),
-)
-_GPU_COUNT = {"gpus-per-node": r"(^|[:,])\d+(?=,|$)", "gres": r"(\bgpu:(?:[^:,]+:)?)\d+(?=,|$)"}
-
-
-class ReplicaShape(NamedTuple):
-    """The numbers from which the replicas' options are worked out."""
-
-    # Of one replica.
-    nodes: int
-    replicas_per_node: int
-    # On each node: those that the replicas use, and those that the user's options ask for.
-    gpus_needed: int
-    gpus_asked: int
-    # The tasks of all replicas, if they are one component of a heterogeneous job.
-    het_tasks: int | None
-
-
 def trainer_options(job: Job, fixed_nodes: bool) -> Options:
     """With `fixed_nodes`, Slurm may not choose how many nodes the ranks are spread over."""
     given = with_site_gpu_option(effective(given_options(job, "trainer")), job.cluster)
@@ -251,15 +232,37 @@ def trainer_options(job: Job, fixed_nodes: bool) -> Options:
     return with_site_gpu_option(effective(given | shape), job.cluster)
 
 
-def replica_options(job: Job, shape: ReplicaShape) -> Options:
+def replica_options(job: Job, nodes: int, packed: int, gpus: int, het_tasks: int | None) -> Options:
+    """A replica spans `nodes`, and a node has `packed` replicas, which use `gpus` there.
+
+    `het_tasks` counts all their tasks, if they are one component of a heterogeneous job.
+    """
     given = given_options(job, "rollout")
     # A replica is one task however many GPUs it has, so it gets the CPUs of all their tasks.
     if given.get("ntasks-per-gpu") and given.get("cpus-per-task"):
         cpus = int_option(given, "ntasks-per-gpu") * int_option(given, "cpus-per-task")
         given |= {"cpus-per-gpu": str(cpus), "cpus-per-task": False}
     given["ntasks-per-gpu"] = False
-    added = _replica_tasks(job, given, shape)
+    # In a heterogeneous job replicas may share nodes, unless the options count by the node.
+    by_node = gpus_per_node(given, 1) or "exclusive" in effective(given) or job.cluster.gpu_option
+    if het_tasks and not by_node and nodes * packed == 1:
+        added: Options = {"nodes": False, "ntasks": str(het_tasks), "ntasks-per-node": False}
+        gpu_option = "gpus-per-task"
+    else:
+        tasks, gpu_option = het_tasks or nodes, "gpus-per-node"
+        added = {"nodes": str(tasks), "ntasks": str(tasks), "ntasks-per-node": tasks > 1 and "1"}
+        if het_tasks and (total := given.get("gpus")):
+            kind, colon, _ = str(total).rpartition(":")
+            added["gpus"] = f"{kind}{colon}{gpus_asked(job, nodes) * tasks}"
+    if job.needs_gpus and not mentions_gpus(given):
+        added[gpu_option] = str(gpus)
     return with_site_gpu_option(effective(given | added), job.cluster)
+
+
+def gpus_asked(job: Job, nodes: int) -> int:
+    """The GPUs that the user's own options ask for on each of a replica's nodes."""
+    given = given_options(job, "rollout")
+    return gpus_per_task(given) or gpus_per_node(given, nodes)
 
 
 def probe_options(job: Job, role: Role, nodes: int) -> Options:
@@ -303,35 +306,14 @@ def check_het_memory(trainer: Options, replicas: Options) -> None:
         )
 
 
-def _replica_tasks(job: Job, given: Options, shape: ReplicaShape) -> Options:
-    """In a heterogeneous job replicas may share nodes, unless the options count by the node."""
-    by_node = gpus_per_node(given, 1) or "exclusive" in effective(given) or job.cluster.gpu_option
-    added: Options
-    if shape.het_tasks and not by_node and shape.nodes * shape.replicas_per_node == 1:
-        added = {"nodes": False, "ntasks": str(shape.het_tasks), "ntasks-per-node": False}
-        gpu_option = "gpus-per-task"
-    else:
-        nodes, gpu_option = shape.het_tasks or shape.nodes, "gpus-per-node"
-        added = {"nodes": str(nodes), "ntasks": str(nodes), "ntasks-per-node": nodes > 1 and "1"}
-        if shape.het_tasks and (total := given.get("gpus")):
-            kind, colon, _ = str(total).rpartition(":")
-            added["gpus"] = f"{kind}{colon}{shape.gpus_asked * nodes}"
-    if job.needs_gpus and not mentions_gpus(given):
-        added[gpu_option] = str(shape.gpus_needed)
-    return added
-
-
 def _trainer_tasks(given: Options, cluster: ClusterSettings, fixed_nodes: bool) -> Options:
     """The options to add to those given. False removes an option."""
     gpus = gpu_total(given)
     counts_tasks = bool(given.keys() & {"ntasks", "ntasks-per-node"} or gpus_per_task(given))
     # A local job holds no GPU that it doesn't use.
     if not gpus or (counts_tasks and cluster.executor == "local"):
-        return (
-            {}
-            if "ntasks" in given
-            else _tasks_per_node(given, int_option(given, "ntasks-per-node"))
-        )
+        each = 0 if "ntasks" in given else int_option(given, "ntasks-per-node")
+        return _tasks_per_node(given, each) if each else {}
     tasks = task_count(given) if counts_tasks or "ntasks-per-gpu" in given else gpus
     if not (shape := _task_per_gpu(given, tasks, gpus, cluster, fixed_nodes)):
         return {}
@@ -365,11 +347,8 @@ def _task_per_gpu(
             shape[option] = _with_gpu_type(given, gpus // nodes)
         return shape
     # Slurm may spread a total over nodes in any way, so each task is tied to a GPU.
-    return {
-        "ntasks": str(gpus),
-        "ntasks-per-node": False,
-        "gpus-per-task": _with_gpu_type(given, 1),
-    }
+    one = _with_gpu_type(given, 1)
+    return {"ntasks": str(gpus), "ntasks-per-node": False, "gpus-per-task": one}
 
 
 def _tasks_per_node(given: Options, tasks: int) -> Options:

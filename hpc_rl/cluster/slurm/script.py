@@ -9,14 +9,8 @@ from typing import NamedTuple
 from hpc_rl.cluster import job_env, resources
 from hpc_rl.cluster.executors.base import JobRequest
 from hpc_rl.cluster.job_env import JOB_VARIABLE, TIME_VARIABLE
-from hpc_rl.cluster.slurm.options import (
-    START_CONDITIONS,
-    Options,
-    binds_trainer_gpus,
-    hosts_of,
-    mentions_gpus,
-    slurm_cluster,
-)
+from hpc_rl.cluster.slurm import options as sbatch
+from hpc_rl.cluster.slurm.options import Options
 from hpc_rl.cluster.slurm.queue import run_comment
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Role, State
@@ -112,11 +106,12 @@ def _trainer_lines(state: State, trainer: str) -> str:
 def _component_options(run: RunDir, state: State, request: JobRequest) -> Options:
     role, options = request.role, resources.options_for(state.job, request.role)
     if not request.by_hand:
-        options = {name: value for name, value in options.items() if name not in START_CONDITIONS}
-    if cluster := slurm_cluster(state.job, state.origin):
+        options = {name: v for name, v in options.items() if name not in sbatch.START_CONDITIONS}
+    if cluster := sbatch.slurm_cluster(state.job, state.origin):
         options["clusters"] = cluster
     if request.avoid:
-        options["exclude"] = ",".join(filter(None, [hosts_of(options, "exclude"), *request.avoid]))
+        excluded = [sbatch.hosts_of(options, "exclude"), *request.avoid]
+        options["exclude"] = ",".join(filter(None, excluded))
     options["job-name"] = job_env.job_name(state, role)
     if "comment" not in state.job.cluster.drop_options:
         options["comment"] = run_comment(run.path, str(options.get("comment", "")))
@@ -199,7 +194,7 @@ def _log_pattern(run: RunDir, role: Role, job_id: str, rank: str) -> tuple[str, 
 def _is_spread_by_slurm(job: Job) -> bool:
     """Whether the trainer's tasks were tied to GPUs by us, and not by the user."""
     is_tied = "gpus-per-task" in resources.options_for(job, "trainer")
-    return is_tied and not binds_trainer_gpus(job) and job.cluster.executor != "allocation"
+    return is_tied and not sbatch.binds_trainer_gpus(job) and job.cluster.executor != "allocation"
 
 
 def _is_supervised(job: Job) -> bool:
@@ -219,7 +214,7 @@ def _python_command(run: RunDir, state: State, role: Role) -> list[str]:
         plugin = {"image": image, "mounts": pairs, "workdir": workdir}
         flags = [f"--container-{name}={value}" for name, value in plugin.items()]
         return [*flags, *container.args, container.python]
-    gpus = ["--nv"] if mentions_gpus(resources.options_for(state.job, role)) else []
+    gpus = ["--nv"] if sbatch.mentions_gpus(resources.options_for(state.job, role)) else []
     binds = [f"--bind={mount}" for mount in mounts]
     runtime = [container.runtime, "exec", *gpus, f"--pwd={workdir}", *binds, *container.args]
     return [*runtime, image, container.python]

@@ -9,27 +9,15 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
-from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
 from hpc_rl.errors import RunError
 from hpc_rl.fs.lines import every_line
-from hpc_rl.monitor.formatting import (
-    LIVE_EVENTS,
-    describe_event,
-    duration,
-    failed_suffix,
-    number,
-    printable,
-    summary_line,
-    turns_of,
-)
+from hpc_rl.monitor import formatting
 from hpc_rl.monitor.report.charts import Chart, Curve, Timeline, chart, curves_of
 from hpc_rl.monitor.rollouts import RolloutFields, TrainedRollouts
-from hpc_rl.monitor.status import RunStatus, shares, status_of
+from hpc_rl.monitor.status import shares, status_of
 from hpc_rl.rundir.events import every_event
 from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.public import public_state
 
 # After the reward, these are in view. All other metrics are folded away.
 _MAIN_CHARTS = {
@@ -44,21 +32,18 @@ _MAIN_CHARTS = {
 }
 _REWARD_SERIES = 6
 _TEXT_CHARACTERS = 6000
-_EVENTS = 200
+_NOTABLE_EVENTS = (*formatting.LIVE_EVENTS, "started", "stopping", "completed")
+_MAX_EVENTS = 200
 
 
 def render(run: RunDir) -> str:
     """A report is made to be passed on, so it has only what other users can see of the run."""
     run = RunDir(run.path, is_public=True)
-    status, usage = _public_status(run), run.usage.resolve() or Usage()
+    status, usage = status_of(run), run.usage.resolve() or Usage()
     evaluations = list(every_line(run.evaluations))
     curves, scores = curves_of(every_line(run.metrics)), curves_of(evaluations)
-    restarts = [
-        event["step"] + event["replay"] for event in _events(run) if event["event"] == "resumed"
-    ]
-    notable = (
-        e for e in _events(run) if e["event"] in (*LIVE_EVENTS, "started", "stopping", "completed")
-    )
+    restarts = [e["step"] + e["replay"] for e in _events(run) if e["event"] == "resumed"]
+    notable = (e for e in _events(run) if e["event"] in _NOTABLE_EVENTS)
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -67,15 +52,8 @@ def render(run: RunDir) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        duration=duration,
-        number=number,
-        clock=_clock,
-        cut=_cut,
-        gist=summary_line,
-        told=describe_event,
-        failures=failed_suffix,
-    )
+    # The template can use every function of `formatting` as a filter.
+    environment.filters.update(vars(formatting), clock=_clock, cut=_cut)
     groups, unreadable = _samples(run)
     return environment.get_template("page.html").render(
         status=status,
@@ -85,21 +63,12 @@ def render(run: RunDir) -> str:
         usage=usage,
         scores=[line for line in evaluations if line.get("reward") is not None],
         timeline=Timeline(_events(run), usage.time),
-        events=deque(notable, _EVENTS),
+        events=deque(notable, _MAX_EVENTS),
         groups=groups,
         unreadable=unreadable,
         shares=shares,
-        turns_of=turns_of,
         **_charts(curves, scores, max(1, status.step), restarts),
     )
-
-
-def _public_status(run: RunDir) -> RunStatus:
-    try:
-        snapshot = Reconciler(run).take_snapshot()
-    except SchedulerUnavailable:
-        snapshot = RunSnapshot(run.state.read(), {})
-    return status_of(run, RunSnapshot(public_state(snapshot.state), snapshot.seen))
 
 
 def _events(run: RunDir) -> Iterator[dict[str, Any]]:
@@ -143,7 +112,7 @@ def _samples(run: RunDir) -> tuple[list[list[RolloutFields]], str]:
 
 
 def _shown(value: object) -> object:
-    return value if isinstance(value, Markup) else printable(value)
+    return value if isinstance(value, Markup) else formatting.printable(value)
 
 
 def _cut(value: object) -> str:
