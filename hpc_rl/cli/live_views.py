@@ -24,7 +24,7 @@ from rich.table import Column
 from rich.text import Text
 
 from hpc_rl.cli.output import aligned, note, result
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
 from hpc_rl.fs.lines import Line, last_lines, sample_lines
 from hpc_rl.monitor import formatting

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from hpc_rl.cluster.executors.base import ACTIVE_PHASES, LIVE_PHASES, JobRequest, JobStatus
+from hpc_rl.cluster.executors import ACTIVE_PHASES, LIVE_PHASES, JobRequest, JobStatus
 from hpc_rl.cluster.resources import replica_count, rollout_slots
 from hpc_rl.cluster.slurm.commands import array_id
 from hpc_rl.rundir.state import TRAINER, BadNode, CrashRecord, Ending, ExitReason, Slot, State

@@ -16,7 +16,7 @@ from msgspec import DecodeError
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import (
+from hpc_rl.cluster.executors import (
     ACTIVE_PHASES,
     LIVE_PHASES,
     Executor,

@@ -6,7 +6,7 @@ import random
 import time
 from contextlib import suppress
 
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
 from hpc_rl.rundir.heartbeat import Heartbeat
 from hpc_rl.rundir.layout import RunDir

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from hpc_rl.cluster import job_env, resources
-from hpc_rl.cluster.executors.base import LIVE_PHASES, JobRefused, JobRequest, SchedulerUnavailable
+from hpc_rl.cluster.executors import LIVE_PHASES, JobRefused, JobRequest, SchedulerUnavailable
 from hpc_rl.cluster.executors.local import current_origin
 from hpc_rl.cluster.slurm import sbatch, site
 from hpc_rl.cluster.slurm.executor import SlurmExecutor

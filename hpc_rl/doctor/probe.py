@@ -22,7 +22,7 @@ import msgspec
 from filelock import FileLock
 from msgspec import Struct
 
-from hpc_rl.cluster.executors.base import JobRefused, JobRequest, SchedulerUnavailable
+from hpc_rl.cluster.executors import JobRefused, JobRequest, SchedulerUnavailable
 from hpc_rl.cluster.job_env import current_placement
 from hpc_rl.cluster.resources import options_for
 from hpc_rl.cluster.slurm.executor import SlurmExecutor

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import (
+from hpc_rl.cluster.executors import (
     JobLimitReached,
     JobRefused,
     JobRequest,

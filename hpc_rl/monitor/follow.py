@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
 from hpc_rl.cluster.watchdog import Watchdog
 from hpc_rl.errors import RunError

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from hpc_rl.cluster.executors.base import RUNNING, SchedulerUnavailable
+from hpc_rl.cluster.executors import RUNNING, SchedulerUnavailable
 from hpc_rl.cluster.reconcile import RunSnapshot
 from hpc_rl.cluster.resources import gpu_counts, replica_count
 from hpc_rl.cluster.slurm.queue import WholeQueue, run_of_job, runs_in_queue

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from hpc_rl.cluster.executors.base import LIVE_PHASES
+from hpc_rl.cluster.executors import LIVE_PHASES
 from hpc_rl.cluster.reconcile import Reconciler
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import entries_matching

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import LIVE_PHASES, RUNNING, RunOnOtherHost, SchedulerUnavailable
+from hpc_rl.cluster.executors import LIVE_PHASES, RUNNING, RunOnOtherHost, SchedulerUnavailable
 from hpc_rl.cluster.executors.local import CLOCK_SLACK_SECONDS, is_on_other_host
 from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
 from hpc_rl.cluster.slurm.commands import array_id

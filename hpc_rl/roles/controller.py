@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
 from hpc_rl.host.memory import use_one_malloc_arena

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 
 from hpc_rl.cluster import job_env
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.job_env import current_job
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy
 from hpc_rl.errors import BadInput, RunError

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import LIVE_PHASES, SchedulerUnavailable
+from hpc_rl.cluster.executors import LIVE_PHASES, SchedulerUnavailable
 from hpc_rl.cluster.job_env import Placement
 from hpc_rl.cluster.reconcile import Reconciler
 from hpc_rl.errors import RunError

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan, resources
-from hpc_rl.cluster.executors.base import JobRequest
+from hpc_rl.cluster.executors import JobRequest
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.errors import BadInput
 from hpc_rl.roles.node import share_out

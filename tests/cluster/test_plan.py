@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import JobStatus
+from hpc_rl.cluster.executors import JobStatus
 from hpc_rl.cluster.plan import MissingJobs
 from hpc_rl.rundir.state import TRAINER, Ending, ExitReason, Slot
 from hpc_rl.spec.sections.cluster import ClusterSettings

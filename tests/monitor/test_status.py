@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from hpc_rl.cli.live_views import dashboard
-from hpc_rl.cluster.executors.base import JobStatus
+from hpc_rl.cluster.executors import JobStatus
 from hpc_rl.cluster.reconcile import RunSnapshot
 from hpc_rl.monitor.advice import advice
 from hpc_rl.monitor.formatting import duration

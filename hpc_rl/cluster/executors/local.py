@@ -14,7 +14,7 @@ from contextlib import suppress
 import psutil
 
 from hpc_rl.cluster import job_env
-from hpc_rl.cluster.executors.base import (
+from hpc_rl.cluster.executors import (
     RUNNING,
     Executor,
     JobRefused,

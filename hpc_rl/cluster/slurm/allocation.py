@@ -3,7 +3,7 @@
 import re
 
 from hpc_rl.cluster import job_env, resources
-from hpc_rl.cluster.executors.base import (
+from hpc_rl.cluster.executors import (
     JobRefused,
     JobRequest,
     JobStatus,

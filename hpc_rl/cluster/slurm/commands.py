@@ -5,7 +5,7 @@ import re
 import shutil
 import subprocess
 
-from hpc_rl.cluster.executors.base import SchedulerUnavailable, warn_if_slow
+from hpc_rl.cluster.executors import SchedulerUnavailable, warn_if_slow
 
 _PREFIXES = ("SLURM_", "SLURMD_", "SBATCH_", "SRUN_", "SQUEUE_", "SCANCEL_", "SACCT_")
 # These say how to reach Slurm and whom to bill, not what shape a job has.

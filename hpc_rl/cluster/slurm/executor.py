@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from hpc_rl.cluster import job_env
-from hpc_rl.cluster.executors.base import JobRefused, JobRequest, JobStatus, SchedulerUnavailable
+from hpc_rl.cluster.executors import JobRefused, JobRequest, JobStatus, SchedulerUnavailable
 from hpc_rl.cluster.resources import options_for, slot_at
 from hpc_rl.cluster.slurm.commands import restart_count, run_command
 from hpc_rl.cluster.slurm.options import hosts_of

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
 from hpc_rl.cluster import job_env
-from hpc_rl.cluster.executors.base import JobPhase, JobStatus, SchedulerUnavailable
+from hpc_rl.cluster.executors import JobPhase, JobStatus, SchedulerUnavailable
 from hpc_rl.cluster.resources import slot_at
 from hpc_rl.cluster.slurm.commands import cluster_from_environment, parse_duration, run_command
 from hpc_rl.cluster.slurm.options import slurm_cluster

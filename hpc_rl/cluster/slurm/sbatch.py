@@ -11,7 +11,7 @@ import tempfile
 
 from submitit import SlurmExecutor
 
-from hpc_rl.cluster.executors.base import (
+from hpc_rl.cluster.executors import (
     JobLimitReached,
     JobRefused,
     QueueFull,

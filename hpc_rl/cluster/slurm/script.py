@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpc_rl.cluster import job_env, resources
-from hpc_rl.cluster.executors.base import JobRequest
+from hpc_rl.cluster.executors import JobRequest
 from hpc_rl.cluster.job_env import JOB_VARIABLE, TIME_VARIABLE
 from hpc_rl.cluster.slurm import options as sbatch
 from hpc_rl.cluster.slurm.options import Options

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.slurm.commands import cluster_from_environment, parse_duration, run_command
 from hpc_rl.cluster.slurm.options import Options
 from hpc_rl.errors import BadInput

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors.base import SchedulerUnavailable
+from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.job_env import time_left
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
 from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, CALM_POLLS, SETUP_FACTOR
