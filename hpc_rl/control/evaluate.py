@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from threading import Event
 
-from hpc_rl.control.initial_weights import SavedWeights, initial_weights, write_initial_module
 from hpc_rl.control.policies.policy import Policy
 from hpc_rl.control.policies.spaces import Spaces
+from hpc_rl.control.prepare import SavedWeights, initial_weights, write_initial_module
 from hpc_rl.control.rollout.environment import as_bad_input
 from hpc_rl.control.rollout.policy_mapping import resolve_mapping
 from hpc_rl.control.rollout.runner import EnvRunner

@@ -12,7 +12,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import remove
 from hpc_rl.fs.checksums import checksum
 from hpc_rl.fs.owned import record_files
-from hpc_rl.host.isolated import call_isolated
+from hpc_rl.host.children import call_isolated
 from hpc_rl.launch.estimates import describe_needs
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.wandb_process import check_wandb
@@ -20,7 +20,7 @@ from hpc_rl.rundir.state import Inputs, SubmitOrigin
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.local_modules import local_modules
-from hpc_rl.spec.parsing.paths import glob_matches
+from hpc_rl.spec.parsing.scalars import glob_matches
 from hpc_rl.spec.sections.base import values_of_kind
 from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES
 

@@ -5,7 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from hpc_rl.fs.checksums import checksum
-from hpc_rl.host.isolated import call_isolated
+from hpc_rl.host.children import call_isolated
 from hpc_rl.lm.check.job_checks import (
     check_chat,
     check_functions,

@@ -20,7 +20,6 @@ from hpc_rl.fs.atomic import (
     make_folder,
     write_atomic,
 )
-from hpc_rl.fs.names import NameRecords
 from hpc_rl.fs.owned import OwnFiles, files_matching, has_recorded_files, recorded_files
 from hpc_rl.fs.private import (
     PRIVATE_FILE,
@@ -31,7 +30,7 @@ from hpc_rl.fs.private import (
     write_with_public_copy,
 )
 from hpc_rl.fs.shared_value import SharedValue
-from hpc_rl.rundir.heartbeat import Heartbeat, Usage
+from hpc_rl.rundir.heartbeat import Heartbeat, NameRecords, Usage
 from hpc_rl.rundir.journal.segments import incarnations
 from hpc_rl.rundir.public import public_exit_reason, public_state
 from hpc_rl.rundir.state import Ending, ExitReason, PreviousLocation, Role, State, decode_state

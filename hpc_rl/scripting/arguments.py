@@ -19,7 +19,7 @@ from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.spec.checks.job import checked_untrained_job
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.load import job_layers
-from hpc_rl.spec.parsing import paths
+from hpc_rl.spec.parsing import scalars
 
 # A task travels in one frame, and a replica that reconnects lists those that it runs in another.
 MAX_REQUEST_BYTES = 2**20
@@ -88,7 +88,7 @@ def _importable(argument: str, name: object) -> str:
 @cache
 def _imported(argument: str, name: str, folder: Path) -> str:
     try:
-        name = paths.import_string(name, folder)
+        name = scalars.import_string(name, folder)
     except ValueError as expected:
         raise BadInput(f'Can\'t import {argument} "{name}". Give {expected}.') from None
     (resolve_workflow if argument == "workflow" else resolve_filter)(name)

@@ -36,7 +36,7 @@ from hpc_rl.scripting.results import (
     write_targets,
     write_timeline,
 )
-from hpc_rl.spec.parsing import paths
+from hpc_rl.spec.parsing import scalars
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.stats import MetricValues, Stats, merge, metrics_of
@@ -267,7 +267,7 @@ class RolloutController:
             target = "hpc_rl.lm.rollout.actor:call_method"
             kwargs = {"method": function, "arguments": kwargs}
         else:
-            target = paths.import_string(function, Path.cwd())
+            target = scalars.import_string(function, Path.cwd())
         results = thread.spawn(
             thread.controller.dispatcher.call_replicas(target, kwargs, timeout)
         ).result()

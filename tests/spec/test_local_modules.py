@@ -1,6 +1,6 @@
 import pytest
 
-from hpc_rl.host.isolated import call_isolated
+from hpc_rl.host.children import call_isolated
 from hpc_rl.spec.local_modules import local_modules
 
 FILES = ["a.py", "b.py", "tasks/one.py", "tasks/two.py"]

@@ -36,7 +36,7 @@ from hpc_rl.control.policies.spaces import (
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import write_atomic
 from hpc_rl.spec import imports
-from hpc_rl.spec.parsing import paths
+from hpc_rl.spec.parsing import scalars
 from hpc_rl.spec.sections.control import NetworkSettings, check_module_name
 
 ImageShape = tuple[int, int, int]
@@ -77,7 +77,7 @@ class ActorCritic(nn.Module):
         """A fresh module. `settings` are those of a module in a job file, such as `hidden`."""
         try:
             if network := settings.get("network"):
-                settings["network"] = paths.import_string(str(network), Path.cwd())
+                settings["network"] = scalars.import_string(str(network), Path.cwd())
             shape = msgspec.convert(settings, NetworkSettings)
         except (msgspec.ValidationError, ValueError) as error:
             known = ", ".join(NetworkSettings.__struct_fields__)

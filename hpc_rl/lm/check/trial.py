@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hpc_rl.errors import BadInput, user_traceback
-from hpc_rl.host.isolated import call_isolated
+from hpc_rl.host.children import call_isolated
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.check.scripted import MAX_REPLIES, ScriptedRunner, ScriptEnded
 from hpc_rl.lm.check.traffic import estimate_traffic

@@ -10,7 +10,7 @@ from typing import Any
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.data.columns import RawRow
 from hpc_rl.lm.data.text_files import COMPRESSIONS, format_of, read_json, read_table
-from hpc_rl.spec.parsing.paths import glob_matches
+from hpc_rl.spec.parsing.scalars import glob_matches
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv")

@@ -12,8 +12,8 @@ from hpc_rl.spec.checks.unused_keys import refuse_unused, unused_keys, unused_re
 from hpc_rl.spec.imports import is_file
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
-from hpc_rl.spec.parsing.paths import glob_matches
 from hpc_rl.spec.parsing.sbatch import long_name
+from hpc_rl.spec.parsing.scalars import glob_matches
 from hpc_rl.spec.sections import control, rollout, trainer
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.base import values_of_kind

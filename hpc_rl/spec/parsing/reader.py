@@ -12,7 +12,8 @@ from msgspec import inspect
 
 from hpc_rl.errors import BadInput, closest
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.parsing import paths, sbatch, scalars
+from hpc_rl.spec.parsing import sbatch, scalars
+from hpc_rl.spec.parsing import scalars as paths
 from hpc_rl.spec.parsing.document import COMMAND_LINE, YamlNode
 from hpc_rl.spec.sections.base import dotted, kind_of
 
@@ -29,7 +30,7 @@ class SettingsReader:
         self._converters: dict[str, Callable[[str], Any]] = {
             "duration": scalars.duration,
             "size": scalars.size,
-            "path": lambda text: paths.absolute(text, folder),
+            "path": lambda text: paths.absolute_path(text, folder),
             "path_or_hub_name": lambda text: paths.path_or_hub_name(text, folder),
             "data_source": lambda text: paths.path_or_hub_name(text, folder),
             "import": lambda text: paths.import_string(text, folder),

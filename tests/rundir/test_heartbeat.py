@@ -1,6 +1,6 @@
 import os
 
-from hpc_rl.fs.names import NameRecords
+from hpc_rl.rundir.heartbeat import NameRecords
 
 
 def test_a_dead_incarnations_record_never_hides_a_later_ones(tmp_path):
