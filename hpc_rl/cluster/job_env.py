@@ -11,12 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hpc_rl.cluster.slurm.commands import (
-    array_id,
-    environment_without_job,
-    parse_duration,
-    restart_count,
-)
+from hpc_rl.cluster.slurm import commands as slurm
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import ExitReason, Role, State
 
@@ -56,7 +51,7 @@ def current_placement() -> Placement:
 
     job = JobEnvironment()
     job_id = os.environ.get(JOB_VARIABLE) or job.job_id
-    start = os.environ.get("SUBMITIT_LOCAL_START") or restart_count()
+    start = os.environ.get("SUBMITIT_LOCAL_START") or slurm.restart_count()
     launch = f"{job_id}.{start}"
     return Placement(job_id, launch, job.global_rank, job.num_tasks, job.local_rank, job.num_nodes)
 
@@ -68,14 +63,14 @@ def in_a_job() -> bool:
 
 def time_left() -> float | None:
     began, _, left = os.environ.get(TIME_VARIABLE, "").partition(" ")
-    seconds = parse_duration(left)
+    seconds = slurm.parse_duration(left)
     return None if seconds is None else int(began) + seconds - time.time()
 
 
 def current_job() -> tuple[str, Role]:
     """The id and role of the Slurm job that this process is in. Only replicas form arrays."""
     job_id = os.environ[JOB_VARIABLE]
-    return job_id, "trainer" if job_id == array_id(job_id) else "rollout"
+    return job_id, "trainer" if job_id == slurm.array_id(job_id) else "rollout"
 
 
 def visible_gpus() -> list[str]:
@@ -113,7 +108,7 @@ def clean_environment() -> dict[str, str]:
     """The environment for a new job."""
     return {
         name: value
-        for name, value in environment_without_job().items()
+        for name, value in slurm.environment_without_job().items()
         if name not in _INHERITED and not name.startswith(_INHERITED_PREFIXES)
     }
 

@@ -15,18 +15,8 @@ from typing import NamedTuple
 from msgspec import DecodeError
 from msgspec.structs import replace
 
-from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors import (
-    ACTIVE_PHASES,
-    LIVE_PHASES,
-    Executor,
-    JobLimitReached,
-    JobRefused,
-    JobRequest,
-    JobStatus,
-    QueueFull,
-    warn_if_slow,
-)
+from hpc_rl.cluster import executors, plan
+from hpc_rl.cluster.executors import ACTIVE_PHASES, LIVE_PHASES, JobRequest, JobStatus, warn_if_slow
 from hpc_rl.cluster.executors.local import LocalExecutor
 from hpc_rl.cluster.job_env import crash_from_log, in_a_job, log_file
 from hpc_rl.cluster.resources import slot_at
@@ -55,7 +45,7 @@ class RunSnapshot(NamedTuple):
     seen: dict[str, JobStatus]
 
 
-def executor_for(run: RunDir, state: State) -> Executor:
+def executor_for(run: RunDir, state: State) -> executors.Executor:
     if state.job.cluster.executor == "slurm":
         return SlurmExecutor(run)
     if state.job.cluster.executor == "allocation":
@@ -235,9 +225,9 @@ class Reconciler:
         """Returns the new jobs. If the scheduler refuses any, that is recorded in the state."""
         try:
             return self._submit_once(snapshot, request)
-        except JobRefused as error:
-            is_users_limit = isinstance(error, JobLimitReached) and not isinstance(error, QueueFull)
-            may_retry = is_users_limit and not request.after_end
+        except executors.JobRefused as error:
+            # A subclass, QueueFull, is not the user's own limit.
+            may_retry = type(error) is executors.JobLimitReached and not request.after_end
             jobs = self._submit_at_limit(snapshot, request) if may_retry else {}
             if len(jobs) < len(request.indices):
                 self._record_refusal(request, error)
@@ -263,16 +253,16 @@ class Reconciler:
                 jobs = self._submit_once(
                     snapshot, request._replace(indices=request.indices[:count])
                 )
-            except JobRefused:
+            except executors.JobRefused:
                 count //= 2
             else:
                 self._keep_spares_until = -math.inf
                 return jobs
         return {}
 
-    def _record_refusal(self, request: JobRequest, error: JobRefused) -> None:
+    def _record_refusal(self, request: JobRequest, error: executors.JobRefused) -> None:
         what = f"{request.role}'s successor" if request.after_end else f"{request.role} job"
-        if not isinstance(error, JobLimitReached):
+        if not isinstance(error, executors.JobLimitReached):
             advice = (
                 f"Fix {request.role}.sbatch or cluster.sbatch. `hpc-rl submit --dry-run` shows "
                 "what was asked for."

@@ -9,16 +9,8 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors import (
-    JobLimitReached,
-    JobRefused,
-    JobRequest,
-    RunOnOtherHost,
-    SchedulerUnavailable,
-    SubmissionUnconfirmed,
-    warn_if_slow,
-)
+from hpc_rl.cluster import executors, plan
+from hpc_rl.cluster.executors import JobRequest, warn_if_slow
 from hpc_rl.cluster.executors.local import current_origin, is_on_other_host
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot, executor_for
@@ -236,7 +228,7 @@ def stop(run: RunDir, ending: Ending, term: int | None = None) -> State:
     """Returns once the jobs have been told. The trainer checkpoints if it is given the time."""
     state = run.end(ending, term)
     # Processes on another host leave by themselves when they see the ending.
-    with _scheduler_errors_as_bad_input(), suppress(RunOnOtherHost):
+    with _scheduler_errors_as_bad_input(), suppress(executors.RunOnOtherHost):
         Reconciler(run).settle()
     return state
 
@@ -256,7 +248,7 @@ def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
 
     try:
         return reconciler.settle()
-    except RunOnOtherHost:
+    except executors.RunOnOtherHost:
         state, before = run.state.read(), activity()
         if state.job.cluster.executor == "allocation":
             raise
@@ -312,7 +304,8 @@ def _submit_new(run: RunDir, show: Show) -> None:
         _submit_jobs(run, True, show)
     except BadInput as error:
         # Keep the folder if Slurm may have jobs: it is needed to adopt them, or to end them.
-        if not (run.state.read().jobs or isinstance(error.__cause__, SubmissionUnconfirmed)):
+        is_unconfirmed = isinstance(error.__cause__, executors.SubmissionUnconfirmed)
+        if not (run.state.read().jobs or is_unconfirmed):
             run.erase()
         raise
 
@@ -349,14 +342,14 @@ def _write_job_file(run: RunDir) -> None:
 def _scheduler_errors_as_bad_input() -> Iterator[None]:
     try:
         yield
-    except RunOnOtherHost as error:
+    except executors.RunOnOtherHost as error:
         raise BadInput(f"{error} Change it from there, or `hpc-rl cancel` it first.") from error
-    except SubmissionUnconfirmed as error:
+    except executors.SubmissionUnconfirmed as error:
         raise BadInput(
             f"Slurm did not answer:\n{error}\nIt may still have queued the job. Run the "
             "same command again: it adopts any queued job, and queues nothing twice."
         ) from error
-    except SchedulerUnavailable as error:
+    except executors.SchedulerUnavailable as error:
         raise BadInput(f"Slurm did not answer. Try again later.\n{error}") from error
     except ReconcilerBusy as error:
         raise BadInput(f"The run's jobs can't be changed now. Try again: {error}") from error
@@ -382,11 +375,11 @@ def forecast_starts(job: Job) -> list[str]:
     for request in _first_requests(state):
         try:
             answers.append(f"{request.role}: {slurm.forecast_start(state, request)}")
-        except SchedulerUnavailable as error:
+        except executors.SchedulerUnavailable as error:
             raise BadInput(f"Slurm did not answer: {error}") from None
-        except JobLimitReached as error:
+        except executors.JobLimitReached as error:
             raise BadInput(f"Slurm would take no more jobs now:\n{error}") from None
-        except JobRefused as error:
+        except executors.JobRefused as error:
             raise BadInput(
                 f"Slurm would refuse the {request.role} job:\n{error}\n"
                 f"Fix {request.role}.sbatch or cluster.sbatch."

@@ -1,4 +1,4 @@
-"""The interface of an executor, which starts, lists and cancels a run's jobs."""
+"""The interface of an executor, which runs jobs. Slurm's executors are in `cluster/slurm/`."""
 
 import logging
 import threading
@@ -121,6 +121,3 @@ def warn_if_slow(text: str) -> Iterator[None]:
     finally:
         timer.cancel()
         timer.join()
-
-
-# MERGED: The executor interface, and the executor for this machine. Slurm's are in `cluster/slurm/`.
