@@ -44,9 +44,10 @@ class ControllerThread:
         self._loop = asyncio.new_event_loop()
         # Its result says why no task can be done any more.
         self._failure: asyncio.Future[RunError] = self._loop.create_future()
+        self._awaited: set[Future[Any]] = set()
         self._thread = threading.Thread(target=self._loop.run_forever, name="hpc-rl", daemon=True)
         self._thread.start()
-        self._running = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
+        self.run_beside(self._run())
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """If the controller stops first, the result is its RunError."""
@@ -59,7 +60,10 @@ class ControllerThread:
                 raise self._failure.result()
             return task.result()
 
-        return asyncio.run_coroutine_threadsafe(unless_stopped(), self._loop)
+        future = asyncio.run_coroutine_threadsafe(unless_stopped(), self._loop)
+        self._awaited.add(future)
+        future.add_done_callback(self._awaited.discard)
+        return future
 
     def do(self, change: Callable[[], T]) -> T:
         async def changed() -> T:
@@ -76,15 +80,33 @@ class ControllerThread:
 
         self.do(add)
 
-    def are_current(self, count: int) -> bool:
-        """Whether all connected replicas hold the newest weights, and `count` are connected.
+    def run_beside(self, work: Coroutine[Any, Any, None]) -> None:
+        """If it raises, the controller stops, and the script gets the error."""
+        asyncio.run_coroutine_threadsafe(self._stop_on_error(work), self._loop)
+
+    async def wait_until_current(
+        self, count: int, timeout: float | None = None, *, can_republish: bool = False
+    ) -> bool:
+        """Whether `count` replicas are connected, and all that stay hold the newest weights.
 
         Replicas that the run has given up on are not waited for.
         """
-        pool, snapshot = self.controller.pool, self.controller.jobs.snapshot
-        expected = len(plan.wanted_replicas(snapshot.state if snapshot else self._state))
-        are_enough = len(pool.replicas) >= min(count, expected)
-        return are_enough and all(map(pool.holds_newest, pool.replicas.values()))
+        pool, jobs = self.controller.pool, self.controller.jobs
+
+        def are_current() -> bool:
+            newest = pool.newest
+            is_damaged = newest and newest.form == "whole" and newest.folder in pool.damaged
+            if is_damaged and not can_republish:
+                raise RunError(
+                    "A replica found the weights' files changed or damaged, and did not load them. "
+                    "Save the model to a new folder, and update again."
+                )
+            wanted = plan.wanted_replicas(jobs.snapshot.state if jobs.snapshot else self._state)
+            staying = [replica for replica in pool.replicas.values() if not replica.draining]
+            return len(staying) >= min(count, len(wanted)) and all(map(pool.holds_newest, staying))
+
+        await self.controller.dispatcher.wait_until(are_current, timeout)
+        return are_current()
 
     def close(self) -> None:
         """If it raises, it may be called again."""
@@ -105,8 +127,11 @@ class ControllerThread:
             assert jobs.ending
             raise RunError(jobs.ending.reason)
 
+        await self.controller.run(lambda: status, {}, until_ended)
+
+    async def _stop_on_error(self, work: Coroutine[Any, Any, None]) -> None:
         try:
-            await self.controller.run(lambda: status, {}, until_ended)
+            await work
         except RunError as error:
             await self._stop(error)
         except Exception as error:
@@ -123,6 +148,8 @@ class ControllerThread:
         if not self._failure.done():
             await self.controller.dispatcher.shut_down_replicas()
         await self._stop(RunError("The RolloutController was destroyed."))
+        # Whoever waits gets that error, and not a cancellation.
+        await asyncio.gather(*map(asyncio.wrap_future, list(self._awaited)), return_exceptions=True)
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()

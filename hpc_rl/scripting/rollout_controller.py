@@ -61,7 +61,8 @@ class RolloutController:
         # The folder with its logs, once it is initialized.
         self.path: Path | None = None
         self._trace = trace
-        self._evaluates = False
+        # The controller of which this is the copy for evaluations, if it is one.
+        self._parent: RolloutController | None = None
         self._first_version = 0
         self._ids = itertools.count()
         self._thread: ControllerThread | None = None
@@ -77,11 +78,9 @@ class RolloutController:
             self._thread = ControllerThread(run, self._tasks, self._first_version)
             atexit.register(self.destroy)
         thread, count = self._thread, parse_backend(self.job.rollout.backend).replicas
-        are_ready = partial(thread.are_current, count)
-        thread.spawn(thread.controller.dispatcher.wait_until(are_ready, timeout)).result()
-        if not thread.do(are_ready):
+        if not thread.spawn(thread.wait_until_current(count, timeout)).result():
             raise TimeoutError(f"Not all replicas are ready. See `hpc-rl status {self.path}`.")
-        if not self._evaluates:
+        if not self._parent:
             addresses = self.call("address").values
             servers = {
                 each: addresses[each.index] for each in self.workers if addresses.get(each.index)
@@ -93,13 +92,13 @@ class RolloutController:
         """A controller on the same replicas, with results of its own. Its tasks are evaluations."""
         self._require_thread()
         other = copy.copy(self)
-        other._evaluates = True
+        other._parent = self
         other._open_result_queues()
         return other
 
     def destroy(self) -> None:
         """Release every replica. Raises RunError, naming those that are left, if some can't be."""
-        if self._thread and not self._evaluates:
+        if self._thread and not self._parent:
             self._thread.close()
             if self._updates:
                 self._updates.close()
@@ -132,7 +131,7 @@ class RolloutController:
     ) -> int:
         """Enqueue one task for `wait`. Returns its id, which its samples have as `group_index`."""
         self._require_thread()
-        is_eval = is_eval or self._evaluates
+        is_eval = is_eval or bool(self._parent)
         settings = group_settings(
             self.job, workflow, workflow_kwargs, should_accept_fn, is_eval, group_size
         )
@@ -151,7 +150,7 @@ class RolloutController:
     def rollout_batch(self, data: Iterable[Any], *args: Any, **kwargs: Any) -> list[Result | None]:
         """One result for each item, in order. The other arguments are those of `submit`."""
         self._require_thread()
-        if self._evaluates:
+        if self._parent:
             kwargs["is_eval"] = True
         settings = group_settings(self.job, *args, **kwargs)
         lane: Lane = "evaluation" if settings.is_eval else "batch"
@@ -306,6 +305,8 @@ class RolloutController:
         # It imports torch, which a script that only generates can do without.
         from hpc_rl.scripting.weight_updates import WeightUpdates
 
+        if self._parent:
+            return self._parent._weight_updates()
         self._updates = self._updates or WeightUpdates(self._require_thread())
         return self._updates
 

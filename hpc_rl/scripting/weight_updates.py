@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from hpc_rl.errors import BadInput, RunError
+from hpc_rl.errors import BadInput
 from hpc_rl.lm.model.files import empty_network
 from hpc_rl.lm.model.probe import score_probe
 from hpc_rl.lm.training.hf_export import TensorRecipe, export_files, export_pieces, tensor_recipes
@@ -46,22 +46,19 @@ class WeightUpdates:
         # A copy of the newest weights if they were broadcast, for replicas that come later.
         self._export: Export | None = None
         self._publishing = asyncio.Lock()
-        thread.spawn(self._republish_when_needed())
+        thread.run_beside(self._republish_when_needed())
 
     async def from_folder(self, source: Path, version: int) -> None:
         if not any(source.glob("*.safetensors")):
             raise BadInput(f"{source} holds no .safetensors file. Save the model there first.")
-        probe = await asyncio.to_thread(self._probe_folder, source)
+        probe = self._probe_folder(source)
         await asyncio.wrap_future(self._thread.spawn(self._update(source, version, probe)))
 
     async def from_model(self, model: Any, version: int) -> None:
         self._start_sender()
-        tensors = self._tensors_of(model)
-        copies = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-        devices = {tensor.device for tensor in tensors.values()}
-        device, scored = (devices.pop(), tensors) if len(devices) == 1 else ("cpu", copies)
-        dtype = next(iter(tensors.values())).dtype
-        probe = self._probe(None, state_dict=scored, device_map=device, dtype=dtype)
+        copies = self._copy_tensors(model)
+        # On the CPU: for a GPU, `transformers` would reserve as much memory again as the model has.
+        probe = self._probe(None, state_dict=copies, dtype=next(iter(copies.values())).dtype)
         recipes = {name: TensorRecipe([copy]) for name, copy in copies.items()}
         files = export_files(self._network, self._model)
         export = Export(export_pieces(self._network, recipes), files)
@@ -95,18 +92,10 @@ class WeightUpdates:
     async def _update(
         self, source: Path | Export, version: int, probe: LogprobProbe | None
     ) -> None:
-        def is_unreadable() -> bool:
-            return bool(not self._export and self._versions.must_republish)
-
         async with self._publishing:
             await self._publish(source, version, probe, again=False)
             self._export = source if isinstance(source, Export) else None
-        await self._dispatcher.wait_until(lambda: is_unreadable() or self._thread.are_current(1))
-        if is_unreadable():
-            raise RunError(
-                "A replica found the weights' files changed or damaged, and did not load them. "
-                "Save the model to a new folder, and update again."
-            )
+        await self._thread.wait_until_current(1, can_republish=isinstance(source, Export))
         await self._versions.delete_unused()
 
     async def _republish_when_needed(self) -> None:
@@ -160,7 +149,7 @@ class WeightUpdates:
             self._sender = Sender(job, self._root, device, self._sending_thread)
         return self._sender
 
-    def _tensors_of(self, model: Any) -> dict[str, torch.Tensor]:
+    def _copy_tensors(self, model: Any) -> dict[str, torch.Tensor]:
         """Of a `transformers` model or its state dict, which must be the job's, and whole."""
         given = model.state_dict() if isinstance(model, torch.nn.Module) else model
         if not isinstance(given, Mapping):
@@ -169,7 +158,7 @@ class WeightUpdates:
         for name, ([like], _) in needed.items():
             if not torch.is_tensor(given.get(name)) or given[name].shape != like.shape:
                 raise BadInput(f"The job's model needs {name}, of shape {list(like.shape)}.")
-        return {name: given[name].detach() for name in needed}
+        return {name: given[name].detach().to("cpu", copy=True) for name in needed}
 
     def _probe_folder(self, source: Path) -> LogprobProbe | None:
         """None for quantized weights, which `transformers` can't run on a CPU."""
@@ -181,7 +170,7 @@ class WeightUpdates:
             return self._probe(source, device_map="auto", max_memory=memory, offload_folder=scratch)
 
     def _probe(self, folder: Path | None, **options: Any) -> LogprobProbe:
-        """Score the probe with the job's architecture, so that the engines can be checked."""
+        """Score the probe. Not in a side thread: loading changes torch's default dtype a while."""
         network, found = type(self._network).from_pretrained(
             folder,
             config=self._network.config,

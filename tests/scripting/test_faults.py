@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from hpc_rl import RolloutController
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.scripting import weight_updates
-from tests.scripting.test_rollout_controller import THEIRS
+from tests.scripting.test_rollout_controller import TAGGED, THEIRS, until
 
 
 @contextmanager
@@ -112,3 +112,35 @@ def test_an_engine_that_ignores_an_update_fails_the_probe(tiny_llama, tmp_path):
         assert not controller.call(f"{THEIRS}:ignore_updates").errors
         with pytest.raises(RunError, match="log-probabilities for a fixed input"):
             asyncio.run(controller.update_weights_from_disk(tmp_path / "new"))
+
+
+def test_an_update_through_the_copy_for_evaluation_is_the_one_that_is_sent_again(
+    tiny_llama, tmp_path
+):
+    with started(tiny_llama, tmp_path, rollout={"restart_delay": 0}) as controller:
+        other = controller.for_evaluation()
+        asyncio.run(controller.update_weights_from_distributed(changed(tiny_llama, 2)))
+        asyncio.run(other.update_weights_from_distributed(model := changed(tiny_llama, 3)))
+        os.kill(controller.workers[0].pid, signal.SIGKILL)
+        assert_serves(controller, model)
+        logs = "".join(log.read_text() for log in controller.path.glob("logs/rollout/*"))
+        assert "fixed input" not in logs
+
+
+def test_an_update_does_not_wait_for_a_replica_that_is_draining(tiny_llama, tmp_path):
+    with started(tiny_llama, tmp_path, rollout={"backend": "torch:d2"}) as controller:
+        controller.submit("hi", TAGGED, {"gate": str(tmp_path / "never")})
+        until(lambda: controller.workers[0].running)
+        pool = controller._thread.controller.pool
+        controller._thread.do(lambda: pool.drain(pool.replicas[0]))
+        asyncio.run(asyncio.wait_for(controller.update_weights_from_disk(tiny_llama), 60))
+        assert [worker.version for worker in controller.workers] == [0, 1]
+
+
+def test_whoever_waits_when_the_controller_is_destroyed_is_told_so(tiny_llama, tmp_path):
+    controller = RolloutController({"model": tiny_llama, "run_dir": tmp_path / "run"})
+    with pytest.raises(TimeoutError):
+        controller.initialize(timeout=0)
+    waiting = controller._thread.spawn(asyncio.Event().wait())
+    controller.destroy()
+    assert "was destroyed" in str(waiting.exception())

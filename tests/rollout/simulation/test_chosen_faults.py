@@ -121,3 +121,24 @@ def test_a_run_that_reaches_its_reward_evaluates_and_keeps_that_steps_whole_weig
     assert (run.run.final / "weights").read_text().split()[0] == "3"
     last = json.loads(run.run.evaluations.read_text().splitlines()[-1])
     assert (last["step"], last["reward"]) == (3, 1)
+
+
+def notice_during_step_2(run):
+    add_replica(run)
+    until(run, lambda: run.trainer.service.activity == "training step 2")
+    run.trainer.service.ask_to_stop("notice")
+    return run.trainer
+
+
+def test_a_colocated_trainer_that_must_stop_keeps_the_gpus_for_its_checkpoint(begin):
+    run = begin(way="colocated", save=0)
+    stopping = notice_during_step_2(run)
+    until(run, lambda: stopping.journal.ledger.checkpoints)
+    assert stopping.pool.is_asleep
+
+
+def test_after_a_notice_the_checkpoint_comes_first_and_the_resume_exports(begin):
+    run = begin(way="broadcast", export=2)
+    stopping = notice_during_step_2(run)
+    until(run, lambda: stopping.exited)
+    assert stopping.pool.newest.form == "broadcast" and not listing(run.run.exports)

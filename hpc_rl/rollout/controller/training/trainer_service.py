@@ -137,7 +137,8 @@ class TrainerService:
         if request.form == "delta" and needs_whole("delta"):
             request = replace(request, form="whole")
         target = await self._weights.begin(request)
-        return replace(target, also_whole=needs_whole(target.form))
+        # After a notice the checkpoint comes first. The resume then evaluates and exports.
+        return replace(target, also_whole=not self.stop_reason and needs_whole(target.form))
 
     def _check_finite(self, share: requests.SharePublished) -> None:
         if share.probe and not all(map(math.isfinite, share.probe.logprobs)):
@@ -197,7 +198,7 @@ class TrainerService:
         """Do what is due for the step's weights. A resume comes by here again.
 
         Returns False if it could not: the trainer must stop, or must first write whole weights.
-        That is needed only where a step's reward has made it the last.
+        Unless it stops, that is so only where a step's reward has made it the last.
         """
         state, ledger = self._state, self._ledger
         evaluates = schedule.evaluation_due(step, state, ledger)
@@ -264,7 +265,9 @@ class TrainerService:
         self, what: str, condition: Callable[[], object], timeout: float | None = None
     ) -> None:
         """The trainer is held up by the replicas."""
-        await self._gpus.give_to_replicas()
+        # A trainer that must stop keeps the GPUs, for its checkpoint.
+        if not self.stop_reason:
+            await self._gpus.give_to_replicas()
         self.phase, self.activity = "waiting", what
         await self._dispatcher.wait_until(condition, timeout)
         self.phase, self.waited_until = "training", time.monotonic()
