@@ -64,7 +64,8 @@ class LocalExecutor(Executor):
         roles: dict[str, Role] = {job_env.job_name(state, r): r for r in ("trainer", "rollout")}
         for process in psutil.process_iter(["cmdline"]):
             match process.info["cmdline"]:
-                case [_, _, leader, name, index, _] if leader == _LEADER and name in roles:
+                # Not by the leader's module, which a job of another release may name differently.
+                case [_, "-Pm", _, name, index, _] if name in roles:
                     if _leads_a_session(process.pid):
                         job_id = str(process.pid)
                         slot = state.jobs.get(job_id) or _slot(state, roles[name], int(index))
