@@ -1,4 +1,4 @@
-"""The weights that a job's modules start from: `load_from`, `warm_start`, or fresh ones."""
+"""Preparing a control job on the login node: its modules' initial weights, and a trial run."""
 
 import json
 import zlib
@@ -121,9 +121,6 @@ def _require_same_shape(
                 f"{source.key}: {source.folder} was saved with {setting} {had}, but "
                 f"modules.{name}.{setting} is {has}. Set that to {had}, or name another module."
             )
-
-
-# MERGED: Preparing and trying a control job on the login node, before it is queued.
 
 
 def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:

@@ -1,15 +1,15 @@
-"""Checks of stored files: checksums, manifests, stamps and format numbers."""
+"""Checks of stored files: checksums, stamps and format numbers."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 
 import xxhash
-from msgspec import DecodeError, Struct, json
+from msgspec import Struct, json
 
-from hpc_rl.fs.atomic import open_fresh, write_atomic
+from hpc_rl.fs.atomic import open_fresh
 
 _BLOCK_BYTES = 4096
 # A stamp reads a file of up to this size whole, and samples blocks of a larger one.
@@ -18,7 +18,7 @@ _SAMPLED_BLOCKS = 256
 
 
 class Damaged(Exception):
-    """The error for a file that is missing, or that differs from its manifest."""
+    """The error for a file that is missing, or that differs from what was written."""
 
 
 class _FormatField(Struct):
@@ -36,31 +36,6 @@ def checksum(path: Path) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def checksums_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:
-    """Each file's checksum, by its path relative to `folder`. This is what a manifest lists."""
-    return {str(file.relative_to(folder)): checksum(file) for file in sorted(files)}
-
-
-def write_manifest(manifest: Path, files: Iterable[Path]) -> None:
-    write_atomic(manifest, json.encode(checksums_of(manifest.parent, files)))
-
-
-def read_manifest(manifest: Path) -> dict[str, str]:
-    return json.decode(manifest.read_bytes(), type=dict[str, str])
-
-
-def verify(manifest: Path) -> None:
-    """Raise Damaged unless every file in the manifest has its recorded checksum."""
-    try:
-        for name, written in read_manifest(manifest).items():
-            if checksum(manifest.parent / name) != written:
-                raise Damaged(f"{manifest.parent / name} has changed since it was written")
-    except OSError as error:
-        raise Damaged(f"{error.filename} can't be read: {error.strerror}") from error
-    except DecodeError as error:
-        raise Damaged(f"{manifest} is not a manifest") from error
 
 
 class Stamp(Struct, frozen=True, array_like=True):

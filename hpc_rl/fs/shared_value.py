@@ -19,14 +19,8 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from hpc_rl.fs import private
 from hpc_rl.fs.atomic import entries_matching, is_listed, listing, staged
-from hpc_rl.fs.private import (
-    PRIVATE_FILE,
-    public_copy_of,
-    read_or_public_copy,
-    restrict,
-    write_with_public_copy,
-)
 
 Value = TypeVar("Value")
 
@@ -86,7 +80,7 @@ class SharedValue(Generic[Value]):
     def hide_past(self) -> None:
         """Make all values but the current one private to the owner."""
         for serial in self._serials()[:-1]:
-            restrict(self._entry(serial) / _FILE, PRIVATE_FILE)
+            private.restrict(self._entry(serial) / _FILE, private.PRIVATE_FILE)
 
     def erase(self) -> None:
         """Delete all values. A folder with a foreign file is renamed, so that it is ignored."""
@@ -101,7 +95,7 @@ class SharedValue(Generic[Value]):
             if (cached := self._cached) and cached[0] == serial:
                 return cached
             try:
-                cached = serial, self._decode(read_or_public_copy(self._entry(serial) / _FILE))
+                value = self._decode(private.read_or_public_copy(self._entry(serial) / _FILE))
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
@@ -111,8 +105,8 @@ class SharedValue(Generic[Value]):
                         raise
                     time.sleep(0.1)
             else:
-                self._cached = cached
-                return cached
+                self._cached = serial, value
+                return serial, value
 
     def _write(self, serial: int, value: Value) -> bool:
         within = self._entry(serial - 1) if serial > 1 else self._folder
@@ -122,7 +116,7 @@ class SharedValue(Generic[Value]):
                 if serial > 1 and not is_listed(within / _FILE):
                     raise FileNotFoundError(errno.ENOENT, "cleared away", str(within))
                 whole, public = map(msgspec.json.encode, (value, self._public(value)))
-                write_with_public_copy(draft / _FILE, whole, public, durable=self._durable)
+                private.write_with_public_copy(draft / _FILE, whole, public, durable=self._durable)
         except OSError as error:
             if error.errno in _OVERTAKEN:
                 self._lost_race = serial, time.monotonic()
@@ -135,7 +129,7 @@ class SharedValue(Generic[Value]):
         # It stops at the first failure, so that no value is deleted before an older one.
         with suppress(OSError):
             for folder in map(self._entry, serials):
-                for file in (folder / _FILE, public_copy_of(folder / _FILE)):
+                for file in (folder / _FILE, private.public_copy_of(folder / _FILE)):
                     file.unlink(missing_ok=True)
                 for draft in entries_matching(folder, r"\.\d{9}\.[0-9a-f]{8}"):
                     shutil.rmtree(draft)

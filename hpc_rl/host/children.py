@@ -1,4 +1,4 @@
-"""Killing child processes: ours when this process dies, and the user's when their code fails."""
+"""Child processes that die with their parent, and calling a function in a fresh interpreter."""
 
 import functools
 import os
@@ -23,6 +23,7 @@ from hpc_rl.host.memory import raise_gc_threshold
 _GUARD = 'trap "" HUP INT TERM USR1 USR2; read _; kill -s KILL -- "-$0" 2>/dev/null'
 # The processes that the current rollout has started, or None outside a rollout.
 _started: ContextVar[list[psutil.Process] | None] = ContextVar("started", default=None)
+T = TypeVar("T")
 
 
 def guard_group(leader: int) -> subprocess.Popen[bytes]:
@@ -106,38 +107,32 @@ def _watch_popen() -> None:
     subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign]
 
 
-# MERGED: Calling a function in a fresh interpreter, so that what it imports and does stays there.
-
-T = TypeVar("T")
-
-
 def call_isolated(
     doing: str, function: Callable[..., T], *args: Any, interactive: bool = False
 ) -> T:
-    """Return `function(*args)`. Its BadInput is raised here, and its output goes to standard error.
+    """Call a function in a fresh interpreter. Its BadInput is raised here.
 
-    `doing` describes the call in an error. An `interactive` call can read the terminal, as a
-    debugger must.
+    Its output goes to standard error, and `doing` describes it in an error. An `interactive` call
+    can read the terminal, as a debugger must.
     """
     with tempfile.TemporaryDirectory(prefix="hpc-rl-") as private:
         call, outcome = Path(private, "call"), Path(private, "outcome")
         call.write_bytes(pickle.dumps((function, args)))
         command = [sys.executable, "-P", "-m", __name__, str(call), str(outcome)]
-        status = _run_in_foreground(command) if interactive else _run_as_child(command)
+        if interactive:
+            status = _run_in_foreground(command)
+        else:
+            child = Child(command, stdin=subprocess.DEVNULL, stdout=2)
+            try:
+                status = child.wait()
+            finally:
+                child.stop()
         if not outcome.exists():
             raise BadInput(f"The process that was {doing} ended with status {status}.")
         result = pickle.loads(outcome.read_bytes())
     if isinstance(result, BadInput):
         raise result
     return cast(T, result)
-
-
-def _run_as_child(command: list[str]) -> int:
-    child = Child(command, stdin=subprocess.DEVNULL, stdout=2)
-    try:
-        return child.wait()
-    finally:
-        child.stop()
 
 
 def _run_in_foreground(command: list[str]) -> int:

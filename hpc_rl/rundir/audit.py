@@ -4,36 +4,17 @@ It shares no logic with the controller, so that one mistake can't hide in both.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Struct
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.lines import complete_lines, parse
-from hpc_rl.rundir.journal.records import (
-    Batched,
-    FinishedTask,
-    IssuedTask,
-    Record,
-    RejectedTask,
-    Task,
-    Trained,
-    UpdateSkipped,
-    WeightsReplaced,
-)
+from hpc_rl.rundir.journal import records
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.journal.segments import history
 from hpc_rl.rundir.layout import RunDir
-
-
-class AuditLimits(Struct, frozen=True):
-    """The settings of the job that its journal is checked against."""
-
-    batch_size: int
-    max_staleness: int
-    # The rows in one pass over the data, where there are any.
-    items: int | None
-    # The step after which no task may be left over, if the run has reached it.
-    last_step: int | None
+from hpc_rl.rundir.state import State
 
 
 class Audit(Struct, kw_only=True):
@@ -58,36 +39,21 @@ class Audit(Struct, kw_only=True):
 
 def audit_run(run: RunDir) -> Audit:
     state = run.state.read()
-    job = state.job
     # Read the metrics before the journal: a live run writes them in the opposite order.
     lines = [line.get("step") for line in parse(complete_lines(run.metrics))]
-    completed = state.ending is not None and state.ending.state == "completed"
-    last_step = state.steps if completed else None
-    items = state.inputs.train_items
-    limits = AuditLimits(job.trainer.batch_size, job.rollout.max_staleness, items, last_step)
+    counter = _AuditCounter(state)
     try:
-        result = audit(history(run.journal), limits)
+        for record in history(run.journal):
+            counter.add(record)
     except RunError as error:
         return Audit(ok=False, problems=[str(error)])
-    steps = result.steps if completed else min(len(lines), result.steps)
-    if lines != list(range(1, steps + 1)):
-        result.problems.append(f"{run.metrics.name} does not have one line for each step.")
-    if completed and steps != state.steps and job.trainer.stop_at_reward is None:
-        result.problems.append(f"The run completed with {steps} of its {state.steps} steps.")
-    result.ok = not result.problems
-    return result
-
-
-def audit(records: Iterable[Record], limits: AuditLimits) -> Audit:
-    counter = _AuditCounter(limits)
-    for record in records:
-        counter.add(record)
-    return counter.finish()
+    return counter.finish(lines)
 
 
 class _AuditCounter:
-    def __init__(self, limits: AuditLimits) -> None:
-        self.limits = limits
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.completed = state.ending is not None and state.ending.state == "completed"
         self.result = Audit()
         self.issued: set[Task] = set()
         self.versions: dict[Task, int] = {}
@@ -95,48 +61,53 @@ class _AuditCounter:
         self.rejected: set[Task] = set()
         self.batched = 0
 
-    def add(self, record: Record) -> None:
+    def add(self, record: records.Record) -> None:
         match record:
-            case IssuedTask(task) if task.eval_step is None:
+            case records.IssuedTask(task) if task.eval_step is None:
                 self.result.regenerated += task in self.versions
                 self.result.reissued += task in self.issued and task not in self.versions
                 self.issued.add(task)
-            case FinishedTask(task, version):
+            case records.FinishedTask(task, version):
                 self.result.regenerated += task in self.versions
                 self.versions[task] = version
-            case RejectedTask(task, reason) if task.eval_step is None and reason:
+            case records.RejectedTask(task, reason) if task.eval_step is None and reason:
                 self.rejected.add(task)
-            case UpdateSkipped():
+            case records.UpdateSkipped():
                 self.result.skipped_updates += 1
-            case WeightsReplaced():
+            case records.WeightsReplaced():
                 self.versions = {t: v for t, v in self.versions.items() if t in self.trained}
-            case Batched():
+            case records.Batched():
                 self._add_batch(record)
-            case Trained(step):
+            case records.Trained(step):
                 if step != self.result.steps + 1 or step > self.batched:
                     self.result.problems.append(f"Step {step} is recorded out of turn.")
                 self.result.steps = step
 
-    def finish(self) -> Audit:
-        result, bound = self.result, self.limits.max_staleness
+    def finish(self, metric_steps: list[Any]) -> Audit:
+        result, problems, job = self.result, self.result.problems, self.state.job
         result.trained, result.rejected = len(self.trained), len(self.rejected)
         result.skipped, result.trained_twice = self._skipped(), self._trained_twice()
         if result.skipped:
-            result.problems.append(f"{result.skipped} tasks were skipped.")
+            problems.append(f"{result.skipped} tasks were skipped.")
         if result.trained_twice:
-            result.problems.append(f"{result.trained_twice} tasks were trained twice in one pass.")
+            problems.append(f"{result.trained_twice} tasks were trained twice in one pass.")
         if result.regenerated:
-            result.problems.append(f"{result.regenerated} finished groups were made again.")
-        if (reached := result.staleness_max) > bound:
-            result.problems.append(f"Staleness reached {reached}; the bound is {bound}.")
-        result.ok = not result.problems
+            problems.append(f"{result.regenerated} finished groups were made again.")
+        if result.staleness_max > (bound := job.rollout.max_staleness):
+            problems.append(f"Staleness reached {result.staleness_max}; the bound is {bound}.")
+        steps = result.steps if self.completed else min(len(metric_steps), result.steps)
+        if metric_steps != list(range(1, steps + 1)):
+            problems.append("metrics.jsonl does not have one line for each step.")
+        if self.completed and steps != self.state.steps and job.trainer.stop_at_reward is None:
+            problems.append(f"The run completed with {steps} of its {self.state.steps} steps.")
+        result.ok = not problems
         return result
 
-    def _add_batch(self, batch: Batched) -> None:
+    def _add_batch(self, batch: records.Batched) -> None:
         problems = self.result.problems
         if batch.step != self.batched + 1:
             problems.append(f"The batch of step {batch.step} follows that of {self.batched}.")
-        if len(batch.tasks) != self.limits.batch_size:
+        if len(batch.tasks) != self.state.job.trainer.batch_size:
             problems.append(f"Step {batch.step} has {len(batch.tasks)} groups.")
         self.batched = batch.step
         self.trained.update(batch.tasks)
@@ -150,13 +121,13 @@ class _AuditCounter:
         ids = {task.id for task in self.issued}
         never_issued = max(ids, default=-1) + 1 - len(ids)
         left = self.issued - self.trained.keys() - self.rejected
-        if self.batched != self.limits.last_step:
+        if not (self.completed and self.batched == self.state.steps):
             # Before the end, only a finished group that is too old for the next step is skipped.
-            oldest = self.batched - self.limits.max_staleness
+            oldest = self.batched - self.state.job.rollout.max_staleness
             left = {task for task in left if self.versions.get(task, oldest) < oldest}
         return never_issued + len(left)
 
     def _trained_twice(self) -> int:
-        items = self.limits.items
+        items = self.state.inputs.train_items
         rows = {(task.id // items, task.item) if items else task for task in self.trained}
         return self.trained.total() - len(rows)

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import entries_matching, sync
-from hpc_rl.fs.checksums import Damaged, read_manifest, verify, write_manifest
+from hpc_rl.fs.atomic import entries_matching, sync, write_atomic
+from hpc_rl.fs.checksums import checksum
 from hpc_rl.fs.owned import OwnFiles, files_matching
 from hpc_rl.rundir.journal.records import Batched, Checkpointed
 from hpc_rl.rundir.journal.segments import history, incarnations
@@ -53,7 +53,7 @@ def checkpoint_files(folder: Path) -> OwnFiles:
     names, manifests = files_matching(folder, _UNLISTED).names, entries_matching(folder, _MANIFEST)
     for manifest in manifests:
         with suppress(OSError, msgspec.DecodeError):
-            names += read_manifest(manifest)
+            names += _read_manifest(manifest)
     return OwnFiles(folder, [*dict.fromkeys(names), *(manifest.name for manifest in manifests)])
 
 
@@ -63,23 +63,32 @@ def draft_name(name: str) -> str:
 
 def write_rank_manifest(folder: Path, files: Iterable[Path], rank: int, ranks: int) -> None:
     """Flush the files that one rank wrote to the disk, and list them in that rank's manifest."""
-    files = list(files)
-    for file in files:
+    checksums = {}
+    for file in sorted(files):
         sync(file)
-    write_manifest(folder / f"manifest-{rank}-of-{ranks}.json", files)
+        checksums[str(file.relative_to(folder))] = checksum(file)
+    write_atomic(folder / f"manifest-{rank}-of-{ranks}.json", msgspec.json.encode(checksums))
 
 
 def find_damage(folder: Path, rank: int = 0, ranks: int = 1) -> str | None:
     """Verify this rank's share of the manifests. Returns what is wrong, if anything."""
-    manifests = [path.name for path in entries_matching(folder, _MANIFEST)]
-    if not manifests or not manifests[0].endswith(f"-of-{len(manifests)}.json"):
+    manifests = entries_matching(folder, _MANIFEST)
+    if not manifests or not manifests[0].name.endswith(f"-of-{len(manifests)}.json"):
         return f"{folder} lacks a manifest"
-    try:
-        for name in manifests[rank::ranks]:
-            verify(folder / name)
-    except Damaged as error:
-        return str(error)
+    for manifest in manifests[rank::ranks]:
+        try:
+            for name, written in _read_manifest(manifest).items():
+                if checksum(folder / name) != written:
+                    return f"{folder / name} has changed since it was written"
+        except OSError as error:
+            return f"{error.filename} can't be read: {error.strerror}"
+        except msgspec.DecodeError:
+            return f"{manifest} is not a manifest"
     return None
+
+
+def _read_manifest(manifest: Path) -> dict[str, str]:
+    return msgspec.json.decode(manifest.read_bytes(), type=dict[str, str])
 
 
 def _numbers_in(name: str) -> list[int]:

@@ -1,7 +1,6 @@
-"""Name records: a process publishes where it is, and processes on any host look that up.
+"""What a live controller keeps publishing: its heartbeat, and how the run has used its time.
 
-A record is never rewritten, since another host may read a rewritten file with its old length. Each
-refresh is a new file, `<incarnation>.<serial>.json`, and the highest name is the current one.
+Both are stored: add fields with defaults, and pin the name of one that you rename.
 """
 
 import socket
@@ -17,10 +16,31 @@ from hpc_rl.fs.atomic import entries_matching, write_atomic
 Record = TypeVar("Record")
 
 _RECORD_NAME = r"\d{6,}\.\d{9,}\.json"
+USAGE_FORMAT = 1
+
+Phase = Literal[
+    "training",
+    "generating",
+    "saving",
+    "loading",
+    "starting",
+    "waiting",
+    "restarting",
+    "replaying",
+    # A replica is running while there is no trainer.
+    "stranded",
+]
+IDLE_PHASES: tuple[Phase, ...] = ("waiting",)
+LOST_PHASES: tuple[Phase, ...] = ("restarting", "replaying", "stranded")
 
 
 class NameRecords(Generic[Record]):
-    """A folder of successive records, of which the newest counts."""
+    """A folder of successive records, through which processes on any host find the newest.
+
+    A record is never rewritten, since another host may read a rewritten file with its old length.
+    Each refresh is a new file, `<incarnation>.<serial>.json`, and the highest name is the current
+    one.
+    """
 
     def __init__(self, folder: Path, kind: type[Record]) -> None:
         self._folder = folder
@@ -44,28 +64,6 @@ class NameRecords(Generic[Record]):
 
     def _records(self) -> list[Path]:
         return entries_matching(self._folder, _RECORD_NAME)
-
-
-# MERGED: What a live controller keeps publishing: its heartbeat, and how the run has used its time.
-# MERGED:
-# MERGED: Both are stored: add fields with defaults, and pin the name of one that you rename.
-
-USAGE_FORMAT = 1
-
-Phase = Literal[
-    "training",
-    "generating",
-    "saving",
-    "loading",
-    "starting",
-    "waiting",
-    "restarting",
-    "replaying",
-    # A replica is running while there is no trainer.
-    "stranded",
-]
-IDLE_PHASES: tuple[Phase, ...] = ("waiting",)
-LOST_PHASES: tuple[Phase, ...] = ("restarting", "replaying", "stranded")
 
 
 class Address(Struct, frozen=True):

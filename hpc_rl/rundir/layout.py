@@ -12,23 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
-from hpc_rl.fs.atomic import (
-    entries_matching,
-    is_disk_full,
-    is_listed,
-    listing,
-    make_folder,
-    write_atomic,
-)
+from hpc_rl.fs import atomic, private
+from hpc_rl.fs.atomic import is_listed, listing, write_atomic
 from hpc_rl.fs.owned import OwnFiles, files_matching, has_recorded_files, recorded_files
-from hpc_rl.fs.private import (
-    PRIVATE_FILE,
-    PRIVATE_FOLDER,
-    public_copy_of,
-    read_or_public_copy,
-    restrict,
-    write_with_public_copy,
-)
 from hpc_rl.fs.shared_value import SharedValue
 from hpc_rl.rundir.heartbeat import Heartbeat, NameRecords, Usage
 from hpc_rl.rundir.journal.segments import incarnations
@@ -138,21 +124,21 @@ class RunDir:
         """Make all at submission, so that no job looks for one that another host has just made."""
         self.path.mkdir(parents=True, exist_ok=True)
         for folder in self._folders():
-            make_folder(folder, 0o755)
+            atomic.make_folder(folder, 0o755)
         self.keep_private()
         present = listing(self.control)
         if self._secret.name not in present:
-            write_atomic(self._secret, secrets.token_hex(32).encode(), mode=PRIVATE_FILE)
+            write_atomic(self._secret, secrets.token_hex(32).encode(), mode=private.PRIVATE_FILE)
         if self._reserve.name not in present:
             write_atomic(self._reserve, os.urandom(_RESERVE_BYTES))
 
     def keep_private(self) -> None:
         """Hide from other users whatever holds or may print a private setting."""
         for folder in (self.inputs, self.wandb):
-            restrict(folder, PRIVATE_FOLDER)
+            private.restrict(folder, private.PRIVATE_FOLDER)
         for folder in (self.logs("trainer"), self.logs("rollout")):
-            restrict(folder, _LISTABLE)
-        restrict(self.job_file, PRIVATE_FILE)
+            private.restrict(folder, _LISTABLE)
+        private.restrict(self.job_file, private.PRIVATE_FILE)
         self.state.hide_past()
 
     def erase(self) -> None:
@@ -164,11 +150,9 @@ class RunDir:
         self.state.erase()
         SharedValue(self.lease, bytes).erase()
         job = r"\d+(?:_\d+)?"
+        inputs = atomic.entries_matching(self.inputs, "[0-9a-f]{8}")
         parts = [
-            *map(
-                recorded_files,
-                filter(has_recorded_files, entries_matching(self.inputs, "[0-9a-f]{8}")),
-            ),
+            *map(recorded_files, filter(has_recorded_files, inputs)),
             files_matching(
                 self._logs, rf"(?:trainer|rollout)/{job}_(?:replica)?\d+_log\.(?:out|err)"
             ),
@@ -213,20 +197,18 @@ class RunDir:
         exit_reason = replace(exit_reason, node=os.environ.get("SLURMD_NODENAME", ""))
         whole, public = map(msgspec.json.encode, (exit_reason, public_exit_reason(exit_reason)))
         if not is_listed(path := self._exit_reasons / job_id):
-            self._write_using_reserve(lambda: write_with_public_copy(path, whole, public))
+            self._write_using_reserve(lambda: private.write_with_public_copy(path, whole, public))
 
     def exit_reason(self, job_id: str) -> ExitReason | None:
         path = self._exit_reasons / job_id
-        return (
-            msgspec.json.decode(read_or_public_copy(path), type=ExitReason)
-            if is_listed(path)
-            else None
-        )
+        if not is_listed(path):
+            return None
+        return msgspec.json.decode(private.read_or_public_copy(path), type=ExitReason)
 
     def clear_exit_reason(self, job_id: str) -> None:
         if is_listed(path := self._exit_reasons / job_id):
             path.unlink(missing_ok=True)
-            public_copy_of(path).unlink(missing_ok=True)
+            private.public_copy_of(path).unlink(missing_ok=True)
 
     def _folders(self) -> list[Path]:
         """The folders that are made at submission, each after its parent."""
@@ -265,7 +247,7 @@ class RunDir:
         try:
             write()
         except OSError as error:
-            if not is_disk_full(error):
+            if not atomic.is_disk_full(error):
                 raise
             self._reserve.unlink(missing_ok=True)
             write()

@@ -15,20 +15,11 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.distributions import Normal
 
+from hpc_rl.control.policies import saved
 from hpc_rl.control.policies.normalization import RunningMeanVariance
-from hpc_rl.control.policies.saved import (
-    MASKED_LOGIT,
-    WEIGHTS_FILE,
-    ModuleDescription,
-    damaged,
-    modules_in,
-    read_description,
-    read_file,
-    require_tensors,
-)
+from hpc_rl.control.policies.saved import WEIGHTS_FILE, ModuleDescription
 from hpc_rl.control.policies.spaces import (
     Array,
-    ContinuousActions,
     DiscreteActions,
     Observation,
     spaces_of,
@@ -60,7 +51,7 @@ class ActorCritic(nn.Module):
         self.description = description
         spaces = description.spaces
         self.network = _build_network(description)
-        continuous = isinstance(spaces.actions, ContinuousActions)
+        continuous = not isinstance(spaces.actions, DiscreteActions)
         self.log_std = nn.Parameter(torch.zeros(spaces.actions.outputs)) if continuous else None
         # The statistics of observations and of returns. Saved files hold these two names.
         self.seen = RunningMeanVariance(
@@ -89,7 +80,7 @@ class ActorCritic(nn.Module):
     @classmethod
     def load(cls, folder: str | os.PathLike[str], network: str | None = None) -> Self:
         """`network` is the import string of the module's own class, if that has moved."""
-        module = cls(read_description(Path(folder)).with_network(network))
+        module = cls(saved.read_description(Path(folder)).with_network(network))
         module.load_weights(Path(folder))
         return module
 
@@ -100,11 +91,11 @@ class ActorCritic(nn.Module):
 
     def load_weights(self, folder: Path) -> None:
         try:
-            tensors = load(read_file(folder, WEIGHTS_FILE))
+            tensors = load(saved.read_file(folder, WEIGHTS_FILE))
         except SafetensorError as error:
-            raise damaged(folder / WEIGHTS_FILE, error) from None
+            raise saved.damaged(folder / WEIGHTS_FILE, error) from None
         wanted = {name: each.shape for name, each in self.state_dict().items()}
-        require_tensors(folder, {name: each.shape for name, each in tensors.items()}, wanted)
+        saved.require_tensors(folder, {name: each.shape for name, each in tensors.items()}, wanted)
         self.load_state_dict(tensors)
 
     def forward(self, batch: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -129,7 +120,7 @@ class ActorCritic(nn.Module):
             normal = Normal(outputs, self.log_std.float().exp(), validate_args=False)
             return ActionScores(normal.log_prob(actions).sum(-1), normal.entropy().sum(-1), values)
         if mask := spaces.mask:
-            outputs = outputs.masked_fill(batch[0][:, mask] == 0, MASKED_LOGIT)
+            outputs = outputs.masked_fill(batch[0][:, mask] == 0, saved.MASKED_LOGIT)
         sizes = spaces.actions.sizes
         if len(sizes) == 1:
             table = outputs.log_softmax(-1)
@@ -157,7 +148,7 @@ class ModuleSet(dict[str, ActorCritic]):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
-        if not (names := modules_in(Path(folder))):
+        if not (names := saved.modules_in(Path(folder))):
             raise BadInput(
                 f"{folder} holds no folders of saved modules. Name one such as RUN/final."
             )

@@ -11,17 +11,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from hpc_rl.control.policies.saved import (
-    MASKED_LOGIT,
-    MAX_DEVIATIONS,
-    MIN_VARIANCE,
-    WEIGHTS_FILE,
-    ModuleDescription,
-    damaged,
-    read_description,
-    read_file,
-    require_tensors,
-)
+from hpc_rl.control.policies import saved
+from hpc_rl.control.policies.saved import WEIGHTS_FILE, ModuleDescription
 from hpc_rl.control.policies.spaces import Array, DiscreteActions, Observation, Spaces, stacked
 
 _LAYERS = "network.actor.layers"
@@ -41,7 +32,7 @@ class Policy:
     def load(cls, folder: str | os.PathLike[str], network: str | None = None) -> "Policy":
         """`network` is the import string of the module's own class, if that has moved."""
         folder = Path(folder)
-        description = read_description(folder)
+        description = saved.read_description(folder)
         spaces = description.spaces
         if spaces.images or description.shape.network:
             from hpc_rl.control.policies.actor_critic import ActorCritic
@@ -67,7 +58,7 @@ class Policy:
         outputs = self._outputs(batch)
         if isinstance(self.spaces.actions, DiscreteActions):
             if mask := self.spaces.mask:
-                outputs = np.where(batch[0][:, mask] != 0, outputs, MASKED_LOGIT)
+                outputs = np.where(batch[0][:, mask] != 0, outputs, saved.MASKED_LOGIT)
             return _choices(outputs, self.spaces.actions.sizes, random)
         noise = random.standard_normal(outputs.shape, np.float32) if random else 0 * outputs
         densities = -0.5 * (noise**2 + math.log(2 * math.pi)) - self._log_std
@@ -89,10 +80,10 @@ def _choices(
 
 def _acting_tensors(folder: Path, description: ModuleDescription) -> dict[str, Array]:
     try:
-        tensors = load(read_file(folder, WEIGHTS_FILE))
+        tensors = load(saved.read_file(folder, WEIGHTS_FILE))
     # A KeyError names a type that numpy lacks.
     except (SafetensorError, KeyError) as error:
-        raise damaged(folder / WEIGHTS_FILE, error) from None
+        raise saved.damaged(folder / WEIGHTS_FILE, error) from None
     spaces = description.spaces
     sizes = [spaces.vector_size, *description.shape.hidden, spaces.actions.outputs]
     wanted = {"seen.mean": sizes[:1], "seen.variance": sizes[:1]}
@@ -103,7 +94,7 @@ def _acting_tensors(folder: Path, description: ModuleDescription) -> dict[str, A
         wanted["log_std"] = sizes[-1:]
     kinds = (_LAYERS, "log_std", *wanted)
     acting = {name: each for name, each in tensors.items() if name.startswith(kinds)}
-    require_tensors(folder, {name: each.shape for name, each in acting.items()}, wanted)
+    saved.require_tensors(folder, {name: each.shape for name, each in acting.items()}, wanted)
     return acting
 
 
@@ -116,13 +107,13 @@ class _NumpyActor:
         self._layers = [(tensors[f"{name}.weight"].T, tensors[f"{name}.bias"]) for name in names]
         self._normalizes = shape.normalize_observations
         self._mean = tensors["seen.mean"]
-        self._deviation = np.sqrt(tensors["seen.variance"] + MIN_VARIANCE)
+        self._deviation = np.sqrt(tensors["seen.variance"] + saved.MIN_VARIANCE)
 
     def __call__(self, batch: Observation) -> Array:
         (state,) = batch
         if self._normalizes:
             exact = (state - self._mean) / self._deviation
-            state = exact.clip(-MAX_DEVIATIONS, MAX_DEVIATIONS).astype(np.float32)
+            state = exact.clip(-saved.MAX_DEVIATIONS, saved.MAX_DEVIATIONS).astype(np.float32)
         *hidden, (last_weight, last_bias) = self._layers
         for weight, bias in hidden:
             state = np.tanh(state @ weight + bias)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
@@ -41,19 +42,14 @@ class ControlActor:
         await self._in_thread(lambda _: self._runner.open())
 
     async def load(self, folder: Path, version: int) -> None:
-        self._served = await asyncio.to_thread(self._read, folder), version
+        policies = await asyncio.to_thread(
+            lambda: {name: Policy.load(folder / name) for name in self._names}
+        )
+        self._served = policies, version
 
     async def run(self, task: Task) -> Group:
         await self._require_responsive()
-        work = self._collect if task.eval_step is None else self._evaluate
-
-        def work_unless_broken(stop: Event) -> Group:
-            # A task that was queued behind a fault would find the environments in mid-step.
-            if self._broken:
-                raise self._broken
-            return work(task, stop)
-
-        return await self._in_thread(work_unless_broken)
+        return await self._in_thread(partial(self._play, task))
 
     async def close(self) -> None:
         # An environment that broke may fail or hang here too, which would hide the first error.
@@ -61,19 +57,17 @@ class ControlActor:
             await asyncio.wait_for(self._in_thread(lambda _: self._runner.close()), _GRACE_SECONDS)
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def _read(self, folder: Path) -> Policies:
-        return {name: Policy.load(folder / name) for name in self._names}
-
-    def _collect(self, task: Task, stop: Event) -> Group:
+    def _play(self, task: Task, stop: Event) -> Group:
+        # A task that was queued behind a fault would find the environments in mid-step.
+        if self._broken:
+            raise self._broken
         policies, version = self._served
+        if task.eval_step is not None:
+            episode = self._runner.episode(policies, task.item, stop)
+            return Group(b"", version, stats=self._runner.stats(episode))
         fragment = self._runner.fragment(policies, version, task.id, stop)
         cost = sum(len(each.rewards) for each in fragment.trajectories.values())
         return Group(encode_fragment(fragment), version, cost)
-
-    def _evaluate(self, task: Task, stop: Event) -> Group:
-        policies, version = self._served
-        episode = self._runner.episode(policies, task.item, stop)
-        return Group(b"", version, stats=self._runner.stats(episode))
 
     async def _in_thread(self, work: Callable[[Event], T]) -> T:
         stop = Event()

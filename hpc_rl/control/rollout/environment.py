@@ -119,7 +119,12 @@ class _TurnBasedEnv(Environment):
 
 def make_environment(settings: EnvSettings) -> Environment:
     name = _registered_name(settings.id)
-    made = _from_factory(settings) if name is None else _from_registry(name, settings)
+    if name is not None:
+        made = _from_registry(name, settings)
+    elif callable(factory := imports.load(settings.id)):
+        made = factory(**settings.kwargs)
+    else:
+        raise _no_factory(settings, factory)
     if isinstance(made, gymnasium.Env):
         return _SingleAgentEnv(made, [_ONLY_AGENT])
     from pettingzoo import AECEnv, ParallelEnv
@@ -142,13 +147,6 @@ def _registered_name(env_id: str) -> str | None:
     # Gymnasium takes an id without its version for the newest.
     is_registered = any(spec.name == name for spec in gymnasium.registry.values())
     return None if is_import_string and (name in defined or not is_registered) else name
-
-
-def _from_factory(settings: EnvSettings) -> object:
-    factory = imports.load(settings.id)
-    if not callable(factory):
-        raise _no_factory(settings, factory)
-    return factory(**settings.kwargs)
 
 
 def _no_factory(settings: EnvSettings, found: object) -> BadInput:

@@ -101,7 +101,9 @@ class PpoObjective(Objective[PpoMinibatch]):
     def plan(self, batch: RankBatch) -> UpdatePlan[PpoMinibatch]:
         oldest = batch.version - self._max_staleness
         fragments = [without_actions_before(oldest, decode_fragment(data)) for data in batch.groups]
-        summaries = _gather_summaries(fragments, batch.ranks)
+        parts = batch.ranks.gather(list(map(_summarize, fragments)), list[_FragmentSummary])
+        # In the order of tasks, so that the number of ranks makes no difference.
+        summaries = sorted((each for part in parts for each in part), key=lambda each: each.task)
         self.env_steps += sum(summary.env_steps for summary in summaries)
         if fault := self._find_outlier(summaries):
             return UpdatePlan([], {}, fault)
@@ -221,12 +223,6 @@ class PpoObjective(Objective[PpoMinibatch]):
         stats["value_loss"] = Mean(value_loss.item(), len(logprobs))
         stats["entropy"] = Mean(entropy.item(), len(logprobs))
         return loss - self._settings.entropy_weight * entropy, stats
-
-
-def _gather_summaries(fragments: list[Fragment], ranks: Ranks) -> list[_FragmentSummary]:
-    """In the order of tasks, so that the number of ranks makes no difference."""
-    shares = ranks.gather(list(map(_summarize, fragments)), list[_FragmentSummary])
-    return sorted((each for part in shares for each in part), key=lambda each: each.task)
 
 
 def _summarize(fragment: Fragment) -> _FragmentSummary:

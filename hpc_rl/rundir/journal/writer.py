@@ -8,17 +8,10 @@ from pathlib import Path
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import sync
+from hpc_rl.rundir.journal import segments
 from hpc_rl.rundir.journal.group_files import GroupFiles, GroupReader
 from hpc_rl.rundir.journal.records import Extent, FinishedTask, Record
-from hpc_rl.rundir.journal.segments import (
-    FORMAT,
-    Position,
-    SegmentHeader,
-    entry,
-    group_file_sizes,
-    incarnations,
-    read_tail,
-)
+from hpc_rl.rundir.journal.segments import Position
 
 LEDGER_SEGMENT_BYTES = 2**20
 
@@ -39,7 +32,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.incarnation = _claim(folder)
-        self.ledger, self._position, self.torn_bytes = read_tail(folder)
+        self.ledger, self._position, self.torn_bytes = segments.read_tail(folder)
         self.ledger.count_start()
         self._serial = 0
         self._pending: list[bytes] = []
@@ -51,7 +44,7 @@ class Journal:
     def append(self, record: Record) -> None:
         """Takes effect in the ledger at once, and on the disk at the next commit."""
         self.ledger.apply(record)
-        self._pending.append(entry(record))
+        self._pending.append(segments.entry(record))
         if isinstance(record, FinishedTask):
             self._unsynced.add(record.data.file)
 
@@ -111,7 +104,7 @@ class Journal:
         return commit
 
     def check_current(self) -> None:
-        found = list(map(int, incarnations(self.folder)))
+        found = list(map(int, segments.incarnations(self.folder)))
         if self.incarnation not in found:
             raise Superseded(f"{self.folder} has been deleted or moved.")
         if max(found) > self.incarnation:
@@ -129,7 +122,7 @@ class Journal:
 
         def search() -> list[Path]:
             spent, allowance = [], keep_bytes
-            for name, size in reversed(group_file_sizes(self.folder).items()):
+            for name, size in reversed(segments.group_file_sizes(self.folder).items()):
                 if name < next_name and name not in needed and (allowance := allowance - size) < 0:
                     spent.append(self.folder / name)
             return spent
@@ -140,7 +133,7 @@ class Journal:
         self.groups.close()
 
     def _header(self, previous: Position | None) -> bytes:
-        return entry(SegmentHeader(FORMAT, previous, self.ledger))
+        return segments.entry(segments.SegmentHeader(segments.FORMAT, previous, self.ledger))
 
     def _next_name(self, suffix: str) -> str:
         self._serial += 1
@@ -159,7 +152,7 @@ class Journal:
 
 
 def _claim(folder: Path) -> int:
-    incarnation = int(max(incarnations(folder), default=0))
+    incarnation = int(max(segments.incarnations(folder), default=0))
     while True:
         incarnation += 1
         try:

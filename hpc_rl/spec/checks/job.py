@@ -17,6 +17,7 @@ from hpc_rl.spec.parsing.scalars import glob_matches
 from hpc_rl.spec.sections import control, rollout, trainer
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.base import values_of_kind
+from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.data import DataSettings
 
 _LANGUAGE_KEYS = [
@@ -37,6 +38,9 @@ _TIME_LIMITS = [
 ]
 # Paths that are made when they are needed, or may be inside a container.
 _NEED_NOT_EXIST = ("run_dir", "cluster.runs", "cluster.cache", "rollout.python")
+_NEEDS_CHAT = (
+    "needs the chat template, and data.chat is false. Remove one, or put the text in data.template."
+)
 _SECRET = re.compile(r"(.*_)?(TOKEN|KEY|APIKEY|SECRET|PASSWORD)", re.IGNORECASE)
 
 
@@ -44,7 +48,14 @@ def checked_job(layer: Layer) -> Job:
     job = layer.to_job()
     _check_family(job, layer)
     check_algorithm(job, layer)
-    _check_length(job, layer)
+    if job.trainer.steps and job.trainer.epochs:
+        raise layer.error(
+            "trainer.epochs",
+            "trainer.steps and trainer.epochs are both set. Remove one, or set it to null.",
+        )
+    if not job.trainer.steps and not job.trainer.epochs:
+        other = ", or trainer.epochs" if job.family == "lm" else ""
+        raise layer.error("", f"trainer.steps is missing. Add it{other}.")
     _check_shared(job, layer)
     if job.family == "lm":
         check_rollout(job, layer)
@@ -72,12 +83,17 @@ def safe_name(text: str) -> str:
 
 def _check_shared(job: Job, layer: Layer) -> None:
     """The checks that apply with or without a trainer."""
-    _check_name_and_seed(job, layer)
-    _check_time_limits(layer)
+    if job.name != safe_name(job.name):
+        raise layer.invalid(
+            "name", f'"{job.name}" must suit a folder and a Slurm job. Use {safe_name(job.name)}.'
+        )
+    if job.seed >= 2**32:
+        raise layer.invalid("seed", f"must be under {2**32}.")
+    for key in _TIME_LIMITS:
+        if layer.get(key) == 0:
+            raise layer.invalid(key, "must be above 0. For no limit, write one such as 365d.")
     _check_backend(job, layer)
-    _check_variables(job, layer)
-    _check_dropped_options(job, layer)
-    _check_ports(job, layer)
+    _check_cluster(job.cluster, layer)
     check_weights(job, layer)
     _check_evaluation(job, layer)
     if job.data:
@@ -98,32 +114,6 @@ def _check_family(job: Job, layer: Layer) -> None:
             raise layer.invalid(key, f"has no meaning in {family}. Remove it.")
 
 
-def _check_name_and_seed(job: Job, layer: Layer) -> None:
-    if job.name != safe_name(job.name):
-        raise layer.invalid(
-            "name", f'"{job.name}" must suit a folder and a Slurm job. Use {safe_name(job.name)}.'
-        )
-    if job.seed >= 2**32:
-        raise layer.invalid("seed", f"must be under {2**32}.")
-
-
-def _check_length(job: Job, layer: Layer) -> None:
-    if job.trainer.steps and job.trainer.epochs:
-        raise layer.error(
-            "trainer.epochs",
-            "trainer.steps and trainer.epochs are both set. Remove one, or set it to null.",
-        )
-    if not job.trainer.steps and not job.trainer.epochs:
-        other = ", or trainer.epochs" if job.family == "lm" else ""
-        raise layer.error("", f"trainer.steps is missing. Add it{other}.")
-
-
-def _check_time_limits(layer: Layer) -> None:
-    for key in _TIME_LIMITS:
-        if layer.get(key) == 0:
-            raise layer.invalid(key, "must be above 0. For no limit, write one such as 365d.")
-
-
 def _check_backend(job: Job, layer: Layer) -> None:
     try:
         backend = parse_backend(job.rollout.backend)
@@ -136,8 +126,8 @@ def _check_backend(job: Job, layer: Layer) -> None:
         )
 
 
-def _check_variables(job: Job, layer: Layer) -> None:
-    for name, value in job.cluster.env.items():
+def _check_cluster(cluster: ClusterSettings, layer: Layer) -> None:
+    for name, value in cluster.env.items():
         key = f"cluster.env.{name}"
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise layer.invalid(key, "is not a variable's name. Use letters, digits and _.")
@@ -147,26 +137,19 @@ def _check_variables(job: Job, layer: Layer) -> None:
                 "looks like a secret, and its value would be stored with the run. "
                 f"Export {name} in your shell, and leave its value empty here to pass it on.",
             )
-
-
-def _check_dropped_options(job: Job, layer: Layer) -> None:
     key = "cluster.drop_options"
-    for written in job.cluster.drop_options:
+    for written in cluster.drop_options:
         try:
             name = long_name(written, f"{written} in {key}")
         except BadInput as error:
             raise layer.error(key, str(error)) from None
         if name != written:
             raise layer.invalid(key, f"takes long names. Write {name} for {written}.")
-
-
-def _check_ports(job: Job, layer: Layer) -> None:
-    is_range = re.fullmatch(r"[0-9]{4,5}(-[0-9]{4,5})?", job.cluster.ports)
-    if not (is_range and 1024 <= (ports := job.cluster.port_range).start < ports.stop <= 2**16):
+    is_range = re.fullmatch(r"[0-9]{4,5}(-[0-9]{4,5})?", cluster.ports)
+    if not (is_range and 1024 <= (ports := cluster.port_range).start < ports.stop <= 2**16):
         raise layer.invalid(
             "cluster.ports",
-            f'is "{job.cluster.ports}", but must be a range within 1024-65535, '
-            "such as 20000-31999.",
+            f'is "{cluster.ports}", but must be a range within 1024-65535, such as 20000-31999.',
         )
 
 
@@ -200,12 +183,12 @@ def _check_data(data: DataSettings, layer: Layer) -> None:
             if each.weight and part == "eval":
                 raise layer.invalid(key, "is always evaluated in full. Remove its weight.")
             if each.settings.system != data.system and not data.chat:
-                raise _needs_chat(f"{key}.system", layer)
+                raise layer.invalid(f"{key}.system", _NEEDS_CHAT)
     if len({each.weight is None for each in train.values()}) > 1:
         raise layer.error("data.train", "Give every set of data.train a weight, or none of them.")
     for name in ("system", "chat_template", "chat_template_kwargs", "last_assistant_message"):
         if getattr(data, name) not in (getattr(DataSettings(), name), "") and not data.chat:
-            raise _needs_chat(f"data.{name}", layer)
+            raise layer.invalid(f"data.{name}", _NEEDS_CHAT)
 
 
 def _check_evaluation(job: Job, layer: Layer) -> None:
@@ -238,11 +221,3 @@ def _check_data_paths(key: str, paths: list[str], layer: Layer) -> None:
         if twice := seen.intersection(matches):
             raise layer.invalid(key, f"names {min(twice)} twice. Name each file once.")
         seen.update(matches)
-
-
-def _needs_chat(key: str, layer: Layer) -> Exception:
-    return layer.invalid(
-        key,
-        "needs the chat template, and data.chat is false. "
-        "Remove one, or put the text in data.template.",
-    )

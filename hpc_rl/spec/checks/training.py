@@ -20,8 +20,13 @@ def check_algorithm(job: Job, layer: Layer) -> None:
     _check_name("trainer.advantage", trainer.advantage, ADVANTAGES, layer)
     _check_name("trainer.loss", trainer.loss, LOSSES, layer)
     _check_schedule(trainer, layer)
-    if job.family == "lm":
-        _check_minibatches(trainer, job.rollout.group_size, layer)
+    rollouts = trainer.batch_size * job.rollout.group_size
+    if job.family == "lm" and trainer.minibatches > rollouts:
+        raise layer.invalid(
+            "trainer.minibatches",
+            f"is {trainer.minibatches}, but a batch has {rollouts} rollouts "
+            "to divide among them. Lower it, or raise trainer.batch_size.",
+        )
 
 
 def _check_name(key: str, name: str, built_in: tuple[str, ...], layer: Layer) -> None:
@@ -50,15 +55,6 @@ def _check_schedule(trainer: TrainerSettings, layer: Layer) -> None:
         )
 
 
-def _check_minibatches(trainer: TrainerSettings, group_size: int, layer: Layer) -> None:
-    if trainer.minibatches > (rollouts := trainer.batch_size * group_size):
-        raise layer.invalid(
-            "trainer.minibatches",
-            f"is {trainer.minibatches}, but a batch has {rollouts} rollouts "
-            "to divide among them. Lower it, or raise trainer.batch_size.",
-        )
-
-
 def _check_control(job: Job, layer: Layer) -> None:
     if job.trainer.algorithm != "ppo":
         raise layer.invalid(
@@ -81,9 +77,9 @@ def _check_module(name: str, module: ModuleSettings, layer: Layer) -> None:
     unused = ["hidden", "conv"] if module.network else ["network_kwargs"]
     for setting in unused:
         if getattr(module, setting) != getattr(NetworkSettings(), setting):
-            raise layer.error(
+            raise layer.invalid(
                 f"{key}.{setting}",
-                f"{key}.{setting} does nothing {'with' if module.network else 'without'} "
+                f"does nothing {'with' if module.network else 'without'} "
                 f"{key}.network, whose class takes {key}.network_kwargs. Remove it.",
             )
 
@@ -102,7 +98,11 @@ def _check_warm_start(chosen: list[str], names: list[str], layer: Layer) -> None
 
 
 def check_weights(job: Job, layer: Layer) -> None:
-    _check_broadcast(job, layer)
+    if job.weights.via == "broadcast" and (job.family == "control" or job.rollout.servers):
+        why = "a failed one would leave rollout.servers stuck"
+        if job.family == "control":
+            why = "a control job's replicas can't receive one"
+        raise layer.invalid("weights.via", f"can't be broadcast: {why}. Use disk or delta.")
     if job.weights.bucket_size < _SMALLEST_BUCKET:
         raise layer.invalid("weights.bucket_size", "must be at least 64K. Write it as in 512M.")
     if job.trainer.offload == "all" and job.trainer.zero != 3:
@@ -113,15 +113,3 @@ def check_weights(job: Job, layer: Layer) -> None:
         )
     for key, message in resolve_name(_REFUSED_KEYS)(job.trainer):
         raise layer.error(key, message)
-
-
-def _check_broadcast(job: Job, layer: Layer) -> None:
-    if job.weights.via != "broadcast":
-        return
-    if job.family == "control":
-        fault = "a control job's replicas can't receive one"
-    elif job.rollout.servers:
-        fault = "a failed one would leave rollout.servers stuck"
-    else:
-        return
-    raise layer.invalid("weights.via", f"can't be broadcast: {fault}. Use disk or delta.")

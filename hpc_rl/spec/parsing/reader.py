@@ -13,7 +13,6 @@ from msgspec import inspect
 from hpc_rl.errors import BadInput, closest
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing import sbatch, scalars
-from hpc_rl.spec.parsing import scalars as paths
 from hpc_rl.spec.parsing.document import COMMAND_LINE, YamlNode
 from hpc_rl.spec.sections.base import dotted, kind_of
 
@@ -30,10 +29,10 @@ class SettingsReader:
         self._converters: dict[str, Callable[[str], Any]] = {
             "duration": scalars.duration,
             "size": scalars.size,
-            "path": lambda text: paths.absolute_path(text, folder),
-            "path_or_hub_name": lambda text: paths.path_or_hub_name(text, folder),
-            "data_source": lambda text: paths.path_or_hub_name(text, folder),
-            "import": lambda text: paths.import_string(text, folder),
+            "path": lambda text: scalars.absolute_path(text, folder),
+            "path_or_hub_name": lambda text: scalars.path_or_hub_name(text, folder),
+            "data_source": lambda text: scalars.path_or_hub_name(text, folder),
+            "import": lambda text: scalars.import_string(text, folder),
         }
 
     def read(self, document: YamlNode) -> dict[str, Any]:
@@ -57,7 +56,7 @@ class SettingsReader:
                 return [self._value(item, inner, key) for item in _items(node)]
             case inspect.TupleType(item_types=inners):
                 if len(items := _items(node)) != len(inners):
-                    raise _wrong_value(node, key, f"a list of {len(inners)} values")
+                    raise _wrong(node, key, f"a list of {len(inners)} values")
                 return [self._value(*pair, key) for pair in zip(items, inners, strict=True)]
         return self._scalar(node, shape, key)
 
@@ -96,14 +95,12 @@ class SettingsReader:
         try:
             return None if node.is_null else scalars.untyped(node.content)
         except ValueError as expected:
-            raise _wrong_value(node, key, str(expected)) from None
+            raise _wrong(node, key, str(expected)) from None
 
     def _scalar(self, node: YamlNode, shape: inspect.Type, key: str) -> Any:
         text = node.typed or node.content
         if not isinstance(text, str):
-            raise _wrong_value(
-                node, key, "one value. If it is text that starts with { or [, quote it"
-            )
+            raise _wrong(node, key, "one value. If it is text that starts with { or [, quote it")
         if node.is_null:
             raise BadInput(f"{node.place}: {key} has no value. Give it one, or remove the key.")
         if any("\ud800" <= character <= "\udfff" for character in text):
@@ -113,7 +110,7 @@ class SettingsReader:
         try:
             return _within_bounds(convert(text) if convert else _plain(text, inner), inner)
         except ValueError as expected:
-            raise _wrong_value(node, key, str(expected)) from None
+            raise _wrong(node, key, str(expected)) from None
 
 
 def _form_of(shape: inspect.Type) -> type:
@@ -153,7 +150,7 @@ def _entries(node: YamlNode, key: str) -> dict[str, YamlNode]:
     if node.is_null:
         return {}
     form = f"{key}.name=value" if node.place == COMMAND_LINE else "name: value"
-    raise _wrong_value(node, key or "the file", f"keys with values, each written as {form}")
+    raise _wrong(node, key or "the file", f"keys with values, each written as {form}")
 
 
 def _items(node: YamlNode) -> list[YamlNode]:
@@ -162,7 +159,7 @@ def _items(node: YamlNode) -> list[YamlNode]:
     return [] if node.is_null else [node]
 
 
-def _wrong_value(node: YamlNode, key: str, expected: str) -> BadInput:
+def _wrong(node: YamlNode, key: str, expected: str) -> BadInput:
     if isinstance(node.content, str):
         found = f'"{node.content[:80]}"'
     else:
@@ -174,18 +171,16 @@ def _unknown_key_hint(name: str, section: str, siblings: list[str], place: str) 
     every_key = list(_keys(_JOB, ""))
     if dotted(section, name) in every_key:
         return f"In a file, write it as {name.replace('.', ': {')}: ...{'}' * name.count('.')}."
-    candidates = [key for key in every_key if key.rpartition(".")[2] == name]
-    if not candidates and (near := closest(name.replace("-", "_"), siblings)):
+    found = [key for key in every_key if key.rpartition(".")[2] == name]
+    if not found and (near := closest(name.replace("-", "_"), siblings)):
         return f"Did you mean {dotted(section, near)}?"
-    if not candidates and (
-        near := closest(name, (key.rpartition(".")[2] for key in every_key), 0.8)
-    ):
-        candidates = [key for key in every_key if key.rpartition(".")[2] == near]
-    if not candidates and sbatch.is_option(name):
-        candidates = [f"{section if 'sbatch' in siblings else 'cluster'}.sbatch.{name}"]
-    if candidates:
+    if not found and (near := closest(name, (key.rpartition(".")[2] for key in every_key), 0.8)):
+        found = [key for key in every_key if key.rpartition(".")[2] == near]
+    if not found and sbatch.is_option(name):
+        found = [f"{section if 'sbatch' in siblings else 'cluster'}.sbatch.{name}"]
+    if found:
         hint = "" if place == COMMAND_LINE else " Check the indentation."
-        return f"Did you mean {' or '.join(candidates)}?{hint}"
+        return f"Did you mean {' or '.join(found)}?{hint}"
     return f"The keys here are {', '.join(siblings)}."
 
 

@@ -1,4 +1,7 @@
-"""Parsing numbers, durations, sizes and booleans. A ValueError says what was expected."""
+"""Parsing one setting's text as a number, duration, size, boolean, path or import string.
+
+Paths become independent of the folder where they were typed. A ValueError says what was expected.
+"""
 
 import glob
 import math
@@ -20,6 +23,12 @@ _SIZE = re.compile(rf"({_DECIMAL}) *(?:([kmgt])i?)?b?")
 
 _SECONDS_IN = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_DATA_FILE = re.compile(
+    r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|bz2|xz|zst|zip|xlsx?)", re.IGNORECASE
+)
+# After a colon, the name may also be an id of Gymnasium, as in myenv:lab/Reach-v0.
+_IN_MODULE = re.compile(r"(\w+(?:\.\w+)*):([\w./-]+)|(\w+(?:\.\w+)*)\.(\w+)")
 
 
 def number(text: str) -> float:
@@ -81,16 +90,6 @@ def untyped(text: str) -> Any:
 
 def looks_like_number(text: str) -> bool:
     return any(form.fullmatch(text) for form in (_NUMBER, _RADIX, _NOT_FINITE))
-
-
-# MERGED: Making paths, hub names and import strings independent of the folder where they were typed.
-
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_DATA_FILE = re.compile(
-    r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|gz|bz2|xz|zst|zip|xlsx?)", re.IGNORECASE
-)
-# After a colon, the name may also be an id of Gymnasium, as in myenv:lab/Reach-v0.
-_IN_MODULE = re.compile(r"(\w+(?:\.\w+)*):([\w./-]+)|(\w+(?:\.\w+)*)\.(\w+)")
 
 
 def absolute_path(text: str, folder: Path) -> str:
