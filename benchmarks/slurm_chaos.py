@@ -158,13 +158,13 @@ class ClusterChaos(Killer):
         print(f"    moved after {moved:.0f} s, whole after {whole:.0f} s", flush=True)
 
     def _incarnation(self):
-        presence = self.run.names.resolve()
+        presence = self.run.heartbeat.resolve()
         return presence.address.incarnation if presence else 0
 
     def _is_whole(self):
         """The trainer runs with a successor behind it, and every replica has done work for it."""
         time.sleep(0.4)
-        state, presence = self.run.state.read(), self.run.names.resolve()
+        state, presence = self.run.state.read(), self.run.heartbeat.resolve()
         replicas = replica_count(state.job)
         jobs = dict(self.cluster.queue(self.trial))
         states = sorted(("_" in job, name) for job, name in jobs.items())

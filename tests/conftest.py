@@ -32,13 +32,17 @@ def pytest_collection_modifyitems(items):
     for item in filter(is_slow, items):
         item.add_marker("slow")
     ranks = {folder: rank for rank, folder in enumerate(SLOW_FOLDERS)}
-    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+    items.sort(key=lambda item: ranks.get(folder_of(item), len(ranks)))
+
+
+def folder_of(item):
+    return item.path.relative_to(CHECKOUT / "tests").parts[0]
 
 
 def is_slow(item):
     marks = {mark.name for mark in item.iter_markers()}
     needs = SLOW_MARKS & marks or SLOW_FIXTURES & set(item.fixturenames)
-    return "quick" not in marks and bool(needs or item.path.parent.name in SLOW_FOLDERS)
+    return "quick" not in marks and bool(needs or folder_of(item) in SLOW_FOLDERS)
 
 
 def pytest_runtest_setup(item):

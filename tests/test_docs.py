@@ -40,14 +40,16 @@ def test_each_test_that_the_docs_name_exists():
 def test_each_example_is_used_by_a_test():
     used = {
         find_example(*map(ast.literal_eval, node.args))
-        for file in CHECKOUT.glob("tests/*/test_*.py")
+        for file in CHECKOUT.glob("tests/**/test_*.py")
         if "from tests.examples import" in (code := file.read_text())
         for node in ast.walk(ast.parse(code))
         if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "example"
     }
     unused = [each for each in all_examples() if each.language and each not in used]
     places = [f"{each.page}:{each.line}" for each in unused]
-    assert not places, "Run each in tests/runs/test_examples.py, with example(page, words)."
+    assert not places, (
+        "Run each in tests/runs/commands/test_examples.py, with example(page, words)."
+    )
 
 
 @pytest.mark.parametrize("page", ["architecture.md", "maintaining.md"])

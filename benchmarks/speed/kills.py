@@ -54,7 +54,7 @@ def steps_a_second(bench: Bench, settings: list[str], victims: dict) -> float:
 
 
 def _pid_after(run: RunDir, step: int, victim: int | str) -> int | None:
-    lines, presence = last_lines(run.metrics), run.names.resolve()
+    lines, presence = last_lines(run.metrics), run.heartbeat.resolve()
     if not (presence and lines and lines[-1]["step"] >= step):
         return None
     if victim == "trainer":

@@ -52,7 +52,7 @@ def new_run(folder: Path, *settings: str) -> RunDir:
 class Trainer:
     def __init__(self, run: RunDir, controller: psutil.Process, launch: str) -> None:
         self.run, self.controller = run, controller
-        while not ((heartbeat := run.names.resolve()) and heartbeat.address.launch == launch):
+        while not ((heartbeat := run.heartbeat.resolve()) and heartbeat.address.launch == launch):
             assert controller.status() != psutil.STATUS_ZOMBIE, "The controller did not start."
             time.sleep(0.005)
         self.address = heartbeat.address

@@ -149,7 +149,7 @@ def _statuses(run: RunDir) -> Iterator[RunStatus]:
     while True:
         if (state := run.state.read()).ending:
             snapshot = RunSnapshot(state, {})
-        elif time.monotonic() - asked > 2 * reconciler.executor.pace:
+        elif time.monotonic() - asked > 2 * reconciler.executor.poll_seconds:
             asked = time.monotonic()
             with suppress(SchedulerUnavailable):
                 snapshot = reconciler.take_snapshot()

@@ -111,7 +111,7 @@ class Reconciler:
             if not (is_early or phases.isdisjoint(ACTIVE_PHASES)):
                 self.settle()
             time.sleep(pause)
-            pause = min(2 * pause, max(2, self.executor.pace / 3))
+            pause = min(2 * pause, max(2, self.executor.poll_seconds / 3))
 
     @contextmanager
     def stopping(self, *roles: Role) -> Iterator[None]:

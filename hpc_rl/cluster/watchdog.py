@@ -18,7 +18,7 @@ _HEARTBEAT_SECONDS = 5.0
 # controller, and how long its set-up may take before it first connects.
 ABSENCE_FACTOR = 3
 SETUP_FACTOR = 60
-# In multiples of the executor's pace: how often to reconcile while nothing is wrong.
+# In multiples of the executor's poll_seconds: how often to reconcile while nothing is wrong.
 CALM_POLLS = 4
 
 
@@ -48,21 +48,25 @@ class Watchdog:
 
     @property
     def silence(self) -> float:
-        """How long the controller's heartbeat has not changed, as of the last `tend`."""
+        """How long the controller's heartbeat has not changed, as of the last `poll`."""
         return time.monotonic() - self._beat_seen
 
-    def tend(self, *, cut_off: bool = False) -> None:
+    def poll(self, *, cut_off: bool = False) -> None:
         """Call it often. `cut_off` says that the caller has no connection to the controller."""
-        now, heartbeat = time.monotonic(), self._run.names.resolve()
+        now, heartbeat = time.monotonic(), self._run.heartbeat.resolve()
         beat = heartbeat and (heartbeat.address.incarnation, heartbeat.beat)
         if beat != self._beat:
             self._beat, self._beat_seen = beat, now
-        pace = self.reconciler.executor.pace
+        poll_seconds = self.reconciler.executor.poll_seconds
         self.quiet = now - self._beat_seen > (
-            pace / 5 if cut_off else 1.5 * heartbeat_interval(self._silence_limit)
+            poll_seconds / 5 if cut_off else 1.5 * heartbeat_interval(self._silence_limit)
         )
         interval = (
-            pace if self.quiet else CALM_POLLS * pace if self._replaces_controller else math.inf
+            poll_seconds
+            if self.quiet
+            else CALM_POLLS * poll_seconds
+            if self._replaces_controller
+            else math.inf
         )
         if now - self._asked < interval * random.uniform(1, 1.2):
             return

@@ -112,7 +112,7 @@ class ProbeJob:
                 if shown != (shown := f"{seen.state.lower()} {seen.reason}".strip()):
                     show(f"Job {self._job_id}, with the options of the {self._who}: {shown}")
             time.sleep(pause)
-            pause = min(1.3 * pause, self._slurm.pace)
+            pause = min(1.3 * pause, self._slurm.poll_seconds)
 
     def _unfinished(self, ending: str) -> Finding:
         logs, subject = self._run.logs("trainer"), f"The job of the {self._who} ended as {ending}"

@@ -147,7 +147,9 @@ def resume(
         elif attached and TRAINER in before.jobs.values():
             raise BadInput(f"{run.path} has a trainer already. `hpc-rl cancel` it first.")
         elif (
-            before.attached and (heartbeat := run.names.resolve()) and heartbeat.trainer.may_live()
+            before.attached
+            and (heartbeat := run.heartbeat.resolve())
+            and heartbeat.trainer.may_live()
         ):
             raise BadInput(
                 f"{run.path} is being trained by a program of its own. Stop that first, or if it "
@@ -244,7 +246,7 @@ def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
     """Take a run over from another host, unless it is still active there."""
 
     def activity() -> object:
-        return run.state.serial(), run.names.resolve()
+        return run.state.serial(), run.heartbeat.resolve()
 
     try:
         return reconciler.settle()
@@ -264,7 +266,7 @@ def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
 
 def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
     check_startable(job, current_origin(), attached)
-    if foreign_files := run.strangers():
+    if foreign_files := run.foreign_files():
         raise BadInput(
             f"{run.path} is not a run directory, but holds {', '.join(foreign_files)}, which a run "
             "would overwrite. Give another name or run_dir."

@@ -33,13 +33,6 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     return try_out(job, inputs, show)
 
 
-def count_parameters(inputs: Inputs) -> int:
-    from hpc_rl.lm.model.files import count_parameters
-
-    assert inputs.model
-    return count_parameters(Path(inputs.model))
-
-
 def evaluation_size(job: Job, inputs: Inputs) -> "EvaluationSize":
     from hpc_rl.lm.rollout.evaluation import evaluation_size
 

@@ -51,13 +51,13 @@ def _follow(run: RunDir) -> Iterator[RunUpdate]:
     watchdog, files = Watchdog(run), (run.metrics, run.evaluations, readable_events(run))
     readers = [LineReader(path, recent=True) for path in files]
     while not (state := run.state.read()).ending:
-        watchdog.tend()
+        watchdog.poll()
         # The scheduler's last answer is only needed while the controller is silent.
         snapshot = RunSnapshot(
             state, watchdog.snapshot.seen if watchdog.snapshot and watchdog.quiet else {}
         )
         yield RunUpdate(status_of(run, snapshot), *(reader.new_lines() for reader in readers))
-        time.sleep(min(1, watchdog.reconciler.executor.pace / 2))
+        time.sleep(min(1, watchdog.reconciler.executor.poll_seconds / 2))
     with suppress(ReconcilerBusy, SchedulerUnavailable, OSError):
         Reconciler(run).wait_for_jobs_to_end()
     status = status_of(run, RunSnapshot(state, {}))

@@ -80,7 +80,7 @@ class RunListing:
                 self._ask_slurm()
         except OwnerCallFailed as error:
             found = RunSummary(state="unreadable", reason=str(error))
-        name, user = one_line(found.name or run.path.name)[:100], owners_name(run.control)
+        name, user = one_line(found.name or run.path.name)[:100], owners_name(run.state_folder)
         return replace(found, path=one_line(run.path), user=user, name=name)
 
     def _try_reading(self, run: RunDir) -> RunSummary | None:
@@ -91,7 +91,9 @@ class RunListing:
             is_queued = state.job.cluster.executor == "slurm" and not state.ending
             return [] if is_queued and not self._has_asked else [_summary(run, self._queue)]
 
-        return next(iter(as_owner(run.control, read, list[RunSummary], READ_TIMEOUT_SECONDS)), None)
+        return next(
+            iter(as_owner(run.state_folder, read, list[RunSummary], READ_TIMEOUT_SECONDS)), None
+        )
 
     def _ask_slurm(self) -> None:
         self._has_asked = True
@@ -194,7 +196,7 @@ class RunSearch:
             return
         run = RunDir(folder)
         # Any two will do, so that a run that has lost a part is shown as damaged.
-        if len(inside & {run.journal.name, run.inputs.name, run.control.name}) > 1:
+        if len(inside & {run.journal.name, run.inputs.name, run.state_folder.name}) > 1:
             self.runs.append(folder)
             # It may only look like one, and hold many.
             inside -= {*run.own_names(), run.wandb.name}

@@ -29,7 +29,7 @@ def find_reclaimable(path: Path, least_age: float) -> Reclaimable:
         unneeded = _reclaimable_paths(run, least_age)
         return {str(each.relative_to(run.path)): _size(each) for each in unneeded}
 
-    return as_owner(RunDir(path).control, find, Reclaimable, READ_TIMEOUT_SECONDS)
+    return as_owner(RunDir(path).state_folder, find, Reclaimable, READ_TIMEOUT_SECONDS)
 
 
 def delete_reclaimable(path: Path, listed: Reclaimable, least_age: float) -> Reclaimable:
@@ -47,7 +47,7 @@ def delete_reclaimable(path: Path, listed: Reclaimable, least_age: float) -> Rec
             cleanup.delete([run.path / name for name in gone])
         return {name: n for name, n in gone.items() if not _is_left(run.path / name)}
 
-    return as_owner(RunDir(path).control, delete, Reclaimable, _DELETING_SECONDS)
+    return as_owner(RunDir(path).state_folder, delete, Reclaimable, _DELETING_SECONDS)
 
 
 def _reclaimable_paths(run: RunDir, least_age: float) -> list[Path]:

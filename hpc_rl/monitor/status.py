@@ -133,7 +133,7 @@ def _missed_warning(state: State) -> str:
 
 
 def _live_heartbeat(run: RunDir, snapshot: RunSnapshot) -> Heartbeat | None:
-    heartbeat, state = run.names.resolve(), snapshot.state
+    heartbeat, state = run.heartbeat.resolve(), snapshot.state
     if not heartbeat or state.ending:
         return None
     if state.attached:

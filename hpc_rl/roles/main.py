@@ -5,6 +5,7 @@ import os
 import sys
 from pkgutil import resolve_name
 
+from hpc_rl.cluster.slurm.commands import node_name
 from hpc_rl.host.memory import keep_freed_memory, raise_gc_threshold
 from hpc_rl.roles.process_setup import apply_run_settings
 from hpc_rl.rundir.layout import RunDir
@@ -27,7 +28,7 @@ def main() -> None:
     logging.basicConfig(format=f"%(asctime)s {label}: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("hpc_rl").setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    run = RunDir(path)
+    run = RunDir(path, node=node_name())
     apply_run_settings(run.state.read())
     code = resolve_name(_ROLES[role])(run, *arguments)
     sys.stdout.flush()

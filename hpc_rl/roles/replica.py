@@ -124,7 +124,7 @@ async def _until_unneeded(run: RunDir, state: State, job_id: str, worker: Worker
     alone_since = cut_off_since = time.monotonic()
     while True:
         checked_at = time.monotonic()
-        await asyncio.sleep(min(1, watch.reconciler.executor.pace))
+        await asyncio.sleep(min(1, watch.reconciler.executor.poll_seconds))
         now = time.monotonic()
         if worker.connected:
             alone_since, cut_off_since, has_connected = now, now, True
@@ -133,7 +133,7 @@ async def _until_unneeded(run: RunDir, state: State, job_id: str, worker: Worker
         overdue, limit = now - alone_since > state.idle_limit, state.job.cluster.silence_limit
         if state.ending or state.label != label:
             return ExitReason("notice", "The run has ended.")
-        await asyncio.to_thread(watch.tend, cut_off=True)
+        await asyncio.to_thread(watch.poll, cut_off=True)
         # Only dials that fail while the heartbeat goes on count. A replica held up by the
         # filesystem makes none, and what it saw before says nothing of the time since.
         if watch.silence > limit or time.monotonic() - checked_at > limit:
@@ -142,7 +142,7 @@ async def _until_unneeded(run: RunDir, state: State, job_id: str, worker: Worker
             return ExitReason("crash", _UNREACHABLE)
         if state.attached:
             # No job can stand in for a user's program, so without it the run is over.
-            heartbeat = await asyncio.to_thread(run.names.resolve) if has_connected else None
+            heartbeat = await asyncio.to_thread(run.heartbeat.resolve) if has_connected else None
             if overdue or (heartbeat and not heartbeat.trainer.may_live()):
                 gone = Ending("interrupted", "The program that started it has gone.")
                 await asyncio.to_thread(end_run, run, state.term, job_id, gone)

@@ -114,7 +114,7 @@ class ReplicaSupervisor:
                 self._next_check = min(self._next_check, self._not_before[index])
 
     def _count_absences(self, seconds: float) -> None:
-        heartbeat = self._run.names.resolve()
+        heartbeat = self._run.heartbeat.resolve()
         if not heartbeat or self._beat == (beat := (heartbeat.address.incarnation, heartbeat.beat)):
             return
         self._beat, present = beat, {(view.index, view.pid) for view in heartbeat.replicas}

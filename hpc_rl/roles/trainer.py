@@ -119,7 +119,7 @@ def _connect(
     limit = state.job.cluster.silence_limit
     deadline = time.monotonic() + state.job.trainer.step_timeout
     while time.monotonic() < deadline and not (controller and controller.poll() is not None):
-        heartbeat = run.names.resolve()
+        heartbeat = run.heartbeat.resolve()
         if heartbeat and heartbeat.address.launch == place.launch:
             return ControllerClient(heartbeat.address, run.secret(), limit)
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""The process that sends a run's figures to Weights & Biases. Its failure costs the run nothing."""
+"""The process that sends a run's metrics to Weights & Biases. Its failure costs the run nothing."""
 
 import subprocess
 import sys

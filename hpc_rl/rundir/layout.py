@@ -37,7 +37,11 @@ class RunDir:
     With `is_public`, even the owner reads only the events that other users see.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, is_public: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, is_public: bool = False, node: str = ""
+    ) -> None:
+        """`node` is the scheduler's name for this host, which exit reasons record."""
+        self._node = node
         self.is_public = is_public
         self.path = Path(os.path.abspath(path))
         self.job_file = self.path / "job.yaml"
@@ -59,19 +63,19 @@ class RunDir:
         self.trace = self.path / "trace.jsonl"
         self._logs = self.path / "logs"
         self._names = self.path / "names"
-        self.control = self.path / "state"
-        self._values = self.control / "values"
-        self._exit_reasons = self.control / "farewells"
+        self.state_folder = self.path / "state"
+        self._values = self.state_folder / "values"
+        self._exit_reasons = self.state_folder / "farewells"
         # Where the first node of each replica that spans several can be reached.
-        self.heads = self.control / "heads"
-        self._secret = self.control / "secret"
-        self._reserve = self.control / "reserve"
-        self._usage = self.control / "usage"
+        self.heads = self.state_folder / "heads"
+        self._secret = self.state_folder / "secret"
+        self._reserve = self.state_folder / "reserve"
+        self._usage = self.state_folder / "usage"
         # What the run has written into final/, best/ and exports/.
-        self.kept = self.control / "kept"
-        self.public_events = self.control / "events.jsonl"
-        self.lease = self.control / "leases"
-        self.names = NameRecords(self._names, Heartbeat)
+        self.kept = self.state_folder / "kept"
+        self.public_events = self.state_folder / "events.jsonl"
+        self.lease = self.state_folder / "leases"
+        self.heartbeat = NameRecords(self._names, Heartbeat)
         self.usage = NameRecords(self._usage, Usage)
         self.state = SharedValue(self._values, self._decode_state, public=public_state)
 
@@ -101,7 +105,7 @@ class RunDir:
         return run
 
     def holds_run(self) -> bool:
-        return self.control.name in listing(self.path) and self.state.serial() > 0
+        return self.state_folder.name in listing(self.path) and self.state.serial() > 0
 
     def is_gone(self, label: str) -> bool:
         """Whether the run with this label has been deleted or moved. Another may be here now."""
@@ -110,10 +114,10 @@ class RunDir:
         except FileNotFoundError:
             return True
 
-    def strangers(self) -> list[str]:
+    def foreign_files(self) -> list[str]:
         """The entries that would be in the way of a new run, in a folder that holds none."""
         present = listing(self.path)
-        if self._secret.name in listing(self.control):
+        if self._secret.name in listing(self.state_folder):
             return []  # A submission was interrupted here.
         return [name for name in self.own_names() if name in present]
 
@@ -126,7 +130,7 @@ class RunDir:
         for folder in self._folders():
             atomic.make_folder(folder, 0o755)
         self.keep_private()
-        present = listing(self.control)
+        present = listing(self.state_folder)
         if self._secret.name not in present:
             write_atomic(self._secret, secrets.token_hex(32).encode(), mode=private.PRIVATE_FILE)
         if self._reserve.name not in present:
@@ -166,15 +170,15 @@ class RunDir:
         # If some folders had to stay, the secret stays too: it tells the next submission that
         # they are ours.
         left = [path for path in self._own_paths() if is_listed(path)]
-        if left == [self.control] and listing(self.control) == [self._secret.name]:
-            OwnFiles(self.control, [self._secret.name]).delete()
+        if left == [self.state_folder] and listing(self.state_folder) == [self._secret.name]:
+            OwnFiles(self.state_folder, [self._secret.name]).delete()
         OwnFiles(self.path, []).delete()
 
     def logs(self, role: Role) -> Path:
         return self._logs / role
 
     def owner(self) -> int:
-        return self.control.stat().st_uid
+        return self.state_folder.stat().st_uid
 
     def secret(self) -> bytes:
         return self._secret.read_bytes()
@@ -194,7 +198,7 @@ class RunDir:
 
     def write_exit_reason(self, job_id: str, exit_reason: ExitReason) -> None:
         """Only the first is kept: when one rank ends, the others soon crash."""
-        exit_reason = replace(exit_reason, node=os.environ.get("SLURMD_NODENAME", ""))
+        exit_reason = replace(exit_reason, node=self._node)
         whole, public = map(msgspec.json.encode, (exit_reason, public_exit_reason(exit_reason)))
         if not is_listed(path := self._exit_reasons / job_id):
             self._write_using_reserve(lambda: private.write_with_public_copy(path, whole, public))
@@ -213,7 +217,7 @@ class RunDir:
     def _folders(self) -> list[Path]:
         """The folders that are made at submission, each after its parent."""
         top = (self.inputs, self.journal, self.checkpoints, self.weights, self._names, self._logs)
-        state = (self.control, self._values, self._exit_reasons, self.heads, self._usage)
+        state = (self.state_folder, self._values, self._exit_reasons, self.heads, self._usage)
         return [*top, self.logs("trainer"), self.logs("rollout"), *state]
 
     def _own_paths(self) -> list[Path]:

@@ -25,7 +25,7 @@ class MetricsWriter:
     def __init__(self, run: RunDir, ledger: Ledger) -> None:
         self._run = run
         self._tensorboard = _TensorBoardFile(run.tensorboard)
-        last = Trained(ledger.trained, ledger.figures)
+        last = Trained(ledger.trained, ledger.metrics)
         self._metrics = self._reopen(run.metrics, Trained, ledger.trained, last)
         self._evaluations = self._reopen(run.evaluations, Evaluated, ledger.evaluated)
         self.events = EventWriter(run)
@@ -65,7 +65,7 @@ class MetricsWriter:
 
 
 def _line(record: Trained | Evaluated) -> Line:
-    return {"step": record.step, **record.figures}
+    return {"step": record.step, **record.metrics}
 
 
 class _TensorBoardFile:

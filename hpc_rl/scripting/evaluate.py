@@ -48,8 +48,8 @@ def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Metric
             parts.append(evaluation_stats(rollouts, row.dataset, job.eval))
     samples = [sample for result in results for sample in result or ()]
     size = EvaluationSize(Counter(row.dataset for row in rows), job.eval.samples, job.eval.pass_at)
-    figures = evaluation_metrics(merge(parts), size, {})
-    return samples, figures | {"rejected": results.count(None)}
+    metrics = evaluation_metrics(merge(parts), size, {})
+    return samples, metrics | {"rejected": results.count(None)}
 
 
 def _rows(job: Job, limit: int | None, show: Show) -> Iterator[Row]:

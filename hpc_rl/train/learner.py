@@ -44,7 +44,7 @@ class Learner:
             norms.append(norm)
             parts.append(stats)
         self.step += 1
-        metrics = self.objective.figures(self.mesh.data.merge(merge(parts)))
+        metrics = self.objective.metrics(self.mesh.data.merge(merge(parts)))
         applied = list(filter(math.isfinite, norms))
         skipped = 1 if plan.skip_reason else len(norms) - len(applied)
         self.skip_reason = plan.skip_reason or (self._explain_skip(groups) if skipped else "")

@@ -139,7 +139,7 @@ class TrainingLoop:
         if result.end:
             self._checkpoints.wait()
         for evaluation in result.evaluated:
-            self._fire("on_evaluation", step=evaluation.step, figures=evaluation.figures)
+            self._fire("on_evaluation", step=evaluation.step, figures=evaluation.metrics)
         self._announce_recreated(result.recreated)
         if result.republish:
             self._publisher.publish(again=True)

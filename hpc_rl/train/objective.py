@@ -84,8 +84,8 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
         """A collective: what a replica with these weights must compute for a fixed input."""
         return None
 
-    def figures(self, stats: Stats) -> MetricValues:
-        """A step's figures, from the statistics of all ranks."""
+    def metrics(self, stats: Stats) -> MetricValues:
+        """A step's metrics, from the statistics of all ranks."""
         return metrics_of(stats)
 
 

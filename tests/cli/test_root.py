@@ -25,7 +25,7 @@ def test_root_is_refused_on_another_users_run_as_by_the_commands(tmp_path, act):
     if os.geteuid():
         missing("this needs root")
     folder = make_run(tmp_path / "run")
-    os.chown(folder.control, 61001, -1)
+    os.chown(folder.state_folder, 61001, -1)
     run = hpc_rl.Run(folder.path)
     with pytest.raises(BadInput, match="another user's"):
         act(run)

@@ -17,7 +17,7 @@ def test_forty_replicas_without_a_trainer_ask_slurm_no_more_than_one_would(tmp_p
     (tmp_path / "squeue").write_text(SQUEUE)
     (tmp_path / "squeue").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
-    monkeypatch.setattr(SlurmExecutor, "pace", 0.2)
+    monkeypatch.setattr(SlurmExecutor, "poll_seconds", 0.2)
     run, began = (
         make_run(tmp_path / "run", cluster=ClusterSettings(executor="slurm")),
         time.monotonic(),
@@ -25,7 +25,7 @@ def test_forty_replicas_without_a_trainer_ask_slurm_no_more_than_one_would(tmp_p
     watches = [Watchdog(run) for _ in range(40)]
     while run.state.serial() < 6:
         for watch in watches:
-            watch.tend(cut_off=True)
+            watch.poll(cut_off=True)
         time.sleep(0.01)
     asked = (tmp_path / "squeue.asked").read_text().count("\n")
     assert 5 <= asked <= (time.monotonic() - began) / SlurmExecutor.pace

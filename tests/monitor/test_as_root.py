@@ -29,7 +29,7 @@ def test_a_folder_that_goes_or_becomes_a_link_wins_no_other_identity(public):
     give_away(run := ended_run(public / "run"))
     (public / "link").symlink_to(run.path)
     os.lchown(public / "link", 61002, 61002)
-    assert as_owner(run.control, os.getuid, int, 20) == 61001
+    assert as_owner(run.state_folder, os.getuid, int, 20) == 61001
     for name in ("link", "gone"):
         with pytest.raises(OwnerCallFailed, match="can't be opened"):
             as_owner(public / name / "state", os.getuid, int, 20)

@@ -150,7 +150,7 @@ def test_status_names_a_filter_that_rejects_everything(tmp_path, tiny_llama):
     job["rollout"]["sampling"] = {"max_new_tokens": 1, "top_p": 1e-6}
     with closing(Trial(tmp_path, job)) as trial:
         trial.cli("submit", "job.yaml", "cluster.executor=local")
-        names = RunDir(trial.run).names
+        names = RunDir(trial.run).heartbeat
         trial.until(lambda: (presence := names.resolve()) and presence.warnings)
         found = trial.status()
         assert "filter mixed_rewards rejected" in "".join([found["reason"], *found["warnings"]])

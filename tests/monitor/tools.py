@@ -53,7 +53,9 @@ def live_run(path, activity="training step 1", usage=None, warnings=(), **sectio
     run = make_run(path, **{"cluster": ClusterSettings(executor="local")} | sections)
     run.state.update(lambda state: replace(state, jobs={"7": TRAINER}))
     where = {"address": Address(1, "7.0", [], 0), "trainer": HostProcess("n1", 1), "job_id": "7"}
-    run.names.publish(1, 0, Heartbeat(**where, beat=0, activity=activity, warnings=list(warnings)))
+    run.heartbeat.publish(
+        1, 0, Heartbeat(**where, beat=0, activity=activity, warnings=list(warnings))
+    )
     now = {"incarnation": 1, "time": time.time(), "progress_at": time.time()}
     run.usage.publish(1, 0, Usage(**now | (usage or {})))
     return run

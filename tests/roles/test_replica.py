@@ -25,7 +25,7 @@ def test_only_dials_that_fail_put_the_blame_on_the_interface(tmp_path, dials, ca
         address, trainer = Address(1, "7.0", ["127.0.0.1"], port), HostProcess("n1", 1)
         for beat in itertools.count():
             record = Heartbeat(address=address, beat=beat, job_id="7", trainer=trainer, activity="")
-            run.names.publish(1, beat, record)
+            run.heartbeat.publish(1, beat, record)
             await asyncio.sleep(0.1)
 
     async def live(port):

@@ -40,7 +40,7 @@ def test_erasing_keeps_the_users_files_and_a_new_run_can_start_among_them(tmp_pa
     run.erase()
     left = [file for file in tmp_path.rglob("[!.]*") if file.is_file() and file.name != "secret"]
     assert [file.read_text() for file in left] == ["mine"] * (len(planted) + 1)
-    assert not run.holds_run() and not run.strangers()
+    assert not run.holds_run() and not run.foreign_files()
     assert make_run(tmp_path).state.read().steps == 4
 
 

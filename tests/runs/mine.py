@@ -155,14 +155,14 @@ class SlowDisk:
     def on_algorithm_init(self, step):
         from hpc_rl.train import checkpointer
 
-        seal_share = checkpointer.seal_share
+        write_rank_manifest = checkpointer.write_rank_manifest
 
         def stuck(folder, *rest):
             while not step and "00000004" in folder.name:
                 time.sleep(1)
-            seal_share(folder, *rest)
+            write_rank_manifest(folder, *rest)
 
-        checkpointer.seal_share = stuck
+        checkpointer.write_rank_manifest = stuck
 
 
 class Withhold:

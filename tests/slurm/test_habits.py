@@ -32,7 +32,7 @@ async def dial(address, secret):
 
 own, other = map(RunDir, sys.argv[1:])
 for run in (own, other):
-    asyncio.run(dial(run.names.resolve().address, own.secret()))
+    asyncio.run(dial(run.heartbeat.resolve().address, own.secret()))
 """
 COUNTING = '#!/bin/sh\necho >> "$HOME/asked"\nexec /usr/bin/"${0##*/}" "$@"\n'
 

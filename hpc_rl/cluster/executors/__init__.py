@@ -86,7 +86,7 @@ class Executor(Protocol):
     # Whether jobs can wait for one another.
     queues: bool
     # The seconds that a run should leave between two queries.
-    pace: float
+    poll_seconds: float
 
     def script(self, state: State, request: JobRequest) -> str: ...
 

@@ -39,7 +39,7 @@ class LocalExecutor(Executor):
     """Runs each job as a session of processes on this machine. A job's id is its leader's pid."""
 
     queues = False
-    pace = 0.5
+    poll_seconds = 0.5
 
     def __init__(self, run: RunDir) -> None:
         self._run = run

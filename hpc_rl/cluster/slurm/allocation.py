@@ -33,7 +33,7 @@ while kill -0 $! 2>/dev/null; do wait $!; done"""
 class AllocationExecutor(LocalExecutor):
     """Runs each job as a local process that starts a step in the allocation with srun."""
 
-    pace = 3.0
+    poll_seconds = 3.0
 
     def submit(self, state: State, request: JobRequest) -> dict[str, Slot]:
         if not _is_running(state.origin):

@@ -55,7 +55,7 @@ def enclosing_job() -> str:
 
 
 def is_on_jobs_only_node() -> bool:
-    return os.environ.get("SLURM_JOB_NUM_NODES") == "1" and "SLURMD_NODENAME" in os.environ
+    return os.environ.get("SLURM_JOB_NUM_NODES") == "1" and bool(node_name())
 
 
 def restart_count() -> str:
@@ -84,3 +84,8 @@ def parse_duration(text: str) -> float | None:
         return None
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def node_name() -> str:
+    """Slurm's name for this host. Empty outside a job."""
+    return os.environ.get("SLURMD_NODENAME", "")

@@ -21,7 +21,7 @@ class SlurmExecutor:
     """Submits, lists and cancels a run's batch jobs."""
 
     queues = True
-    pace = 15.0
+    poll_seconds = 15.0
 
     def __init__(self, run: RunDir) -> None:
         self._run = run

@@ -140,10 +140,10 @@ class PpoObjective(Objective[PpoMinibatch]):
             files[f"{name}/{DESCRIPTION_FILE}"] = module.description.encode()
         return Export(parts, files)
 
-    def figures(self, stats: Stats) -> MetricValues:
+    def metrics(self, stats: Stats) -> MetricValues:
         rewards = {f"{name}/reward": each.mean() for name, each in self._returns_by_module.items()}
         counters = {"env_steps": int(self.env_steps), "episodes": int(self.recent.episodes)}
-        return {**super().figures({"reward": self.recent.mean(), **rewards, **stats}), **counters}
+        return {**super().metrics({"reward": self.recent.mean(), **rewards, **stats}), **counters}
 
     def suspect(self, groups: list[bytes]) -> SuspectSample:
         rewards = (

@@ -58,7 +58,7 @@ class Controller:
         self._cluster = job.cluster
         self._place = place
         self._incarnation = recorder.incarnation
-        self._pace = reconciler.executor.pace
+        self._poll_seconds = reconciler.executor.poll_seconds
         self._tasks: list[asyncio.Future[Any]] = []
         self._server: web.AppRunner | None = None
 
@@ -116,12 +116,12 @@ class Controller:
             )
             if record != written or time.monotonic() - written_at > longest:
                 written, written_at = record, time.monotonic()
-                publish = self._run.names.publish
+                publish = self._run.heartbeat.publish
                 await asyncio.to_thread(
                     publish, address.incarnation, beat, replace(record, beat=beat)
                 )
             # A change shows sooner where the executor is quick.
-            await asyncio.sleep(min(longest / 2, self._pace / 7.5))
+            await asyncio.sleep(min(longest / 2, self._poll_seconds / 7.5))
 
 
 async def _serve(serve: wire.Serve, failure: "asyncio.Future[None]", peer: wire.Socket) -> None:

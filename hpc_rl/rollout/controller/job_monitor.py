@@ -109,7 +109,7 @@ class JobMonitor:
     async def _replace_jobs(self) -> None:
         while True:
             for _ in range(CALM_POLLS):
-                await asyncio.sleep(self._reconciler.executor.pace)
+                await asyncio.sleep(self._reconciler.executor.poll_seconds)
                 if not self.snapshot or self.scheduler_error:
                     break
                 if len(self._pool.replicas) < len(plan.wanted_replicas(self.snapshot.state)):

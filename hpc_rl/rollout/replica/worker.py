@@ -61,7 +61,7 @@ class Worker:
         # Once, so that it never works for a new run in the folder of a deleted one.
         secret = await asyncio.to_thread(self._run.secret)
         while True:
-            heartbeat = await asyncio.to_thread(self._run.names.resolve)
+            heartbeat = await asyncio.to_thread(self._run.heartbeat.resolve)
             fresh = heartbeat and heartbeat.address.incarnation >= self._incarnation
             if heartbeat and fresh and not self.finished.is_set():
                 try:

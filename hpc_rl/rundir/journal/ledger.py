@@ -36,7 +36,7 @@ class Ledger(Struct):
     # The last step that has a batch, and the last one that was trained and reported.
     batched: int = 0
     trained: int = 0
-    figures: MetricValues = {}
+    metrics: MetricValues = field(default_factory=dict, name="figures")
     # The batches after step `released`.
     batches: dict[int, list[records.FinishedTask]] = {}
     released: int = 0
@@ -88,8 +88,8 @@ class Ledger(Struct):
                 is_copy = evaluation and evaluation.weights.checksum == weights.checksum
                 if evaluation and is_copy and weights.form == "whole":
                     evaluation.weights = weights
-            case records.Trained(step, figures):
-                self.trained, self.figures = step, figures
+            case records.Trained(step, metrics):
+                self.trained, self.metrics = step, metrics
             case records.WeightsReplaced():
                 self.obsolete = {task for task in self.running if task.eval_step is None}
                 self.lost.update(self.finished)

@@ -129,7 +129,7 @@ class Trained(_JournalRecord, frozen=True, tag="Trained"):
     """A step was trained, with these metrics."""
 
     step: int
-    figures: MetricValues
+    metrics: MetricValues
 
 
 class UpdateSkipped(_JournalRecord, frozen=True, tag="Skipped"):
@@ -163,7 +163,7 @@ class Evaluated(_JournalRecord, frozen=True, tag="Evaluated"):
     """An evaluation ended, with these metrics."""
 
     step: int
-    figures: MetricValues
+    metrics: MetricValues
 
 
 class Checkpointed(_JournalRecord, frozen=True, tag="Checkpointed"):

@@ -47,7 +47,7 @@ class _KeptRecord(msgspec.Struct, frozen=True):
     step: int | None
     files: dict[str, Stamp]
     # Of its evaluation, for a folder in best/.
-    figures: MetricValues | None = None
+    metrics: MetricValues | None = msgspec.field(default=None, name="figures")
 
 
 def has_private_weights(job: Job) -> bool:
@@ -80,15 +80,15 @@ class KeptWeights:
     def add_export(self, version: Path, step: int) -> None:
         self._export(version, version_folders.file_names(version), step, replaces_own=True)
 
-    def add_best(self, version: Path, step: int, figures: MetricValues) -> None:
+    def add_best(self, version: Path, step: int, metrics: MetricValues) -> None:
         names = version_folders.file_names(version)
         self._record_older_best(names)
         target = next(t for t in _names(self._run.best, step) if self._vacate(t, names))
-        self._fill(target, version, names, _KeptRecord(step, {}, figures))
+        self._fill(target, version, names, _KeptRecord(step, {}, metrics))
 
     def trim_best(self, count: int, rank: Callable[[MetricValues], tuple[float, float]]) -> None:
         records = {folder: self._record(folder) for folder in self._folders(self._run.best)}
-        ranks = {f: rank(each.figures) for f, each in records.items() if each and each.figures}
+        ranks = {f: rank(each.metrics) for f, each in records.items() if each and each.metrics}
         for folder in sorted(ranks, key=ranks.__getitem__)[:-count]:
             self._discard(folder)
 
@@ -144,8 +144,8 @@ class KeptWeights:
             draft.mkdir(PRIVATE_FOLDER if self._private else 0o777)
             for name in names:
                 version_folders.link_or_copy(source / name, make_parents(draft, name))
-            if record.figures:
-                score = msgspec.json.encode({"step": record.step, **record.figures})
+            if record.metrics:
+                score = msgspec.json.encode({"step": record.step, **record.metrics})
                 (draft / _SCORE).write_bytes(score)
             for name in (written := files_below(draft)):
                 restrict(draft / name, PRIVATE_FILE if self._private else 0o777)

@@ -130,7 +130,7 @@ def test_a_frozen_module_acts_but_is_neither_trained_nor_counted_in_the_reward(t
     assert list(minibatch) == list(rig.objective.policy) == ["even"]
     rewards = {"reward": 7, "even/reward": 7, "odd/reward": 4}
     assert metrics_of(evaluation.stats) == rewards | {"count": 1}
-    assert rig.objective.figures({}) == rewards | {"env_steps": 4, "episodes": 1}
+    assert rig.objective.metrics({}) == rewards | {"env_steps": 4, "episodes": 1}
 
 
 def test_each_module_learns_from_its_own_steps_alone(tmp_path):

@@ -60,9 +60,9 @@ def test_evaluations_fall_at_the_start_the_end_and_between_once_each(every, item
 
 def test_a_replay_does_not_stop_at_a_reward_that_a_later_step_reached():
     state = make_state(steps=9, trainer=TrainerSettings(stop_at_reward=450))
-    ledger = Ledger(batched=3, trained=3, figures={"reward": 450})
+    ledger = Ledger(batched=3, trained=3, metrics={"reward": 450})
     assert [schedule.is_last(step, state, ledger) for step in (2, 3)] == [False, True]
-    assert not schedule.is_last(3, state, Ledger(batched=3, trained=3, figures={"reward": None}))
+    assert not schedule.is_last(3, state, Ledger(batched=3, trained=3, metrics={"reward": None}))
 
 
 def test_a_replica_drains_in_time_for_a_long_task_but_not_as_soon_as_it_starts():

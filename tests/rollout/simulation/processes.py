@@ -160,7 +160,7 @@ class TrainerProcess(Process):
         record = heartbeat.Heartbeat(
             address=address, beat=0, job_id="", trainer=heartbeat.HostProcess("", 0), activity=""
         )
-        run.names.publish(self.incarnation, 0, record)
+        run.heartbeat.publish(self.incarnation, 0, record)
         self.spawn(self.dispatcher.run())
         self.spawn(parts.evaluations.report_finished(self.pool, self.dispatcher))
         self.spawn(self._train())

@@ -101,12 +101,12 @@ class Checkpoints:
         self._kept.add_export(self._folder_of(weights), weights.version)
 
     def keep_if_best(self, weights: Weights, result: Evaluated) -> None:
-        if not self._settings.keep_best or result.figures.get("reward") is None:
+        if not self._settings.keep_best or result.metrics.get("reward") is None:
             return
         # Weights that have lost a file since they were evaluated can't be kept.
         with suppress(FileNotFoundError):
-            self._kept.add_best(self._folder_of(weights), result.step, result.figures)
-        rollouts, lowest = int(result.figures["count"] or 1), self._ledger.lowest
+            self._kept.add_best(self._folder_of(weights), result.step, result.metrics)
+        rollouts, lowest = int(result.metrics["count"] or 1), self._ledger.lowest
         rank = partial(ranking_key, rollouts=rollouts, lowest=lowest)
         self._kept.trim_best(self._settings.keep_best, rank)
 

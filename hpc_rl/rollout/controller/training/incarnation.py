@@ -65,7 +65,7 @@ class Incarnation:
 
     async def run(self, *others: Callable[[], Awaitable[object]]) -> None:
         """Returns when the ranks have gone. `others` run beside it."""
-        controller, pace = self.controller, self._reconciler.executor.pace
+        controller, poll_seconds = self.controller, self._reconciler.executor.poll_seconds
         self._record_start()
         try:
             await asyncio.to_thread(self.checkpoints.delete_drafts)
@@ -74,8 +74,8 @@ class Incarnation:
                 {"rank": self.ranks.serve},
                 self.ranks.gone.wait,
                 partial(self.evaluations.report_finished, controller.pool, controller.dispatcher),
-                partial(self.usage.run, pace),
-                partial(self._stalls.run, min(5, pace)),
+                partial(self.usage.run, poll_seconds),
+                partial(self._stalls.run, min(5, poll_seconds)),
                 self._watch_for_stop,
                 self._watch_for_hang,
                 *others,

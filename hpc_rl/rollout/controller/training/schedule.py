@@ -10,8 +10,8 @@ from hpc_rl.spec.job import CheckpointSettings
 def is_last(step: int, state: State, ledger: Ledger) -> bool:
     if step >= state.steps:
         return True
-    goal, reward = state.job.trainer.stop_at_reward, ledger.figures.get("reward")
-    if ledger.figures.get("skipped_updates"):
+    goal, reward = state.job.trainer.stop_at_reward, ledger.metrics.get("reward")
+    if ledger.metrics.get("skipped_updates"):
         return False
     return step == ledger.batched and goal is not None and reward is not None and reward >= goal
 

@@ -48,7 +48,7 @@ class UsageTracker:
         self.usage.incarnation = recorder.incarnation
         self.usage.time = self.usage.progress_at = time.time()
 
-    async def run(self, pace: float) -> None:
+    async def run(self, poll_seconds: float) -> None:
         """Runs until it is cancelled."""
         if self._away_since:
             self._event("trainer_back", since=self._away_since)
@@ -57,7 +57,7 @@ class UsageTracker:
             now = time.monotonic()
             self.count(now - counted, time.time())
             counted = now
-            if now - published > max(1, pace):
+            if now - published > max(1, poll_seconds):
                 published = now
                 await self.publish()
             await asyncio.sleep(_TICK_SECONDS)
@@ -127,7 +127,7 @@ class UsageTracker:
         ]
         if not generators:
             return
-        step_seconds = self._ledger.figures.get("step_s") or 0
+        step_seconds = self._ledger.metrics.get("step_s") or 0
         kept = math.exp(-seconds / max(_RECENT_SECONDS, _RECENT_STEPS * step_seconds))
         busy = sum(bool(replica.task_count or replica.loading) for replica in generators)
         self.usage.recent = RecentLoad(
@@ -140,7 +140,7 @@ class UsageTracker:
     def _snapshot(self) -> Usage:
         ledger, now = self._ledger, self.usage.time
         self._issued_at = {task: self._issued_at.get(task, now) for task in ledger.running}
-        self.usage.step, self.usage.reward = ledger.trained, ledger.figures.get("reward")
+        self.usage.step, self.usage.reward = ledger.trained, ledger.metrics.get("reward")
         self.usage.backlog = PendingWork(
             finished=len(ledger.finished),
             running=len(ledger.running),
