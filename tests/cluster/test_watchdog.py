@@ -28,4 +28,4 @@ def test_forty_replicas_without_a_trainer_ask_slurm_no_more_than_one_would(tmp_p
             watch.poll(cut_off=True)
         time.sleep(0.01)
     asked = (tmp_path / "squeue.asked").read_text().count("\n")
-    assert 5 <= asked <= (time.monotonic() - began) / SlurmExecutor.pace
+    assert 5 <= asked <= (time.monotonic() - began) / SlurmExecutor.poll_seconds
