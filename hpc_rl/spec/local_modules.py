@@ -3,11 +3,13 @@
 import ast
 import importlib.util
 import os
+import re
 import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.spec import imports
 
 _PACKAGE = Path(__file__).parent.parent
+_INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def local_modules(import_strings: Iterable[str], workdir: str) -> list[Path]:
@@ -42,9 +45,23 @@ def local_modules(import_strings: Iterable[str], workdir: str) -> list[Path]:
 def _is_local(file: Path) -> bool:
     kinds = ("stdlib", "platstdlib", "purelib", "platlib")
     installed = [*map(sysconfig.get_path, kinds), site.getusersitepackages(), str(_PACKAGE)]
-    in_packages = {"site-packages", "dist-packages"} & set(file.parts)
+    in_packages = _INSTALL_FOLDERS & set(file.parts)
     is_installed = in_packages or any(file.is_relative_to(folder) for folder in installed)
+    is_installed = is_installed or not _targets(*sys.path).isdisjoint([file, *file.parents])
     return file.suffix == ".py" and not is_installed and file.is_file()
+
+
+@cache
+def _targets(*folders: str) -> set[Path]:
+    """The packages that `pip install --target` has put into these folders."""
+    return {
+        Path(os.path.abspath(folder), re.split("[/,]", line)[0])
+        for folder in folders
+        if Path(folder).name not in _INSTALL_FOLDERS
+        for record in Path(folder).glob("*.dist-info/RECORD")
+        for line in record.read_text().splitlines()
+        if line
+    }
 
 
 def _imported_by(file: Path) -> Iterator[Path]:
