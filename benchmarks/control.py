@@ -15,6 +15,7 @@ from statistics import fmean
 from threading import Event
 from typing import NamedTuple
 
+import numpy as np
 from curves import Curve, Panel, svg_of
 
 from hpc_rl import Policy, load_job
@@ -47,13 +48,23 @@ def train(job: Path, seed: int) -> Outcome:
     return Outcome(curves, evaluations[-1]["reward"])
 
 
+class RandomPolicy:
+    """An untrained policy that samples its actions, though an evaluation takes the likeliest."""
+
+    def __init__(self, spaces) -> None:
+        self.spaces = spaces
+        self._policy, self._random = Policy.untrained(spaces), np.random.default_rng(0)
+
+    def choose(self, observations, _):
+        return self._policy.choose(observations, self._random)
+
+
 def random_reward(file: Path) -> float:
     job = load_job(file)
-    cast = resolve_mapping(job)
-    runner = EnvRunner(job, cast)
-    policies = {name: Policy.untrained(spaces) for name, spaces in cast.spaces.items()}
-    numbers = range(RANDOM_EPISODES)
-    return fmean(runner.episode(policies, each, Event(), draw=True).reward for each in numbers)
+    mapping = resolve_mapping(job)
+    runner = EnvRunner(job, mapping)
+    policies = {name: RandomPolicy(spaces) for name, spaces in mapping.spaces.items()}
+    return fmean(runner.episode(policies, each, Event()).reward for each in range(RANDOM_EPISODES))
 
 
 def lines(file: Path) -> list[dict[str, float]]:

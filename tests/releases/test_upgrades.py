@@ -19,7 +19,7 @@ OTHER_RELEASE = """
 import pathlib, sys
 
 if "rollout" in sys.orig_argv and (left := pathlib.Path("releases").read_text().split()):
-    from hpc_rl.rollout import messages
+    from hpc_rl.rollout.protocol import messages
 
     messages.PROTOCOL += int(left[0])
     pathlib.Path("releases").write_text(" ".join(left[1:]))

@@ -20,7 +20,7 @@ print(*runs_in_queue(), run_of_job("{job}"), run_of_job("999"))
 """
 DIALLING = """
 import asyncio, sys
-from hpc_rl.rollout import wire
+from hpc_rl.rollout.protocol import wire
 from hpc_rl.rundir.layout import RunDir
 
 async def dial(address, secret):
