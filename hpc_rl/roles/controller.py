@@ -38,15 +38,19 @@ def main(run: RunDir, encoded_place: str) -> int:
         with logging_in_a_thread():
             return asyncio.new_event_loop().run_until_complete(_control(run, state, place))
     except Exception as error:
-        if run.is_gone(state.label):
-            log.error("%s has been deleted or moved, so the trainer ends.", run.path)
-            if not state.attached and os.getppid() == trainer:
-                # It may be in a step of any length, and has nowhere to save it.
-                os.kill(trainer, signal.SIGKILL)
-        elif isinstance(error, Superseded):
-            log.error("%s", error)
-        else:
-            record_failure(run, state.term, place.job_id, error)
+        # While a folder is being deleted, any of its files may be the first to go.
+        has_lost_run = isinstance(error, Superseded | FileNotFoundError)
+        with suppress(FileNotFoundError):
+            if run.is_gone(state.label):
+                has_lost_run = True
+                log.error("%s has been deleted or moved, so the trainer ends.", run.path)
+            elif isinstance(error, Superseded):
+                log.error("%s", error)
+            else:
+                record_failure(run, state.term, place.job_id, error)
+        if has_lost_run and not state.attached and os.getppid() == trainer:
+            # It may be in a step of any length, and has nowhere to save it.
+            os.kill(trainer, signal.SIGKILL)
     return 1
 
 

@@ -86,3 +86,15 @@ def test_deleting_a_live_run_ends_its_processes_and_nothing_is_made_again(cartpo
         time.sleep(0.1)
     assert not trial.run.exists()
     assert "has been deleted or moved" in trial.finish(status=1)
+
+
+def test_a_trainer_in_mid_step_ends_when_a_deletion_has_so_far_taken_only_the_heartbeat(cartpole):
+    trial = cartpole()
+    trial.pace("hold-1")
+    trial.cli("submit", "job.yaml", "cluster.executor=local")
+    trial.until_step(1)
+    (trainer,) = trial.processes("trainer")
+    # Otherwise the replica would have the silent trainer ended.
+    trial.kill("rollout", signal.SIGSTOP)
+    (trial.run / "names").rename(trial.folder / "names")
+    assert trial.until(lambda: trainer not in trial.processes("trainer"), limit=60)
