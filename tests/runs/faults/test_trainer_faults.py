@@ -119,7 +119,7 @@ def test_training_goes_on_while_a_checkpoint_is_synced_and_it_counts_only_then(c
     trial.assert_completed(12)
 
 
-def test_a_truncated_checkpoint_and_a_torn_journal_are_passed_over_aloud(cartpole):
+def test_a_truncated_checkpoint_and_a_torn_journal_are_skipped_and_reported(cartpole):
     trial = cartpole(checkpoint={"every": 3})
     stopped_at(trial, 8)
     os.truncate(max(trial.run.glob("checkpoints/step-00000006*/*.safetensors")), 100)
@@ -129,7 +129,7 @@ def test_a_truncated_checkpoint_and_a_torn_journal_are_passed_over_aloud(cartpol
     trial.cli("resume", "run")
     said = trial.cli("wait", "run").stderr
     assert "torn bytes from the journal's end" in said
-    assert "Passed over the checkpoint step-00000006" in said
+    assert "Skipped the damaged checkpoint step-00000006" in said
     assert "Resumed from step 3" in said
     trial.assert_completed(12)
 
