@@ -129,7 +129,7 @@ class WeightUpdates:
         if target.form == "broadcast":
             assert self._sender
             return self._sender.send(target.group_spec)()
-        writer = Writer(source, self._job.weights.bucket_size, 0, 1, keep_copies=False)
+        writer = Writer(source, self._job.weights.bucket_size, 0, 1)
         writer.copy(as_delta=False)
         return writer.write(self._root / target.folder)
 

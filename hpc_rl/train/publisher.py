@@ -85,13 +85,4 @@ class Publisher:
     def _writer_for(self, export: Export, *, is_kept: bool) -> Writer:
         # torch never gives pinned memory back.
         pinned = is_kept and self._ranks.device.type == "cuda"
-        keep_copies = pinned or self._form == "delta"
-        ranks = self._ranks
-        return Writer(
-            export,
-            self._bucket_size,
-            ranks.rank,
-            ranks.size,
-            keep_copies=keep_copies,
-            pinned=pinned,
-        )
+        return Writer(export, self._bucket_size, self._ranks.rank, self._ranks.size, pinned=pinned)

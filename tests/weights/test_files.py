@@ -131,17 +131,6 @@ def test_deltas_are_small_and_lossless_for_a_node_that_follows_skips_or_comes_la
     assert len(os.listdir(fetch(skipper, version).parent)) == 2, "one version, and the bench"
 
 
-def test_a_writer_that_frees_its_copies_makes_the_same_files(source, tmp_path):
-    written = []
-    for keep in (False, True):
-        writer, folder = Writer(source.export, BUCKET, 0, 1, keep_copies=keep), tmp_path / str(keep)
-        writer.copy(as_delta=False)
-        folder.mkdir()
-        sent = writer.write(folder)
-        written.append((sent, {file.name: file.read_bytes() for file in folder.iterdir()}))
-    assert written[0] == written[1] and len(written[0][1]) == 6
-
-
 def test_a_file_is_written_whole_where_its_delta_would_be_larger(source, replica_on):
     fetch(node := replica_on("a"), source.publish())
     source.tensors["w1"].normal_()

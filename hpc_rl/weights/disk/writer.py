@@ -26,23 +26,17 @@ class Writer:
     """
 
     def __init__(
-        self,
-        export: Export,
-        bucket_size: int,
-        rank: int,
-        ranks: int,
-        *,
-        keep_copies: bool = True,
-        pinned: bool = False,
+        self, export: Export, bucket_size: int, rank: int, ranks: int, *, pinned: bool = False
     ) -> None:
-        """Without `keep_copies`, `write` frees their memory, and there can be no delta."""
         self._buckets = plan_buckets(export, bucket_size)
         self._files = other_files(export, self._buckets) if rank == 0 else {}
         shares = balance_by_cost([bucket.size for bucket in self._buckets], ranks)
         self._own = [self._buckets[index] for index in shares[rank]]
-        self._keep_copies = keep_copies
-        self._pinned = pinned
-        self._copies: dict[Bucket, Tensor] = {}
+        # They are kept: filling fresh memory at each step takes much longer than the copy itself.
+        self._copies = {
+            bucket: torch.empty(bucket.size, dtype=torch.uint8, pin_memory=pinned)
+            for bucket in self._own
+        }
         self._changes: dict[Bucket, delta.Changes] = {}
         self._count = 0
         self._dense_until: dict[Bucket, int] = {}
@@ -51,10 +45,6 @@ class Writer:
     def copy(self, *, as_delta: bool) -> None:
         """A collective: copy this rank's share to host memory. A delta is against the last copy."""
         self._changes, self._count = {}, self._count + 1
-        self._copies = self._copies or {
-            bucket: torch.empty(bucket.size, dtype=torch.uint8, pin_memory=self._pinned)
-            for bucket in self._own
-        }
         for bucket in self._buckets:
             if bucket not in self._copies:
                 bucket.visit(None)
@@ -67,8 +57,7 @@ class Writer:
     def write(self, folder: Path) -> PublishedFiles:
         checksums, deltas, size = {}, [], 0
         for bucket in self._own:
-            copy = self._copies[bucket] if self._keep_copies else self._copies.pop(bucket)
-            whole = header(bucket.entries), copy.numpy().data
+            whole = header(bucket.entries), self._copies[bucket].numpy().data
             checksums[bucket.file] = _checksum(*whole)
             changes = self._changes.get(bucket)
             if changes and (patch := changes.encode(len(whole[0]))):
