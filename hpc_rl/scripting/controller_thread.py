@@ -89,7 +89,7 @@ class ControllerThread:
     ) -> bool:
         """Whether `count` replicas are connected, and all that stay hold the newest weights.
 
-        Replicas that the run has given up on are not waited for.
+        Replicas that the run has given up on are not waited for, but one must be left.
         """
         pool, jobs = self.controller.pool, self.controller.jobs
 
@@ -103,7 +103,9 @@ class ControllerThread:
                 )
             wanted = plan.wanted_replicas(jobs.snapshot.state if jobs.snapshot else self._state)
             staying = [replica for replica in pool.replicas.values() if not replica.draining]
-            return len(staying) >= min(count, len(wanted)) and all(map(pool.holds_newest, staying))
+            # With none wanted the run has ended, and the caller is about to get the reason.
+            needed = min(count, len(wanted)) or 1
+            return len(staying) >= needed and all(map(pool.holds_newest, staying))
 
         await self.controller.dispatcher.wait_until(are_current, timeout)
         return are_current()

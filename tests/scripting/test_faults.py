@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from hpc_rl import RolloutController
 from hpc_rl.errors import BadInput, RunError
+from hpc_rl.rollout.controller.controller import Controller
 from hpc_rl.scripting import weight_updates
 from tests.scripting.test_rollout_controller import TAGGED, THEIRS, until
 
@@ -106,7 +107,15 @@ def test_updates_go_through_the_disk_while_broadcasts_fail(controller, tiny_llam
     assert list(controller.path.glob("weights/version-*/model.safetensors"))
 
 
-def test_an_engine_that_ignores_an_update_fails_the_probe(tiny_llama, tmp_path):
+def test_an_engine_that_ignores_an_update_fails_the_probe(tiny_llama, tmp_path, monkeypatch):
+    close = Controller.close
+
+    async def close_slowly(self):
+        """Meanwhile no replica is left, which must not count as all being up to date."""
+        await asyncio.sleep(1)
+        await close(self)
+
+    monkeypatch.setattr(Controller, "close", close_slowly)
     changed(tiny_llama, 9).save_pretrained(tmp_path / "new")
     with started(tiny_llama, tmp_path, rollout={"restarts": 0}) as controller:
         assert not controller.call(f"{THEIRS}:ignore_updates").errors
