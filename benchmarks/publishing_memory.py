@@ -31,7 +31,9 @@ def publish(way, export, ranks, folder):
     from hpc_rl.weights.disk.writer import Writer
 
     if way != "broadcast":
-        writer = Writer(export, BUCKET, ranks.rank, ranks.size)
+        writer = Writer(
+            export, BUCKET, ranks.rank, ranks.size, "pageable" if way == "delta" else None
+        )
         for version in range(2):
             writer.copy(as_delta=way == "delta" and version > 0)
             (published := folder / str(version)).mkdir(parents=True, exist_ok=True)

@@ -84,6 +84,7 @@ def submit(
     """Submit a job, to Slurm where there is one, and return."""
     from hpc_rl.cluster.slurm.options import flags_as_overrides
     from hpc_rl.launch import lifecycle
+    from hpc_rl.launch.dry_run import forecast_starts, scripts_for
     from hpc_rl.spec.load import load_sweep
 
     options = {
@@ -97,7 +98,7 @@ def submit(
     for job in jobs:
         _check_executor(job, has_flags=bool(flags))
     if dry_run or test_only:
-        preview = lifecycle.forecast_starts if test_only else lifecycle.scripts_for
+        preview = forecast_starts if test_only else scripts_for
         result("\n".join(text for job in jobs for text in preview(job)))
         return
     runs: list[RunDir] = []

@@ -86,7 +86,7 @@ class Reconciler:
                 self._submit_spares(snapshot)
             return self._after_submitting(snapshot)
 
-    def settle(self) -> RunSnapshot:
+    def prune_jobs(self) -> RunSnapshot:
         """Record the jobs that have ended and cancel unwanted ones, but submit nothing."""
         with self.exclusive():
             return self._review()
@@ -109,7 +109,7 @@ class Reconciler:
             # At first they are leaving by themselves.
             is_early = pause <= 1 or (waited < _CLEANUP_SECONDS and _is_cleaning_up(snapshot))
             if not (is_early or phases.isdisjoint(ACTIVE_PHASES)):
-                self.settle()
+                self.prune_jobs()
             time.sleep(pause)
             pause = min(2 * pause, max(2, self.executor.poll_seconds / 3))
 

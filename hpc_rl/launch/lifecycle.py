@@ -1,4 +1,4 @@
-"""Starting, resuming, scaling and stopping a run, and showing what a start would submit."""
+"""Starting, resuming, scaling and stopping a run."""
 
 import os
 import secrets
@@ -10,13 +10,12 @@ from contextlib import contextmanager, suppress
 from msgspec.structs import replace
 
 from hpc_rl.cluster import executors, plan
-from hpc_rl.cluster.executors import JobRequest, warn_if_slow
+from hpc_rl.cluster.executors import warn_if_slow
 from hpc_rl.cluster.executors.local import current_origin, is_on_other_host
 from hpc_rl.cluster.fit import check_fit
-from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot, executor_for
-from hpc_rl.cluster.resources import layout_of, rollout_slots
+from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
+from hpc_rl.cluster.resources import layout_of
 from hpc_rl.cluster.slurm import commands as slurm
-from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.cluster.slurm.options import given_job_name, slurm_cluster, start_conditions
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_atomic
@@ -134,7 +133,7 @@ def resume(
     revised, outdated = revise(run, job, accept_changes, show)
     with _scheduler_errors_as_bad_input():
         reconciler = Reconciler(run)
-        before = _settle_from_here(run, reconciler).state
+        before = _take_over(run, reconciler).state
         if slurm_cluster(job, origin) != slurm_cluster(before.job, before.origin):
             outdated |= {"trainer", "rollout"}
         if before.ending and before.ending.state == "completed" and not _extends(before, revised):
@@ -192,7 +191,7 @@ def resume_if_interrupted(run: RunDir) -> None:
 
     with _scheduler_errors_as_bad_input():
         reconciler = Reconciler(run)
-        if reconciler.settle().state.ending:
+        if reconciler.prune_jobs().state.ending:
             reconciler.wait_for_jobs_to_end()
             run.state.update(restart)
         reconciler.reconcile()
@@ -217,7 +216,7 @@ def scale(run: RunDir, replicas: int) -> None:
 
     with _scheduler_errors_as_bad_input():
         reconciler = Reconciler(run)
-        reconciler.settle()
+        reconciler.prune_jobs()
         scale_to(changed)
         state, seen = reconciler.reconcile()
         if state.refusal and plan.missing_jobs(state, seen, queues=False).replicas:
@@ -231,7 +230,7 @@ def stop(run: RunDir, ending: Ending, term: int | None = None) -> State:
     state = run.end(ending, term)
     # Processes on another host leave by themselves when they see the ending.
     with _scheduler_errors_as_bad_input(), suppress(executors.RunOnOtherHost):
-        Reconciler(run).settle()
+        Reconciler(run).prune_jobs()
     return state
 
 
@@ -242,14 +241,14 @@ def _origin_now(state: State) -> SubmitOrigin:
     return replace(origin, workdir=was.workdir, slurm_cluster=cluster)
 
 
-def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
+def _take_over(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
     """Take a run over from another host, unless it is still active there."""
 
     def activity() -> object:
         return run.state.serial(), run.heartbeat.resolve()
 
     try:
-        return reconciler.settle()
+        return reconciler.prune_jobs()
     except executors.RunOnOtherHost:
         state, before = run.state.read(), activity()
         if state.job.cluster.executor == "allocation":
@@ -261,7 +260,7 @@ def _settle_from_here(run: RunDir, reconciler: Reconciler) -> RunSnapshot:
                     raise
                 time.sleep(0.5)
     run.end(Ending("interrupted", f"Its processes on {host} have gone."), state.term)
-    return reconciler.settle()
+    return reconciler.prune_jobs()
 
 
 def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
@@ -324,7 +323,7 @@ def _submit_jobs(run: RunDir, with_start_conditions: bool, show: Show) -> None:
             return
         if not had_jobs:
             run.end(Ending("failed", state.refusal))
-            reconciler.settle()
+            reconciler.prune_jobs()
             with warn_if_slow(_WAITING_FOR_JOBS):
                 reconciler.wait_for_jobs_to_end()
         raise BadInput(state.refusal)
@@ -357,46 +356,8 @@ def _scheduler_errors_as_bad_input() -> Iterator[None]:
         raise BadInput(f"The run's jobs can't be changed now. Try again: {error}") from error
 
 
-def scripts_for(job: Job) -> list[str]:
-    """For `submit --dry-run`. Nothing is queued or written."""
-    state = unsubmitted_state(with_executor(job, None))
-    check_resources(state.job, state.origin)
-    executor = executor_for(RunDir(job.run_dir), state)
-    return [executor.script(state, each) for each in _first_requests(state, "TRAINER_JOB_ID")]
-
-
-def forecast_starts(job: Job) -> list[str]:
-    """When Slurm expects that each job would start."""
-    state, answers = unsubmitted_state(with_executor(job, "slurm")), []
-    if state.job.cluster.executor != "slurm":
-        raise BadInput(
-            "--test-only asks Slurm's queue. Add cluster.executor=slurm, or use --dry-run."
-        )
-    check_startable(state.job, state.origin, attached=False)
-    slurm = SlurmExecutor(RunDir(job.run_dir))
-    for request in _first_requests(state):
-        try:
-            answers.append(f"{request.role}: {slurm.forecast_start(state, request)}")
-        except executors.SchedulerUnavailable as error:
-            raise BadInput(f"Slurm did not answer: {error}") from None
-        except executors.JobLimitReached as error:
-            raise BadInput(f"Slurm would take no more jobs now:\n{error}") from None
-        except executors.JobRefused as error:
-            raise BadInput(
-                f"Slurm would refuse the {request.role} job:\n{error}\n"
-                f"Fix {request.role}.sbatch or cluster.sbatch."
-            ) from None
-    return answers
-
-
 def unsubmitted_state(job: Job) -> State:
     """A state with no inputs, which is enough to write scripts from."""
     # Slurm's --name filter splits at commas, and squeue cuts long names short.
     label = f"{safe_name(given_job_name(job))[:48]}-{secrets.token_hex(3)}"
     return State(job=job, inputs=Inputs(folder=""), steps=0, label=label, origin=current_origin())
-
-
-def _first_requests(state: State, *trainer_job: str) -> list[JobRequest]:
-    firsts = tuple(slot.index for slot in rollout_slots(state.job))
-    replicas = [JobRequest("rollout", firsts, True, trainer_job)] if firsts else []
-    return [JobRequest("trainer", by_hand=True), *replicas]

@@ -37,6 +37,7 @@ class WeightUpdates:
         state = thread.run.state.read()
         self._job, self._model = state.job, Path(str(state.inputs.model))
         self._network = empty_network(self._model, self._job.trust_remote_code)
+        self._files = export_files(self._network, self._model)
         self._thread = thread
         self._root = thread.run.weights
         self._pool, self._dispatcher = thread.controller.pool, thread.controller.dispatcher
@@ -60,8 +61,7 @@ class WeightUpdates:
         # On the CPU: for a GPU, `transformers` would reserve as much memory again as the model has.
         probe = self._probe(None, state_dict=copies, dtype=next(iter(copies.values())).dtype)
         recipes = {name: TensorRecipe([copy]) for name, copy in copies.items()}
-        files = export_files(self._network, self._model)
-        export = Export(export_pieces(self._network, recipes), files)
+        export = Export(export_pieces(self._network, recipes), self._files)
         await asyncio.wrap_future(self._thread.spawn(self._update(export, version, probe)))
 
     async def form_group(self) -> bool:

@@ -1,6 +1,7 @@
 """The trainer's side of a weight update. Writing and sending overlap the next step."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from hpc_rl.rollout.protocol.client import BackgroundSender, ControllerClient
@@ -31,9 +32,9 @@ class Publisher:
         self._form: Form = "whole" if job.weights.via == "disk" else job.weights.via
         self._writer = self._sender = None
         if adapter := learner.objective.export_adapter():
-            self._form, self._writer = "adapter", self._writer_for(adapter, is_kept=True)
+            self._form, self._writer = "adapter", self._writer_for(adapter, is_usual=True)
         elif self._form != "broadcast":
-            self._writer = self._writer_for(self._whole, is_kept=True)
+            self._writer = self._writer_for(self._whole, is_usual=True)
         else:
             self._buckets = plan_buckets(self._whole, self._bucket_size)
             if ranks.rank == 0:
@@ -70,7 +71,7 @@ class Publisher:
     def _write(self, target: PublishTarget) -> Callable[[], PublishedFiles]:
         is_usual = target.form == self._form or self._form == "delta"
         writer = self._writer if is_usual else None
-        writer = writer or self._writer_for(self._whole, is_kept=False)
+        writer = writer or self._writer_for(self._whole, is_usual=False)
         writer.copy(as_delta=target.form == "delta")
         return self._background.thread.submit(writer.write, self._root / target.folder).result
 
@@ -82,7 +83,9 @@ class Publisher:
             bucket.visit(None)
         return None
 
-    def _writer_for(self, export: Export, *, is_kept: bool) -> Writer:
+    def _writer_for(self, export: Export, *, is_usual: bool) -> Writer:
+        writer = partial(Writer, export, self._bucket_size, self._ranks.rank, self._ranks.size)
         # torch never gives pinned memory back.
-        pinned = is_kept and self._ranks.device.type == "cuda"
-        return Writer(export, self._bucket_size, self._ranks.rank, self._ranks.size, pinned=pinned)
+        if is_usual and self._ranks.device.type == "cuda":
+            return writer(keep="pinned")
+        return writer(keep="pageable" if is_usual and self._form == "delta" else None)

@@ -6,7 +6,7 @@ import pytest
 
 from hpc_rl.cluster.resources import options_for
 from hpc_rl.errors import BadInput
-from hpc_rl.launch.lifecycle import scripts_for
+from hpc_rl.launch.dry_run import scripts_for
 from hpc_rl.spec import site
 from hpc_rl.spec.load import load_job
 from tests.conftest import CHECKOUT

@@ -27,5 +27,5 @@ def test_a_command_that_lost_its_terminal_on_another_host_blocks_nobody(tmp_path
         run = make_run(view.path / "run", cluster=ClusterSettings(executor="local"))
         assert subprocess.run([sys.executable, "-Pc", DIES_HOLDING_IT, run.path]).returncode == -1
         before = run.state.serial()
-        reconcile.Reconciler(RunDir(run.path), patience=20).settle()
+        reconcile.Reconciler(RunDir(run.path), patience=20).prune_jobs()
         assert run.state.serial() > before

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from hpc_rl.cluster.job_env import clean_environment
-from hpc_rl.launch.lifecycle import scripts_for
+from hpc_rl.launch.dry_run import scripts_for
 from hpc_rl.spec.load import load_job
 
 JOB = """\

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from hpc_rl.launch.lifecycle import scripts_for
+from hpc_rl.launch.dry_run import scripts_for
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.load import job_layers
 

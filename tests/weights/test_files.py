@@ -23,14 +23,14 @@ BUCKET = 100_000
 class Source:
     """Two ranks' writers, and the least of a controller."""
 
-    def __init__(self, root):
+    def __init__(self, root, keep="pageable"):
         torch.manual_seed(0)
         self.root = root
         self.tensors = {f"w{n}": torch.randn(200, 200).bfloat16() for n in range(4)}
         self.tensors |= {"count": torch.tensor(3), "norm": torch.randn(7), "none": torch.empty(0)}
         pieces = [ExportPart([v], lambda v, k=k: {k: v}) for k, v in self.tensors.items()]
         self.export = export = Export(pieces, {"tokenizer.json": b"x" * 50_000})
-        self.writers = [Writer(export, BUCKET, rank, 2) for rank in (0, 1)]
+        self.writers = [Writer(export, BUCKET, rank, 2, keep) for rank in (0, 1)]
         self.versions = []
 
     def nudge(self, share=0.01):
@@ -108,8 +108,9 @@ def flip(file, at=-5):
     file.write_bytes(content)
 
 
-def test_ranks_share_the_writing_of_the_weights_as_they_were_when_taken(source):
-    version = source.publish()
+@pytest.mark.parametrize("keep", ["pageable", None])
+def test_ranks_share_the_writing_of_the_weights_as_they_were_when_taken(tmp_path, keep):
+    version = Source(tmp_path, keep).publish()
     assert_holds(version.folder, version)
     shards = [[name for name in part.checksums if name.endswith("ors")] for part in version.parts]
     assert list(map(len, shards)) == [2, 2]

@@ -1,0 +1,50 @@
+"""What `hpc-rl submit` would queue, and when Slurm would start it. Nothing is queued or written."""
+
+from hpc_rl.cluster import executors
+from hpc_rl.cluster.executors import JobRequest
+from hpc_rl.cluster.reconcile import executor_for
+from hpc_rl.cluster.resources import rollout_slots
+from hpc_rl.cluster.slurm.executor import SlurmExecutor
+from hpc_rl.errors import BadInput
+from hpc_rl.launch.inputs import check_resources
+from hpc_rl.launch.lifecycle import check_startable, unsubmitted_state, with_executor
+from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.state import State
+from hpc_rl.spec.job import Job
+
+
+def scripts_for(job: Job) -> list[str]:
+    state = unsubmitted_state(with_executor(job, None))
+    check_resources(state.job, state.origin)
+    executor = executor_for(RunDir(job.run_dir), state)
+    return [executor.script(state, each) for each in _first_requests(state, "TRAINER_JOB_ID")]
+
+
+def forecast_starts(job: Job) -> list[str]:
+    """When Slurm expects that each job would start."""
+    state, answers = unsubmitted_state(with_executor(job, "slurm")), []
+    if state.job.cluster.executor != "slurm":
+        raise BadInput(
+            "--test-only asks Slurm's queue. Add cluster.executor=slurm, or use --dry-run."
+        )
+    check_startable(state.job, state.origin, attached=False)
+    slurm = SlurmExecutor(RunDir(job.run_dir))
+    for request in _first_requests(state):
+        try:
+            answers.append(f"{request.role}: {slurm.forecast_start(state, request)}")
+        except executors.SchedulerUnavailable as error:
+            raise BadInput(f"Slurm did not answer: {error}") from None
+        except executors.JobLimitReached as error:
+            raise BadInput(f"Slurm would take no more jobs now:\n{error}") from None
+        except executors.JobRefused as error:
+            raise BadInput(
+                f"Slurm would refuse the {request.role} job:\n{error}\n"
+                f"Fix {request.role}.sbatch or cluster.sbatch."
+            ) from None
+    return answers
+
+
+def _first_requests(state: State, *trainer_job: str) -> list[JobRequest]:
+    firsts = tuple(slot.index for slot in rollout_slots(state.job))
+    replicas = [JobRequest("rollout", firsts, True, trainer_job)] if firsts else []
+    return [JobRequest("trainer", by_hand=True), *replicas]
