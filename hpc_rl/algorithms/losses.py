@@ -50,9 +50,8 @@ def gspo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
     This is the paper's form for tokens, whose advantages may differ.
     """
     log_ratios = _log_ratios(actions)
-    _, sizes = actions.sequences.unique_consecutive(return_counts=True)
-    means = torch.stack([part.mean() for part in log_ratios.detach().split(sizes.tolist())])
-    ratios = (means.repeat_interleave(sizes) + (log_ratios - log_ratios.detach())).exp()
+    means = _sequence_means(log_ratios.detach(), actions)
+    ratios = (means + (log_ratios - log_ratios.detach())).exp()
     return _clipped_surrogate(ratios, actions, settings)
 
 
@@ -99,6 +98,13 @@ def _log_ratios(actions: Actions) -> Tensor:
     return actions.logprobs - actions.proximal_logprobs.detach()
 
 
+def _sequence_means(values: Tensor, actions: Actions) -> Tensor:
+    """For each action, the mean over its sequence."""
+    _, sizes = actions.sequences.unique_consecutive(return_counts=True)
+    means = torch.stack([part.mean() for part in values.split(sizes.tolist())])
+    return means.repeat_interleave(sizes)
+
+
 def _clipped_surrogate(
     ratios: Tensor, actions: Actions, settings: TrainerSettings
 ) -> tuple[Tensor, Stats]:
@@ -114,7 +120,20 @@ def _importance_weighted(
     weights = (actions.proximal_logprobs.detach() - actions.behaviour_logprobs).exp()
     is_capped = weights > settings.importance_cap
     over_cap = settings.importance_cap if settings.over_cap == "truncate" else 0.0
-    return weights.masked_fill(is_capped, over_cap) * losses, {
+    is_masked = _is_masked(weights, actions, settings)
+    return weights.masked_fill(is_capped, over_cap).masked_fill(is_masked, 0) * losses, {
         "clipped_share": Mean(int(is_clipped.sum()), len(losses)),
         "capped_share": Mean(int(is_capped.sum()), len(losses)),
+        "masked_share": Mean(int(is_masked.sum()), len(losses)),
     }
+
+
+def _is_masked(weights: Tensor, actions: Actions, settings: TrainerSettings) -> Tensor:
+    """IcePop's lower bound (Ling Team, 2025), and DeepSeek-V3.2's off-policy sequence mask."""
+    is_masked = weights < settings.importance_floor
+    if settings.max_sequence_kl:
+        divergences = _sequence_means(
+            actions.behaviour_logprobs - actions.logprobs.detach(), actions
+        )
+        is_masked |= (divergences > settings.max_sequence_kl) & (actions.advantages < 0)
+    return is_masked

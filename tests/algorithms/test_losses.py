@@ -69,6 +69,19 @@ def test_cispo_bounds_a_tokens_weight_and_keeps_its_gradient():
     assert share == 1 / 2
 
 
+@pytest.mark.parametrize(("floor", "slope"), [(0.49, -1), (0.51, 0)])
+def test_a_token_whose_weight_is_below_the_floor_is_not_trained(floor, slope):
+    assert evaluate(clipped, [1], [2], [0], importance_floor=floor)[1] == pytest.approx([slope])
+
+
+@pytest.mark.parametrize("loss", [clipped, gspo, cispo])
+def test_a_sequence_is_masked_if_it_has_drifted_and_its_advantage_is_negative(loss):
+    # The means of log(behaviour / current) are 0.80, 0.80 and 0.60. The last has a token at 0.80.
+    batch = [0.9, 0.9, 0.9, 0.9, 0.9, 1.34], [-1, -1, 1, 1, -1, -1], [0, 0, 1, 1, 2, 2]
+    plain, masked = (evaluate(loss, *batch, max_sequence_kl=limit)[1] for limit in (None, 0.7))
+    assert all(plain) and masked == [0, 0, *plain[2:]]
+
+
 def test_the_kl_estimates_average_to_the_divergence():
     policy, reference = torch.tensor([0.5, 0.5]), torch.tensor([0.9, 0.1])
     estimates = kl_estimates(policy.log(), reference.log())

@@ -80,6 +80,8 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     clip_high: NonNegative | None = None
     importance_cap: Annotated[float, Meta(ge=1)] = 2.0
     over_cap: Literal["truncate", "mask"] = "truncate"
+    importance_floor: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    max_sequence_kl: Annotated[float, Meta(gt=0)] | None = None
     average: Literal["token", "rollout", "constant"] = "rollout"
     kl_weight: NonNegative = 0.0
     entropy_weight: NonNegative = 0.0
