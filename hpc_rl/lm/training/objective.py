@@ -119,7 +119,8 @@ class LanguageObjective(Objective[MicroBatch]):
         skips_flat = self._settings.skips_flat_groups
         flat = flat_examples(advantage_of, share.version) if skips_flat else set()
         stats["flat_share"] = Mean(len(flat), len(advantage_of))
-        minibatches = list(self._minibatches(list(advantage_of), flat, share))
+        budget = self._budget([each for each in advantage_of if each not in flat], share.ranks)
+        minibatches = list(self._minibatches(list(advantage_of), flat, budget, share))
         # Use the same layouts as the first pass, so that its ratios are exactly 1.
         first_pass = minibatches[: self._settings.minibatches]
         layouts = [layout for own, _ in first_pass for layout in own]
@@ -242,12 +243,17 @@ class LanguageObjective(Objective[MicroBatch]):
         tokens = Count(sum(len(example.targets) for example in advantage_of))
         return advantage_of, merge([*parts, {"tokens": tokens}])
 
+    def _budget(self, examples: list[Example], ranks: Ranks) -> int:
+        """The tokens of a pass. The longest sample must fit anyway, so all rows may be as long."""
+        (longest,) = ranks.max([max((each.length for each in examples), default=0)])
+        default = max(_MICRO_BATCH_TOKENS[ranks.device.type], int(longest))
+        return self._settings.micro_batch_tokens or default
+
     def _minibatches(
-        self, examples: list[Example], flat: set[Example], share: RankBatch
+        self, examples: list[Example], flat: set[Example], budget: int, share: RankBatch
     ) -> Iterator[tuple[list[TokenLayout], dict[Example, float]]]:
         """Each update's layouts and weights. `flat` examples are averaged over, not computed."""
         settings, ranks, rng = self._settings, share.ranks, random.Random(share.seed)
-        budget = settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type]
         for _ in range(settings.passes):
             for own_part in split_minibatches(examples, settings.minibatches, rng, ranks):
                 weights = token_weights(

@@ -21,8 +21,10 @@ from hpc_rl.train.ranks import Ranks
 
 # In place of the experts of a token for which the engine recorded none.
 UNRECORDED = -1
-# Only this many of the latest rows are tried for room, or packing would take quadratic time.
-_OPEN_ROWS = 16
+# Only this many of the emptiest rows are kept open, or packing would take quadratic time.
+_OPEN_ROWS = 64
+# A sample that shares less than this part of its tokens may go wherever it fills a row best.
+_WORTH_SHARING = 1 / 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,15 +134,19 @@ def pack_rows(examples: Sequence[Example], budget: int) -> list[TokenLayout]:
     """One row a micro-batch: a prefix tree, which holds each shared prefix once.
 
     That may be a prompt, a system message, the turns before a fork, or a response's first words.
+    The longest row comes first: ranks make their passes together, and each waits for the slowest.
     """
     rows: list[_PrefixTree] = []
-    for tree in _trees_by_group(examples, budget):
-        row = next((row for row in rows[-_OPEN_ROWS:] if row.size_with(tree) <= budget), None)
-        if row:
-            row.extend(tree)
+    open_rows: list[_PrefixTree] = []
+    for tree in sorted(_trees_by_group(examples, budget), key=lambda tree: -tree.size):
+        sizes = {row: size for row in open_rows if (size := row.size_with(tree)) <= budget}
+        if sizes:
+            max(sizes, key=sizes.__getitem__).extend(tree)
         else:
             rows.append(tree)
-    return [_packed_row(_in_order(row.examples)) for row in rows]
+            open_rows = sorted([*open_rows, tree], key=lambda row: row.size)[:_OPEN_ROWS]
+    layouts = (_packed_row(_in_order(row.examples)) for row in rows)
+    return sorted(layouts, key=lambda layout: -layout.tokens.numel())
 
 
 def pad_rows(examples: Sequence[Example], budget: int) -> list[TokenLayout]:
@@ -153,7 +159,7 @@ def pad_rows(examples: Sequence[Example], budget: int) -> list[TokenLayout]:
     return [_padded_rows(batch) for batch in batches]
 
 
-@dataclass
+@dataclass(eq=False)
 class _PrefixTree:
     examples: list[Example]
     # An upper bound on its tokens.
@@ -168,12 +174,12 @@ class _PrefixTree:
 
 
 def _trees_by_group(examples: Sequence[Example], budget: int) -> list[_PrefixTree]:
-    """Each group's examples, which share the most, in as few trees as the budget allows."""
+    """Each group's examples that share much, in as few trees as the budget allows."""
     trees: list[_PrefixTree] = []
     last_of_group: dict[int, _PrefixTree] = {}
     for example in _in_order(examples):
         own, last = _PrefixTree([example], example.length), last_of_group.get(example.rollout[0])
-        if last and last.size_with(own) <= budget:
+        if last and last.size_with(own) <= min(budget, last.size + (1 - _WORTH_SHARING) * own.size):
             last.extend(own)
         else:
             trees.append(own)

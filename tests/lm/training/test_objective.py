@@ -137,6 +137,14 @@ def test_attention_on_a_cpu_leaves_out_the_keys_of_other_groups(tiny_llama, monk
     assert whole / 10 < sum(pairs) < whole / 2
 
 
+def test_by_default_a_row_may_be_as_long_as_the_longest_sample(tiny_llama):
+    (group,) = random_groups(1)
+    for sample, length in zip(group, (3000, 1200, 1200), strict=True):
+        sample.append_response_tokens([5] * length, [-1.0] * length, version=0)
+    (micro_batches,) = plan_for(objective_for(tiny_llama), [group]).updates
+    assert [len(each.layout.examples) for each in micro_batches] == [1, 2]
+
+
 def with_flat_rewards(groups, *flat):
     for sample in (sample for index in flat for sample in groups[index]):
         sample.reward = 0.1

@@ -1,6 +1,8 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.balance import useful_share
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.training.packing import example_of, pack_rows, pad_rows
 
@@ -77,3 +79,8 @@ def test_groups_with_one_long_system_message_share_a_row_that_two_would_overflow
     samples = [sample_of([*system, group], [(1, True), (2, True)], group) for group in range(5)]
     (layout,) = pack_rows([example_of(sample) for sample in samples], 30)
     assert layout.tokens.numel() == 20 + 5 * 2
+
+
+@pytest.mark.parametrize(("groups", "least"), [(64, 0.85), (256, 0.92)])
+def test_sixteen_ranks_hardly_wait_for_one_another_on_long_responses(groups, least):
+    assert useful_share(groups) >= least
