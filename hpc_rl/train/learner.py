@@ -1,6 +1,7 @@
 """One rank's learner."""
 
 import math
+import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,7 +13,8 @@ from hpc_rl.spec.sections.trainer import TrainerSettings, lr_factor
 from hpc_rl.stats import MetricValues, merge
 from hpc_rl.train import checkpoint_files
 from hpc_rl.train.backends.base import TrainBackend
-from hpc_rl.train.objective import Objective, RankBatch, SuspectSample
+from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, dtype_for
+from hpc_rl.train.speed import speed_metrics
 
 
 class Learner:
@@ -27,6 +29,8 @@ class Learner:
         self.step = 0
         # Why the last step left out updates, if it did.
         self.skip_reason = ""
+        # The last step's `tokens_per_s`, `mfu` and `peak_memory`.
+        self.speed: MetricValues = {}
         self._settings = settings
         self._seed = seed
         self._backend = backend
@@ -34,6 +38,7 @@ class Learner:
 
     def update(self, groups: list[bytes]) -> MetricValues:
         """Train one step on this rank's share of the batch. All ranks return the same metrics."""
+        began = time.perf_counter()
         seed = int(np.random.SeedSequence([self._seed, self.step]).generate_state(1)[0])
         torch.manual_seed(seed + self.mesh.data.rank)
         plan = self.objective.plan(RankBatch(groups, self.step, seed, self.mesh.data))
@@ -44,6 +49,8 @@ class Learner:
             norms.append(norm)
             parts.append(stats)
         self.step += 1
+        seconds, dtype = time.perf_counter() - began, dtype_for(self._settings.precision)
+        self.speed = speed_metrics(plan.work, seconds, self.mesh, dtype)
         metrics = self.objective.metrics(self.mesh.data.merge(merge(parts)))
         applied = list(filter(math.isfinite, norms))
         skipped = 1 if plan.skip_reason else len(norms) - len(applied)

@@ -71,7 +71,7 @@ class TrainingLoop:
         trained = time.perf_counter()
         self._publisher.publish()
         published = time.perf_counter()
-        metrics |= {
+        metrics |= self.learner.speed | {
             "step_s": published - began,
             "wait_s": received - began,
             "train_s": trained - received,

@@ -12,6 +12,7 @@ from hpc_rl.rundir.journal.records import LogprobProbe
 from hpc_rl.spec.sections.trainer import Precision
 from hpc_rl.stats import MetricValues, Stats, metrics_of
 from hpc_rl.train.ranks import Ranks
+from hpc_rl.train.speed import Work
 from hpc_rl.weights.export import Export
 
 MicroBatch = TypeVar("MicroBatch")
@@ -40,6 +41,8 @@ class UpdatePlan(Generic[MicroBatch]):
     stats: Stats
     # Why the batch must not be trained on at all. The same on every rank.
     skip_reason: str = ""
+    # None for a family that counts no tokens.
+    work: Work | None = None
 
 
 class SuspectSample(NamedTuple):

@@ -23,7 +23,7 @@ CARTPOLE = {
     "callbacks": ["mine.py:Pace"],
 }
 FIGURES = {"step", "time", "reward", "loss", "grad_norm", "staleness_max"}
-FIGURES |= {"step_s", "wait_s", "train_s", "publish_s"}
+FIGURES |= {"step_s", "wait_s", "train_s", "publish_s", "peak_memory"}
 PROMPTS = [f"Say {number}." for number in range(6)]
 
 

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from hpc_rl.lm.model.shape import has_only_full_attention
 from hpc_rl.lm.training.packing import TokenLayout
 
 _BLOCK = 128
@@ -23,12 +24,7 @@ def takes_packed_rows(network: Any) -> bool:
 
     Ours would replace a sliding window's mask, and recurrent or convolutional layers ignore it.
     """
-    config = network.config.get_text_config()
-    if kinds := getattr(config, "layer_types", None):
-        full = set(kinds) == {"full_attention"}
-    else:
-        windows = ("sliding_window", "attention_chunk_size")
-        full = not any(getattr(config, window, None) for window in windows)
+    full = has_only_full_attention(network.config.get_text_config())
     plain = network.is_backend_compatible() and not getattr(network, "_is_stateful", False)
     return bool(full and plain and network.config._attn_implementation == "sdpa")
 

@@ -18,6 +18,7 @@ from hpc_rl.lm.model.probe import score_probe
 from hpc_rl.lm.sample import NO_VERSION, Sample, decode_group
 from hpc_rl.lm.training.advantages import AdvantageEstimator, Critic, token_advantages
 from hpc_rl.lm.training.attention import skip_hidden_blocks, takes_packed_rows
+from hpc_rl.lm.training.flops import FlopCounter
 from hpc_rl.lm.training.hf_export import (
     INSEPARABLE_LAYERS,
     export_files,
@@ -42,6 +43,7 @@ from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Mean, Stats, merge
 from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
 from hpc_rl.train.ranks import Ranks
+from hpc_rl.train.speed import Work
 from hpc_rl.weights.export import UNSHARDED, Export, Sharding
 
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
@@ -102,6 +104,12 @@ class LanguageObjective(Objective[MicroBatch]):
         if settings.advantage == "gae":
             networks.append(load_trainable(model, settings, trust_remote_code, sharding)[0])
             self.policy["critic"] = Critic(networks[-1])
+        self._flops = {
+            "policy": FlopCounter(network.base_model, network.get_output_embeddings(), sharding)
+        }
+        if "critic" in self.policy:
+            critic: Any = self.policy["critic"]
+            self._flops["critic"] = FlopCounter(critic.body, critic.head, sharding)
         self._lay_out = pad_rows
         if settings.share_prompts and takes_packed_rows(network):
             self._lay_out = pack_rows
@@ -135,7 +143,7 @@ class LanguageObjective(Objective[MicroBatch]):
             [MicroBatch(layout, weights, precomputed) for layout in own]
             for own, weights in minibatches
         ]
-        return UpdatePlan(updates, stats)
+        return UpdatePlan(updates, stats, work=self._work_of(layouts, updates))
 
     def suspect(self, groups: list[bytes]) -> SuspectSample:
         samples = (sample for group in map(decode_group, groups) for sample in group)
@@ -261,6 +269,17 @@ class LanguageObjective(Objective[MicroBatch]):
                 )
                 computed = [each for each in own_part if each not in flat]
                 yield self._lay_out(computed, budget), weights
+
+    def _work_of(self, layouts: list[TokenLayout], updates: list[list[MicroBatch]]) -> Work:
+        """`layouts` are those of the passes without a gradient, which come before the updates."""
+        trained = [each.layout for update in updates for each in update]
+        passes_before = {"policy": (len(updates) > 1) + bool(self._settings.kl_weight), "critic": 1}
+        flops = sum(
+            sum(counter.count(each, backward=True) for each in trained)
+            + passes_before[name] * sum(counter.count(each, backward=False) for each in layouts)
+            for name, counter in self._flops.items()
+        )
+        return Work(sum(len(each.context_lengths) for each in trained), flops)
 
     def _advantages(
         self,

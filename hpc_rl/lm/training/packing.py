@@ -89,6 +89,13 @@ class TokenLayout:
         ]
         return torch.from_numpy(np.concatenate(chosen))
 
+    @property
+    def context_lengths(self) -> np.ndarray:
+        """For each token that is fed, how many tokens it follows from, with itself."""
+        if self.positions is not None:
+            return self.positions.numpy() + 1
+        return np.concatenate([np.arange(each.length) + 1 for each in self.examples])
+
     def experts(self) -> Tensor | None:
         """The recorded routing of the flattened `tokens`: [tokens, layers, experts a token]."""
         recorded = [each.experts for each in self.examples if each.experts is not None]

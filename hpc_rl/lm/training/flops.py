@@ -1,0 +1,49 @@
+"""Counting the operations of a pass through a `transformers` model, for the metric `mfu`."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from hpc_rl.lm.model.shape import attention_windows, expert_count
+from hpc_rl.lm.training.packing import TokenLayout
+from hpc_rl.weights.export import Sharding
+
+
+class FlopCounter:
+    """Counts a model's matrix products: two operations for each weight that a token passes."""
+
+    def __init__(self, body: Any, head: nn.Module, sharding: Sharding) -> None:
+        config = body.config.get_text_config()
+        settings = config.to_dict()
+        experts = expert_count(settings)
+        used = settings["num_experts_per_tok"] / experts if experts else 1
+        self._body, self._head = (_weights(each, used, sharding) for each in (body, head))
+        heads = getattr(config, "num_attention_heads", 0)
+        width = heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
+        # For a query and a key: their product, and the value's part in the sum.
+        self._per_pair = 4 * width if heads else 0
+        self._windows = Counter(attention_windows(config))
+
+    def count(self, layout: TokenLayout, *, backward: bool) -> float:
+        """The backward pass repeats each product for its input, and for its weight if trained."""
+        seen = layout.context_lengths
+        pairs = sum(n * int(np.minimum(seen, window).sum()) for window, n in self._windows.items())
+        flops: float = self._per_pair * pairs * (3 if backward else 1)
+        for weights, tokens in ((self._body, len(seen)), (self._head, sum(layout.sizes))):
+            frozen, trained = weights
+            flops += 2 * tokens * (2 * frozen + 3 * trained if backward else frozen + trained)
+        return flops
+
+
+def _weights(part: nn.Module, share_of_experts: float, sharding: Sharding) -> list[float]:
+    """How many frozen weights, and how many trained ones, each token is multiplied with."""
+    counts = [0.0, 0.0]
+    for name, module in part.named_modules():
+        share = share_of_experts if "experts" in name.split(".") else 1
+        for weight in module.parameters(recurse=False):
+            shape = sharding.whole_shape(weight)
+            if len(shape) > 1 and not isinstance(module, nn.Embedding):
+                counts[weight.requires_grad] += share * shape.numel()
+    return counts
