@@ -45,6 +45,7 @@ _CHANGEABLE = {
     "trainer.epochs": _TRAINER,
     "trainer.stop_at_reward": _TRAINER,
     "trainer.zero": _TRAINER,
+    "trainer.sequence_parallel": _TRAINER,
     "trainer.offload": _TRAINER,
     "trainer.deepspeed": _TRAINER,
     "trainer.micro_batch_tokens": _TRAINER,

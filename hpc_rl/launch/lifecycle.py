@@ -90,7 +90,7 @@ def start_replicas(job: Job) -> RunDir:
         job,
         run_dir=os.path.join(f"{job.run_dir}.rollouts", name),
         data=replace(job.data, train=None, eval=None),
-        trainer=replace(job.trainer, steps=None, epochs=None),
+        trainer=replace(job.trainer, steps=None, epochs=None, sequence_parallel=1),
         eval=replace(job.eval, replicas=0),
         callbacks=[],
         cluster=replace(job.cluster, layout="array"),

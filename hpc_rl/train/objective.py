@@ -1,9 +1,9 @@
 """What a family gives the trainer: an objective, which turns a batch of groups into losses."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from hpc_rl.train.speed import Work
 from hpc_rl.weights.export import Export
 
 MicroBatch = TypeVar("MicroBatch")
+# An attention function, as `transformers` calls it.
+Attention = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,10 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
     @abstractmethod
     def export(self) -> Export:
         """What replicas load, and what `final/` holds. It is asked for once."""
+
+    def divide_rows(self, ranks: Ranks, together: Callable[[Attention], Attention]) -> None:
+        """From now on, these ranks share each micro-batch. Their attention must be `together`."""
+        raise NotImplementedError
 
     def export_adapter(self) -> Export | None:
         """A small part of that, if replicas can make the rest from it and the starting model."""

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from hpc_rl.spec.sections.trainer import check_sequence_ranks
 from hpc_rl.stats import Stats, merge
 
 T = TypeVar("T")
@@ -26,12 +28,18 @@ class Ranks:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     _resources: ExitStack = field(default_factory=ExitStack, repr=False)
+    # None stands for all of the trainer's ranks.
+    group: dist.ProcessGroup | None = None
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.SUM)
 
     def max(self, values: Sequence[float]) -> list[float]:
         return self._reduce(values, dist.ReduceOp.MAX)
+
+    def sum_tensor(self, tensor: Tensor) -> Tensor:
+        dist.all_reduce(total := tensor.clone(), group=self.group)
+        return total
 
     def gather(self, value: T, kind: type[T]) -> list[T]:
         """Each rank's value, in rank order. They travel as msgpack: torch's own way is pickle."""
@@ -41,7 +49,7 @@ class Ranks:
         lengths = self.sum([len(data) if rank == self.rank else 0 for rank in range(self.size)])
         mine = torch.frombuffer(data.ljust(int(max(lengths))), dtype=torch.uint8).to(self.device)
         parts = [torch.empty_like(mine) for _ in lengths]
-        dist.all_gather(parts, mine)
+        dist.all_gather(parts, mine, self.group)
         return [
             msgspec.msgpack.decode(part[: int(length)].cpu().numpy().tobytes(), type=kind)
             for part, length in zip(parts, lengths, strict=True)
@@ -61,7 +69,7 @@ class Ranks:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(tensor, op)
+        dist.all_reduce(tensor, op, self.group)
         return tensor.tolist()
 
 
@@ -72,6 +80,22 @@ class Mesh(NamedTuple):
     world: Ranks
     # Those that train on different groups. They divide a batch and merge its statistics.
     data: Ranks
+    # Those that train on the same groups, and divide each row.
+    sequence: Ranks = Ranks()
+
+
+def mesh_of(world: Ranks, sequence_parallel: int) -> Mesh:
+    """A collective. Neighbours share a row: they exchange the most, and likely share a node."""
+    if sequence_parallel == 1:
+        return Mesh(world, world)
+    check_sequence_ranks(sequence_parallel, world.size)
+    table = torch.arange(world.size).view(-1, sequence_parallel)
+
+    def own_row_of(rows: list[list[int]]) -> Ranks:
+        group, _ = dist.new_subgroups_by_enumeration(rows)  # type: ignore[no-untyped-call]
+        return Ranks(group.rank(), group.size(), world.device, group=group)
+
+    return Mesh(world, own_row_of(table.T.tolist()), own_row_of(table.tolist()))
 
 
 def join_ranks(rank: int, size: int, local_rank: int, store: Any, timeout: float) -> Ranks:

@@ -147,7 +147,8 @@ class Cases:
         return Learner(objective, backend, settings, seed=7)
 
     def update(self, learner, groups):
-        return learner.update(groups[self.ranks.rank :: self.ranks.size])
+        ranks = learner.mesh.data
+        return learner.update(groups[ranks.rank :: ranks.size])
 
     def step_and_save(self, name, learner, groups):
         figures = self.update(learner, groups)

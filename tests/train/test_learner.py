@@ -54,25 +54,29 @@ def model(tiny_llama, tmp_path_factory):
 @pytest.fixture(scope="module")
 def root(model, tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
+    run_ranks("tests.train.cases", ["0", "1", "alone"], root, model)
+    return root
+
+
+def run_ranks(program, names, *arguments):
     env = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.train.cases", rank, root, model],
+            [sys.executable, "-m", program, name, *arguments],
             cwd=Path(__file__).parents[2],
             env=os.environ | env,
         )
-        for rank in ("0", "1", "alone")
+        for name in names
     ]
     try:
         # One that has failed would leave the other waiting.
         while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
             time.sleep(0.1)
-        assert codes == [0, 0, 0]
+        assert set(codes) == {0}
     finally:
         for rank in ranks:
             rank.kill()
             rank.wait()
-    return root
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.engines.generation import top_k_error
 from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.model.files import empty_network
+from hpc_rl.lm.model.shape import check_heads, check_sequence_parallel
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k, math
 from hpc_rl.lm.rewards.built_in import expected_number, label_text
@@ -125,7 +126,10 @@ def check_network(job: Job, model: Path) -> None:
 def check_model(job: Job, config: Any) -> None:
     """The engine can serve this model in the way that the job asks for."""
     rollout = job.rollout
-    _check_heads(job, config)
+    check_heads(
+        config, parse_backend(rollout.backend).tp, f'rollout.backend "{rollout.backend}"', "t"
+    )
+    check_sequence_parallel(config, job.trainer.sequence_parallel)
     if rollout.routing_replay and not getattr(config, "num_experts_per_tok", None):
         raise BadInput(
             f"rollout.routing_replay needs a mixture of experts, but this {config.model_type} "
@@ -159,17 +163,3 @@ def check_chat(job: Job, vocabulary: Vocabulary, tools: Tools) -> None:
 def context_length(job: Job, config: Any) -> int | None:
     own = parse_backend(job.rollout.backend).description.context_length(job.rollout)
     return own or getattr(config, "max_position_embeddings", None)
-
-
-def _check_heads(job: Job, config: Any) -> None:
-    tp = parse_backend(job.rollout.backend).tp
-    heads = getattr(config, "num_attention_heads", None) or tp
-    shared = getattr(config, "num_key_value_heads", None) or heads
-    # Key-value heads are divided among the GPUs, or copied where there are fewer.
-    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (shared % n, n % shared)]
-    if tp not in fitting:
-        raise BadInput(
-            f'rollout.backend "{job.rollout.backend}" splits the model over {tp} GPUs, but it has '
-            f"{heads} attention heads and {shared} key-value heads. "
-            f"Use {' or '.join(f't{n}' for n in fitting)}."
-        )

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from hpc_rl.errors import BadInput
+
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -25,3 +27,29 @@ def attention_windows(config: Any) -> list[float]:
 
 def has_only_full_attention(config: Any) -> bool:
     return set(attention_windows(config)) == {math.inf}
+
+
+def check_heads(config: Any, size: int, subject: str, prefix: str = "") -> None:
+    """Raise BadInput unless attention can be split `size` ways. `prefix` precedes each size."""
+    heads = getattr(config, "num_attention_heads", None) or size
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    # Key-value heads are divided among the GPUs, or copied where there are fewer.
+    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (shared % n, n % shared)]
+    if size not in fitting:
+        raise BadInput(
+            f"{subject} splits the model over {size} GPUs, but it has {heads} attention heads and "
+            f"{shared} key-value heads. Use {' or '.join(f'{prefix}{n}' for n in fitting)}."
+        )
+
+
+def check_sequence_parallel(config: Any, size: int) -> None:
+    if size == 1:
+        return
+    # Latent attention has keys and values of different sizes.
+    is_plain = getattr(config, "num_attention_heads", 0) and not getattr(config, "kv_lora_rank", 0)
+    if not (is_plain and has_only_full_attention(config)):
+        raise BadInput(
+            f"trainer.sequence_parallel needs plain, full attention in every layer, but this "
+            f"{config.model_type} model has sliding, recurrent or latent layers. Set it to 1."
+        )
+    check_heads(config, size, "trainer.sequence_parallel")

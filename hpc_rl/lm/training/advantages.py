@@ -20,10 +20,11 @@ from hpc_rl.algorithms.advantages import (
 from hpc_rl.algorithms.user_functions import load_function
 from hpc_rl.errors import RunError
 from hpc_rl.lm.sample import Sample
-from hpc_rl.lm.training.attention import model_inputs
 from hpc_rl.lm.training.packing import TokenLayout
+from hpc_rl.lm.training.row_part import RowPart
 from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
 from hpc_rl.stats import Mean, Stats, merge
+from hpc_rl.train.ranks import Ranks
 
 
 class AdvantageEstimator:
@@ -110,12 +111,11 @@ class Critic(nn.Module):
         for parameter in self.head.parameters():
             nn.init.zeros_(parameter)
 
-    def forward(self, layout: TokenLayout) -> Tensor:
-        """The value of the state in which each trained token was chosen."""
-        hidden = self.body(**model_inputs(layout, self.body), use_cache=False).last_hidden_state
-        chosen = hidden.flatten(0, 1).index_select(0, layout.predictors.to(hidden.device))
-        values: Tensor = self.head(chosen)
-        return values.squeeze(-1).float()
+    def forward(self, layout: TokenLayout, ranks: Ranks) -> Tensor:
+        """The value of the state in which each trained token was chosen. `ranks` share the row."""
+        part = RowPart(layout, self.body, ranks)
+        hidden = self.body(**part.inputs, use_cache=False).last_hidden_state
+        return part.with_other_parts(self.head(part.at_predictors(hidden)).squeeze(-1).float())
 
 
 def token_advantages(

@@ -1,5 +1,6 @@
 """Attention over a packed row, in which each token sees only the earlier tokens of its samples."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from transformers.masking_utils import sdpa_mask
 
 from hpc_rl.lm.model.shape import has_only_full_attention
 from hpc_rl.lm.training.packing import TokenLayout
+from hpc_rl.train.objective import Attention
 
 _BLOCK = 128
 _IN_BLOCKS = "hpc_rl_blocks"
@@ -42,17 +44,29 @@ def skip_hidden_blocks(network: Any) -> None:
     network.set_attn_implementation("flex_attention" if torch.cuda.is_available() else _IN_BLOCKS)
 
 
-def model_inputs(layout: TokenLayout, network: Any) -> dict[str, Any]:
+def share_attention(network: Any, together: Callable[[Attention], Attention]) -> None:
+    """Make each layer's attention one over the whole row, of which this rank has a part."""
+    own = network.config._attn_implementation
+    AttentionInterface.register(shared := f"shared_{own}", together(AttentionInterface()[own]))
+    AttentionMaskInterface.register(shared, AttentionMaskInterface()[own])
+    network.set_attn_implementation(shared)
+    # Where `transformers` can't switch, it only warns.
+    assert network.config._attn_implementation == shared
+
+
+def model_inputs(layout: TokenLayout, network: Any, parts: int = 1) -> dict[str, Any]:
+    """A packed row is padded, so that it can be cut into that many equal parts."""
     tokens = layout.tokens.to(network.device)
     if layout.positions is None or layout.seen_until is None:
         return {"input_ids": tokens}
-    positions, seen_until = layout.positions.to(tokens), layout.seen_until.to(tokens)
+    is_flex = network.config._attn_implementation.endswith("flex_attention")
+    # Whole blocks, so that the kernel is compiled for few shapes.
+    extra = (0, -tokens.numel() % math.lcm(parts, _BLOCK if is_flex else 1))
+    tokens, positions = pad(tokens, extra), pad(layout.positions.to(tokens), extra)
+    seen_until = pad(layout.seen_until.to(tokens), extra, value=len(positions))
     mask: Tensor | BlockMask
-    if network.config._attn_implementation == "flex_attention":
-        # Whole blocks, so that the kernel is compiled for few shapes.
-        extra = (0, -len(positions) % _BLOCK)
-        tokens, positions = pad(tokens, extra), pad(positions, extra)
-        mask = _block_mask(pad(seen_until, extra, value=len(positions)))
+    if is_flex:
+        mask = _block_mask(seen_until)
     else:
         places = torch.arange(len(positions), device=tokens.device)
         mask = _sees(places[:, None], places[None, :], seen_until)[None, None]

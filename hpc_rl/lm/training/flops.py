@@ -19,7 +19,10 @@ class FlopCounter:
         settings = config.to_dict()
         experts = expert_count(settings)
         used = settings["num_experts_per_tok"] / experts if experts else 1
-        self._body, self._head = (_weights(each, used, sharding) for each in (body, head))
+        # A model that names no body stands for it, with its head.
+        inner = {name: module for name, module in body.named_modules() if module is not head}
+        self._body = _weights(inner, used, sharding)
+        self._head = _weights(dict(head.named_modules()), used, sharding)
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
         # For a query and a key: their product, and the value's part in the sum.
@@ -37,10 +40,12 @@ class FlopCounter:
         return flops
 
 
-def _weights(part: nn.Module, share_of_experts: float, sharding: Sharding) -> list[float]:
+def _weights(
+    modules: dict[str, nn.Module], share_of_experts: float, sharding: Sharding
+) -> list[float]:
     """How many frozen weights, and how many trained ones, each token is multiplied with."""
     counts = [0.0, 0.0]
-    for name, module in part.named_modules():
+    for name, module in modules.items():
         share = share_of_experts if "experts" in name.split(".") else 1
         for weight in module.parameters(recurse=False):
             shape = sharding.whole_shape(weight)

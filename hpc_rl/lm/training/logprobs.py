@@ -1,7 +1,7 @@
 """Log-probabilities of chosen tokens, without ever holding tokens x vocabulary logits."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.training.attention import model_inputs
 from hpc_rl.lm.training.packing import Example, TokenLayout
 from hpc_rl.lm.training.routing import RecordedRouting
+from hpc_rl.lm.training.row_part import RowPart
+from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.export import UNSHARDED, Sharding
 
 # The most logits held at once, by the kind of device.
@@ -39,32 +40,30 @@ class LogprobScorer:
         self._vocabulary_size = sharding.whole_shape(self._head.weight)[0]
         self._routing = RecordedRouting(network)
         self._head.forward = partial(_head_forward, self._head.forward)
-
-    def prepare(self) -> None:
-        """Get ready for a plain pass, and refuse an unsupported model before any rollout."""
-        _ = self._logit_transform
-        self._routing.use(None)
+        self._transform: Head | None = None
 
     def score(
         self,
         layout: TokenLayout,
+        ranks: Ranks,
         *,
         entropy_gradient: bool = False,
         use_recorded_routing: bool = True,
     ) -> TokenScores:
-        device, transform = self._network.device, self._logit_transform
+        """`ranks` share the layout's row. Each of them gets the scores of all its tokens."""
+        device, part = self._network.device, RowPart(layout, self._network, ranks)
+        transform = self._transform = self._transform or self._find_transform(part)
         experts = layout.experts() if use_recorded_routing else None
-        self._routing.use(None if experts is None else experts.to(device))
-        hidden = self._hidden_states(model_inputs(layout, self._network))
-        hidden = hidden.flatten(0, 1).index_select(0, layout.predictors.to(device))
+        self._routing.use(None if experts is None else experts[part.span].to(device))
+        hidden = part.at_predictors(self._hidden_states(part.inputs))
         tokens = [target for example in layout.examples for target in example.targets]
-        targets = torch.tensor(tokens, dtype=torch.long, device=device)
-
+        targets = torch.tensor(tokens, dtype=torch.long)[part.is_own].to(device)
         size = max(LOGITS_AT_ONCE[device.type] // self._vocabulary_size, 1)
-        temperatures = _temperatures(layout.examples).split(size)
+        temperatures = _temperatures(layout.examples)[part.is_own].split(size)
         kept_sizes, kept_ids = _kept_sets(layout.examples)
-        sizes = kept_sizes.split(size)
-        ids = kept_ids.split([int(each.sum()) for each in sizes])
+        sizes = kept_sizes[part.is_own].split(size)
+        own_ids = kept_ids[part.is_own.repeat_interleave(kept_sizes)]
+        ids = own_ids.split([int(each.sum()) for each in sizes])
 
         def in_chunks(head: Head, hidden: Tensor) -> tuple[Tensor, ...]:
             columns = (hidden.split(size), targets.split(size), temperatures, sizes, ids)
@@ -74,7 +73,7 @@ class LogprobScorer:
             parts = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
             return tuple(map(torch.cat, zip(*parts, score(*last), strict=True)))
 
-        return TokenScores(*self._head(hidden, in_chunks))
+        return TokenScores(*map(part.with_other_parts, self._head(hidden, in_chunks)))
 
     def _hidden_states(self, inputs: dict[str, Any]) -> Tensor:
         """The output layer's input, taken by a hook, since models differ before that layer."""
@@ -109,9 +108,8 @@ class LogprobScorer:
             table = table.log_softmax(-1)
         return TokenScores(table.gather(1, targets[:, None]).squeeze(1), entropies)
 
-    @cached_property
     @torch.no_grad()
-    def _logit_transform(self) -> Head:
+    def _find_transform(self, part: RowPart) -> Head:
         """The scale and the soft cap that the model applies after its output layer.
 
         Each architecture has its own names for them, so we pass known logits through and look. That
@@ -121,9 +119,11 @@ class LogprobScorer:
         tiny, huge = 2.0**-20, 2.0**40
         known = torch.tensor([tiny, huge, -50.0, 1.0, 20.0], device=self._network.device)
         raw = known[None, :, None].expand(1, -1, self._vocabulary_size)
-        with self._head.register_forward_hook(lambda *_: raw.clone()):
-            token = known.new_zeros((1, 1), dtype=torch.long)
-            transformed = self._network(input_ids=token, use_cache=False).logits
+        with (
+            self._head.register_forward_pre_hook(lambda _, given: given[0][:, :0]),
+            self._head.register_forward_hook(lambda *_: raw.clone()),
+        ):
+            transformed = self._network(**part.inputs, use_cache=False).logits
         if transformed.shape == raw.shape:
             scale, top = transformed[0, 0, 0].item() / tiny, transformed[0, 1, 0].item()
             cap = top if top < scale * huge / 2 else None

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from hpc_rl.algorithms.losses import Actions, kl_estimates, policy_loss
+from hpc_rl.errors import BadInput
 from hpc_rl.lm.model.files import TEMPLATE_FILE
 from hpc_rl.lm.model.lora_merge import locate_weights
-from hpc_rl.lm.model.probe import score_probe
+from hpc_rl.lm.model.probe import probe_tokens
+from hpc_rl.lm.model.shape import check_sequence_parallel
 from hpc_rl.lm.sample import NO_VERSION, Sample, decode_group
 from hpc_rl.lm.training.advantages import AdvantageEstimator, Critic, token_advantages
-from hpc_rl.lm.training.attention import skip_hidden_blocks, takes_packed_rows
+from hpc_rl.lm.training.attention import share_attention, skip_hidden_blocks, takes_packed_rows
 from hpc_rl.lm.training.flops import FlopCounter
 from hpc_rl.lm.training.hf_export import (
     INSEPARABLE_LAYERS,
@@ -41,7 +43,14 @@ from hpc_rl.rundir.journal.records import LogprobProbe
 from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Mean, Stats, merge
-from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
+from hpc_rl.train.objective import (
+    Attention,
+    Objective,
+    RankBatch,
+    SuspectSample,
+    UpdatePlan,
+    standardised,
+)
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.train.speed import Work
 from hpc_rl.weights.export import UNSHARDED, Export, Sharding
@@ -96,29 +105,42 @@ class LanguageObjective(Objective[MicroBatch]):
         self._estimator = AdvantageEstimator(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = LogprobScorer(network, sharding)
-        networks = [network]
+        # The ranks that share each row.
+        self._sequence = Ranks()
+        self._bodies = [network.base_model]
         if settings.kl_weight and not adapter:
             self.reference = load_frozen(model, settings, trust_remote_code, sharding)
             self._reference_scorer = LogprobScorer(self.reference, sharding)
-            networks.append(self.reference)
-        if settings.advantage == "gae":
-            networks.append(load_trainable(model, settings, trust_remote_code, sharding)[0])
-            self.policy["critic"] = Critic(networks[-1])
+            self._bodies.append(self.reference.base_model)
         self._flops = {
             "policy": FlopCounter(network.base_model, network.get_output_embeddings(), sharding)
         }
-        if "critic" in self.policy:
-            critic: Any = self.policy["critic"]
+        if settings.advantage == "gae":
+            critic = Critic(load_trainable(model, settings, trust_remote_code, sharding)[0])
+            self.policy["critic"] = critic
+            self._bodies.append(critic.body)
             self._flops["critic"] = FlopCounter(critic.body, critic.head, sharding)
         self._lay_out = pad_rows
         if settings.share_prompts and takes_packed_rows(network):
             self._lay_out = pack_rows
-            for each in networks:
+            for each in self._bodies:
                 skip_hidden_blocks(each)
 
     @property
     def network(self) -> Any:
         return self.policy["policy"]
+
+    def divide_rows(self, ranks: Ranks, together: Callable[[Attention], Attention]) -> None:
+        # A resume may have changed the size, and doesn't read the model.
+        check_sequence_parallel(self.network.config.get_text_config(), ranks.size)
+        if self._lay_out is not pack_rows:
+            raise BadInput(
+                f"{type(self.network).__name__} can't take packed rows, which "
+                "trainer.sequence_parallel divides. Set it to 1."
+            )
+        self._sequence = ranks
+        for each in self._bodies:
+            share_attention(each, together)
 
     def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:
         # Dropout would make the trainer's policy differ from the one that sampled.
@@ -136,7 +158,7 @@ class LanguageObjective(Objective[MicroBatch]):
         precomputed = Precomputed(
             share.version,
             *self._advantages(advantage_of, per_token, share.ranks),
-            per_token(lambda each: self._scorer.score(each).logprobs) if minibatches[1:] else {},
+            per_token(self._logprobs) if minibatches[1:] else {},
             per_token(self._reference_logprobs) if self._settings.kl_weight else {},
         )
         updates = [
@@ -167,7 +189,7 @@ class LanguageObjective(Objective[MicroBatch]):
             return torch.tensor(values).repeat_interleave(torch.tensor(layout.sizes)).to(device)
 
         logprobs, entropies = self._scorer.score(
-            layout, entropy_gradient=settings.entropy_weight > 0
+            layout, self._sequence, entropy_gradient=settings.entropy_weight > 0
         )
         # With one update a step, the proximal policy is the current one.
         proximal = (
@@ -186,7 +208,7 @@ class LanguageObjective(Objective[MicroBatch]):
             divergences = kl_estimates(logprobs, joined(precomputed.reference_logprobs))
             terms["kl"] = (settings.kl_weight, divergences)
         if precomputed.value_targets:
-            errors = self.policy["critic"](layout) - joined(precomputed.value_targets)
+            errors = self._values(layout) - joined(precomputed.value_targets)
             terms["value_loss"] = (settings.value_weight, errors.square())
         for name, (weight, values) in terms.items():
             losses = losses + weight * values
@@ -231,11 +253,16 @@ class LanguageObjective(Objective[MicroBatch]):
         can_merge = not splits_a_group and len(locate_weights(self._model, layers)) == len(layers)
         return self._adapter.export()._replace(sharding=self._sharding) if can_merge else None
 
+    @torch.no_grad()
     def probe(self) -> LogprobProbe:
+        """It goes the way of a sample, so an unsupported model is refused before any rollout."""
         self.eval()
-        self._scorer.prepare()
+        first, *rest = probe_tokens(self.network.config.get_text_config().vocab_size)
+        places, temperatures = list(range(len(rest))), [1.0] * len(rest)
+        example = Example((-1, -1), (first,), rest[:-1], places, rest, [], [], temperatures)
+        (layout,) = self._lay_out([example], 1)
         precision = str(self.network.dtype).removeprefix("torch.")
-        return LogprobProbe(score_probe(self.network), precision)
+        return LogprobProbe(tuple(self._logprobs(layout).tolist()), precision)
 
     def _examples_of(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
         """Each example's advantage (or its reward, for GAE), and the batch's statistics."""
@@ -254,7 +281,7 @@ class LanguageObjective(Objective[MicroBatch]):
     def _budget(self, examples: list[Example], ranks: Ranks) -> int:
         """The tokens of a pass. The longest sample must fit anyway, so all rows may be as long."""
         (longest,) = ranks.max([max((each.length for each in examples), default=0)])
-        default = max(_MICRO_BATCH_TOKENS[ranks.device.type], int(longest))
+        default = max(_MICRO_BATCH_TOKENS[ranks.device.type] * self._sequence.size, int(longest))
         return self._settings.micro_batch_tokens or default
 
     def _minibatches(
@@ -293,7 +320,7 @@ class LanguageObjective(Objective[MicroBatch]):
             return {
                 each: torch.full([len(each.targets)], advantage_of[each]) for each in advantage_of
             }, {}
-        values = per_token(self.policy["critic"])
+        values = per_token(self._values)
         rewards = [advantage_of[example] for example in values]
         found = token_advantages(
             list(values.values()), rewards, gamma=settings.gamma, lam=settings.gae_lambda
@@ -317,9 +344,17 @@ class LanguageObjective(Objective[MicroBatch]):
             per_token.update(zip(layout.examples, values, strict=True))
         return per_token
 
+    def _logprobs(self, layout: TokenLayout) -> Tensor:
+        return self._scorer.score(layout, self._sequence).logprobs
+
+    def _values(self, layout: TokenLayout) -> Tensor:
+        values: Tensor = self.policy["critic"](layout, self._sequence)
+        return values
+
     def _reference_logprobs(self, layout: TokenLayout) -> Tensor:
         with self._adapter.disabled() if self._adapter else nullcontext():
-            return self._reference_scorer.score(layout, use_recorded_routing=False).logprobs
+            scorer = self._reference_scorer
+            return scorer.score(layout, self._sequence, use_recorded_routing=False).logprobs
 
 
 def _mean(values: Tensor) -> Mean:

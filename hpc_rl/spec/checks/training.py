@@ -111,5 +111,10 @@ def check_weights(job: Job, layer: Layer) -> None:
             "all offloads parameters, which needs trainer.zero: 3. Set that, or use "
             "trainer.offload: optimizer.",
         )
+    if job.trainer.sequence_parallel > 1 and not job.trainer.share_prompts:
+        raise layer.invalid(
+            "trainer.sequence_parallel",
+            "divides packed rows, which trainer.share_prompts: false turns off. Remove either.",
+        )
     for key, message in resolve_name(_REFUSED_KEYS)(job.trainer):
         raise layer.error(key, message)

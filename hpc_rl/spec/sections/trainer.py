@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from hpc_rl.errors import BadInput
 from hpc_rl.spec.sections.base import (
     Fraction,
     ImportString,
@@ -43,6 +44,7 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     stop_at_reward: float | None = None
     batch_size: Positive = 8
     zero: Literal[0, 1, 2, 3] = 0
+    sequence_parallel: Positive = 1
     offload: Literal["none", "optimizer", "all"] = "none"
     deepspeed: dict[str, Any] = {}
     precision: Precision = "auto"
@@ -117,9 +119,18 @@ def lr_factor(step: int, settings: TrainerSettings) -> float:
     return settings.lr_floor + (1 - settings.lr_floor) * left
 
 
+def check_sequence_ranks(sequence_parallel: int, ranks: int) -> None:
+    if ranks % sequence_parallel:
+        sizes = " or ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+        raise BadInput(
+            f"trainer.sequence_parallel is {sequence_parallel}, which does not divide the "
+            f"trainer's {ranks} rank(s). Use {sizes}, or ask for other GPUs in trainer.sbatch."
+        )
+
+
 # The keys that a control job refuses.
 LANGUAGE_ONLY = [
     *("epochs", "advantage", "overlong_buffer", "critic_lr", "average", "kl_weight", "lora"),
     *("micro_batch_tokens", "share_prompts", "activation_checkpointing", "offload", "deepspeed"),
-    "skip_flat_groups",
+    *("skip_flat_groups", "sequence_parallel"),
 ]

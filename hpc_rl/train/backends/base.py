@@ -12,7 +12,7 @@ from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Stats, merge
 from hpc_rl.train.backends import BACKENDS
 from hpc_rl.train.objective import Objective
-from hpc_rl.train.ranks import Mesh, Ranks
+from hpc_rl.train.ranks import Ranks, mesh_of
 from hpc_rl.weights.export import UNSHARDED
 
 Part = Literal["value", "exp_avg", "exp_avg_sq"]
@@ -26,7 +26,7 @@ class TrainBackend(ABC):
     """
 
     def __init__(self, settings: TrainerSettings, ranks: Ranks) -> None:
-        self.mesh = Mesh(world=ranks, data=ranks)
+        self.mesh = mesh_of(ranks, settings.sequence_parallel)
         self.sharding = UNSHARDED
         self._settings = settings
 

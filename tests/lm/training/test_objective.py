@@ -217,8 +217,9 @@ def test_a_model_whose_logits_we_cannot_follow_is_refused(tiny_llama):
             output.logits = output.logits.square()
             return output
 
+    layout = objective_for(tiny_llama).filler().layout
     with pytest.raises(RunError, match="Squared changes its logits"):
-        logprobs.LogprobScorer(Squared.from_pretrained(tiny_llama)).prepare()
+        logprobs.LogprobScorer(Squared.from_pretrained(tiny_llama)).score(layout, Ranks())
 
 
 @pytest.mark.parametrize(("temperature", "in_effect"), [(0.5, 0.5), (0.0, 1.0)])

@@ -1,6 +1,7 @@
 """The back end for several ranks, bfloat16 or offloading. It handles every ZeRO stage."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from hpc_rl.stats import Stats
 from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
 from hpc_rl.train.backends.deepspeed.config import deepspeed_config, user_config_errors
 from hpc_rl.train.backends.deepspeed.sharding import Zero3Sharding
+from hpc_rl.train.backends.deepspeed.ulysses import ulysses_attention
 from hpc_rl.train.objective import Objective
 from hpc_rl.train.ranks import Ranks
 
@@ -42,7 +44,9 @@ class DeepSpeedBackend(TrainBackend):
         import deepspeed
 
         super().attach(objective)
-        settings = self._settings
+        settings, sequence = self._settings, self.mesh.sequence
+        if sequence.size > 1:
+            objective.divide_rows(sequence, partial(ulysses_attention, ranks=sequence))
         # Naming AdamW in DeepSpeed's settings instead would compile an extension.
         self._adam = torch.optim.AdamW(
             [{"params": group} for group in self._groups],
@@ -109,7 +113,7 @@ class DeepSpeedBackend(TrainBackend):
         self._engine.set_gradient_accumulation_boundary(is_last)
         loss, stats = self._engine(micro_batch)
         # DeepSpeed averages over ranks.
-        self._engine.backward(loss * self.mesh.data.size)
+        self._engine.backward(loss * self.mesh.world.size)
         return loss, stats
 
     def _step(self, rates: list[float]) -> float:
@@ -123,14 +127,14 @@ class DeepSpeedBackend(TrainBackend):
         from deepspeed.utils import safe_set_local_fp32_param, safe_set_local_optimizer_state
 
         size = parameter.ds_tensor.ds_numel
-        mine = whole.flatten()[self.mesh.data.rank * size :][:size]
+        mine = whole.flatten()[self.mesh.world.rank * size :][:size]
         mine = nn.functional.pad(mine, (0, size - len(mine)))
         if part != "value":
             safe_set_local_optimizer_state(parameter, mine, part)
             return
         safe_set_local_fp32_param(parameter, mine)
         with GatheredParameters([parameter], modifier_rank=0):
-            if self.mesh.data.rank == 0:
+            if self.mesh.world.rank == 0:
                 parameter.detach().copy_(whole)
 
     def _local(self, parameter: nn.Parameter, part: Part) -> Tensor:

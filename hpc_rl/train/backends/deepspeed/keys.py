@@ -46,9 +46,8 @@ _OURS = {
         "trainer.batch_size and trainer.micro_batch_tokens decide it",
     ),
     **dict.fromkeys(["bf16.enabled", "fp16", "amp"], "trainer.precision decides it"),
-    **dict.fromkeys(
-        ["tensor_parallel", "pipeline", "sequence_parallel_size"], "only ZeRO divides the model"
-    ),
+    **dict.fromkeys(["tensor_parallel", "pipeline"], "only ZeRO divides the model"),
+    "sequence_parallel_size": "trainer.sequence_parallel decides it",
     **{
         f"zero_optimization.offload_{what}.device": "trainer.offload decides it"
         for what in ("optimizer", "param")
