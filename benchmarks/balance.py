@@ -24,7 +24,8 @@ def random_group(number: int, chance: np.random.Generator) -> list[Example]:
     ]
 
 
-def useful_share(group_count: int, seed: int = 0) -> float:
+def useful_shares(group_count: int, seed: int = 0) -> tuple[float, float]:
+    """The share of a step in which ranks compute, and the same with each prompt counted once."""
     chance = np.random.default_rng(seed)
     groups = [random_group(number, chance) for number in range(group_count)]
     costs = [PROMPT + sum(len(each.response) for each in group) for group in groups]
@@ -33,11 +34,12 @@ def useful_share(group_count: int, seed: int = 0) -> float:
         [row.tokens.numel() for row in pack_rows([e for n in share for e in groups[n]], budget)]
         for share in balance_by_cost(costs, RANKS)
     ]
-    passes = zip_longest(*rows, fillvalue=0)
-    return sum(map(sum, rows)) / (RANKS * sum(map(max, passes)))
+    step = RANKS * sum(map(max, zip_longest(*rows, fillvalue=0)))
+    return sum(map(sum, rows)) / step, sum(costs) / step
 
 
 if __name__ == "__main__":
     for count in (64, 256):
-        shares = [useful_share(count, seed) for seed in range(5)]
-        print(f"{count} groups: {np.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})")
+        columns = np.transpose([useful_shares(count, seed) for seed in range(5)])
+        cells = (f"{np.median(each):.0%} ({min(each):.0%} to {max(each):.0%})" for each in columns)
+        print(f"| {count} | {' | '.join(cells)} |")

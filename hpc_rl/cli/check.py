@@ -1,4 +1,4 @@
-"""`check`, `doctor` and `eval`: commands that try a job, a cluster or a model, but don't train."""
+"""`check`, `doctor`, `bench` and `eval`: commands that try something out, and start no run."""
 
 import tempfile
 from pathlib import Path
@@ -61,6 +61,34 @@ def doctor(
             result(f"      -> {finding.fix}")
     result(f"{faults} check(s) failed." if faults else "This cluster is fit for hpc-rl.")
     raise Exit(int(faults > 0))
+
+
+def bench(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    steps: Annotated[int, Option(min=1, help="How many steps to time, after one to warm up.")] = 3,
+    random_weights: Annotated[
+        bool, Option("--random-weights", help="Build the model from its config.json alone.")
+    ] = False,
+    profile: Annotated[
+        Path | None, Option(help="Write a trace of one more step to this file, for Perfetto.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure the job's trainer alone, on this machine, with made-up samples."""
+    from hpc_rl.cluster.resources import format_bytes
+    from hpc_rl.launch.bench import bench
+    from hpc_rl.launch.lifecycle import with_executor
+    from hpc_rl.spec.load import load_job
+
+    job = with_executor(load_job(job_file, overrides or ()), "local")
+    metrics = bench(job, steps, random_weights, profile)
+    if as_json:
+        result_json(metrics)
+    else:
+        shown = {name: number(value) for name, value in metrics.items()}
+        shown["peak_memory"] = format_bytes(metrics["peak_memory"] or 0)
+        result("\n".join(f"{name} {value}" for name, value in shown.items()))
 
 
 def evaluate(

@@ -17,7 +17,7 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(init.init, check.doctor, check.check, run.run, run.submit),
+    *(init.init, check.doctor, check.check, check.bench, run.run, run.submit),
     *(run.wait, status.status, status.logs, status.top, export.report, export.wandb),
     *(run.cancel, run.resume, run.scale),
     *(status.audit, status.rollouts, export.export, init.schema),

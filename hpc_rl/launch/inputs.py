@@ -48,7 +48,7 @@ def stage_inputs(job: Job, root: Path, show: Show) -> tuple[Inputs, ByPath, ByPa
             call_isolated("importing the callbacks", _check_callbacks, job.callbacks)
         if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
             call_isolated("importing the trainer's functions", check_functions, job.trainer)
-        _use_cache(job.cluster.cache)
+        use_cache(job.cluster.cache)
         for line in describe_needs(job):
             show(line)
         inputs = family_of(job).prepare(job, folder, show)
@@ -88,7 +88,7 @@ def total_steps(job: Job, inputs: Inputs) -> int:
     return -(-job.trainer.epochs * inputs.train_items // job.trainer.batch_size)
 
 
-def _use_cache(folder: str | None) -> None:
+def use_cache(folder: str | None) -> None:
     """Call it before Hugging Face's libraries are imported. HF_HOME stays: it has the token."""
     if folder:
         for name, part in {"HF_HUB": "hub", "HF_DATASETS": "datasets", "HF_XET": "xet"}.items():

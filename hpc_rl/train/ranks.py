@@ -92,7 +92,7 @@ def mesh_of(world: Ranks, sequence_parallel: int) -> Mesh:
     table = torch.arange(world.size).view(-1, sequence_parallel)
 
     def own_row_of(rows: list[list[int]]) -> Ranks:
-        group, _ = dist.new_subgroups_by_enumeration(rows)  # type: ignore[no-untyped-call]
+        group, _ = dist.new_subgroups_by_enumeration(rows)
         return Ranks(group.rank(), group.size(), world.device, group=group)
 
     return Mesh(world, own_row_of(table.T.tolist()), own_row_of(table.tolist()))

@@ -1,3 +1,4 @@
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -5,9 +6,10 @@ import huggingface_hub
 import pytest
 
 from hpc_rl.errors import BadInput
-from hpc_rl.launch.estimates import estimate_resources
+from hpc_rl.launch.estimates import describe_needs, disk_needed
 from hpc_rl.launch.inputs import stage_inputs
-from hpc_rl.spec.load import job_layers
+from hpc_rl.spec.load import SHIPPED_JOBS, job_layers, load_job
+from tests.lm.model.configs import QWEN3_8B, QWEN3_30B_A3B
 
 BILLION = 10**9
 
@@ -16,43 +18,57 @@ def job(*settings):
     return job_layers(None, ["trainer.sbatch.gpus-per-node=8", *settings]).to_job()
 
 
-@pytest.mark.parametrize(
-    ("settings", "gigabytes"),
-    [
-        # The ZeRO paper's 2 + 2 + 12 bytes a parameter, each stage dividing one more of them.
-        (["trainer.zero=0"], 16),
-        (["trainer.zero=1"], 4 + 12 / 8),
-        (["trainer.zero=2"], 2 + 14 / 8),
-        (["trainer.zero=3"], 16 / 8),
-        (["trainer.zero=2", "trainer.offload=optimizer"], 2),
-        (["trainer.lora.rank=8"], 2),
-    ],
-)
-def test_a_ranks_memory_follows_the_zero_stage(settings, gigabytes):
-    assert estimate_resources(job(*settings), BILLION, steps=10).rank == gigabytes * BILLION
+@pytest.fixture
+def plan_of(tmp_path):
+    def plan_of(name, config, *settings):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        settings = [f"model={tmp_path}", "cluster.executor=slurm", *settings]
+        return list(describe_needs(load_job(SHIPPED_JOBS / f"{name}.yaml", settings)))[-1]
+
+    return plan_of
 
 
 def test_the_disk_holds_each_checkpoint_and_export_that_is_kept():
-    few, more = (
-        estimate_resources(each, BILLION, 100).disk
-        for each in (job(), job("checkpoint.keep=3", "checkpoint.export_every=50"))
-    )
-    assert more - few == (12 + 2 * 2) * BILLION
+    more = job("trainer.steps=100", "checkpoint.keep=3", "checkpoint.export_every=50")
+    assert disk_needed(more, BILLION) - disk_needed(job(), BILLION) == (12 + 2 * 2) * BILLION
 
 
-def test_a_model_that_will_not_fit_is_warned_of_before_it_is_downloaded(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "config"), [("reasoning-8b", QWEN3_8B), ("reasoning-30b-a3b", QWEN3_30B_A3B)]
+)
+def test_the_reasoning_jobs_fit_80_gigabytes_by_their_configs_alone(plan_of, name, config):
+    plan = plan_of(name, config)
+    assert "16,896 tokens, with activation checkpointing" in plan and "WARNING" not in plan
+
+
+@pytest.mark.parametrize(
+    ("settings", "fix"),
+    [
+        (["trainer.activation_checkpointing=false"], "trainer.activation_checkpointing=true"),
+        (["trainer.sbatch.gpus-per-node=1"], "trainer.offload=optimizer"),
+        (["cluster.gpu_memory=40G", "trainer.zero=1"], "trainer.zero=3"),
+        (["cluster.gpu_memory=28G", "trainer.zero=3"], "trainer.sequence_parallel=2"),
+        (["trainer.micro_batch_tokens=200000"], "trainer.micro_batch_tokens=16896"),
+    ],
+)
+def test_a_trainer_that_cannot_fit_is_refused_with_settings_that_do(plan_of, settings, fix):
+    with pytest.raises(BadInput, match=f"does not fit.*would fit with {fix}.$"):
+        plan_of("reasoning-8b", QWEN3_8B, *settings)
+    assert "WARNING" not in plan_of("reasoning-8b", QWEN3_8B, *settings, fix)
+
+
+def test_a_model_that_will_not_fit_is_refused_before_it_is_downloaded(tmp_path, monkeypatch):
     said, size = [], shutil.disk_usage(tmp_path).total * 1000
     files = [SimpleNamespace(rfilename="model.safetensors", size=size)]
     listed = SimpleNamespace(siblings=files, safetensors=None)
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: listed)
-
-    def download(*_, **__):
-        raise OSError(f"asked after {len(said)} lines")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr("hpc_rl.lm.prepare.call_isolated", lambda *_: (None, []))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name: tmp_path / name)
+    monkeypatch.delattr("hpc_rl.lm.prepare.fetch_model")
     settings = ["model=lab/giant", "data.train=lab/rows", "cluster.gpu_memory=80G"]
-    with pytest.raises(BadInput, match="asked after 5 lines"):
+
+    with pytest.raises(BadInput, match="does not fit"):
         stage_inputs(job(*settings, f"run_dir={tmp_path}/run"), tmp_path, said.append)
-    fixes = ["checkpoint.keep", "trainer.zero", "t of rollout.backend", "cluster.cache"]
-    assert all(fix in line for fix, line in zip(fixes, said[1:], strict=True))
+
+    warnings = [line for line in said if line.startswith("WARNING")]
+    fixes = ["checkpoint.keep", "cluster.cache", "t of rollout.backend"]
+    assert all(fix in line for fix, line in zip(fixes, warnings, strict=True))

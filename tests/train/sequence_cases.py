@@ -62,6 +62,9 @@ def run_all(cases, models):
     cases.step_and_save("resumed", learner, batch_for("lm", 1))
     learner = cases.learner("lm-parts", sequence_parallel=2, zero=3)
     cases.step_and_save("parts", learner, batch_for("lm", 0))
+    half = {"precision": "bfloat16", "zero": 2, "offload": "optimizer"}
+    learner = cases.learner("lm", sequence_parallel=2, **half, **PLAIN)
+    cases.step_and_save("bfloat16", learner, batch_for("lm", 0))
     for size in (1, 2):
         cases.results[f"saved-{size}"] = saved_bytes(cases.learner("lm", sequence_parallel=size))
     cases.model = models / "moe"

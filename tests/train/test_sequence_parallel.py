@@ -37,6 +37,10 @@ class TestOnFourRanks:
         found = first_gradient(root / f"ranks/gradient-{size}-{zero}")
         assert distance(found, plain_gradients(network, random_groups(3))) < 1e-5
 
+    def test_bfloat16_with_an_offloaded_optimizer_follows_float32(self, root):
+        half, full = (first_gradient(root / "ranks" / n) for n in ("bfloat16", "gradient-2-2"))
+        assert distance(half, full) < 0.05
+
     @pytest.mark.parametrize(("size", "zero"), SHAPES)
     def test_the_probe_is_the_plain_one(self, root, tiny_llama, size, zero):
         expected = score_probe(AutoModelForCausalLM.from_pretrained(tiny_llama))

@@ -47,6 +47,15 @@ def fetch_model(model: str, trust_remote_code: bool = False) -> ModelFiles:
     return ModelFiles(folder, _fingerprint(folder) if is_local else folder.name)
 
 
+def fetch_config(model: str, trust_remote_code: bool = False) -> Path:
+    """As `fetch_model`, for a model that needs no weights."""
+    patterns = ["config.json", *([CODE_FILES] if trust_remote_code else [])]
+    folder = Path(model) if Path(model).is_absolute() else _download_files(model, patterns)
+    if not (folder / "config.json").is_file():
+        raise BadInput(f"model {model} has no config.json. Name the folder that holds it.")
+    return folder
+
+
 def model_file_stamps(folder: Path, trust_remote_code: bool) -> dict[str, Stamp]:
     """Stamps of the files that a run reads. Notes and results beside them may change."""
     patterns = [*_READ, *_WEIGHTS, *([CODE_FILES] if trust_remote_code else [])]
@@ -117,22 +126,24 @@ def count_parameters(folder: Path) -> int:
 
 
 def _download(name: str, other_files: list[str]) -> Path:
+    for weights in _WEIGHTS:
+        if _weights_in(folder := _download_files(name, [*other_files, weights])):
+            break
+    return folder
+
+
+def _download_files(name: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
-    for weights in _WEIGHTS:
-        patterns = [*other_files, weights]
-        try:
-            folder = snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNWANTED)
-        except Exception as error:  # Its HTTP client's errors come through as they are.
-            reason = next(filter(None, str(error).splitlines()), type(error).__name__)
-            raise BadInput(
-                f'model "{name}" is not a folder, and the hub didn\'t give it: {reason}\n'
-                "Check the name. For a gated or private model run `hf auth login`. "
-                "Without a network, copy the model here and name its folder."
-            ) from None
-        if _weights_in(Path(folder)):
-            break
-    return Path(folder)
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNWANTED))
+    except Exception as error:  # Its HTTP client's errors come through as they are.
+        reason = next(filter(None, str(error).splitlines()), type(error).__name__)
+        raise BadInput(
+            f'model "{name}" is not a folder, and the hub didn\'t give it: {reason}\n'
+            "Check the name. For a gated or private model run `hf auth login`. "
+            "Without a network, copy the model here and name its folder."
+        ) from None
 
 
 def _weights_in(folder: Path) -> list[Path]:

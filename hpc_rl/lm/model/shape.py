@@ -29,12 +29,17 @@ def has_only_full_attention(config: Any) -> bool:
     return set(attention_windows(config)) == {math.inf}
 
 
+def splits_of_heads(heads: int, key_heads: int) -> list[int]:
+    """Key-value heads are divided among the GPUs, or copied where there are fewer."""
+    sizes = (size for size in range(1, heads + 1) if heads % size == 0)
+    return [size for size in sizes if 0 in (key_heads % size, size % key_heads)]
+
+
 def check_heads(config: Any, size: int, subject: str, prefix: str = "") -> None:
     """Raise BadInput unless attention can be split `size` ways. `prefix` precedes each size."""
     heads = getattr(config, "num_attention_heads", None) or size
     shared = getattr(config, "num_key_value_heads", None) or heads
-    # Key-value heads are divided among the GPUs, or copied where there are fewer.
-    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (shared % n, n % shared)]
+    fitting = splits_of_heads(heads, shared)
     if size not in fitting:
         raise BadInput(
             f"{subject} splits the model over {size} GPUs, but it has {heads} attention heads and "

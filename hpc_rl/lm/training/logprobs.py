@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hpc_rl.errors import RunError
+from hpc_rl.lm.model.memory import LOGITS_AT_ONCE
 from hpc_rl.lm.training.packing import Example, TokenLayout
 from hpc_rl.lm.training.routing import RecordedRouting
 from hpc_rl.lm.training.row_part import RowPart
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.export import UNSHARDED, Sharding
-
-# The most logits held at once, by the kind of device.
-LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
 Head = Callable[[Tensor], Tensor]
 

@@ -1,5 +1,6 @@
 """The training objective of a language job: its losses, its minibatches and its export."""
 
+import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from hpc_rl.algorithms.losses import Actions, kl_estimates, policy_loss
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.model.files import TEMPLATE_FILE
 from hpc_rl.lm.model.lora_merge import locate_weights
+from hpc_rl.lm.model.memory import ModelSize, plan_memory, row_budget
 from hpc_rl.lm.model.probe import probe_tokens
 from hpc_rl.lm.model.shape import check_sequence_parallel
 from hpc_rl.lm.sample import NO_VERSION, Sample, decode_group
@@ -28,7 +30,7 @@ from hpc_rl.lm.training.hf_export import (
     tensor_recipes,
 )
 from hpc_rl.lm.training.logprobs import LogprobScorer
-from hpc_rl.lm.training.networks import load_frozen, load_trainable
+from hpc_rl.lm.training.networks import checkpoint_layers, gpu_memory, load_network, make_trainable
 from hpc_rl.lm.training.packing import (
     Example,
     TokenLayout,
@@ -55,7 +57,7 @@ from hpc_rl.train.ranks import Ranks
 from hpc_rl.train.speed import Work
 from hpc_rl.weights.export import UNSHARDED, Export, Sharding
 
-_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+log = logging.getLogger(__name__)
 
 # A number for each trained token of each example, on the host.
 PerToken = dict[Example, Tensor]
@@ -91,10 +93,14 @@ class LanguageObjective(Objective[MicroBatch]):
         trust_remote_code: bool = False,
         chat_template: str | None = None,
         sharding: Sharding = UNSHARDED,
+        random_weights: bool = False,
     ) -> None:
         """`chat_template` is the user's own, which replaces the model's in exports."""
         self._own_files = {TEMPLATE_FILE: chat_template.encode()} if chat_template else {}
-        network, adapter = load_trainable(model, settings, trust_remote_code, sharding)
+        load = partial(load_network, model, settings, trust_remote_code, sharding, random_weights)
+        network = load()
+        parameters = sum(sharding.whole_shape(each).numel() for each in network.parameters())
+        adapter = make_trainable(network, settings)
         super().__init__({"policy": network})
         self._settings = settings
         self._sampling = sampling
@@ -102,6 +108,8 @@ class LanguageObjective(Objective[MicroBatch]):
         self._model = model
         self._trusts_code = trust_remote_code
         self._sharding = sharding
+        self._size = ModelSize.of(network.config.to_dict(), parameters)
+        self._may_start_checkpointing = settings.activation_checkpointing == "auto"
         self._estimator = AdvantageEstimator(settings, sampling.max_new_tokens)
         self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = LogprobScorer(network, sharding)
@@ -109,14 +117,15 @@ class LanguageObjective(Objective[MicroBatch]):
         self._sequence = Ranks()
         self._bodies = [network.base_model]
         if settings.kl_weight and not adapter:
-            self.reference = load_frozen(model, settings, trust_remote_code, sharding)
+            self.reference = load().requires_grad_(False)
             self._reference_scorer = LogprobScorer(self.reference, sharding)
             self._bodies.append(self.reference.base_model)
         self._flops = {
             "policy": FlopCounter(network.base_model, network.get_output_embeddings(), sharding)
         }
         if settings.advantage == "gae":
-            critic = Critic(load_trainable(model, settings, trust_remote_code, sharding)[0])
+            make_trainable(second := load(), settings)
+            critic = Critic(second)
             self.policy["critic"] = critic
             self._bodies.append(critic.body)
             self._flops["critic"] = FlopCounter(critic.body, critic.head, sharding)
@@ -149,7 +158,10 @@ class LanguageObjective(Objective[MicroBatch]):
         skips_flat = self._settings.skips_flat_groups
         flat = flat_examples(advantage_of, share.version) if skips_flat else set()
         stats["flat_share"] = Mean(len(flat), len(advantage_of))
-        budget = self._budget([each for each in advantage_of if each not in flat], share.ranks)
+        lengths = [each.length for each in advantage_of if each not in flat]
+        longest = int(share.ranks.max([max(lengths, default=0)])[0])
+        self._make_room_for(longest, share.ranks)
+        budget = row_budget(self._settings, longest, share.ranks.device.type)
         minibatches = list(self._minibatches(list(advantage_of), flat, budget, share))
         # Use the same layouts as the first pass, so that its ratios are exactly 1.
         first_pass = minibatches[: self._settings.minibatches]
@@ -278,11 +290,17 @@ class LanguageObjective(Objective[MicroBatch]):
         tokens = Count(sum(len(example.targets) for example in advantage_of))
         return advantage_of, merge([*parts, {"tokens": tokens}])
 
-    def _budget(self, examples: list[Example], ranks: Ranks) -> int:
-        """The tokens of a pass. The longest sample must fit anyway, so all rows may be as long."""
-        (longest,) = ranks.max([max((each.length for each in examples), default=0)])
-        default = max(_MICRO_BATCH_TOKENS[ranks.device.type] * self._sequence.size, int(longest))
-        return self._settings.micro_batch_tokens or default
+    def _make_room_for(self, longest: int, ranks: Ranks) -> None:
+        """Turn activation checkpointing on for good, once a sample would not fit without it."""
+        if not self._may_start_checkpointing:
+            return
+        everyone, memory = ranks.size * self._sequence.size, gpu_memory(ranks.device)
+        plan = plan_memory(self._settings, self._size, everyone, longest, memory)
+        # GPUs may differ, but under ZeRO 3 all ranks must run the same layers.
+        if self._sequence.max(ranks.max([plan.checkpointing]))[0]:
+            log.info("Activation checkpointing is now on, for rows of %d tokens.", plan.row_tokens)
+            checkpoint_layers(self.policy)
+            self._may_start_checkpointing = False
 
     def _minibatches(
         self, examples: list[Example], flat: set[Example], budget: int, share: RankBatch

@@ -24,7 +24,7 @@ UNRECORDED = -1
 # Only this many of the emptiest rows are kept open, or packing would take quadratic time.
 _OPEN_ROWS = 64
 # A sample that shares less than this part of its tokens may go wherever it fills a row best.
-_WORTH_SHARING = 1 / 4
+_WORTH_SHARING = 1 / 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class TokenLayout:
     def context_lengths(self) -> np.ndarray:
         """For each token that is fed, how many tokens it follows from, with itself."""
         if self.positions is not None:
-            return self.positions.numpy() + 1
+            return np.asarray(self.positions + 1)
         return np.concatenate([np.arange(each.length) + 1 for each in self.examples])
 
     def experts(self) -> Tensor | None:

@@ -93,7 +93,7 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     micro_batch_tokens: Positive | None = None
     share_prompts: bool = True
     skip_flat_groups: bool = True
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | Literal["auto"] = "auto"
 
     @property
     def clip_range(self) -> tuple[float, float]:

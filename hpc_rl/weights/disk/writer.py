@@ -70,7 +70,7 @@ class Writer:
         checksums, deltas, size = {}, [], 0
         for bucket in self._own:
             parts = (part.numpy().data for _, part in sorted(self._copies.pop(bucket).items()))
-            whole = header(bucket.entries), *parts
+            whole: list[bytes | memoryview] = [header(bucket.entries), *parts]
             checksums[bucket.file] = _checksum(*whole)
             changes = self._changes.get(bucket)
             if changes and (patch := changes.encode(len(whole[0]))):

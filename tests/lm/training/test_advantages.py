@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.lm.sample import Sample
+from hpc_rl.train.ranks import Ranks
 from hpc_rl.weights.buckets import write_export
 from tests.lm.training.plain_grpo import random_groups
 from tests.lm.training.test_losses import trained
@@ -83,7 +84,7 @@ def test_the_critic_values_the_state_before_a_token_and_is_not_published(
     for sample in (by_id[each.rollout[1]] for each in micro_batch.layout.examples):
         states = network.model(torch.tensor([sample.tokens])).last_hidden_state[0]
         expected.append(trained(critic.head(states[-sample.response_length - 1 : -1]), sample))
-    torch.testing.assert_close(critic(micro_batch.layout), torch.cat(expected)[:, 0])
+    torch.testing.assert_close(critic(micro_batch.layout, Ranks()), torch.cat(expected)[:, 0])
     write_export(objective.export(), tmp_path, 2**29)
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())

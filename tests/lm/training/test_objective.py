@@ -126,6 +126,7 @@ def test_attention_on_a_cpu_leaves_out_the_keys_of_other_groups(tiny_llama, monk
         return attend(module, query, key, *rest, **more)
 
     groups, objective = random_groups(16), objective_for(tiny_llama)
+    objective.probe()
     monkeypatch.setattr(attention, "sdpa_attention_forward", counted)
 
     found, _ = backward(objective, groups)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.balance import useful_share
+from benchmarks.balance import useful_shares
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.training.packing import example_of, pack_rows, pad_rows
 
@@ -81,6 +81,8 @@ def test_groups_with_one_long_system_message_share_a_row_that_two_would_overflow
     assert layout.tokens.numel() == 20 + 5 * 2
 
 
-@pytest.mark.parametrize(("groups", "least"), [(64, 0.85), (256, 0.92)])
+@pytest.mark.parametrize(
+    ("groups", "least"), [(64, 0.85), pytest.param(256, 0.92, marks=pytest.mark.slow)]
+)
 def test_sixteen_ranks_hardly_wait_for_one_another_on_long_responses(groups, least):
-    assert useful_share(groups) >= least
+    assert useful_shares(groups)[0] >= least

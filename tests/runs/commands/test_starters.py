@@ -1,6 +1,7 @@
 """Every starter passes `hpc-rl check`, and its own code runs, on a tiny model in place of its own.
 
-tests/slurm/test_gsm8k.py does both for gsm8k, which needs a cluster.
+tests/slurm/test_gsm8k.py does both for gsm8k, which needs a cluster. The reasoning jobs need
+GPUs, so tests/launch/test_estimates.py only checks that they fit.
 """
 
 import json
@@ -13,7 +14,7 @@ from hpc_rl.cli.init import starter_names
 EVALUATED = ["calculator", "fan-out", "openai-agent"]
 # By tests/test_install.py and test_training.py.
 TRAINED_ELSEWHERE = ["arithmetic", "cartpole"]
-LOCAL = [name for name in starter_names() if name != "gsm8k"]
+LOCAL = [name for name in starter_names() if not name.startswith(("gsm8k", "reasoning-"))]
 
 
 @pytest.mark.parametrize("name", LOCAL)
