@@ -67,6 +67,8 @@ class SGLangDescription(EngineDescription):
 
             on_gpu = bool(torch.cuda.device_count())
             options["enable-memory-saver"] = on_gpu
+            # Or its schedulers keep polling on the cores that the trainer needs.
+            options["sleep-on-idle"] = True
             # An adapter brings only the weights that it changes.
             options["enable-weights-cpu-backup"] = on_gpu and has_lora
         samplings = [rollout.sampling, job.eval.sampling or rollout.sampling]

@@ -274,6 +274,9 @@ def server_environment(
         if not server_options(rollout).get("enable-torch-compile"):
             defaults["TORCH_COMPILE_DISABLE"] = "1"
     own = {OPTIONS_VARIABLE: json.dumps(_arguments(server_options(rollout)))}
+    # On a GPU it compiles kernels as it starts, with the `ninja` that is beside its interpreter.
+    if folder := os.path.dirname(rollout.python or sys.executable):
+        own["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
     # The server warms up by calling itself, which a proxy would see, key and all.
     return {**defaults, **os.environ, **own, "no_proxy": "*", "NO_PROXY": "*"}
 

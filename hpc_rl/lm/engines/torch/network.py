@@ -26,6 +26,8 @@ _EXPERTS = re.compile(r"\blayers\.(\d+)\.(?:\w+\.)*experts$")
 
 def load_model(model: ServedModel) -> Any:
     logging.disable_progress_bar()
+    # cuDNN's attention builds a plan for each shape, and decoding has a new one at every token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     network: Any = AutoModelForCausalLM.from_pretrained(
         model.folder, dtype=model.dtype, trust_remote_code=model.trust_remote_code
     )
