@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster.executors.local import current_origin
 from hpc_rl.cluster.job_env import clean_environment
-from hpc_rl.cluster.resources import trainer_ranks
+from hpc_rl.cluster.resources import options_for, trainer_ranks
+from hpc_rl.cluster.slurm.options import mentions_gpus
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
@@ -30,6 +31,12 @@ def bench(job: Job, steps: int, random_weights: bool, profile: Path | None) -> M
     if not (job.model and job.data):
         raise BadInput("bench measures the trainer of a language job, and this job has no model.")
     ranks, gpus = trainer_ranks(job), len(current_origin().gpus)
+    # Otherwise a login node would train a large model, once for each rank.
+    if not gpus and mentions_gpus(options_for(job, "trainer")):
+        raise BadInput(
+            "The job's trainer asks for GPUs, but this machine has none. Run this on a GPU node, "
+            "for example under srun."
+        )
     if 0 < gpus < ranks:
         raise BadInput(
             f"The job has {ranks} trainer ranks, but this machine has {gpus} GPU(s). "

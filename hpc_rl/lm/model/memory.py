@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import product
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
-from hpc_rl.lm.model.shape import expert_count, splits_of_heads
+from hpc_rl.lm.model.shape import can_divide_rows, expert_count, splits_of_heads
 from hpc_rl.spec.sections.trainer import TrainerSettings
 
 # The rest of a GPU is for CUDA itself, for collectives, and for gaps between allocations.
@@ -29,7 +30,7 @@ class ModelSize(NamedTuple):
     # What a layer keeps of each token for the backward pass, and how much of that is its input.
     layer_bytes: int = 0
     input_bytes: int = 0
-    # The numbers of ranks among which its attention heads can be divided.
+    # The numbers of ranks that can share a row.
     splits: tuple[int, ...] = (1,)
 
     @classmethod
@@ -58,7 +59,8 @@ class ModelSize(NamedTuple):
         layer_bytes = 2 * 8 * hidden + (4 + 6) * queries_and_keys + mlp
         rows = layers * (2 * queries_and_keys + 3 * inner * max(experts, 1))
         rows += vocabulary * (1 if config.get("tie_word_embeddings") else 2)
-        splits = tuple(splits_of_heads(heads, key_heads))
+        is_divisible = can_divide_rows(SimpleNamespace(**config))
+        splits = tuple(splits_of_heads(heads, key_heads)) if is_divisible else (1,)
         return cls(parameters or rows * hidden, vocabulary, layers, layer_bytes, 2 * hidden, splits)
 
     def token_bytes(self, checkpointing: bool) -> int:

@@ -15,14 +15,23 @@ def expert_count(config: Mapping[str, Any]) -> int:
     return next((count for count in counts if isinstance(count, int)), 0)
 
 
+def layer_config(config: Any, number: int) -> Any:
+    """Where layers differ, as in Gemma 4, the whole config refuses to give their sizes."""
+    return config.per_layer_config[number] if getattr(config, "is_heterogeneous", False) else config
+
+
 def attention_windows(config: Any) -> list[float]:
     """For each layer, the most tokens that one attends to. 0 for a layer without attention."""
-    sizes = (getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size"))
-    window = next(filter(None, sizes), math.inf)
-    by_kind = {"full_attention": math.inf, "sliding_attention": window, "chunked_attention": window}
-    if kinds := getattr(config, "layer_types", None):
-        return [by_kind.get(kind, 0) for kind in kinds]
-    return [window] * getattr(config, "num_hidden_layers", 1)
+    count = getattr(config, "num_hidden_layers", 1)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * count
+    return [_window_of(layer_config(config, number), kind) for number, kind in enumerate(kinds)]
+
+
+def _window_of(layer: Any, kind: str) -> float:
+    if kind in ("sliding_attention", "chunked_attention"):
+        sizes = (getattr(layer, name, None) for name in ("sliding_window", "attention_chunk_size"))
+        return next(filter(None, sizes), math.inf)
+    return math.inf if kind == "full_attention" else 0
 
 
 def has_only_full_attention(config: Any) -> bool:
@@ -37,22 +46,28 @@ def splits_of_heads(heads: int, key_heads: int) -> list[int]:
 
 def check_heads(config: Any, size: int, subject: str, prefix: str = "") -> None:
     """Raise BadInput unless attention can be split `size` ways. `prefix` precedes each size."""
-    heads = getattr(config, "num_attention_heads", None) or size
-    shared = getattr(config, "num_key_value_heads", None) or heads
-    fitting = splits_of_heads(heads, shared)
-    if size not in fitting:
-        raise BadInput(
-            f"{subject} splits the model over {size} GPUs, but it has {heads} attention heads and "
-            f"{shared} key-value heads. Use {' or '.join(f'{prefix}{n}' for n in fitting)}."
-        )
+    for number in range(getattr(config, "num_hidden_layers", 1)):
+        layer = layer_config(config, number)
+        heads = getattr(layer, "num_attention_heads", None) or size
+        shared = getattr(layer, "num_key_value_heads", None) or heads
+        if size not in (fitting := splits_of_heads(heads, shared)):
+            raise BadInput(
+                f"{subject} splits the model over {size} GPUs, but it has {heads} attention heads "
+                f"and {shared} key-value heads. Use {' or '.join(f'{prefix}{n}' for n in fitting)}."
+            )
+
+
+def can_divide_rows(config: Any) -> bool:
+    # Latent attention has keys and values of different sizes.
+    first = layer_config(config, 0)
+    is_plain = getattr(first, "num_attention_heads", 0) and not getattr(first, "kv_lora_rank", 0)
+    return bool(is_plain) and has_only_full_attention(config)
 
 
 def check_sequence_parallel(config: Any, size: int) -> None:
     if size == 1:
         return
-    # Latent attention has keys and values of different sizes.
-    is_plain = getattr(config, "num_attention_heads", 0) and not getattr(config, "kv_lora_rank", 0)
-    if not (is_plain and has_only_full_attention(config)):
+    if not can_divide_rows(config):
         raise BadInput(
             f"trainer.sequence_parallel needs plain, full attention in every layer, but this "
             f"{config.model_type} model has sliding, recurrent or latent layers. Set it to 1."

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from hpc_rl.lm.model.shape import attention_windows, expert_count
+from hpc_rl.lm.model.shape import attention_windows, expert_count, layer_config
 from hpc_rl.lm.training.packing import TokenLayout
 from hpc_rl.weights.export import Sharding
 
@@ -23,21 +23,28 @@ class FlopCounter:
         inner = {name: module for name, module in body.named_modules() if module is not head}
         self._body = _weights(inner, used, sharding)
         self._head = _weights(dict(head.named_modules()), used, sharding)
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads * (getattr(config, "head_dim", None) or 0) or config.hidden_size
-        # For a query and a key: their product, and the value's part in the sum.
-        self._per_pair = 4 * width if heads else 0
-        self._windows = Counter(attention_windows(config))
+        # By the size of a window: the width of all attention layers that have it, together.
+        self._widths: Counter[float] = Counter()
+        for number, window in enumerate(attention_windows(config)):
+            self._widths[window] += _attention_width(layer_config(config, number))
 
     def count(self, layout: TokenLayout, *, backward: bool) -> float:
         """The backward pass repeats each product for its input, and for its weight if trained."""
         seen = layout.context_lengths
-        pairs = sum(n * int(np.minimum(seen, window).sum()) for window, n in self._windows.items())
-        flops: float = self._per_pair * pairs * (3 if backward else 1)
+        pairs = sum(n * int(np.minimum(seen, window).sum()) for window, n in self._widths.items())
+        # For a query and a key: their product, and the value's part in the sum.
+        flops: float = 4 * pairs * (3 if backward else 1)
         for weights, tokens in ((self._body, len(seen)), (self._head, sum(layout.sizes))):
             frozen, trained = weights
             flops += 2 * tokens * (2 * frozen + 3 * trained if backward else frozen + trained)
         return flops
+
+
+def _attention_width(layer: Any) -> int:
+    heads, head_size = (getattr(layer, name, 0) for name in ("num_attention_heads", "head_dim"))
+    if not heads:
+        return 0
+    return int(heads * head_size if head_size else layer.hidden_size)
 
 
 def _weights(

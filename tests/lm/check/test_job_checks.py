@@ -1,9 +1,10 @@
 """Rollout settings and functions that could never work are refused before submission."""
 
 import pytest
+from transformers import AutoConfig
 
 from hpc_rl.errors import BadInput
-from hpc_rl.lm.check.job_checks import check_functions
+from hpc_rl.lm.check.job_checks import check_functions, check_model
 from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.load import load_job
 from hpc_rl.spec.sections.rollout import RolloutSettings
@@ -43,4 +44,15 @@ def test_a_function_that_could_never_be_called_is_refused_before_submission(sett
     with pytest.raises(BadInput, match=message):
         check_functions(
             Job(name="a", run_dir="b", data=DataSettings(), rollout=RolloutSettings(**settings))
+        )
+
+
+def test_heads_are_checked_for_each_layer_of_a_model_whose_layers_differ():
+    config = AutoConfig.for_model(
+        "gemma4_text", num_key_value_heads=4, attention_k_eq_v=True, num_global_key_value_heads=2
+    )
+    check_model(Job(name="a", run_dir="b", rollout=RolloutSettings(backend="sglang:t2")), config)
+    with pytest.raises(BadInput, match="Use t1 or t2"):
+        check_model(
+            Job(name="a", run_dir="b", rollout=RolloutSettings(backend="sglang:t3")), config
         )

@@ -38,6 +38,9 @@ SMALL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+# Its layers differ in the size of their heads.
+GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 4}
+GEMMA4 |= {"hidden_size_per_layer_input": 0, "layer_types": ["sliding_attention", "full_attention"]}
 
 
 def objective_for(model, temperature=TEMPERATURE, **settings):
@@ -71,6 +74,7 @@ def backward(objective, groups, version=0):
         ("mixtral", {"num_local_experts": 4}, True),
         ("mistral", {"sliding_window": 4}, False),
         ("gemma2", {"sliding_window": 4, "head_dim": 16, "final_logit_softcapping": 0.5}, False),
+        ("gemma4_text", GEMMA4, False),
         ("mamba", {}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
         ("bloom", {}, False),

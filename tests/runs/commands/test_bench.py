@@ -24,6 +24,7 @@ def test_bench_measures_two_ranks_from_a_config_alone_and_writes_a_profile(llama
     [
         (["--profile", "job.yaml"], "must be a new file"),
         (["trainer.sequence_parallel=2"], "does not divide"),
+        (["trainer.sbatch.gpus-per-node=64"], "but this machine has"),
     ],
 )
 def test_bench_refuses_bad_input_before_it_starts(llama, arguments, message):
