@@ -1,8 +1,9 @@
 PYTHON ?= python3
-# More options for install-gpu's pip, such as --dry-run, for pytest, and for the benchmark.
+# More options for install-gpu's pip, such as --dry-run, for pytest, the benchmark and the check.
 PIP_FLAGS ?=
 PYTEST_FLAGS ?=
 BENCH_FLAGS ?=
+GPU_CHECK_FLAGS ?=
 
 INSTALLED := .venv/.installed
 SGLANG := $(shell grep -o 'sglang==.*' setup.cfg)
@@ -10,10 +11,15 @@ SGLANG := $(shell grep -o 'sglang==.*' setup.cfg)
 GPU_HOME = $(patsubst ~/%,$(HOME)/%,$(PREFIX))
 CHECK_PYTHON = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	{ echo "hpc-rl needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 2; }
+CHECK_FOR_SGLANG = $(PYTHON) -c 'import platform, sys; \
+	glibc = [int(part) for part in (platform.libc_ver()[1] or "0").split(".")]; \
+	sys.exit(sys.version_info >= (3, 14) or glibc < [2, 34])' || \
+	{ echo "SGLang needs Python 3.11 to 3.13, and glibc 2.34 or later, which RHEL 8 lacks." \
+		"Name another PYTHON, or use a container: see docs/clusters.md." >&2; exit 2; }
 PYTEST = env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 	.venv/bin/python -m pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-quick bench lint install-gpu
+.PHONY: install demo test test-quick bench lint install-gpu gpu-check
 
 install: $(INSTALLED)
 
@@ -31,6 +37,10 @@ test-quick: $(INSTALLED)
 bench: $(INSTALLED)
 	.venv/bin/python -m benchmarks.speed $(BENCH_FLAGS)
 
+# It installs nothing, so that it runs on an offline node, and with a site's own torch.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(GPU_CHECK_FLAGS)
+
 lint: $(INSTALLED)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -40,6 +50,7 @@ lint: $(INSTALLED)
 # Two environments, because SGLang pins its own torch.
 install-gpu:
 	@$(CHECK_PYTHON)
+	@$(CHECK_FOR_SGLANG)
 	@test -n "$(PREFIX)" || { echo "Name a folder that the compute nodes see: make install-gpu PREFIX=DIR" >&2; exit 2; }
 	$(PYTHON) -m venv --upgrade-deps "$(GPU_HOME)/trainer"
 	"$(GPU_HOME)/trainer/bin/python" -m pip install $(PIP_FLAGS) -c constraints.txt .

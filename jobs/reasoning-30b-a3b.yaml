@@ -29,6 +29,7 @@ trainer:
   batch_size: 64
   lr: 1e-6
   zero: 3
+  expert_parallel: 8  # the GPUs of one node
   sbatch: {time: 24:00:00, nodes: 2, gpus-per-node: 8, cpus-per-task: 8, mem: 512G}
 
 weights: {via: delta}

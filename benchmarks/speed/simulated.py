@@ -23,7 +23,7 @@ from hpc_rl.host.addresses import allow_many_connections
 from hpc_rl.launch import lifecycle
 from hpc_rl.roles.trainer import start_controller
 from hpc_rl.rollout.protocol import messages, requests, wire
-from hpc_rl.rollout.protocol.client import ControllerClient
+from hpc_rl.rollout.protocol.client import BatchShare, ControllerClient
 from hpc_rl.rundir.heartbeat import Address
 from hpc_rl.rundir.journal.records import Checkpointed, Task
 from hpc_rl.rundir.layout import RunDir
@@ -72,10 +72,10 @@ class Trainer:
 
     def train(self, work: Callable[[list[bytes]], None] = lambda groups: None) -> None:
         while not isinstance(
-            groups := self._client.get_batch(requests.GetBatch(self.step + 1, None)), list
+            share := self._client.get_batch(requests.GetBatch(self.step + 1, None)), BatchShare
         ):
             pass
-        work(groups)
+        work(share.groups)
         self.step += 1
         self._report(METRICS)
 

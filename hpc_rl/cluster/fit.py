@@ -7,12 +7,12 @@ from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, SubmitOrigin
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
-from hpc_rl.spec.sections.trainer import check_sequence_ranks
+from hpc_rl.spec.sections.trainer import check_parallel_ranks
 
 
 def check_fit(job: Job, origin: SubmitOrigin) -> None:
     _check_ranks(job)
-    check_sequence_ranks(job.trainer.sequence_parallel, resources.trainer_ranks(job))
+    check_parallel_ranks(job.trainer, resources.trainer_ranks(job))
     if colocation := resources.colocation_of(job):
         _check_colocated(job, colocation)
     else:

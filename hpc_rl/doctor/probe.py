@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -87,6 +88,8 @@ class NodeProbe:
             "scratch": self._scratch,
             "sbatch": self._sbatch,
             "GPUs": self._count_gpus,
+            "attention": self._attention,
+            "server": self._server,
         }
         together = {
             "filesystem": self._delay,
@@ -174,6 +177,25 @@ class NodeProbe:
         self._gpus, device = torch.cuda.device_count(), torch.cuda.get_device_properties(0)
         text = f"{self._host} has {device.name}, with {device.total_memory // 2**30}G."
         yield Finding("ok", "GPUs", text)
+
+    def _attention(self) -> Iterator[Finding]:
+        if not (self._gpus and "trainer" in self._roles):
+            return
+        from hpc_rl.lm.check.gpu_trials import try_attention
+
+        fix = "Load a C compiler, with Python's headers, in cluster.setup."
+        yield _tried(
+            "attention", "compile the trainer's kernel", partial(try_attention, "cuda"), fix
+        )
+
+    def _server(self) -> Iterator[Finding]:
+        engine = server_engine(self._job.rollout)
+        if not (self._gpus and "rollout" in self._roles and engine):
+            return
+        from hpc_rl.lm.check.gpu_trials import try_engine
+
+        trial = partial(try_engine, engine, self._job, "cuda")
+        yield _tried(engine.title, "start a server and sample a token", trial, engine.needs)
 
     def _delay(self) -> Iterator[Finding]:
         """Half of a round trip, on one node's clock."""
@@ -282,6 +304,14 @@ class NodeProbe:
                 raise TimeoutError(f"The other node's file did not show in {_TIMEOUT_SECONDS} s.")
             time.sleep(0.02)
         return msgspec.json.decode(path.read_bytes())
+
+
+def _tried(topic: str, what: str, trial: Callable[[], None], fix: str) -> Finding:
+    try:
+        trial()
+    except Exception as error:
+        return Finding("fault", topic, f"{socket.gethostname()} can't {what}: {error}", fix)
+    return Finding("ok", topic, f"{socket.gethostname()} can {what}.")
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from hpc_rl.launch.inputs import use_cache
 from hpc_rl.lm.model.files import fetch_config, fetch_model
 from hpc_rl.roles import bench as rank_program
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.sections.trainer import check_sequence_ranks
+from hpc_rl.spec.sections.trainer import check_parallel_ranks
 from hpc_rl.stats import MetricValues
 
 _PROMPT_TOKENS = 256
@@ -42,7 +42,7 @@ def bench(job: Job, steps: int, random_weights: bool, profile: Path | None) -> M
             f"The job has {ranks} trainer ranks, but this machine has {gpus} GPU(s). "
             f"Add trainer.sbatch.nodes=1 trainer.sbatch.gpus-per-node={gpus}."
         )
-    check_sequence_ranks(job.trainer.sequence_parallel, ranks)
+    check_parallel_ranks(job.trainer, ranks)
     if profile and (os.path.lexists(profile) or not profile.absolute().parent.is_dir()):
         raise BadInput(f"--profile {profile} must be a new file, in a folder that exists.")
     use_cache(job.cluster.cache)

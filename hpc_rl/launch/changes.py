@@ -46,6 +46,7 @@ _CHANGEABLE = {
     "trainer.stop_at_reward": _TRAINER,
     "trainer.zero": _TRAINER,
     "trainer.sequence_parallel": _TRAINER,
+    "trainer.expert_parallel": _TRAINER,
     "trainer.offload": _TRAINER,
     "trainer.deepspeed": _TRAINER,
     "trainer.micro_batch_tokens": _TRAINER,

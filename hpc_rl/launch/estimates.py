@@ -45,7 +45,9 @@ def disk_needed(job: Job, parameters: int) -> float:
     versions = 1 if trainer.lora else job.rollout.max_staleness + 3
     steps = trainer.steps or 0
     exports = saving.keep_best + (steps // saving.export_every if saving.export_every else 0)
-    return optimizer * (saving.keep + 1) + weights * (versions + exports) + saving.keep_rollouts
+    # LoRA's exports are in float32.
+    each_copy = 4 * parameters if trainer.lora else weights
+    return optimizer * (saving.keep + 1) + each_copy * (versions + exports) + saving.keep_rollouts
 
 
 def _describe_disk(job: Job, parameters: int, to_download: int) -> Iterator[str]:

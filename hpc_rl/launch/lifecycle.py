@@ -14,7 +14,13 @@ from hpc_rl.cluster.executors import warn_if_slow
 from hpc_rl.cluster.executors.local import current_origin, is_on_other_host
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
-from hpc_rl.cluster.resources import layout_of
+from hpc_rl.cluster.resources import (
+    layout_of,
+    replica_count,
+    shares_gpus,
+    takes_turns,
+    trainer_ranks,
+)
 from hpc_rl.cluster.slurm import commands as slurm
 from hpc_rl.cluster.slurm.options import given_job_name, slurm_cluster, start_conditions
 from hpc_rl.errors import BadInput
@@ -90,7 +96,9 @@ def start_replicas(job: Job) -> RunDir:
         job,
         run_dir=os.path.join(f"{job.run_dir}.rollouts", name),
         data=replace(job.data, train=None, eval=None),
-        trainer=replace(job.trainer, steps=None, epochs=None, sequence_parallel=1),
+        trainer=replace(
+            job.trainer, steps=None, epochs=None, sequence_parallel=1, expert_parallel=1
+        ),
         eval=replace(job.eval, replicas=0),
         callbacks=[],
         cluster=replace(job.cluster, layout="array"),
@@ -105,9 +113,26 @@ def with_executor(job: Job, default: ExecutorName | None) -> Job:
 
 def with_run_executor(job: Job, default: ExecutorName | None = None) -> Job:
     """A run that has begun keeps its executor, unless the job names another."""
-    if RunDir(job.run_dir).holds_run():
-        default = RunDir.open_to_modify(job.run_dir).state.read().job.cluster.executor
-    return with_executor(job, default)
+    if not RunDir(job.run_dir).holds_run():
+        return _colocated_if_shared(with_executor(job, default))
+    before = RunDir.open_to_modify(job.run_dir).state.read().job
+    job = with_executor(job, before.cluster.executor)
+    return _colocated_if_shared(job) if takes_turns(before) else job
+
+
+def _colocated_if_shared(job: Job) -> Job:
+    """A server takes most of a GPU's free memory, so on the trainer's it must take turns."""
+    backend, is_trained = (
+        parse_backend(job.rollout.backend),
+        job.trainer.steps or job.trainer.epochs,
+    )
+    starts_servers = job.model and backend.description.package and not job.rollout.servers
+    if job.cluster.executor != "local" or not (is_trained and starts_servers):
+        return job
+    fits = replica_count(job) * backend.tp <= trainer_ranks(job)
+    if fits and shares_gpus(job, current_origin()):
+        return replace(job, cluster=replace(job.cluster, layout="colocated"))
+    return job
 
 
 def resume(

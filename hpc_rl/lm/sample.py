@@ -1,5 +1,6 @@
 """`Sample`, a prompt with the tokens that were sampled for it, and the encoding of a group."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -255,7 +256,10 @@ def _record_of(sample: Sample) -> dict[str, Any]:
     for name in _RECORDED_ARRAYS:
         if record[name] is not None:
             array = np.asarray(record[name], "<i4")
-            record[name] = [array.shape, array.tobytes()]
+            # The smallest type that fits. Its width follows from the number of bytes.
+            is_small = array.size and 0 <= array.min() <= array.max() < 2**16
+            small = "u1" if is_small and array.max() < 2**8 else "<u2"
+            record[name] = [array.shape, (array.astype(small) if is_small else array).tobytes()]
     return {name: _plain(value) for name, value in record.items()}
 
 
@@ -265,7 +269,8 @@ def _sample_of(record: dict[str, Any]) -> Sample:
     for name in _RECORDED_ARRAYS:
         if record.get(name) is not None:
             shape, data = record[name]
-            record[name] = np.frombuffer(data, "<i4").reshape(shape).copy()
+            dtype = {1: "u1", 2: "<u2"}.get(len(data) // max(math.prod(shape), 1), "<i4")
+            record[name] = np.frombuffer(data, dtype).reshape(shape).astype(np.int32)
     record["status"] = Status(record["status"])
     return Sample(**record)
 

@@ -8,7 +8,7 @@ import msgspec
 
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.host.memory import keep_freed_memory, raise_gc_threshold
-from hpc_rl.roles.process_setup import MODULES, use_node_caches
+from hpc_rl.roles.process_setup import KERNELS, MODULES, use_node_caches
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import MetricValues
 
@@ -81,7 +81,7 @@ def measure(request: BenchRequest, rank: int, folder: Path) -> MetricValues:
 def main(folder: Path, rank: int) -> None:
     raise_gc_threshold()
     keep_freed_memory()
-    use_node_caches(*MODULES)
+    use_node_caches(*MODULES, *KERNELS)
     request = msgspec.json.decode((folder / REQUEST).read_bytes(), type=BenchRequest)
     try:
         metrics = measure(request, rank, folder)

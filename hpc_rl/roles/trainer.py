@@ -16,9 +16,10 @@ import msgspec
 from hpc_rl.cluster.job_env import STOP_SIGNALS, Placement, current_placement
 from hpc_rl.host import addresses
 from hpc_rl.host.children import Child
+from hpc_rl.roles import out_of_memory
 from hpc_rl.roles.failure import record_failure
 from hpc_rl.roles.family import family_of
-from hpc_rl.roles.process_setup import MODULES, use_node_caches
+from hpc_rl.roles.process_setup import KERNELS, MODULES, use_node_caches
 from hpc_rl.roles.replica_supervisor import colocated_replicas
 from hpc_rl.rollout.protocol.client import ControllerClient
 from hpc_rl.rollout.protocol.requests import Join, JoinReply, Quit
@@ -38,7 +39,7 @@ _SHUTDOWN_SECONDS = 120
 
 
 def main(run: RunDir) -> int:
-    use_node_caches(*MODULES)
+    use_node_caches(*MODULES, *KERNELS)
     place, state = current_placement(), run.state.read()
     controller = start_controller(run, place) if place.rank == 0 else None
 
@@ -99,14 +100,21 @@ def joined(
     configure_nccl(job)
     ranks, reply = _join_ranks(client, state, place)
     resources.callback(ranks.close)
-    backend = resources.enter_context(closing(create_backend(job.trainer, ranks)))
-    torch.manual_seed(job.seed)
-    objective = family_of(job).build_objective(job, state.inputs, backend.sharding)
-    learner = Learner(objective, backend, job.trainer, job.seed)
-    resources.enter_context(colocated_replicas(run, job, place))
-    hooks = Callbacks(callbacks if place.rank == 0 else ())
-    loop = TrainingLoop(run, job, learner, client, reply, hooks)
-    yield loop
+    # Hosts may not all see the record yet.
+    crashes = int(ranks.max([out_of_memory.crashes_so_far(run, job)])[0])
+    job = out_of_memory.with_safer_settings(job, crashes)
+    try:
+        backend = resources.enter_context(closing(create_backend(job.trainer, ranks)))
+        torch.manual_seed(job.seed)
+        objective = family_of(job).build_objective(job, state.inputs, backend.sharding)
+        learner = Learner(objective, backend, job.trainer, job.seed)
+        resources.enter_context(colocated_replicas(run, job, place))
+        hooks = Callbacks(callbacks if place.rank == 0 else ())
+        loop = TrainingLoop(run, job, learner, client, reply, hooks)
+        yield loop
+    except torch.OutOfMemoryError:
+        out_of_memory.record_crash(run, state.job, crashes + 1)
+        raise
     with resources:
         loop.close()
         client.tell(Quit())

@@ -45,7 +45,7 @@ class Actor(Protocol):
     async def load(self, folder: Path, version: int) -> None:
         """Serve the files of `Objective.export`, without waiting for running tasks.
 
-        They go on, and whatever they make afterwards carries the new version. The folder may
+        They go on, and whatever they make carries the version that made it. The folder may
         change once this has returned.
         """
 
@@ -84,6 +84,9 @@ class EngineActor(Actor, Protocol):
 
     async def sleep(self) -> None:
         """Give its GPU memory back until the next `load`. No task is running."""
+
+    def queued_seconds(self, task: Task) -> float:
+        """For how long a running task has waited for room in the engine."""
 
     def take_pause_seconds(self) -> float:
         """For how long updates have held up generation since the last call."""

@@ -5,7 +5,7 @@ one invariant: for every step `d`, the groups that are due by `d` fit into the s
 `TaskScheduler`, in `controller/training/task_scheduler.py`, applies them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key")
@@ -31,17 +31,27 @@ class AdmissionWindow(NamedTuple):
         return max(0, min(room, self.max_concurrent - running))
 
     def choose_batch(
-        self, step: int, finished: Mapping[Key, int], running: Iterable[int]
+        self,
+        step: int,
+        finished: Mapping[Key, int],
+        running: Iterable[int],
+        preferred: Sequence[Key] = (),
     ) -> list[Key] | None:
         """The groups for `step`, given every group's version. None means wait.
 
-        Takes those due earliest, unless that would leave a running one no step to fit into.
+        Takes the `preferred` batch, or else the groups that are due earliest, unless that would
+        leave another group no step to fit into.
         """
         if len(finished) < self.batch_size:
             return None
-        by_age = sorted(finished, key=finished.__getitem__)
-        rest = sorted([*(finished[key] for key in by_age[self.batch_size :]), *running])
-        for count, version in enumerate(rest, start=1):
-            if count > (self.due(version) - step) * self.batch_size:
-                return None
-        return by_age[: self.batch_size]
+        unfinished = list(running)
+        for batch in (preferred, sorted(finished, key=finished.__getitem__)[: self.batch_size]):
+            if len(taken := finished.keys() & batch) == self.batch_size:
+                rest = [version for key, version in finished.items() if key not in taken]
+                if self._fit_after(step, rest + unfinished):
+                    return list(batch)
+        return None
+
+    def _fit_after(self, step: int, versions: list[int]) -> bool:
+        places = enumerate(sorted(versions), start=1)
+        return all(n <= (self.due(version) - step) * self.batch_size for n, version in places)

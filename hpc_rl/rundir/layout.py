@@ -68,6 +68,7 @@ class RunDir:
         self._exit_reasons = self.state_folder / "farewells"
         # Where the first node of each replica that spans several can be reached.
         self.heads = self.state_folder / "heads"
+        self.out_of_memory = self.state_folder / "out-of-memory.json"
         self._secret = self.state_folder / "secret"
         self._reserve = self.state_folder / "reserve"
         self._usage = self.state_folder / "usage"

@@ -32,6 +32,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppo": {"trainer": {"advantage": "gae", "average": "token"}},
 }
 
+# An adapter learns as the whole model does at about a tenth of its rate.
+LORA_DEFAULTS = {"trainer": {"lr": 1e-5}}
 
 # A control job's defaults, where they differ from a language job's.
 CONTROL_DEFAULTS: dict[str, Any] = {
@@ -51,7 +53,9 @@ CONTROL_DEFAULTS: dict[str, Any] = {
 def family_defaults(family: str, given: Layer) -> Layer:
     """The layer beneath a job: its algorithm's preset, or a control job's defaults."""
     if family == "lm":
-        return Layer(PRESETS[given.get("trainer.algorithm") or "grpo"])
+        has_lora = given.get("trainer.lora") is not None
+        preset = Layer(PRESETS[given.get("trainer.algorithm") or "grpo"])
+        return preset | Layer(LORA_DEFAULTS if has_lora else {})
     # The default module is only for a job that names none.
     return Layer(CONTROL_DEFAULTS).without(["modules"] if given.get("modules") else [])
 

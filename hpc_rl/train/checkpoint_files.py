@@ -1,30 +1,34 @@
-"""The learner's state as safetensors files, the same for any number of ranks and ZeRO stage.
+"""The learner's state as safetensors files, which any number of ranks can load at any ZeRO stage.
 
 learner.json                 the CheckpointHeader
-learner-00000.safetensors    tensors named `<part>/<parameter>` and `buffer/<name>`
+learner-<rank>.safetensors   pieces of flattened tensors, named `<key>@<first element>`
+
+A key is `<part>/<parameter>` or `buffer/<name>`. Format 1 has whole tensors, named by their keys.
 """
 
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import make_folder
 from hpc_rl.fs.checksums import format_of
-from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
+from hpc_rl.train.backends.base import PARTS, Piece, TrainBackend
+from hpc_rl.train.ranks import Ranks
+from hpc_rl.weights import tensor_layout
 from hpc_rl.weights.export import Sharding
 
-FORMAT = 1
-# A rank holds at most one shard in host memory. A larger tensor is a shard by itself.
-SHARD_BYTES = 512 * 2**20
+FORMAT = 2
+# How many elements go from a GPU to the host at a time.
+CHUNK = 2**24
 _HEADER = "learner.json"
 
 
@@ -35,84 +39,100 @@ class CheckpointHeader(msgspec.Struct):
     step: int
     optimizer_updates: int
     shards: list[str]
+    # Of the whole tensors, by key.
+    shapes: dict[str, list[int]] = {}
 
 
-class _TensorSlot(NamedTuple):
-    """The place of one tensor in a live learner."""
+class _Held(NamedTuple):
+    """What one rank or one checkpoint has of a tensor."""
 
-    key: str
-    shape: torch.Size
-    read: Callable[[], Tensor]
-    write: Callable[[Tensor], object]
+    shape: list[int]
+    pieces: list[Piece]
 
 
-def save(folder: Path, objective: nn.Module, backend: TrainBackend, step: int) -> list[Path]:
-    """A collective. Returns the files that this rank wrote."""
-    make_folder(folder)
-    ranks = backend.mesh.world
-    shards = _into_shards(_slots(objective, backend))
-    names = [f"learner-{number:05}.safetensors" for number in range(len(shards))]
-    written = []
-    # In each round every rank is given one shard, and then all write at the same time.
-    for first in range(0, len(shards), ranks.size):
-        if tensors := _gather(shards[first : first + ranks.size], ranks.rank):
-            written.append(folder / names[first + ranks.rank])
-            save_file(tensors, written[-1])
-        del tensors
+def save(
+    folder: Path, objective: nn.Module, backend: TrainBackend, step: int
+) -> Future[list[Path]]:
+    """Start to write this rank's shard. The future gives its files.
+
+    Nothing is gathered or copied first: the back end puts off its next update until the end.
+    """
+    ranks, state = backend.mesh.world, _trained_state(backend)
+    if backend.is_replicated:
+        state = {key: _Held(held.shape, _share_of(held, ranks)) for key, held in state.items()}
+    files = {}
     if ranks.rank == 0:
-        written.append(folder / _HEADER)
-        written[-1].write_bytes(
-            msgspec.json.encode(CheckpointHeader(FORMAT, step, backend.updates, names))
-        )
-    ranks.barrier()
+        # Buffers are the same on all ranks, and may change before the next update.
+        state |= {key: _whole(each.clone()) for key, each in _buffers(objective).items()}
+        shards = [_shard_name(rank) for rank in range(ranks.size)]
+        shapes = {key: held.shape for key, held in state.items()}
+        header = CheckpointHeader(FORMAT, step, backend.updates, shards, shapes)
+        files[folder / _HEADER] = msgspec.json.encode(header)
+    stream = None
+    if ranks.device.type == "cuda":
+        stream = torch.cuda.Stream(ranks.device)
+        stream.wait_stream(torch.cuda.current_stream())
+
+    def write() -> list[Path]:
+        make_folder(folder)
+        with torch.cuda.stream(stream):
+            _write_shard(shard := folder / _shard_name(ranks.rank), state)
+        for file, data in files.items():
+            file.write_bytes(data)
+        return [shard, *files]
+
+    thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+    backend.hold_state_until(written := thread.submit(write))
+    thread.shutdown(wait=False)
     return written
 
 
 def load(folder: Path, objective: nn.Module, backend: TrainBackend) -> int:
     """A collective. Returns the step."""
     header = _read_header(folder)
-    _fill(_slots(objective, backend), folder, header)
+    saved, state = _map_shards(folder, header), _trained_state(backend)
+    buffers = _buffers(objective)
+    shapes = {key: held.shape for key, held in state.items()}
+    _check_model(folder, saved, shapes | {key: list(each.shape) for key, each in buffers.items()})
+    backend.wait_for_state()
+    for key, held in state.items():
+        for piece in held.pieces:
+            _fill(piece, saved[key].pieces)
+    for key, buffer in buffers.items():
+        buffer.copy_(_joined(saved[key]))
     backend.resume(header.optimizer_updates)
     return header.step
+
+
+def read_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """A checkpoint's whole tensors by key, one at a time."""
+    saved = _map_shards(folder, _read_header(folder))
+    return ((key, _joined(held)) for key, held in saved.items())
 
 
 class SavedValues(Sharding):
     """Gives a checkpoint's values in place of an objective's own. The files are only mapped."""
 
     def __init__(self, objective: nn.Module, folder: Path) -> None:
-        self._saved: dict[Tensor, Tensor] = {}
-        live = {f"value/{name}": each for name, each in _trained(objective)} | _buffers(objective)
-        slots = [
-            _TensorSlot(key, each.shape, each.detach, partial(self._saved.__setitem__, each))
-            for key, each in live.items()
-        ]
-        _fill(slots, folder, _read_header(folder))
+        saved = _map_shards(folder, _read_header(folder))
+        trained = (item for item in objective.named_parameters() if item[1].requires_grad)
+        live = {f"value/{name}": each for name, each in trained} | _buffers(objective)
+        _check_model(folder, saved, {key: list(each.shape) for key, each in live.items()})
+        self._saved = {each: saved[key] for key, each in live.items()}
 
     def gather(self, tensor: Tensor) -> Tensor:
-        return self._saved.get(tensor, tensor).to(tensor.dtype)
+        return _joined(self._saved[tensor]).to(tensor.dtype) if tensor in self._saved else tensor
 
 
-def _slots(objective: nn.Module, backend: TrainBackend) -> list[_TensorSlot]:
-    parts: tuple[Part, ...] = ("value", *MOMENTS)
-    buffers = [
-        _TensorSlot(key, each.shape, each.detach, each.detach().copy_)
-        for key, each in _buffers(objective).items()
-    ]
-    return buffers + [
-        _TensorSlot(
-            f"{part}/{name}",
-            backend.sharding.whole_shape(parameter),
-            partial(backend.read, parameter, part),
-            partial(backend.write, parameter, part),
+def _trained_state(backend: TrainBackend) -> dict[str, _Held]:
+    """Frozen parameters are left out: they are loaded from the starting model again."""
+    return {
+        f"{part}/{name}": _Held(
+            list(backend.sharding.whole_shape(each)), backend.pieces(each, part)
         )
-        for part in parts
-        for name, parameter in _trained(objective)
-    ]
-
-
-def _trained(objective: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    """The trainable parameters. Frozen ones are loaded from the starting model again."""
-    return [(name, each) for name, each in objective.named_parameters() if each.requires_grad]
+        for part in PARTS
+        for name, each in backend.trained.items()
+    }
 
 
 def _buffers(objective: nn.Module) -> dict[str, Tensor]:
@@ -120,28 +140,33 @@ def _buffers(objective: nn.Module) -> dict[str, Tensor]:
     return {f"buffer/{n}": each for n, each in objective.named_buffers() if n in persistent}
 
 
-def _into_shards(slots: list[_TensorSlot]) -> list[list[_TensorSlot]]:
-    shards: list[list[_TensorSlot]] = []
-    room = 0
-    for slot in slots:
-        size = 4 * slot.shape.numel()
-        if not shards or size > room:
-            shards.append([])
-            room = SHARD_BYTES
-        shards[-1].append(slot)
-        room -= size
-    return shards
+def _whole(tensor: Tensor) -> _Held:
+    return _Held(list(tensor.shape), [Piece(0, tensor.flatten())])
 
 
-def _gather(shards: list[list[_TensorSlot]], keep: int) -> dict[str, Tensor]:
-    """Take part in gathering every tensor, and keep those of one shard."""
-    kept = {}
-    for number, shard in enumerate(shards):
-        for slot in shard:
-            tensor = slot.read()
-            if number == keep:
-                kept[slot.key] = tensor.cpu().contiguous()
-    return kept
+def _share_of(held: _Held, ranks: Ranks) -> list[Piece]:
+    """What this rank writes of a tensor that all of them have."""
+    (piece,) = held.pieces
+    start, stop = (len(piece.values) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+    return [Piece(start, piece.values[start:stop])] if start < stop else []
+
+
+def _shard_name(rank: int) -> str:
+    return f"learner-{rank:05}.safetensors"
+
+
+def _write_shard(path: Path, state: dict[str, _Held]) -> None:
+    named = [(f"{key}@{p.start}", p.values) for key, held in state.items() for p in held.pieces]
+    # The widest elements first, so that each tensor is aligned.
+    named.sort(key=lambda item: -item[1].element_size())
+    specs = [
+        tensor_layout.TensorSpec(name, str(values.dtype).removeprefix("torch."), (len(values),))
+        for name, values in named
+    ]
+    with path.open("wb") as file:
+        file.write(tensor_layout.header(specs))
+        for chunk in (chunk for _, values in named if len(values) for chunk in values.split(CHUNK)):
+            file.write(chunk.cpu().view(torch.uint8).numpy().data)
 
 
 def _read_header(folder: Path) -> CheckpointHeader:
@@ -149,9 +174,9 @@ def _read_header(folder: Path) -> CheckpointHeader:
         # List the folder: NFS remembers a failed lookup, and other hosts wrote these files.
         present = set(os.listdir(folder))
         data = (folder / _HEADER).read_bytes()
-        if (found := format_of(data)) != FORMAT:
+        if (found := format_of(data)) not in range(1, FORMAT + 1):
             raise RunError(
-                f"The checkpoint {folder} has format {found}, and this hpc-rl reads format "
+                f"The checkpoint {folder} has format {found}, and this hpc-rl reads formats up to "
                 f"{FORMAT}. Use the version of hpc-rl that wrote it."
             )
         header = msgspec.json.decode(data, type=CheckpointHeader)
@@ -162,33 +187,58 @@ def _read_header(folder: Path) -> CheckpointHeader:
     return header
 
 
-def _fill(slots: list[_TensorSlot], folder: Path, header: CheckpointHeader) -> None:
-    empty = {slot.key: slot for slot in slots}
-    for key, tensor in _tensors(folder, header):
-        if slot := empty.pop(key, None):
-            if tensor.shape != slot.shape:
-                shapes = f"{list(tensor.shape)}, not {list(slot.shape)}"
-                raise _other_model(folder, f"its {key} has shape {shapes}")
-            slot.write(tensor)
-        elif key.startswith("value/"):
-            raise _other_model(folder, f"the job's model has no {key}")
-    if empty:
-        raise _other_model(folder, f"it has no {next(iter(empty))}")
+def _map_shards(folder: Path, header: CheckpointHeader) -> dict[str, _Held]:
+    """The files are mapped, not copied, so a rank reads from disk only the pieces that it keeps."""
+    stored = _stored_tensors(folder / name for name in header.shards)
+    if header.format == 1:
+        return {key: _whole(tensor) for key, tensor in stored}
+    pieces = defaultdict[str, list[Piece]](list)
+    for name, values in stored:
+        key, _, start = name.rpartition("@")
+        pieces[key].append(Piece(int(start), values))
+    for key, shape in header.shapes.items():
+        if sum(len(piece.values) for piece in pieces[key]) != torch.Size(shape).numel():
+            raise RunError(f"{folder} is not a whole checkpoint: a part of {key} is missing.")
+    return {key: _Held(shape, pieces[key]) for key, shape in header.shapes.items()}
 
 
-def _tensors(folder: Path, header: CheckpointHeader) -> Iterator[tuple[str, Tensor]]:
-    """They are mapped, not copied, so a rank reads from disk only the pieces that it keeps."""
-    for name in header.shards:
+def _stored_tensors(files: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:
+    for path in files:
         try:
-            with safe_open(folder / name, framework="pt") as file:
-                for key in file.offset_keys():
-                    yield key, file.get_tensor(key)
+            with safe_open(path, framework="pt") as file:
+                for name in file.offset_keys():
+                    yield name, file.get_tensor(name)
         except SafetensorError as error:
-            raise RunError(f"The checkpoint file {folder / name} is damaged: {error}") from error
+            raise RunError(f"The checkpoint file {path} is damaged: {error}") from error
 
 
-def _other_model(folder: Path, difference: str) -> RunError:
-    return RunError(
-        f"The checkpoint {folder} is of another model: {difference}. "
-        "Give the job its earlier model, or a new run_dir."
-    )
+def _fill(target: Piece, sources: list[Piece]) -> None:
+    for source in sources:
+        if (start := max(source.start, target.start)) < (stop := min(source.stop, target.stop)):
+            target.between(start, stop).copy_(source.between(start, stop))
+
+
+def _joined(saved: _Held) -> Tensor:
+    in_order = [piece.values for piece in sorted(saved.pieces, key=lambda piece: piece.start)]
+    return torch.cat(in_order or [torch.empty(0)]).view(saved.shape)
+
+
+def _check_model(folder: Path, saved: dict[str, _Held], shapes: dict[str, list[int]]) -> None:
+    differences = [
+        *(
+            f"the job's model has no {k}"
+            for k in saved
+            if k.startswith("value/") and k not in shapes
+        ),
+        *(f"it has no {key}" for key in shapes if key not in saved),
+        *(
+            f"its {key} has shape {saved[key].shape}, not {shape}"
+            for key, shape in shapes.items()
+            if key in saved and saved[key].shape != shape
+        ),
+    ]
+    if differences:
+        raise RunError(
+            f"The checkpoint {folder} is of another model: {differences[0]}. "
+            "Give the job its earlier model, or a new run_dir."
+        )

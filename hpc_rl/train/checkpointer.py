@@ -23,13 +23,13 @@ class Checkpointer:
         self._background = BackgroundSender(controller, "A checkpoint could not be saved")
 
     def save(self, name: str) -> Path:
-        """Returns once the files are written. They are synced during the next step."""
+        """Returns at once. The files are written and synced during the next step."""
         self.wait()
         began, step, ranks = time.perf_counter(), self._learner.step, self._ranks
         files = self._learner.save(draft := self._root / draft_name(name))
 
         def sync() -> ShareSaved:
-            write_rank_manifest(draft, files, ranks.rank, ranks.size)
+            write_rank_manifest(draft, files.result(), ranks.rank, ranks.size)
             return ShareSaved(Checkpointed(step, name, time.perf_counter() - began), ranks.size)
 
         self._background.send(sync)
@@ -59,8 +59,11 @@ class Checkpointer:
         """Write a checkpoint to a folder of the user's."""
         if folder.is_file() or listing(folder):
             raise BadInput(f"{folder} is in the way, and is never overwritten. Name a new folder.")
+        # Or a slow rank would find the files of a quick one in the way.
+        self._ranks.barrier()
         folder.mkdir(parents=True, exist_ok=True)
-        write_rank_manifest(folder, self._learner.save(folder), self._ranks.rank, self._ranks.size)
+        files = self._learner.save(folder).result()
+        write_rank_manifest(folder, files, self._ranks.rank, self._ranks.size)
         self._ranks.barrier()
 
     def load_from(self, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,7 +25,7 @@ class Learner:
         self, objective: Objective[Any], backend: TrainBackend, settings: TrainerSettings, seed: int
     ) -> None:
         self.mesh = backend.mesh
-        self.objective = objective.to(self.mesh.world.device)
+        self.objective = objective
         # The steps done, which is the version of the weights.
         self.step = 0
         # Why the last step left out updates, if it did.
@@ -71,8 +72,8 @@ class Learner:
             torch.cuda.empty_cache()
             self.mesh.world.barrier()
 
-    def save(self, folder: Path) -> list[Path]:
-        """Write all that `load` needs. Returns the files that this rank wrote."""
+    def save(self, folder: Path) -> Future[list[Path]]:
+        """Start to write all that `load` needs. The future gives the files that this rank wrote."""
         return checkpoint_files.save(folder, self.objective, self._backend, self.step)
 
     def load(self, folder: Path, *, keep_step: bool = False) -> None:

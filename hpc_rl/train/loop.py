@@ -14,6 +14,7 @@ from hpc_rl.rollout.protocol.requests import JoinReply, StepPlan, WaitResult
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.spec.job import Job
 from hpc_rl.stats import MetricValues
+from hpc_rl.train.batches import Batches
 from hpc_rl.train.callbacks import Callbacks, Metrics, Replicas
 from hpc_rl.train.checkpointer import Checkpointer
 from hpc_rl.train.learner import Learner
@@ -48,6 +49,7 @@ class TrainingLoop:
         self._shares_gpus = takes_turns(job)
         self._evaluators = job.eval.replicas
         self._last_journalled = joined.last_step
+        self._batches = Batches(controller, learner.mesh.data, bool(job.rollout.max_staleness))
         self._publisher = Publisher(run.weights, job, learner, controller, joined.last_step)
         self._checkpoints = Checkpointer(run.checkpoints, learner, controller)
 
@@ -118,12 +120,9 @@ class TrainingLoop:
 
     def _next_batch(self, timeout: float | None) -> list[bytes] | None:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        step, ranks = self.learner.step + 1, self.learner.mesh.data
         while not self.done:
             left = None if timeout is None else max(0, deadline - time.monotonic())
-            reply = self._controller.get_batch(
-                requests.GetBatch(step, left, ranks.rank, ranks.size)
-            )
+            reply = self._batches.get(self.learner.step + 1, left)
             if not isinstance(reply, WaitResult):
                 return reply
             self._handle(reply)

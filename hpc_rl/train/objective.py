@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -83,6 +84,10 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
 
     def divide_rows(self, ranks: Ranks, together: Callable[[Attention], Attention]) -> None:
         """From now on, these ranks share each micro-batch. Their attention must be `together`."""
+        raise NotImplementedError
+
+    def dividing_experts(self) -> AbstractContextManager[str]:
+        """The context in which a back end replaces the mixture layers. It gives the model_type."""
         raise NotImplementedError
 
     def export_adapter(self) -> Export | None:

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hpc_rl.spec.sections.trainer import check_sequence_ranks
 from hpc_rl.stats import Stats, merge
 
 T = TypeVar("T")
@@ -88,7 +87,6 @@ def mesh_of(world: Ranks, sequence_parallel: int) -> Mesh:
     """A collective. Neighbours share a row: they exchange the most, and likely share a node."""
     if sequence_parallel == 1:
         return Mesh(world, world)
-    check_sequence_ranks(sequence_parallel, world.size)
     table = torch.arange(world.size).view(-1, sequence_parallel)
 
     def own_row_of(rows: list[list[int]]) -> Ranks:
@@ -106,7 +104,7 @@ def join_ranks(rank: int, size: int, local_rank: int, store: Any, timeout: float
     vars(dist.distributed_c10d).update(default_pg_timeout=limit, default_pg_nccl_timeout=limit)
     with ExitStack() as resources:
         if device.type == "cuda":
-            _keep_compile_caches_private(resources)
+            _keep_extensions_private(resources)
         else:
             _keep_gloo_from_spinning()
         dist.init_process_group(
@@ -127,18 +125,20 @@ def _claim_device(local_rank: int) -> torch.device:
     # Where Slurm binds GPUs to tasks, each task sees only its own, as number 0.
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
+    if not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        # Rows of many lengths fragment memory. Not as a variable, which would reach a colocated
+        # engine and break its memory saver.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     return device
 
 
-def _keep_compile_caches_private(resources: ExitStack) -> None:
-    """Triton's default is in the shared home, and a killed build can leave a lock behind."""
-    folder = resources.enter_context(
-        tempfile.TemporaryDirectory(prefix="hpc-rl-compile-", ignore_cleanup_errors=True)
-    )
-    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
-        if name not in os.environ:
-            os.environ[name] = os.path.join(folder, name.lower())
-            resources.callback(os.environ.pop, name, None)
+def _keep_extensions_private(resources: ExitStack) -> None:
+    """A killed build of a torch extension leaves a lock behind, which hangs the next start."""
+    if (name := "TORCH_EXTENSIONS_DIR") not in os.environ:
+        os.environ[name] = resources.enter_context(
+            tempfile.TemporaryDirectory(prefix="hpc-rl-compile-", ignore_cleanup_errors=True)
+        )
+        resources.callback(os.environ.pop, name, None)
 
 
 def _keep_gloo_from_spinning() -> None:

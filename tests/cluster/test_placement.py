@@ -1,5 +1,7 @@
 """Where replicas go, and which placements are refused."""
 
+import os
+
 import pytest
 from msgspec.structs import replace
 
@@ -7,9 +9,11 @@ from hpc_rl.cluster import plan, resources
 from hpc_rl.cluster.executors import JobRequest
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.errors import BadInput
+from hpc_rl.launch import lifecycle
 from hpc_rl.roles.node import share_out
 from hpc_rl.rundir.state import TRAINER, ExitReason, Slot, SubmitOrigin
 from hpc_rl.spec.load import job_layers
+from hpc_rl.weights.broadcast.group_spec import configure_nccl
 from tests.rundir.builders import make_state
 
 COLOCATED = "cluster.layout=colocated trainer.sbatch.nodes=2 trainer.sbatch.gpus-per-node=4"
@@ -123,6 +127,45 @@ def test_a_placement_that_cannot_work_is_refused_with_a_fix(backend, settings, m
 )
 def test_it_is_known_whether_two_processes_would_be_on_one_gpu(settings, gpus, shared):
     assert resources.shares_gpus(job("torch:d2", settings), machine(gpus)) == shared
+
+
+@pytest.mark.parametrize(
+    ("settings", "added"),
+    [
+        ("", {"cpus-per-gpu": "4", "mem-per-gpu": "32G"}),
+        ("cluster.sbatch.cpus-per-task=8", {"mem-per-gpu": "32G"}),
+        ("cluster.sbatch.mem=100G", {"cpus-per-gpu": "4"}),
+        ("cluster.drop_options=mem-per-gpu", {"cpus-per-gpu": "4"}),
+        ("cluster.sbatch.exclusive=true", {}),
+        ("cluster.gpu_option=gres", {}),
+    ],
+)
+@pytest.mark.parametrize("role", ["trainer", "rollout"])
+def test_each_gpu_comes_with_cpus_and_memory_unless_the_job_asks_otherwise(role, settings, added):
+    asked = job("sglang:d2t2", f"cluster.executor=slurm trainer.sbatch.gpus-per-node=8 {settings}")
+    options = resources.options_for(asked, role)
+    assert {name: each for name, each in options.items() if name.endswith("-per-gpu")} == added
+
+
+@pytest.mark.parametrize(
+    ("backend", "gpus", "layout"),
+    [("sglang", "0", "colocated"), ("sglang", "01", "array"), ("torch", "0", "array")],
+)
+def test_a_local_server_takes_turns_with_a_trainer_on_its_gpu(
+    backend, gpus, layout, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(lifecycle, "current_origin", lambda: machine(gpus))
+    asked = job(backend, f"model=any trainer.steps=1 run_dir={tmp_path}")
+    assert lifecycle.with_run_executor(asked, "local").cluster.layout == layout
+
+
+def test_two_jobs_on_one_node_are_two_hosts_to_a_broadcast(monkeypatch):
+    hosts = set()
+    for job_id in ("7", "7", "8"):
+        monkeypatch.setattr(os, "environ", {"SLURM_JOB_ID": job_id, "SLURM_STEP_ID": "0"})
+        configure_nccl(job("sglang", "weights.via=broadcast"))
+        hosts.add(os.environ["NCCL_HOSTID"])
+    assert len(hosts) == 2
 
 
 def test_the_replicas_of_a_node_have_gpus_and_cores_of_their_own():

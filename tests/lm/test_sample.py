@@ -170,6 +170,14 @@ def test_recorded_choices_survive_encoding_and_count_for_equality():
     assert sample != replace(sample, routed_experts=None)
 
 
+@pytest.mark.parametrize(("largest", "width"), [(255, 1), (256, 2), (65_535, 2), (65_536, 4)])
+def test_routed_experts_travel_in_the_smallest_type_that_fits(largest, width):
+    experts = np.full((1000, 10, 8), largest, np.int32)
+    data = encode_group([Sample(tokens=[1], routed_experts=experts)])
+    assert len(data) // experts.size == width
+    np.testing.assert_array_equal(decode_group(data)[0].routed_experts, experts, strict=True)
+
+
 def test_the_mean_kept_set_is_over_the_trained_tokens_of_samples_that_remain():
     masked = Sample(kept_offsets=np.int32([0, 3, 8, 10, 20]), loss_mask=[1, 0, 1, 0])
     unmasked = Sample(kept_offsets=np.int32([0, 4, 9]))

@@ -46,7 +46,11 @@ def test_a_step_waits_only_if_no_batch_leaves_the_rest_a_step_in_time(size, stal
             for order in itertools.permutations(rest)
         )
 
-    batch = AdmissionWindow(size, staleness, 99, 99).choose_batch(step, finished, running)
+    preferred = data.draw(st.lists(st.integers(0, 4), min_size=size, max_size=size, unique=True))
+    window = AdmissionWindow(size, staleness, 99, 99)
+    batch = window.choose_batch(step, finished, running, preferred)
+    if finished.keys() >= set(preferred) and rest_fits(preferred):
+        assert batch == preferred
     if batch is None:
         assert not any(map(rest_fits, itertools.combinations(finished, size)))
     else:

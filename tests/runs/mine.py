@@ -133,6 +133,23 @@ class Bug:
         trainer.learner.update = buggy
 
 
+class OutOfMemory:
+    """Step 2 has room only under ZeRO 3."""
+
+    def on_algorithm_init(self, trainer):
+        import torch
+
+        learner, update = trainer.learner, trainer.learner.update
+        note("settings", [learner._settings.zero, learner._settings.activation_checkpointing])
+
+        def crowded(groups):
+            if learner.step == 1 and learner._settings.zero < 3:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return update(groups)
+
+        learner.update = crowded
+
+
 class KilledWhileSaving:
     """The first incarnation dies with the checkpoint of step 4 written but not committed."""
 
@@ -141,6 +158,7 @@ class KilledWhileSaving:
 
         def fatal(folder):
             files = save(folder)
+            files.result()
             if trainer.learner.step == 4 and "struck" not in os.listdir():
                 Path("struck").touch()
                 os.kill(os.getpid(), signal.SIGKILL)

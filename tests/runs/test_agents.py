@@ -37,8 +37,8 @@ def test_the_trainer_sees_what_the_sampler_did_over_tool_turns(llama, tmp_path, 
         "sampling": {"temperature": 0.7, "top_p": 0.8, "max_new_tokens": 40},
     }
     model = save_tiny_moe(tmp_path / "model", stop_logit=4.5, sparse_layers=ALL_LAYERS)
-    two_share_rows = {"sequence_parallel": 2, "zero": 2, "sbatch": {"ntasks-per-node": 2}}
-    trainer = {"lr": 1e-4} | (two_share_rows if engine == "sglang" else {})
+    divided = {"sequence_parallel": 2, "expert_parallel": 2, "sbatch": {"ntasks-per-node": 2}}
+    trainer = {"lr": 1e-4} | (divided if engine == "sglang" else {})
     trial = llama(model=str(model), rollout=rollout, trainer=trainer)
     run_past_a_kill(trial, step=2)
 

@@ -58,7 +58,6 @@ def test_lora_with_a_users_loss_and_advantages_survives_a_kill(llama, tiny_llama
     )
     lines = trial.lines("metrics")
     assert all(0 < line["advantage"] < 1 and line["reward/parity"] == 0.5 for line in lines)
-    # The engine serves the merged weights, and the trainer runs the adapter.
     assert max(line["logprob_gap"] or 0 for line in lines) < 1e-4
     start, final = (
         load_file(each / "model.safetensors") for each in (tiny_llama, trial.run / "final")

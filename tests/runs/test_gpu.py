@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.lm.tiny_moe import ALL_LAYERS, save_tiny_moe
 from tests.runs.test_weights import JOB, survive_a_kill_in_mid_broadcast
 from tests.runs.trial import merged
 
@@ -24,7 +25,8 @@ def train(request, llama):
         trial.assert_completed(4)
         assert max(line["logprob_gap"] for line in trial.lines("metrics")) < GAP
         assert not trial.events("weights_missed") and not trial.events("replica_broken")
-        assert json.loads((trial.run / "final/config.json").read_text())["dtype"] == "bfloat16"
+        exported = json.loads((trial.run / "final/config.json").read_text())["dtype"]
+        assert exported == ("float32" if "lora" in changes.get("trainer", {}) else "bfloat16")
         return trial
 
     return train
@@ -51,3 +53,15 @@ def test_zero_3_trains_in_bfloat16_with_everything_offloaded_and_publishes_delta
 @pytest.mark.gpu(1)
 def test_the_trainer_and_the_engine_take_turns_on_one_gpu(train):
     train(cluster={"layout": "colocated"}, trainer={"offload": "optimizer"})
+
+
+@pytest.mark.gpu(1)
+def test_an_adapter_is_served_beside_the_weights(train):
+    train(trainer={"lora": {"rank": 16}, "lr": 1e-3})
+
+
+@pytest.mark.gpu(2)
+def test_rows_and_experts_are_divided_among_two_gpus(train, tmp_path):
+    model = save_tiny_moe(tmp_path / "moe", sparse_layers=ALL_LAYERS)
+    divided = {"sequence_parallel": 2, "expert_parallel": 2, "sbatch": {"gpus-per-node": 2}}
+    train(model=str(model), trainer=divided, rollout={"routing_replay": True})

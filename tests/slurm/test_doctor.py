@@ -81,7 +81,7 @@ def test_a_drafted_profile_is_the_default_and_slurm_takes_it(cluster):
     trial = cluster.trial(CARTPOLE)
     trial.cli("init", "site")
     print(text := (trial.folder / "site.yaml").read_text())
-    share = {"cpus-per-gpu": "4", "mem-per-gpu": "16000M"}
+    share = {"cpus-per-gpu": "4", "mem-per-gpu": "64000M"}
     assert yaml.safe_load(text)["trainer"]["sbatch"] == share | {
         "partition": "high",
         "gpus-per-node": "1",

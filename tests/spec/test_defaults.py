@@ -35,6 +35,11 @@ def test_an_empty_section_turns_lora_on(read):
     )
 
 
+def test_lora_has_a_higher_default_rate(read):
+    jobs = read(), read("  lora: {}"), read("  lora: {}\n  lr: 1e-6")
+    assert [job.trainer.lr for job in jobs] == [1e-6, 1e-5, 1e-6]
+
+
 def test_a_control_job_takes_only_ppo_and_its_own_defaults(read, refusal):
     trainer = read("  lr_schedule: cosine", base=CONTROL).trainer
     assert (trainer.passes, trainer.gamma, trainer.decay_until) == (8, 0.99, 3)

@@ -6,14 +6,15 @@ Usage: python -m tests.train.cases 0|1|alone FOLDER MODEL
 import gc
 import json
 import sys
+import threading
 import time
 from contextlib import closing
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 from hpc_rl.lm.sample import encode_group
 from hpc_rl.lm.training import logprobs
@@ -100,8 +101,7 @@ def batch_for(family, step, count=3):
 
 
 def saved_tensors(folder):
-    files = folder.glob("*.safetensors")
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+    return dict(checkpoint_files.read_tensors(folder))
 
 
 class Cases:
@@ -111,6 +111,7 @@ class Cases:
 
     def run_all(self):
         self.collectives()
+        self.prefetching()
         for zero in STAGES:
             self.gradients(zero)
         for family, zero in KINDS:
@@ -123,6 +124,7 @@ class Cases:
         for zero, offload in OFFLOADS:
             self.replay("lm", zero, "float32", offload=offload)
         for zero, offload in HOLDINGS:
+            self.save_to_a_slow_disk(zero, offload)
             learner = self.learner("lm", zero=zero, offload=offload, max_grad_norm=1e9, **OWN_ADAM)
             for step in range(2):
                 self.step_and_save(f"adam-{zero}-{offload}-{step}", learner, batch_for("lm", step))
@@ -152,8 +154,36 @@ class Cases:
 
     def step_and_save(self, name, learner, groups):
         figures = self.update(learner, groups)
-        written = learner.save(self.folder / name)
+        written = learner.save(self.folder / name).result()
+        self.ranks.barrier()
         self.results[name] = {"figures": figures, "written": [file.name for file in written]}
+
+    def publish(self, name, learner):
+        writer = Writer(learner.objective.export(), 100_000, self.ranks.rank, self.ranks.size)
+        writer.copy(as_delta=False)
+        (published := self.folder / f"weights-{name}").mkdir(exist_ok=True)
+        writer.write(published)
+        if probe := learner.objective.probe():
+            self.results[f"probe-{name}"] = probe.logprobs
+
+    def save_to_a_slow_disk(self, zero, offload):
+        """The disk takes nothing until the next step has made all of its passes."""
+        learner = self.learner("lm", zero=zero, offload=offload, micro_batch_tokens=1000)
+        self.update(learner, batch_for("lm", 0))
+        learner.save(self.folder / f"quick-{zero}-{offload}").result()
+        computed = threading.Event()
+        learner.objective.register_forward_hook(
+            lambda *_: threading.Timer(0.2, computed.set).start()
+        )
+
+        def slow_folder(folder):
+            assert computed.wait(120)
+            folder.mkdir(exist_ok=True)
+
+        with patch.object(checkpoint_files, "make_folder", slow_folder):
+            written = learner.save(self.folder / f"slow-{zero}-{offload}")
+            self.update(learner, batch_for("lm", 1))
+            written.result()
 
     def gradients(self, zero):
         for name, layout in LAYOUTS.items():
@@ -171,12 +201,7 @@ class Cases:
         learner = self.learner(family, **settings)
         self.step_and_save(f"first-{name}", learner, batch_for(family, 0))
         self.step_and_save(f"second-{name}", learner, batch_for(family, 1))
-        writer = Writer(learner.objective.export(), 100_000, self.ranks.rank, self.ranks.size)
-        writer.copy(as_delta=False)
-        (published := self.folder / f"weights-{name}").mkdir(exist_ok=True)
-        writer.write(published)
-        if probe := learner.objective.probe():
-            self.results[f"probe-{name}"] = probe.logprobs
+        self.publish(name, learner)
         revived = self.learner(family, **settings)
         revived.load(self.folder / f"first-{name}")
         self.step_and_save(f"replayed-{name}", revived, batch_for(family, 1))
@@ -197,10 +222,29 @@ class Cases:
         learner.save(self.folder / f"before-{name}")
         self.update(learner, batch_for("lm", 0))
         self.results[name] = learner.skip_reason
-        learner.save(self.folder / f"after-{name}")
+        learner.save(self.folder / f"after-{name}").result()
         hook.remove()
         learner.step = 0
         self.step_and_save(f"next-{name}", learner, batch_for("lm", 0))
+
+    def prefetching(self):
+        """Whether ZeRO 3 knew what to gather ahead, in each pass of a third step and its probe."""
+        learner, known = self.learner("lm", zero=3, micro_batch_tokens=40), []
+        coordinator = learner._backend._engine.optimizer.parameter_offload.get_param_coordinator()
+        norm = learner.objective.network.model.norm
+        norm.register_forward_hook(lambda *_: known.append(coordinator.is_complete_trace()))
+        for step in range(3):
+            known.clear()
+            self.update(learner, batch_for("lm", step))
+            learner.objective.probe()
+        self.results["prefetching"] = known
+        # What the probe has gathered ahead must not outlive a load.
+        self.step_and_save("before-load", learner, batch_for("lm", 3))
+        self.results["probes"] = [learner.objective.probe().logprobs]
+        self.update(learner, batch_for("lm", 4))
+        learner.objective.probe()
+        learner.load(self.folder / "before-load")
+        self.results["probes"].append(learner.objective.probe().logprobs)
 
     def collectives(self):
         ranks = self.ranks
@@ -225,7 +269,7 @@ def join(rank, size, folder, model):
 
 def main(role, root, model):
     """Two ranks and one alone, side by side. Each then goes on from the other's checkpoints."""
-    checkpoint_files.SHARD_BYTES = 100_000
+    checkpoint_files.CHUNK = 1000
     # So that ranks differ in how many chunks of logits they make.
     logprobs.LOGITS_AT_ONCE["cpu"] = 2000
     rank, size = (0, 1) if role == "alone" else (int(role), 2)

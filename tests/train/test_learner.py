@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
@@ -111,7 +111,7 @@ def assert_same_state(found, expected):
     for prefix in ("value/", "exp_avg/", "exp_avg_sq/"):
         assert distance(part(found, prefix), part(expected, prefix)) < 1e-4
     headers = [json.loads((folder / "learner.json").read_text()) for folder in (found, expected)]
-    assert headers[0] == headers[1]
+    assert headers[0] | {"shards": []} == headers[1] | {"shards": []}
     torch.testing.assert_close(part(found, "buffer/"), part(expected, "buffer/"), rtol=0, atol=0)
 
 
@@ -190,11 +190,23 @@ def test_other_ranks_go_on_from_a_checkpoint_with_its_optimizer_state(
 
 
 @each_stage
-def test_each_checkpoint_file_has_one_writer_and_all_ranks_write(root, zero):
+def test_each_rank_writes_half_of_a_checkpoint_to_a_file_of_its_own(root, zero):
     name = f"first-lm-{zero}-float32"
     first, second = (results(root / "2", rank)[name]["written"] for rank in (0, 1))
-    assert len(first) > 1 and len(second) > 1
     assert sorted(first + second) == sorted(os.listdir(root / "2" / name))
+    shards = [load_file(file) for file in (root / "2" / name).glob("*.safetensors")]
+    sizes = [sum(map(len, shard.values())) for shard in shards]
+    half = sum(each.numel() for each in saved_tensors(root / "2" / name).values()) / 2
+    assert sizes == pytest.approx([half, half], rel=0.01)
+
+
+@each_size
+@pytest.mark.parametrize(("zero", "offload"), HOLDINGS)
+def test_a_checkpoint_is_written_beside_the_next_step_and_holds_nothing_of_it(
+    root, size, zero, offload
+):
+    names = f"slow-{zero}-{offload}", f"quick-{zero}-{offload}"
+    assert_identical(*(saved_tensors(root / size / name) for name in names))
 
 
 @each_size
@@ -235,7 +247,11 @@ def test_a_published_module_is_the_trained_one(root, precision):
 
 
 def test_a_lora_policy_is_published_alike_from_scattered_weights(root):
-    found, expected = (saved_tensors(root / f"2/weights-lm-parts-{z}-float32") for z in (3, 0))
+    folders = (root / f"2/weights-lm-parts-{zero}-float32" for zero in (3, 0))
+    found, expected = (
+        {f.name: load_file(f) for f in each.glob("*.safetensors")} for each in folders
+    )
+    assert found
     torch.testing.assert_close(found, expected)
 
 
@@ -297,6 +313,15 @@ def test_control_reward_is_the_mean_of_the_last_hundred_episodes(root, precision
     assert figures["env_steps"] == 72
 
 
+def test_the_probe_leaves_zero_3_its_order_of_prefetching(root):
+    assert set(results(root / "2")["prefetching"]) == {True}
+
+
+def test_zero_3_computes_with_loaded_weights_at_once(root):
+    saved, loaded = results(root / "2")["probes"]
+    assert saved == loaded
+
+
 def test_collectives_combine_what_each_rank_brings(root):
     combined = {"sum": [2, 2.0], "max": [1, 0], "gather": ["", "x" * 300], "merge": 8}
     assert [results(root / "2", rank)["collectives"] for rank in (0, 1)] == [combined] * 2
@@ -321,7 +346,11 @@ def test_a_checkpoint_is_exported_through_a_model_that_has_no_memory(
     ("damage", "message"),
     [
         (lambda folder: (folder / "learner.json").unlink(), "not a whole checkpoint"),
-        (lambda folder: (folder / "learner.json").write_text('{"format": 2}'), "has format 2"),
+        (lambda folder: (folder / "learner.json").write_text('{"format": 3}'), "has format 3"),
+        (
+            lambda folder: save_file({}, folder / "learner-00000.safetensors"),
+            "a part of .* missing",
+        ),
         (lambda folder: (folder / "learner-00000.safetensors").unlink(), "00000.* is missing"),
         (lambda folder: os.truncate(folder / "learner-00000.safetensors", 4000), "is damaged"),
     ],

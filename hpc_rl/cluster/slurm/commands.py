@@ -54,6 +54,12 @@ def enclosing_job() -> str:
     return os.environ.get("SLURM_JOB_ID", "")
 
 
+def enclosing_step() -> str:
+    """As in 123.0. Empty outside of a step."""
+    step = os.environ.get("SLURM_STEP_ID")
+    return f"{enclosing_job()}.{step}" if step else ""
+
+
 def is_on_jobs_only_node() -> bool:
     return os.environ.get("SLURM_JOB_NUM_NODES") == "1" and bool(node_name())
 

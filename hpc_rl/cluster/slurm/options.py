@@ -29,6 +29,12 @@ _NOT_FOR_PROBES = (
     *("ntasks", "nodelist", "time-min", "hold", "begin", "dependency", "deadline", "job-name"),
     *("mail-type", "mail-user", "comment", "gpus", "ntasks-per-gpu"),
 )
+# What a language job gets with each GPU, unless it has any of these options for the same thing.
+# Many sites would give the whole job one core.
+_WITH_EACH_GPU = {
+    "cpus-per-gpu": ("4", {"cpus-per-gpu", "cpus-per-task", "tres-per-task", "exclusive"}),
+    "mem-per-gpu": ("32G", {"mem-per-gpu", "mem-per-cpu", "mem", "exclusive"}),
+}
 _GPU_COUNT = {"gpus-per-node": r"(^|[:,])\d+(?=,|$)", "gres": r"(\bgpu:(?:[^:,]+:)?)\d+(?=,|$)"}
 
 
@@ -229,7 +235,7 @@ def trainer_options(job: Job, fixed_nodes: bool) -> Options:
     """With `fixed_nodes`, Slurm may not choose how many nodes the ranks are spread over."""
     given = with_site_gpu_option(effective(given_options(job, "trainer")), job.cluster)
     shape = _trainer_tasks(given, job.cluster, fixed_nodes)
-    return with_site_gpu_option(effective(given | shape), job.cluster)
+    return _with_cpus_and_memory(with_site_gpu_option(effective(given | shape), job.cluster), job)
 
 
 def replica_options(job: Job, nodes: int, packed: int, gpus: int, het_tasks: int | None) -> Options:
@@ -256,7 +262,7 @@ def replica_options(job: Job, nodes: int, packed: int, gpus: int, het_tasks: int
             added["gpus"] = f"{kind}{colon}{gpus_asked(job, nodes) * tasks}"
     if job.needs_gpus and not mentions_gpus(given):
         added[gpu_option] = str(gpus)
-    return with_site_gpu_option(effective(given | added), job.cluster)
+    return _with_cpus_and_memory(with_site_gpu_option(effective(given | added), job.cluster), job)
 
 
 def gpus_asked(job: Job, nodes: int) -> int:
@@ -304,6 +310,19 @@ def check_het_memory(trainer: Options, replicas: Options) -> None:
             f"{trainer['mem']} on each of the replicas' nodes too. Give the trainer's as "
             "mem-per-gpu or mem-per-cpu, or set rollout.sbatch.mem."
         )
+
+
+def _with_cpus_and_memory(options: Options, job: Job) -> Options:
+    cluster = job.cluster
+    # A site that counts GPUs only as gres knows neither option.
+    if cluster.executor != "slurm" or cluster.gpu_option == "gres" or not job.needs_gpus:
+        return options
+    defaults: Options = {
+        name: value
+        for name, (value, rivals) in _WITH_EACH_GPU.items()
+        if not rivals & options.keys() and name not in cluster.drop_options
+    }
+    return options | defaults if mentions_gpus(options) else options
 
 
 def _trainer_tasks(given: Options, cluster: ClusterSettings, fixed_nodes: bool) -> Options:

@@ -19,7 +19,7 @@ from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.engines.generation import top_k_error
 from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.model.files import empty_network
-from hpc_rl.lm.model.shape import check_heads, check_sequence_parallel
+from hpc_rl.lm.model.shape import check_expert_parallel, check_heads, check_sequence_parallel
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.rewards import gsm8k, math
 from hpc_rl.lm.rewards.built_in import expected_number, label_text
@@ -130,6 +130,7 @@ def check_model(job: Job, config: Any) -> None:
         config, parse_backend(rollout.backend).tp, f'rollout.backend "{rollout.backend}"', "t"
     )
     check_sequence_parallel(config, job.trainer.sequence_parallel)
+    check_expert_parallel(config, job.trainer.expert_parallel)
     if rollout.routing_replay and not getattr(config, "num_experts_per_tok", None):
         raise BadInput(
             f"rollout.routing_replay needs a mixture of experts, but this {config.model_type} "

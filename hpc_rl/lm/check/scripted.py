@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from hpc_rl.lm.data.rows import Row
-from hpc_rl.lm.engines.engine import Engine, ServedModel
+from hpc_rl.lm.engines.engine import Backlog, Engine, ServedModel
 from hpc_rl.lm.engines.generation import Chunk, Generation, Token
 from hpc_rl.lm.rewards.functions import RewardFunction, RewardSetup, reward_setups
 from hpc_rl.lm.rewards.pool import RewardScorer
@@ -56,9 +56,11 @@ class ScriptedEngine(Engine):
     def _has_no_weights(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError("A scripted engine has no weights.")
 
-    load = join_group = receive = commit = probe = sleep = set_version = pause = resume = (
-        _has_no_weights
-    )
+    load = load_adapter = join_group = receive = commit = probe = _has_no_weights
+    sleep = set_version = pause = resume = _has_no_weights
+
+    async def backlog(self) -> Backlog:
+        return Backlog()
 
     async def _sample_chunks(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         reply = next(self._replies, None)

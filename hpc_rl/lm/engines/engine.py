@@ -4,7 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,14 @@ from typing import NamedTuple, Self
 from msgspec.structs import replace
 
 from hpc_rl.errors import RunError
-from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, GrowingResponse, Recording
+from hpc_rl.lm.engines.generation import (
+    NO_RECORDING,
+    Chunk,
+    Generation,
+    GrowingResponse,
+    Recording,
+    SamplingAborted,
+)
 from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.sample import Sample
@@ -26,6 +33,7 @@ from hpc_rl.weights.broadcast.group_spec import GroupMember
 
 # No engine uses the last positions of the context, since the strictest (SGLang) refuses to.
 _CONTEXT_MARGIN = 6
+_SAMPLING_RETRIES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +92,14 @@ class EnginePlacement(NamedTuple):
 _FIRST_REPLICA = EnginePlacement()
 
 
+class Backlog(NamedTuple):
+    """How many generations wait for room in an engine."""
+
+    waiting: int = 0
+    # Any number that changes while the engine works.
+    progress: int = 0
+
+
 class Engine(ABC):
     """An inference engine: it samples tokens, and its weights can be replaced while it does.
 
@@ -104,13 +120,22 @@ class Engine(ABC):
         """Serve the starting model as version 0. Raises RunError if it can't do what is asked."""
 
     @abstractmethod
-    async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
+    async def load(self, folder: Path, version: int) -> None:
         """Serve the weights in a `transformers` folder. A paused engine stays paused.
 
         Running generations go on from their tokens, with nothing cached from the old weights.
         After an OSError, such as for a folder that has gone, the old weights still serve.
-        A `partial` folder has only some of the tensors, under the model's own names.
         """
+
+    @abstractmethod
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        """As `load`, for the starting model with the LoRA adapter in `folder`/adapter.
+
+        Running generations may end with the old adapter, and their tokens then have its version.
+        """
+
+    @abstractmethod
+    async def backlog(self) -> Backlog: ...
 
     @abstractmethod
     async def join_group(self, member: GroupMember) -> None:
@@ -157,13 +182,18 @@ class Engine(ABC):
         """
 
     async def generate(
-        self, sample: Sample, sampling: Sampling, seed: int = 0, recording: Recording = NO_RECORDING
+        self,
+        sample: Sample,
+        sampling: Sampling,
+        seed: int = 0,
+        recording: Recording = NO_RECORDING,
+        priority: int = 0,
     ) -> Sample:
         """Extend the sample's response in place, until it ends or fills its budget or context."""
-        generation = self._plan(sample, sampling, seed, recording, streaming=False)
+        generation = self._plan(sample, Generation([], sampling, seed, recording, False, priority))
         last = Chunk([])
         if generation:
-            *earlier, last = [chunk async for chunk in self._sample_chunks(generation)]
+            *earlier, last = await self._all_chunks(generation)
             response = GrowingResponse(sample, generation.temperature)
             response.add_tokens([token for chunk in (*earlier, last) for token in chunk.tokens])
             response.correct_versions(last.earlier_versions)
@@ -171,10 +201,15 @@ class Engine(ABC):
         return sample
 
     async def stream(
-        self, sample: Sample, sampling: Sampling, seed: int = 0, recording: Recording = NO_RECORDING
+        self,
+        sample: Sample,
+        sampling: Sampling,
+        seed: int = 0,
+        recording: Recording = NO_RECORDING,
+        priority: int = 0,
     ) -> AsyncGenerator[str, None]:
         """As `generate`, yielding the text. The sample holds only the tokens that were yielded."""
-        generation = self._plan(sample, sampling, seed, recording, streaming=True)
+        generation = self._plan(sample, Generation([], sampling, seed, recording, True, priority))
         last, text = Chunk([]), TextStream(self._decoder_for(sampling.stop))
         if generation:
             response = GrowingResponse(sample, generation.temperature)
@@ -226,16 +261,21 @@ class Engine(ABC):
         yield
         self._pause_seconds += time.perf_counter() - began
 
-    def _plan(
-        self, sample: Sample, sampling: Sampling, seed: int, recording: Recording, streaming: bool
-    ) -> Generation | None:
-        """The request for this sample, or None if there is no room for a token."""
+    async def _all_chunks(self, generation: Generation) -> list[Chunk]:
+        """One aborted draw would otherwise cost its whole group."""
+        for _ in range(_SAMPLING_RETRIES):
+            with suppress(SamplingAborted):
+                return [chunk async for chunk in self._sample_chunks(generation)]
+        return [chunk async for chunk in self._sample_chunks(generation)]
+
+    def _plan(self, sample: Sample, asked: Generation) -> Generation | None:
+        """The request with this sample's tokens, or None if there is no room for another."""
         self._check(sample)
-        budget = int(min(sampling.max_new_tokens, self.room_after(sample.tokens)))
+        budget = int(min(asked.sampling.max_new_tokens, self.room_after(sample.tokens)))
         if budget < 1:
             return None
-        within_context = replace(sampling, max_new_tokens=budget)
-        return Generation(list(map(int, sample.tokens)), within_context, seed, recording, streaming)
+        within_context = replace(asked.sampling, max_new_tokens=budget)
+        return asked._replace(tokens=list(map(int, sample.tokens)), sampling=within_context)
 
     def _check(self, sample: Sample) -> None:
         if not sample.tokens:

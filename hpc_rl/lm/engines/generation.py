@@ -52,6 +52,8 @@ class Generation(NamedTuple):
     recording: Recording = NO_RECORDING
     # Whether each token is wanted as soon as it is sampled.
     streaming: bool = False
+    # Where generations wait for room, the higher one goes first. It is at most 0.
+    priority: int = 0
 
     @property
     def is_greedy(self) -> bool:
@@ -68,6 +70,10 @@ class Generation(NamedTuple):
         if self.is_greedy:
             return 1
         return self.sampling.top_k or (MAX_KEPT_TOKENS if self.recording.kept_sets else None)
+
+
+class SamplingAborted(Exception):
+    """The engine gave up on a generation because of what it drew. Another draw may succeed."""
 
 
 class Token(NamedTuple):

@@ -32,6 +32,8 @@ class ModelSize(NamedTuple):
     input_bytes: int = 0
     # The numbers of ranks that can share a row.
     splits: tuple[int, ...] = (1,)
+    # How many of the parameters are experts'.
+    expert_parameters: int = 0
 
     @classmethod
     def of(cls, config: Mapping[str, Any], parameters: int = 0) -> Self:
@@ -61,7 +63,9 @@ class ModelSize(NamedTuple):
         rows += vocabulary * (1 if config.get("tie_word_embeddings") else 2)
         is_divisible = can_divide_rows(SimpleNamespace(**config))
         splits = tuple(splits_of_heads(heads, key_heads)) if is_divisible else (1,)
-        return cls(parameters or rows * hidden, vocabulary, layers, layer_bytes, 2 * hidden, splits)
+        parameters = parameters or rows * hidden
+        in_experts = min(layers * 3 * inner * experts * hidden, parameters)
+        return cls(parameters, vocabulary, layers, layer_bytes, 2 * hidden, splits, in_experts)
 
     def token_bytes(self, checkpointing: bool) -> int:
         if checkpointing:
@@ -98,7 +102,7 @@ def plan_memory(
     copies = _networks(settings) * weight_bytes(settings) / 2
     # A chunk of logits, its log-probabilities, and their gradients, in float32.
     logits = 4 * 4 * min(tokens * model.vocabulary, LOGITS_AT_ONCE["cuda"])
-    state = _state_bytes(settings, model.parameters, ranks)
+    state = _state_bytes(settings, model, ranks)
     plain, checkpointed = (
         MemoryPlan(state, copies * tokens * model.token_bytes(is_on) + logits, row, is_on)
         for is_on in (False, True)
@@ -146,18 +150,22 @@ def _networks(settings: TrainerSettings) -> int:
     return 2 if settings.advantage == "gae" else 1
 
 
-def _state_bytes(settings: TrainerSettings, parameters: int, ranks: int) -> float:
-    is_offloaded, is_half = settings.offload != "none", weight_bytes(settings) == 2
-    stage = max(settings.zero, int(is_half or is_offloaded))
+def _state_bytes(settings: TrainerSettings, model: ModelSize, ranks: int) -> float:
+    is_offloaded, stage = (
+        settings.offload != "none",
+        settings.zero_stage(weight_bytes(settings) == 2),
+    )
     networks = _networks(settings) + bool(settings.kl_weight and not settings.lora)
-    trained = trained_networks(settings) * parameters
+    trained = trained_networks(settings)
+    own = model.parameters - model.expert_parameters * (1 - 1 / settings.expert_parallel)
 
-    def held(size: float, divided_from: int, offloaded: bool) -> float:
-        return 0 if offloaded else size / ranks if stage >= divided_from else size
+    def held(divided_from: int, offloaded: bool) -> float:
+        """How many of one network's parameters."""
+        return 0 if offloaded else model.parameters / ranks if stage >= divided_from else own
 
-    weights = held(networks * parameters, 3, settings.offload == "all")
-    weights += min(parameters, _LIVE_PARAMETERS) if stage == 3 else 0
+    weights = networks * held(3, settings.offload == "all")
+    weights += min(own, _LIVE_PARAMETERS) if stage == 3 else 0
     # Gradients are summed in float32.
-    gradients = held(4 * trained, 2, is_offloaded and stage >= 2)
-    optimizer = held(OPTIMIZER_BYTES * trained, 1, is_offloaded)
+    gradients = 4 * trained * held(2, is_offloaded and stage >= 2)
+    optimizer = OPTIMIZER_BYTES * trained * held(1, is_offloaded)
     return weight_bytes(settings) * weights + gradients + optimizer

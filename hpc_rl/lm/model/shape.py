@@ -7,6 +7,8 @@ from typing import Any
 from hpc_rl.errors import BadInput
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+# The model types whose gradients are tested with divided experts.
+_DIVISIBLE_MIXTURES = ("qwen3_moe", "mixtral")
 
 
 def expert_count(config: Mapping[str, Any]) -> int:
@@ -34,10 +36,6 @@ def _window_of(layer: Any, kind: str) -> float:
     return math.inf if kind == "full_attention" else 0
 
 
-def has_only_full_attention(config: Any) -> bool:
-    return set(attention_windows(config)) == {math.inf}
-
-
 def splits_of_heads(heads: int, key_heads: int) -> list[int]:
     """Key-value heads are divided among the GPUs, or copied where there are fewer."""
     sizes = (size for size in range(1, heads + 1) if heads % size == 0)
@@ -61,7 +59,7 @@ def can_divide_rows(config: Any) -> bool:
     # Latent attention has keys and values of different sizes.
     first = layer_config(config, 0)
     is_plain = getattr(first, "num_attention_heads", 0) and not getattr(first, "kv_lora_rank", 0)
-    return bool(is_plain) and has_only_full_attention(config)
+    return bool(is_plain) and set(attention_windows(config)) == {math.inf}
 
 
 def check_sequence_parallel(config: Any, size: int) -> None:
@@ -73,3 +71,22 @@ def check_sequence_parallel(config: Any, size: int) -> None:
             f"{config.model_type} model has sliding, recurrent or latent layers. Set it to 1."
         )
     check_heads(config, size, "trainer.sequence_parallel")
+
+
+def splits_of_experts(config: Mapping[str, Any]) -> list[int]:
+    count = expert_count(config) if config.get("model_type") in _DIVISIBLE_MIXTURES else 0
+    return [size for size in range(1, max(count, 1) + 1) if count % size == 0]
+
+
+def check_expert_parallel(config: Any, size: int) -> None:
+    if size in (fitting := splits_of_experts(settings := config.to_dict())):
+        return
+    if fitting == [1]:
+        raise BadInput(
+            f"trainer.expert_parallel needs a model of type {' or '.join(_DIVISIBLE_MIXTURES)} "
+            f"with experts to divide, but this is a {config.model_type} model. Set it to 1."
+        )
+    raise BadInput(
+        f"trainer.expert_parallel is {size}, which does not divide the model's "
+        f"{expert_count(settings)} experts. Use {' or '.join(map(str, fitting))}."
+    )

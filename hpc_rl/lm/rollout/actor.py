@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import json
 import math
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,7 @@ from hpc_rl.lm.model import probe
 from hpc_rl.lm.model.files import custom_template
 from hpc_rl.lm.rewards.functions import reward_setups
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
+from hpc_rl.lm.rollout.engine_queue import Ticket
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
 from hpc_rl.lm.rollout.group_runner import GroupRunner
 from hpc_rl.lm.rollout.workflow_engine import GroupSettings
@@ -61,6 +63,9 @@ class LanguageActor:
         self._model = Path(inputs.model)
         self._placement = EnginePlacement(index, job.cluster.port_range, node_group)
         self._version = 0
+        self._tickets: dict[Task, Ticket] = {}
+        # A script sends whole weights, whatever its job file says.
+        self._has_adapter = bool(job.trainer.lora and inputs.train_items)
         size = job.rollout.reward_processes
         self._pools = {name: RewardPool(setup, size) for name, setup in reward_setups(job).items()}
         # A script's replicas have no rows.
@@ -86,15 +91,28 @@ class LanguageActor:
         await self.engine.start()
 
     async def run(self, task: Task) -> Group:
+        # The older the version with which a task begins, the sooner it is due.
+        ticket = self._tickets[task] = Ticket(priority=-self._version)
+        try:
+            return await self._run(task, ticket)
+        finally:
+            # A cancelled attempt may end after the next has begun.
+            if self._tickets.get(task) is ticket:
+                del self._tickets[task]
+
+    def queued_seconds(self, task: Task) -> float:
+        return self._tickets.get(task, Ticket()).queued_seconds
+
+    async def _run(self, task: Task, ticket: Ticket) -> Group:
         version_at_start, is_eval = self._version, task.eval_step is not None
         if task.request:
             request = msgspec.msgpack.decode(task.request, type=ScriptRequest)
-            rollouts = await self.runner.run(task, request.row, request.settings)
+            rollouts = await self.runner.run(task, request.row, request.settings, ticket)
             data = await asyncio.to_thread(encode_group, list(chain(*rollouts)))
             return Group(data, version_at_start)
         row = await asyncio.to_thread(self._row_of, task)
         settings = group_settings_for(self._job, is_eval).for_row(row, self._data)
-        rollouts = await self.runner.run(task, row, settings)
+        rollouts = await self.runner.run(task, row, settings, ticket)
         samples = list(chain(*rollouts))
         versions = [version for sample in samples if (version := sample.version) is not None]
         version = min(versions, default=version_at_start)
@@ -105,12 +123,7 @@ class LanguageActor:
         return Group(data, version, _cost_of(samples, self._job.trainer), self.take_stats())
 
     async def load(self, folder: Path, version: int) -> None:
-        is_adapter = bool(self._job.trainer.lora) and not any(folder.glob("*.safetensors"))
-        if is_adapter:
-            from hpc_rl.lm.model.lora_merge import merge_adapter
-
-            folder = await asyncio.to_thread(merge_adapter, folder, self._model)
-        await self.engine.load(folder, version, partial=is_adapter)
+        await (self.engine.load_adapter if self._has_adapter else self.engine.load)(folder, version)
         self._version = version
 
     async def join_group(self, member: GroupMember) -> None:
@@ -163,7 +176,9 @@ class LanguageActor:
         """The slow imports and reads."""
         job = self._job
         description = parse_backend(job.rollout.backend).description
-        options = description.default_options(job, takes_turns(job), bool(self._inputs.train_items))
+        model_type = json.loads((self._model / "config.json").read_bytes()).get("model_type", "")
+        is_trained = bool(self._inputs.train_items)
+        options = description.default_options(job, model_type, takes_turns(job), is_trained)
         rollout = replace(job.rollout, server_args=options | job.rollout.server_options)
         self.engine = build_engine(
             self._model, rollout, job.trainer.precision, job.trust_remote_code, self._placement

@@ -5,6 +5,7 @@ import copy
 import inspect
 import reprlib
 from collections.abc import Coroutine, Iterable
+from functools import partial
 from typing import Any, TypeVar
 
 from hpc_rl.host.children import kill_subprocesses_on_failure
@@ -15,6 +16,7 @@ from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.rewards.pool import RewardScorer
+from hpc_rl.lm.rollout.engine_queue import EngineQueue, Ticket
 from hpc_rl.lm.rollout.workflow_engine import (
     GroupSettings,
     SharedParts,
@@ -48,6 +50,7 @@ class GroupRunner:
         self.shared = SharedParts(
             settings=rollout,
             engine=engine,
+            queue=EngineQueue(engine),
             rewards=rewards,
             toolbox=Toolbox(rollout.tools),
             chat=ChatFormat(self._renderer_for(job.data).template, rollout.tool_parser),
@@ -61,9 +64,12 @@ class GroupRunner:
             resolve_filter(rollout.filter)
 
     async def close(self) -> None:
+        self.shared.queue.close()
         await self.shared.endpoint.close()
 
-    async def run(self, task: Task, row: Row, settings: GroupSettings) -> list[list[Sample]]:
+    async def run(
+        self, task: Task, row: Row, settings: GroupSettings, ticket: Ticket | None = None
+    ) -> list[list[Sample]]:
         """Returns each rollout's siblings. A row with no tokens is rendered here.
 
         Raises RolloutRejected and ContractError.
@@ -71,8 +77,9 @@ class GroupRunner:
         kind = "evaluation task" if settings.is_eval else "task"
         place = f"{kind} {task.id} (row {task.item + 1})"
         indices = range(task.id * settings.group_size, (task.id + 1) * settings.group_size)
+        roll_out = partial(self._roll_out, task, row, settings, ticket or Ticket())
         try:
-            rollouts = await _all_or_none(self._roll_out(task, row, settings, n) for n in indices)
+            rollouts = await _all_or_none(map(roll_out, indices))
             samples = [sample for siblings in rollouts for sample in siblings]
             if not samples:
                 raise RolloutRejected(f"workflow {settings.workflow} rejected every rollout")
@@ -94,7 +101,7 @@ class GroupRunner:
         return self._renderers[key]
 
     async def _roll_out(
-        self, task: Task, row: Row, settings: GroupSettings, index: int
+        self, task: Task, row: Row, settings: GroupSettings, ticket: Ticket, index: int
     ) -> list[Sample]:
         prompt, label, metadata = copy.deepcopy((row.prompt, row.label, row.metadata))
         sample = Sample(prompt=prompt, label=label, metadata=metadata, tokens=list(row.tokens))
@@ -102,7 +109,7 @@ class GroupRunner:
         renderer = self._renderer_for(settings.data or self._data)
         sample.tokens = sample.tokens or renderer.tokens(prompt, renderer.columns_of(sample))
         seed = f"{self._seed}/{task.eval_step}/{index}"
-        engine = WorkflowEngine(self.shared, settings, renderer, sample, seed)
+        engine = WorkflowEngine(self.shared, settings, renderer, sample, seed, ticket)
         running = resolve_workflow(settings.workflow)(engine, sample, **settings.workflow_kwargs)
         if not inspect.isawaitable(running):
             raise RuleError("it must be an async function")

@@ -22,6 +22,7 @@ from hpc_rl.lm.engines.generation import NO_RECORDING, Recording, recording_for,
 from hpc_rl.lm.model.chat_template import Message, Tools
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rewards.scores import as_score
+from hpc_rl.lm.rollout.engine_queue import EngineQueue, Ticket
 from hpc_rl.lm.rollout.workflow_rules import RuleError, require_rewards
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.data import DataSettings
@@ -79,6 +80,7 @@ class SharedParts(NamedTuple):
 
     settings: RolloutSettings
     engine: Engine
+    queue: EngineQueue
     rewards: RewardScorer
     toolbox: Toolbox
     chat: ChatFormat
@@ -96,6 +98,7 @@ class WorkflowEngine:
         renderer: PromptRenderer,
         first: Sample,
         seed: str,
+        ticket: Ticket,
     ) -> None:
         """`first` is the sample that the workflow starts from. No other rollout has this `seed`."""
         self.tokenizer = shared.engine.model.vocabulary.tokenizer
@@ -115,6 +118,7 @@ class WorkflowEngine:
         self._needs_reward = group.needs_reward
         self._first = copy.deepcopy(first)
         self._seed = seed
+        self._ticket = ticket
         self._calls = itertools.count()
         # The prompts that are known to render to each list of tokens.
         self._prompts = {tuple(first.tokens): [self._first.prompt]}
@@ -123,7 +127,9 @@ class WorkflowEngine:
         """Extend the sample's response. Keywords replace the job's `sampling` for this call."""
         settings, seed = self._begin(sample, sampling)
         before = sample.response_length
-        await self._engine.generate(sample, settings, seed, self._recording_for(settings))
+        recording, priority = self._recording_for(settings), self._ticket.priority
+        with self._shared.queue.generating(self._ticket):
+            await self._engine.generate(sample, settings, seed, recording, priority)
         self.tokens_left -= sample.response_length - before
         return sample
 
@@ -131,14 +137,16 @@ class WorkflowEngine:
         """As `generate`, yielding text as it comes. Leaving the loop ends the generation there."""
         settings, seed = self._begin(sample, sampling)
         length = sample.response_length
-        pieces = self._engine.stream(sample, settings, seed, self._recording_for(settings))
-        async with aclosing(pieces):
-            async for piece in pieces:
-                self.tokens_left -= sample.response_length - length
-                length = sample.response_length
-                yield piece
-                if sample.response_length != length:
-                    raise RuleError("a sample can't be extended while it streams. Break first")
+        recording, priority = self._recording_for(settings), self._ticket.priority
+        pieces = self._engine.stream(sample, settings, seed, recording, priority)
+        with self._shared.queue.generating(self._ticket):
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    self.tokens_left -= sample.response_length - length
+                    length = sample.response_length
+                    yield piece
+                    if sample.response_length != length:
+                        raise RuleError("a sample can't be extended while it streams. Break first")
         self.tokens_left -= sample.response_length - length
 
     def insert(self, sample: Sample, tokens: Sequence[int]) -> None:

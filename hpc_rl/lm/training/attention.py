@@ -10,25 +10,27 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from hpc_rl.lm.model.shape import has_only_full_attention
+from hpc_rl.lm.model.shape import attention_windows
 from hpc_rl.lm.training.packing import TokenLayout
 from hpc_rl.train.objective import Attention
 
 _BLOCK = 128
 _IN_BLOCKS = "hpc_rl_blocks"
+_MASKED_KINDS = {"full_attention", "sliding_attention"}
+# Passes with and without gradients, adapters and windows each compile a variant.
+_MAX_VARIANTS = 64
 
 
 def takes_packed_rows(network: Any) -> bool:
-    """Whether our mask alone decides what a token of this model sees.
-
-    Ours would replace a sliding window's mask, and recurrent or convolutional layers ignore it.
-    """
-    full = has_only_full_attention(network.config.get_text_config())
+    """Whether our masks alone decide what a token sees. Recurrent layers would ignore them."""
+    windows = _windows(network.config.get_text_config())
+    masked = windows.keys() <= _MASKED_KINDS and all(len(each) == 1 for each in windows.values())
     plain = network.is_backend_compatible() and not getattr(network, "_is_stateful", False)
-    return bool(full and plain and network.config._attn_implementation == "sdpa")
+    return bool(masked and plain and network.config._attn_implementation == "sdpa")
 
 
 def skip_hidden_blocks(network: Any) -> None:
@@ -38,10 +40,12 @@ def skip_hidden_blocks(network: Any) -> None:
     """
     if not network._supports_flex_attn:
         return
-    if not torch.cuda.is_available():
-        AttentionInterface.register(_IN_BLOCKS, _attend_in_blocks)
-        AttentionMaskInterface.register(_IN_BLOCKS, sdpa_mask)
-    network.set_attn_implementation("flex_attention" if torch.cuda.is_available() else _IN_BLOCKS)
+    if torch.cuda.is_available():
+        AttentionInterface.register(name := "flex_attention", _attend_compiled)
+    else:
+        AttentionInterface.register(name := _IN_BLOCKS, _attend_in_blocks)
+        AttentionMaskInterface.register(name, sdpa_mask)
+    network.set_attn_implementation(name)
 
 
 def share_attention(network: Any, together: Callable[[Attention], Attention]) -> None:
@@ -60,17 +64,38 @@ def model_inputs(layout: TokenLayout, network: Any, parts: int = 1) -> dict[str,
     if layout.positions is None or layout.seen_until is None:
         return {"input_ids": tokens}
     is_flex = network.config._attn_implementation.endswith("flex_attention")
-    # Whole blocks, so that the kernel is compiled for few shapes.
-    extra = (0, -tokens.numel() % math.lcm(parts, _BLOCK if is_flex else 1))
+    # Whole blocks, and at least two, so that the kernel is compiled for few shapes.
+    length = max(tokens.numel(), 2 * _BLOCK if is_flex else 0)
+    length += -length % math.lcm(parts, _BLOCK if is_flex else 1)
+    extra = (0, length - tokens.numel())
     tokens, positions = pad(tokens, extra), pad(layout.positions.to(tokens), extra)
-    seen_until = pad(layout.seen_until.to(tokens), extra, value=len(positions))
-    mask: Tensor | BlockMask
-    if is_flex:
-        mask = _block_mask(seen_until)
-    else:
-        places = torch.arange(len(positions), device=tokens.device)
-        mask = _sees(places[:, None], places[None, :], seen_until)[None, None]
+    seen_until = pad(layout.seen_until.to(tokens), extra, value=length)
+    masks = {
+        kind: (_block_mask if is_flex else _dense_mask)(seen_until, positions, window)
+        for kind, (window,) in _windows(network.config.get_text_config()).items()
+    }
+    # A model with several kinds of layer takes a mask for each.
+    mask = masks if len(masks) > 1 else masks.popitem()[1]
     return {"input_ids": tokens, "position_ids": positions[None], "attention_mask": mask}
+
+
+def _windows(config: Any) -> dict[str, set[float]]:
+    """The sizes of the attention windows, by kind of layer."""
+    sizes = attention_windows(config)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(sizes)
+    pairs = set(zip(kinds, sizes, strict=True))
+    return {kind: {size for other, size in pairs if other == kind} for kind in kinds}
+
+
+def _attend_compiled(*arguments: Any, **options: Any) -> Any:
+    """Past its limit Dynamo would run it uncompiled, with a score for every pair of tokens.
+
+    The limit is set at each call because it is a thread's own, and autograd has its own threads.
+    """
+    with torch._dynamo.config.patch(
+        recompile_limit=_MAX_VARIANTS, fail_on_recompile_limit_hit=True
+    ):
+        return flex_attention_forward(*arguments, **options)
 
 
 def _attend_in_blocks(
@@ -88,16 +113,26 @@ def _attend_in_blocks(
     return torch.cat([output for output, _ in parts], dim=1), None
 
 
-def _sees(query: Tensor, key: Tensor, seen_until: Tensor) -> Tensor:
-    return (key <= query) & (query < seen_until[key])
+def _rule(seen_until: Tensor, positions: Tensor, window: float) -> Callable[..., Tensor]:
+    def sees(row: object, head: object, query: Tensor, key: Tensor) -> Tensor:
+        in_sample = (key <= query) & (query < seen_until[key])
+        if window == math.inf:
+            return in_sample
+        return in_sample & (positions[query] - positions[key] < window)
+
+    return sees
 
 
-def _block_mask(seen_until: Tensor) -> BlockMask:
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return _sees(query, key, seen_until)
+def _dense_mask(seen_until: Tensor, positions: Tensor, window: float) -> Tensor:
+    places = torch.arange(len(positions), device=positions.device)
+    sees = _rule(seen_until, positions, window)
+    return sees(None, None, places[:, None], places[None, :])[None, None]
 
-    create = _compiled_create_block_mask() if seen_until.is_cuda else create_block_mask
-    return create(sees, None, None, len(seen_until), len(seen_until), device=seen_until.device)
+
+def _block_mask(seen_until: Tensor, positions: Tensor, window: float) -> BlockMask:
+    create = _compiled_create_block_mask() if positions.is_cuda else create_block_mask
+    sees, length = _rule(seen_until, positions, window), len(positions)
+    return create(sees, None, None, length, length, device=positions.device)
 
 
 @cache

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
@@ -72,10 +73,12 @@ def export_pieces(
     ]
 
 
-def export_files(network: Any, model: Path, *, with_code: bool = False) -> dict[str, bytes]:
+def export_files(
+    network: Any, model: Path, *, with_code: bool = False, dtype: torch.dtype | None = None
+) -> dict[str, bytes]:
     """The export's config and tokenizer files, by name."""
     config = copy.deepcopy(network.config)
-    config.architectures, config.dtype = [type(network).__name__], network.dtype
+    config.architectures, config.dtype = [type(network).__name__], dtype or network.dtype
     patterns = [*_UNCHANGED_FILES, CODE_FILES] if with_code else _UNCHANGED_FILES
     found = (file for pattern in patterns for file in model.glob(pattern))
     files = {file.name: file.read_bytes() for file in found if file.is_file()}

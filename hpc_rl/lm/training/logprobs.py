@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.model.memory import LOGITS_AT_ONCE
+from hpc_rl.lm.model.output_layer import keep_logits_in_float32
 from hpc_rl.lm.training.packing import Example, TokenLayout
 from hpc_rl.lm.training.routing import RecordedRouting
 from hpc_rl.lm.training.row_part import RowPart
@@ -36,9 +37,14 @@ class LogprobScorer:
         self._network = network
         self._head = network.get_output_embeddings()
         self._vocabulary_size = sharding.whole_shape(self._head.weight)[0]
-        self._routing = RecordedRouting(network)
+        self.find_routers()
+        keep_logits_in_float32(network)
         self._head.forward = partial(_head_forward, self._head.forward)
         self._transform: Head | None = None
+
+    def find_routers(self) -> None:
+        """Call it again when the network's mixture layers have been replaced."""
+        self._routing = RecordedRouting(self._network)
 
     def score(
         self,

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,13 +18,14 @@ from hpc_rl.lm.model.files import TEMPLATE_FILE
 from hpc_rl.lm.model.lora_merge import locate_weights
 from hpc_rl.lm.model.memory import ModelSize, plan_memory, row_budget
 from hpc_rl.lm.model.probe import probe_tokens
-from hpc_rl.lm.model.shape import check_sequence_parallel
+from hpc_rl.lm.model.shape import check_expert_parallel, check_sequence_parallel
 from hpc_rl.lm.sample import NO_VERSION, Sample, decode_group
 from hpc_rl.lm.training.advantages import AdvantageEstimator, Critic, token_advantages
 from hpc_rl.lm.training.attention import share_attention, skip_hidden_blocks, takes_packed_rows
 from hpc_rl.lm.training.flops import FlopCounter
 from hpc_rl.lm.training.hf_export import (
     INSEPARABLE_LAYERS,
+    TensorRecipe,
     export_files,
     export_pieces,
     tensor_recipes,
@@ -115,6 +116,8 @@ class LanguageObjective(Objective[MicroBatch]):
         self._scorer = self._reference_scorer = LogprobScorer(network, sharding)
         # The ranks that share each row.
         self._sequence = Ranks()
+        # The policy's tensors, if a back end has since replaced some.
+        self._original_tensors: dict[str, TensorRecipe] = {}
         self._bodies = [network.base_model]
         if settings.kl_weight and not adapter:
             self.reference = load().requires_grad_(False)
@@ -138,6 +141,18 @@ class LanguageObjective(Objective[MicroBatch]):
     @property
     def network(self) -> Any:
         return self.policy["policy"]
+
+    @property
+    def config(self) -> Any:
+        """A back end looks here for the number of experts."""
+        return self.network.config
+
+    @contextmanager
+    def dividing_experts(self) -> Iterator[str]:
+        check_expert_parallel(self.config, self._settings.expert_parallel)
+        self._original_tensors = tensor_recipes(self.network)
+        yield self.config.model_type
+        self._scorer.find_routers()
 
     def divide_rows(self, ranks: Ranks, together: Callable[[Attention], Attention]) -> None:
         # A resume may have changed the size, and doesn't read the model.
@@ -190,7 +205,10 @@ class LanguageObjective(Objective[MicroBatch]):
         )
         return max(suspects, default=SuspectSample())
 
-    def forward(self, micro_batch: MicroBatch) -> tuple[Tensor, Stats]:
+    def forward(self, micro_batch: MicroBatch | Callable[[], Tensor]) -> tuple[Tensor, Stats]:
+        """Passes without a gradient come by here too: ZeRO 3 prefetches from this call on."""
+        if callable(micro_batch):
+            return micro_batch(), {}
         (layout, weights, precomputed), settings = micro_batch, self._settings
         examples, device = layout.examples, self.network.device
 
@@ -245,9 +263,14 @@ class LanguageObjective(Objective[MicroBatch]):
 
     def export(self) -> Export:
         network, adapter = self.network, self._adapter
-        recipes = adapter.merged_recipes() if adapter else tensor_recipes(network)
+        recipes = (
+            adapter.merged_recipes()
+            if adapter
+            else self._original_tensors or tensor_recipes(network)
+        )
         pieces, files, _ = adapter.export() if adapter else Export([], {})
-        unchanged = export_files(network, self._model, with_code=self._trusts_code)
+        dtype = torch.float32 if adapter else None
+        unchanged = export_files(network, self._model, with_code=self._trusts_code, dtype=dtype)
         return Export(
             [*export_pieces(network, recipes, self._sharding), *pieces],
             {**unchanged, **self._own_files, **files},
@@ -274,7 +297,8 @@ class LanguageObjective(Objective[MicroBatch]):
         example = Example((-1, -1), (first,), rest[:-1], places, rest, [], [], temperatures)
         (layout,) = self._lay_out([example], 1)
         precision = str(self.network.dtype).removeprefix("torch.")
-        return LogprobProbe(tuple(self._logprobs(layout).tolist()), precision)
+        logprobs, _ = self(partial(self._logprobs, layout))
+        return LogprobProbe(tuple(logprobs.tolist()), precision)
 
     def _examples_of(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
         """Each example's advantage (or its reward, for GAE), and the batch's statistics."""
@@ -355,11 +379,11 @@ class LanguageObjective(Objective[MicroBatch]):
             # Every pass gathers the weights, so each rank must make as many.
             (most,) = ranks.max([len(layouts)])
             for _ in range(int(most) - len(layouts)):
-                measure(self.filler().layout)
+                self(partial(measure, self.filler().layout))
         per_token: PerToken = {}
         for layout in layouts:
-            values = measure(layout).cpu().split(layout.sizes)
-            per_token.update(zip(layout.examples, values, strict=True))
+            values, _ = self(partial(measure, layout))
+            per_token.update(zip(layout.examples, values.cpu().split(layout.sizes), strict=True))
         return per_token
 
     def _logprobs(self, layout: TokenLayout) -> Tensor:

@@ -5,13 +5,21 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from hpc_rl.rollout.protocol import requests, wire
 from hpc_rl.rollout.protocol.messages import describe_error
 from hpc_rl.rundir.heartbeat import Address
+from hpc_rl.rundir.journal.records import Extent
 
 Reply = TypeVar("Reply")
+
+
+class BatchShare(NamedTuple):
+    """A rank's part of a batch: where its groups are in the journal, and those that were sent."""
+
+    extents: list[Extent]
+    groups: list[bytes]
 
 
 class ControllerClient:
@@ -41,10 +49,14 @@ class ControllerClient:
     def tell(self, request: requests.Request) -> None:
         self.ask(request, requests.Accepted)
 
-    def get_batch(self, request: requests.GetBatch) -> list[bytes] | requests.WaitResult:
-        """This rank's groups, or else whatever ended the wait."""
+    def get_batch(
+        self, request: requests.GetBatch | requests.PrefetchBatch
+    ) -> BatchShare | requests.WaitResult:
         reply, groups = self._loop.run_until_complete(self._exchange(request))
-        return reply if isinstance(reply, requests.WaitResult) else groups
+        if isinstance(reply, requests.WaitResult):
+            return reply
+        assert isinstance(reply, requests.BatchEnd), reply
+        return BatchShare(reply.extents, groups)
 
     def close(self) -> None:
         self._loop.run_until_complete(self._stack.aclose())

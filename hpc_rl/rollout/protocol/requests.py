@@ -2,13 +2,13 @@
 
 Every rank makes the same requests in the same order. The controller acts on rank 0's and gives
 all ranks that one answer, so they agree without a collective. The exceptions are `FromRankZero`,
-and `FromBackground`, which each rank's background threads send on connections of their own.
+and `FromBackground` and `PrefetchBatch`, which threads send on connections of their own.
 """
 
 from typing import Any, Literal
 
 from hpc_rl.rollout.protocol.messages import Message
-from hpc_rl.rundir.journal.records import Checkpointed, Evaluated, Form, LogprobProbe
+from hpc_rl.rundir.journal.records import Checkpointed, Evaluated, Extent, Form, LogprobProbe
 from hpc_rl.stats import MetricValues
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
@@ -53,6 +53,16 @@ class GetBatch(Message, frozen=True):
     # The batch is divided among the data-parallel ranks.
     data_rank: int = 0
     data_ranks: int = 1
+    # Groups that the rank has already. They are not sent again if they are its share.
+    prefetched: list[Extent] = []
+
+
+class PrefetchBatch(Message, frozen=True):
+    """Asks for this rank's likely groups. None come if the step before ends first."""
+
+    step: int
+    data_rank: int
+    data_ranks: int
 
 
 class BatchGroup(Message, frozen=True):
@@ -61,6 +71,9 @@ class BatchGroup(Message, frozen=True):
 
 class BatchEnd(Message, frozen=True):
     """Follows the last `BatchGroup`."""
+
+    # Where the share's groups are in the journal.
+    extents: list[Extent] = []
 
 
 class WaitResult(Message, frozen=True):
@@ -207,7 +220,7 @@ class Accepted(Message, frozen=True):
 FromAllRanks = Restored | GetBatch | BeginPublish | ReportStep | Finish | Stop | ReplaceWeights
 FromRankZero = RecordSums | CallReplicas | WaitForReplicas
 FromBackground = SharePublished | ShareSaved | BackgroundFailure
-Request = Join | FromAllRanks | FromRankZero | FromBackground | Quit
+Request = Join | FromAllRanks | FromRankZero | FromBackground | PrefetchBatch | Quit
 Reply = (
     JoinReply
     | BatchGroup

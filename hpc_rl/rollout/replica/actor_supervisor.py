@@ -123,8 +123,10 @@ class ActorSupervisor:
     async def _attempt(self, actor: Actor, task: Task) -> None:
         data, began = b"", time.monotonic()
         outcome: messages.FromReplica
+        unserved = self._loader.unserved_seconds
+        queued = partial(actor.queued_seconds, task) if isinstance(actor, EngineActor) else float
         try:
-            work, excused = interruptible(actor.run(task)), self._loader.unserved_seconds
+            work, excused = interruptible(actor.run(task)), lambda: unserved() + queued()
             group = await _within(self._settings.timeout, "The rollout", work, excused)
             data, seconds = group.data, time.monotonic() - began
             outcome = messages.TaskDone(task, group.version, group.cost, group.stats, seconds)
@@ -166,7 +168,7 @@ async def _within(limit: float, what: str, work: Any, excused: Callable[[], floa
     """
     running, left = asyncio.create_task(work), limit
     try:
-        while left and not running.done():
+        while left > 0 and not running.done():
             before = excused()
             await asyncio.wait([running], timeout=left)
             left = excused() - before

@@ -116,5 +116,11 @@ def check_weights(job: Job, layer: Layer) -> None:
             "trainer.sequence_parallel",
             "divides packed rows, which trainer.share_prompts: false turns off. Remove either.",
         )
+    if job.trainer.expert_parallel > 1 and job.trainer.lora:
+        raise layer.invalid(
+            "trainer.expert_parallel",
+            "divides trained experts, but trainer.lora leaves them frozen. Remove it: "
+            "trainer.zero: 3 divides frozen weights.",
+        )
     for key, message in resolve_name(_REFUSED_KEYS)(job.trainer):
         raise layer.error(key, message)

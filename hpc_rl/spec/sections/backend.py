@@ -35,6 +35,8 @@ class EngineDescription(ABC):
     package = ""
     ports = 0
     key_variable = ""
+    # What to check if its server doesn't start on a GPU node.
+    needs = ""
     # Groups of layers whose weights it can take only together, in one update.
     inseparable_layers: tuple[tuple[str, ...], ...] = ()
 
@@ -65,7 +67,9 @@ class EngineDescription(ABC):
         """The context length that the job gives it in place of the model's, if any."""
         return None
 
-    def default_options(self, job: Job, takes_turns: bool, is_trained: bool) -> dict[str, Any]:
+    def default_options(
+        self, job: Job, model_type: str, takes_turns: bool, is_trained: bool
+    ) -> dict[str, Any]:
         """The `rollout.server_args` that suit this job. The job's own override them."""
         return {}
 

@@ -45,6 +45,7 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     batch_size: Positive = 8
     zero: Literal[0, 1, 2, 3] = 0
     sequence_parallel: Positive = 1
+    expert_parallel: Positive = 1
     offload: Literal["none", "optimizer", "all"] = "none"
     deepspeed: dict[str, Any] = {}
     precision: Precision = "auto"
@@ -99,6 +100,11 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     def clip_range(self) -> tuple[float, float]:
         return 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high)
 
+    def zero_stage(self, is_bfloat16: bool) -> int:
+        """Stage 0 has no master weights, offloads nothing, and has no norm over divided experts."""
+        is_plain = self.offload == "none" and self.expert_parallel == 1
+        return max(self.zero, int(is_bfloat16 or not is_plain))
+
     @property
     def skips_flat_groups(self) -> bool:
         """Whether to skip groups whose advantages are all zero: only if they have no gradient."""
@@ -119,18 +125,19 @@ def lr_factor(step: int, settings: TrainerSettings) -> float:
     return settings.lr_floor + (1 - settings.lr_floor) * left
 
 
-def check_sequence_ranks(sequence_parallel: int, ranks: int) -> None:
-    if ranks % sequence_parallel:
-        sizes = " or ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
-        raise BadInput(
-            f"trainer.sequence_parallel is {sequence_parallel}, which does not divide the "
-            f"trainer's {ranks} rank(s). Use {sizes}, or ask for other GPUs in trainer.sbatch."
-        )
+def check_parallel_ranks(settings: TrainerSettings, ranks: int) -> None:
+    for key in ("sequence_parallel", "expert_parallel"):
+        if ranks % (asked := getattr(settings, key)):
+            sizes = " or ".join(str(size) for size in range(1, ranks + 1) if ranks % size == 0)
+            raise BadInput(
+                f"trainer.{key} is {asked}, which does not divide the trainer's {ranks} rank(s). "
+                f"Use {sizes}, or ask for other GPUs in trainer.sbatch."
+            )
 
 
 # The keys that a control job refuses.
 LANGUAGE_ONLY = [
     *("epochs", "advantage", "overlong_buffer", "critic_lr", "average", "kl_weight", "lora"),
     *("micro_batch_tokens", "share_prompts", "activation_checkpointing", "offload", "deepspeed"),
-    *("skip_flat_groups", "sequence_parallel"),
+    *("skip_flat_groups", "sequence_parallel", "expert_parallel"),
 ]

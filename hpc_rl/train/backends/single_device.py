@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Stats
-from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
+from hpc_rl.train.backends.base import MOMENTS, Part, Piece, TrainBackend
 from hpc_rl.train.objective import Objective, dtype_for
 
 
@@ -32,6 +32,7 @@ class SingleDeviceBackend(TrainBackend):
                 # Or each backward pass fills a table of the vocabulary's size with zeros.
                 module.sparse = True
         self._updates = 0
+        self._groups = self._module_parameters()
         self._moments = {
             moment: {each: torch.zeros_like(each) for each in self._parameters}
             for moment in MOMENTS
@@ -41,11 +42,9 @@ class SingleDeviceBackend(TrainBackend):
     def updates(self) -> int:
         return self._updates
 
-    def read(self, parameter: nn.Parameter, part: Part) -> Tensor:
-        return parameter.detach() if part == "value" else self._moments[part][parameter]
-
-    def write(self, parameter: nn.Parameter, part: Part, whole: Tensor) -> None:
-        self.read(parameter, part).copy_(whole)
+    def pieces(self, parameter: nn.Parameter, part: Part) -> list[Piece]:
+        whole = parameter.detach() if part == "value" else self._moments[part][parameter]
+        return [Piece(0, whole.view(-1))]
 
     def resume(self, updates: int) -> None:
         self._updates = updates

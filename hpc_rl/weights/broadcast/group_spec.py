@@ -2,10 +2,12 @@
 
 import math
 import os
+import socket
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from hpc_rl.cluster.slurm.commands import enclosing_step
 from hpc_rl.host import addresses
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.cluster import ClusterSettings
@@ -60,7 +62,11 @@ def configure_nccl(job: Job) -> None:
     if job.cluster.interface:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", job.cluster.interface)
     if job.weights.via == "broadcast":
-        # SGLang turns this off for itself, and peers that differ in it can't connect.
+        # SGLang turns these off for itself, and peers that differ in them can't connect.
         os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
+        if step := enclosing_step():
+            # Jobs on one node can't see each other's GPUs, so NCCL must take them for two hosts.
+            os.environ.setdefault("NCCL_HOSTID", f"{socket.gethostname()}-{step}")
         # The only limit on a group that is still connecting.
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(job.weights.timeout)))

@@ -16,12 +16,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from msgspec.structs import replace
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.engine import EnginePlacement, build_engine
 from hpc_rl.lm.engines.generation import Recording
+from hpc_rl.lm.engines.sglang.client import SGLangError
 from hpc_rl.lm.engines.torch.network import read_weights
 from hpc_rl.lm.model.probe import distance, score_probe
 from hpc_rl.lm.rollout.actor import LanguageActor
@@ -296,17 +298,14 @@ def test_a_tensor_under_an_unknown_name_is_never_passed_over(run, engine, weight
     run(LanguageActor.verify(actor, published))
 
 
-def test_a_partial_folder_changes_only_its_own_tensors(run, engine, weights, tmp_path):
-    name, network = (
-        "model.layers.1.self_attn.k_proj.weight",
-        AutoModelForCausalLM.from_pretrained(weights[0]),
-    )
-    changed = {name: 5 * read_weights(weights[1])[name]}
-    save_file(changed, tmp_path / "model.safetensors")
-    network.config.save_pretrained(tmp_path)
-    network.load_state_dict(changed, strict=False)
-    run(engine.load(tmp_path, 1, partial=True))
-    assert run(engine.probe()) == pytest.approx(score_probe(network), abs=1e-4)
+def test_an_adapter_that_sglang_cannot_serve_is_merged(run, engine, weights, tmp_path):
+    config = LoraConfig(r=2, target_modules=["k_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(weights[0]), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    before = run(engine.probe())
+    run(engine.load_adapter(tmp_path, 1))
+    assert run(engine.probe()) == pytest.approx(score_probe(adapted), abs=1e-4)
+    assert distance(before, score_probe(adapted)) > 0.01
 
 
 def test_an_engine_that_has_slept_serves_the_next_weights(run, engine, weights):
@@ -561,6 +560,25 @@ class TestSGLangServer:
 
         run(read_late(sample := Sample(tokens=engine.model.vocabulary.tokenizer.encode("9"))))
         assert (sample.response, sample.status, sample.versions) == ("01éab", "completed", [0] * 7)
+
+    def test_a_draw_that_it_aborts_is_repeated_alone(
+        self, run, sglang_engine, weights, monkeypatch
+    ):
+        """Only a GPU's kernels disagree about the kept tokens, so its answer is made up here."""
+        call = sglang_engine.server.call
+        aborts = [
+            "The sampling backend selected a token outside its captured sampling support."
+        ] * 2
+
+        async def aborting(route, body=None):
+            if route == "generate" and aborts:
+                raise SGLangError(aborts.pop())
+            return await call(route, body)
+
+        run(sglang_engine.load(weights[0], 0))
+        monkeypatch.setattr(sglang_engine.server, "call", aborting)
+        [sample] = run(generate(sglang_engine, max_new_tokens=3))
+        assert not aborts and sample.response_length == 3
 
     def test_it_took_other_ports_when_a_stranger_was_first(self, sglang_engine, sglang_host):
         assert sglang_host.starts.read_text() == "..."

@@ -55,6 +55,20 @@ def test_the_merged_model_and_the_adapter_are_both_the_trained_policy(tmp_path, 
     torch.testing.assert_close(changed, {name: whole[name] for name in changed}, rtol=0, atol=0)
 
 
+def test_an_export_from_bfloat16_keeps_a_small_change_whole(tiny_llama, tmp_path):
+    lora = LoraSettings(rank=4, alpha=8, targets=["v_proj"])
+    objective = objective_for(tiny_llama, lora=lora, precision="bfloat16")
+    layer = objective.network.model.layers[0].self_attn.v_proj
+    torch.nn.init.normal_(layer.lora_B["default"].weight, std=1e-5)
+    expected = 2 * layer.lora_B["default"].weight.double() @ layer.lora_A["default"].weight.double()
+
+    write_export(objective.export(), tmp_path / "saved", 2**29)
+
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    change = merged.model.layers[0].self_attn.v_proj.weight.double() - layer.base_layer.weight
+    assert (change - expected).norm() < 0.01 * expected.norm()
+
+
 def test_the_reference_is_the_base_and_only_the_targets_are_trained(tiny_llama):
     objective = trained_objective(tiny_llama, lora=LoraSettings(targets=["v_proj"]), kl_weight=0.1)
     base, (group,) = AutoModelForCausalLM.from_pretrained(tiny_llama), random_groups(1)

@@ -72,9 +72,12 @@ def backward(objective, groups, version=0):
         ("granite", {"logits_scaling": 0.25}, True),
         ("cohere", {"logit_scale": 3.0}, True),
         ("mixtral", {"num_local_experts": 4}, True),
-        ("mistral", {"sliding_window": 4}, False),
+        ("mistral", {"sliding_window": 4}, True),
         ("gemma2", {"sliding_window": 4, "head_dim": 16, "final_logit_softcapping": 0.5}, False),
-        ("gemma4_text", GEMMA4, False),
+        ("gemma4_text", GEMMA4, True),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}, True),
+        ("olmo3", {"sliding_window": 4}, True),
+        ("gemma3_text", {"sliding_window": 4, "head_dim": 16}, True),
         ("mamba", {}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
         ("bloom", {}, False),
@@ -83,7 +86,7 @@ def backward(objective, groups, version=0):
 def test_each_architecture_gets_the_plain_gradient(tmp_path, monkeypatch, kind, settings, packs):
     monkeypatch.setattr(attention, "_BLOCK", 8)
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **SMALL, **settings)
+    config = AutoConfig.for_model(kind, **SMALL | settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     groups = random_groups(2)
     objective = objective_for(tmp_path).train()

@@ -81,6 +81,9 @@ class Engine:
     async def sleep(self):
         self._process.awake, self._held = False, None
 
+    def queued_seconds(self, task):
+        return 0.0
+
     def take_pause_seconds(self):
         return 0.0
 
@@ -184,6 +187,7 @@ class TrainerProcess(Process):
                 self._step += 1
                 data = [read(self.journal, group.data) for group in reply]
                 self._on_batch(self._step, [msgspec.json.decode(d, type=Made) for d in data])
+                self.spawn(self.service.likely_batch(self._step + 1))
                 await self._publish()
                 await self._end_step({"reward": self._step})
             else:

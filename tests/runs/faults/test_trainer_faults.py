@@ -47,6 +47,13 @@ def test_a_killed_trainer_replays_to_the_same_weights_and_regenerates_nothing(ll
     trial.assert_completed(12)
 
 
+def test_a_trainer_that_runs_out_of_memory_comes_back_with_safer_settings(llama):
+    trial = llama(trainer={"steps": 3}, callbacks=["mine.py:OutOfMemory"])
+    trial.cli("run", "job.yaml")
+    assert trial.notes("settings") == [[0, "auto"], [0, True], [3, True]]
+    trial.assert_completed(3)
+
+
 def test_a_dead_rank_a_dead_controller_and_a_hang_each_cost_a_restart(cartpole):
     limits = {"steps": 60, "step_timeout": 40, "sbatch": {"ntasks-per-node": 2}}
     trial = cartpole(trainer=limits, checkpoint={"every": 0})

@@ -6,8 +6,8 @@ import math
 import os
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,12 +16,21 @@ import msgspec
 
 from hpc_rl.errors import RunError
 from hpc_rl.host.addresses import allow_many_connections
-from hpc_rl.lm.engines.engine import Engine, EnginePlacement, ServedModel
-from hpc_rl.lm.engines.generation import NO_RECORDING, Chunk, Generation, recording_for
+from hpc_rl.lm.engines.engine import Backlog, Engine, EnginePlacement, ServedModel
+from hpc_rl.lm.engines.generation import (
+    NO_RECORDING,
+    Chunk,
+    Generation,
+    SamplingAborted,
+    recording_for,
+)
 from hpc_rl.lm.engines.sglang import KEY_VARIABLE
+from hpc_rl.lm.engines.sglang.adapters import LoadedAdapter, ServerAdapters
 from hpc_rl.lm.engines.sglang.client import BroadcastClient, SGLangClient, SGLangError
+from hpc_rl.lm.engines.sglang.coverage import weight_checksums
 from hpc_rl.lm.engines.sglang.reply import ReplyReader
 from hpc_rl.lm.engines.sglang.server import PortTaken, SGLangServer, server_options
+from hpc_rl.lm.model.lora_merge import ADAPTER, merge_adapter
 from hpc_rl.lm.model.probe import probe_tokens
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.actor import ActorBroken
@@ -34,6 +43,9 @@ _IDLE_WITHIN_S = 60
 # Tokens in each event of a stream that is read only to find stop strings. Fewer events cost less,
 # but up to this many tokens are sampled after the stop string.
 _STOP_INTERVAL = 8
+# On a GPU, other kernels report the kept tokens than sample, and they may disagree at the edge.
+_KEPT_SET_MISMATCH = "outside its captured sampling support"
+_BACKLOG_KEYS = ("num_waiting_reqs", "num_used_tokens")
 
 
 class SGLangEngine(Engine):
@@ -58,6 +70,9 @@ class SGLangEngine(Engine):
         # When a broadcast began that has not been committed. The server stays paused for it.
         self._receiving_since: float | None = None
         self._control_lock = asyncio.Lock()
+        self._started_random = options.get("load-format") == "dummy"
+        # The checksums of those random weights, until the first update.
+        self._random: set[tuple[int, str, str]] = set()
 
     @property
     def address(self) -> str:
@@ -68,26 +83,36 @@ class SGLangEngine(Engine):
         allow_many_connections()
         await (self._attach(self._url) if self._url else self._launch())
         self._broadcast = BroadcastClient(self.server)
+        if self._started_random and not self._url:
+            self._random = await weight_checksums(self.server)
         await self._try_recording()
 
-    async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
-        # SGLang would take a missing folder for a name on the hub.
-        await asyncio.to_thread(os.listdir, folder)
+    async def load(self, folder: Path, version: int) -> None:
         update = {"model_path": str(folder), "weight_version": str(version), "flush_cache": True}
-        if server_options(self._rollout).get("load-format") == "dummy":
+        if self._started_random:
             update["load_format"] = "auto"
-        async with self._control_lock:
-            try:
-                with self._timing_pause():
-                    if self._asleep:
-                        self._asleep = False
-                        await self.server.call("resume_memory_occupation", {})
-                    await self._retract()
-                    await self.server.call("update_weights_from_disk", update)
-                    await self._serve_version(version)
-            except SGLangError as error:
-                # It stays paused, since it may now hold parts of two versions.
-                raise await self.server.broken(f"did not load {folder}. {error}") from None
+        async with self._loading(folder):
+            with self._timing_pause():
+                await self._retract()
+                await self.server.call("update_weights_from_disk", update)
+                await self._adapters.clear()
+                await self._serve_version(version)
+
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        if server_options(self._rollout).get("enable-lora"):
+            async with self._loading(folder / ADAPTER):
+                await self._adapters.load(folder / ADAPTER, version)
+        else:
+            merged = await asyncio.to_thread(merge_adapter, folder, self.model.folder)
+            await self.load(merged, version)
+
+    async def backlog(self) -> Backlog:
+        try:
+            loads = msgspec.json.decode(await self.server.call("v1/loads"))["loads"]
+        except SGLangError:
+            return Backlog()
+        totals = (sum(each.get(key, 0) for each in loads) for key in _BACKLOG_KEYS)
+        return Backlog(*totals)
 
     async def join_group(self, member: GroupMember) -> None:
         async with self._control_lock:
@@ -115,6 +140,8 @@ class SGLangEngine(Engine):
             "priority": 1,
         }
         async with self._control_lock:
+            if adapter := self._adapters.newest:
+                request["lora_path"] = adapter.name
             # A paused server would hold this request too. Others advance while it is answered.
             if self._paused:
                 await self.server.call("continue_generation", {})
@@ -138,6 +165,7 @@ class SGLangEngine(Engine):
         async with self._control_lock:
             await self.server.call("update_weight_version", change)
             self._version = version
+            self._adapters.set_version(version)
 
     async def pause(self) -> None:
         async with self._control_lock:
@@ -155,12 +183,17 @@ class SGLangEngine(Engine):
         if hasattr(self, "server"):
             if self._url and self._paused:
                 self._paused = False
-                await self._call_best_effort("continue_generation", {})
+                async with _best_effort():
+                    await self.server.call("continue_generation", {})
+            if self._url and self._adapters.newest:
+                async with _best_effort():
+                    await self._adapters.clear()
             await self.server.close()
 
     async def _launch(self) -> None:
         for _ in range(_START_ATTEMPTS):
             self.server = server = SGLangServer(self.model, self._rollout, self._placement.ports)
+            self._adapters = ServerAdapters(server)
             try:
                 await server.start(self._placement.node_group)
             except PortTaken:
@@ -174,6 +207,7 @@ class SGLangEngine(Engine):
 
     async def _attach(self, url: str) -> None:
         self.server = SGLangClient(url, os.environ.get(KEY_VARIABLE))
+        self._adapters = ServerAdapters(self.server)
         try:
             info = msgspec.json.decode(await self.server.call("model_info"))
         except (SGLangError, msgspec.DecodeError) as error:
@@ -197,9 +231,9 @@ class SGLangEngine(Engine):
         if recording == NO_RECORDING:
             return
         try:
-            await self.generate(
-                Sample(tokens=[0]), Sampling(top_p=0.5, max_new_tokens=1), 0, recording
-            )
+            # Random weights tie nearly all tokens, among which only a greedy choice is safe.
+            greedy = Sampling(temperature=0, max_new_tokens=1)
+            await self.generate(Sample(tokens=[0]), greedy, 0, recording)
         except SGLangError as error:
             keys = {"top_p_replay": recording.kept_sets, "routing_replay": recording.routing}
             asked = [f"rollout.{key}" for key, on in keys.items() if on]
@@ -208,7 +242,29 @@ class SGLangEngine(Engine):
                 "Change the server, or turn that off."
             ) from None
 
+    @asynccontextmanager
+    async def _loading(self, folder: Path) -> AsyncIterator[None]:
+        # SGLang would take a missing folder for a name on the hub.
+        await asyncio.to_thread(os.listdir, folder)
+        async with self._control_lock:
+            try:
+                if self._asleep:
+                    self._asleep = False
+                    await self.server.call("resume_memory_occupation", {})
+                yield
+            except SGLangError as error:
+                # If it is paused it stays so, since it may now hold parts of two versions.
+                raise await self.server.broken(f"did not load {folder}. {error}") from None
+
     async def _serve_version(self, version: int) -> None:
+        if self._random and (left := self._random & await weight_checksums(self.server)):
+            names = sorted({name for _, name, _ in left})
+            raise RunError(
+                f"After its first update, SGLang still has random weights in {len(names)} "
+                f"tensor(s), such as {names[0]}. It may not know their names in this model. If "
+                "they are meant to be left out, set rollout.server_args.load-format: auto."
+            )
+        self._random = set()
         self._version, self._receiving_since = version, None
         if not self._paused:
             await self.server.call("continue_generation", {})
@@ -218,9 +274,23 @@ class SGLangEngine(Engine):
         await self.server.call("pause_generation", {"mode": "retract"})
 
     async def _sample_chunks(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
-        request = self._request_for(generation)
+        try:
+            with self._adapters.use_newest() as adapter:
+                async with aclosing(self._replies(generation, adapter)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+        except SGLangError as error:
+            if _KEPT_SET_MISMATCH in str(error):
+                raise SamplingAborted(str(error)) from None
+            raise
+
+    async def _replies(
+        self, generation: Generation, adapter: LoadedAdapter | None
+    ) -> AsyncGenerator[Chunk, None]:
+        request = self._request_for(generation) | {"lora_path": adapter and adapter.name}
         stop_finder = self._stop_finder(generation)
-        reader = ReplyReader(generation, self._version, self.model.routing_shape, stop_finder)
+        version, shape = adapter.version if adapter else self._version, self.model.routing_shape
+        reader = ReplyReader(generation, version, shape, stop_finder, keeps_version=bool(adapter))
         try:
             if request["stream"]:
                 async with aclosing(self.server.events("generate", request)) as events:
@@ -235,7 +305,8 @@ class SGLangEngine(Engine):
                 yield reader.read(_meta_in(await self.server.call("generate", request)))
         except (asyncio.CancelledError, GeneratorExit):
             # The server would notice the closed connection too, but only seconds later.
-            await self._call_best_effort("abort_request", {"rid": request["rid"]})
+            async with _best_effort():
+                await self.server.call("abort_request", {"rid": request["rid"]})
             raise
 
     def _request_for(self, generation: Generation) -> dict[str, Any]:
@@ -262,16 +333,19 @@ class SGLangEngine(Engine):
             "input_ids": generation.tokens,
             "sampling_params": parameters,
             "stream": generation.streaming or bool(sampling.stop),
+            "priority": generation.priority,
             "return_logprob": True,
             "return_sampling_mask": recording.kept_sets,
             "return_routed_experts": recording.routing,
         }
 
-    async def _call_best_effort(self, route: str, body: dict[str, Any]) -> None:
-        """A call whose failure or slowness is ignored."""
-        with suppress(ActorBroken, SGLangError, TimeoutError):
-            async with asyncio.timeout(_BEST_EFFORT_TIMEOUT_S):
-                await self.server.call(route, body)
+
+@asynccontextmanager
+async def _best_effort() -> AsyncIterator[None]:
+    """For calls whose failure or slowness is ignored."""
+    with suppress(ActorBroken, SGLangError, TimeoutError):
+        async with asyncio.timeout(_BEST_EFFORT_TIMEOUT_S):
+            yield
 
 
 def _meta_in(reply: bytes) -> Any:

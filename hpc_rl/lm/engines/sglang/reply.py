@@ -22,7 +22,10 @@ class ReplyReader:
         version: int,
         routing_shape: tuple[int, int],
         stop_finder: StopFinder,
+        keeps_version: bool = False,
     ) -> None:
+        """`keeps_version` is for a request with an adapter, which no update reaches."""
+        self._keeps_version = keeps_version
         self._generation = generation
         self._routing_shape = routing_shape
         self._stop_finder = stop_finder
@@ -43,7 +46,8 @@ class ReplyReader:
         if self._stop_finder.found:
             return Chunk([])
         self._given += len(self._held)
-        self._version = int(meta["weight_version"])
+        if not self._keeps_version:
+            self._version = int(meta["weight_version"])
         return Chunk(self._held)
 
     def _new_tokens(self, meta: dict[str, Any]) -> list[Token]:
@@ -70,7 +74,7 @@ class ReplyReader:
     def _last_chunk(self, meta: dict[str, Any]) -> Chunk:
         given, length = self._given, self._given + len(self._held)
         versions = [
-            int(span["version"])
+            self._version if self._keeps_version else int(span["version"])
             for span in meta["weight_versions"]
             for _ in range(span["start"], span["end"])
         ]

@@ -56,6 +56,7 @@ _CPU_DEFAULTS = {
     "max-total-tokens": 16384,
     "disable-overlap-schedule": True,
     "sleep-on-idle": True,
+    "lora-backend": "torch_native",
 }
 # Options that a job may not set, each with what decides it.
 _RESERVED_OPTIONS = {
@@ -242,6 +243,8 @@ def server_command(
         **_DEFAULTS,
         **(_CPU_DEFAULTS if model.device == "cpu" else {}),
         "dtype": model.dtype,
+        # On a CPU it may have repacked that layer, and would then compute nonsense.
+        "enable-fp32-lm-head": model.device == "cuda",
         # With a tokenizer the server would also stop on tokens that the torch engine doesn't.
         "skip-tokenizer-init": True,
         "trust-remote-code": model.trust_remote_code,

@@ -9,9 +9,11 @@ import torch
 
 from hpc_rl.lm.engines.generation import Generation, Token
 from hpc_rl.lm.engines.text_stream import StopFinder
+from hpc_rl.lm.engines.torch.adapter import ServedAdapter
 from hpc_rl.lm.engines.torch.batch import DecodeBatch, has_plain_cache
 from hpc_rl.lm.engines.torch.network import RoutingRecorder
 from hpc_rl.lm.engines.torch.sampler import sample_tokens
+from hpc_rl.lm.model.lora_merge import AdapterFiles
 
 # Padded tokens in one pass over prompts. It bounds the memory of activations and masks.
 _PREFILL_TOKENS = 2048
@@ -46,6 +48,8 @@ class Decoder:
         routing: RoutingRecorder | None,
     ) -> None:
         self.network = network
+        self.steps = 0
+        self._adapter = ServedAdapter(network)
         self._version = 0
         self._routing = routing
         self._stop_ids = stop_ids
@@ -59,11 +63,17 @@ class Decoder:
     def busy(self) -> bool:
         return bool(self._running or self._queued)
 
+    @property
+    def waiting(self) -> int:
+        return len(self._queued)
+
     @torch.inference_mode()
     def step(self, arrived: list[DecodeRequest]) -> list[DecodeRequest]:
         """Returns the requests that finished, and those that stream and got a token."""
         self._queued = [request for request in self._queued + arrived if not request.done]
+        self._queued.sort(key=lambda request: -request.generation.priority)
         self._drop_done()
+        self.steps += 1
         if admitted := self._admit():
             return self._prefill(admitted)
         updated = []
@@ -75,15 +85,23 @@ class Decoder:
 
     @torch.no_grad()
     def replace_weights(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
-        """Copy the weights in. Running requests go back to the head of the queue for a prefill."""
-        self._queued[:0] = [request for batch in self._running.values() for request in batch]
-        self._running = {}
         own = self.network.state_dict()
         for name, value in weights.items():
             own[name].copy_(value)
-        self.set_version(version)
+        self._adapter.remove()
+        self._begin_version(version)
+
+    def replace_adapter(self, adapter: AdapterFiles, version: int) -> None:
+        self._adapter.replace(adapter)
+        self._begin_version(version)
 
     def set_version(self, version: int) -> None:
+        self._version = version
+
+    def _begin_version(self, version: int) -> None:
+        """Running requests go back to the head of the queue for a prefill."""
+        self._queued[:0] = [request for batch in self._running.values() for request in batch]
+        self._running = {}
         self._version = version
 
     def _drop_done(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hpc_rl.fs.checksums import Damaged
-from hpc_rl.lm.engines.engine import Engine, ServedModel
+from hpc_rl.lm.engines.engine import Backlog, Engine, ServedModel
 from hpc_rl.lm.engines.generation import Chunk, Generation
 from hpc_rl.lm.engines.torch.decoder import Decoder, DecodeRequest
 from hpc_rl.lm.engines.torch.network import (
@@ -20,6 +20,7 @@ from hpc_rl.lm.engines.torch.network import (
     load_model,
     read_weights,
 )
+from hpc_rl.lm.model.lora_merge import AdapterFiles, read_adapter
 from hpc_rl.lm.model.probe import score_probe
 from hpc_rl.rollout.actor import ActorBroken
 from hpc_rl.weights.broadcast.group_spec import GroupMember
@@ -55,11 +56,19 @@ class TorchEngine(Engine):
     async def start(self) -> None:
         await self._in_thread(self._open)
 
-    async def load(self, folder: Path, version: int, *, partial: bool = False) -> None:
+    async def load(self, folder: Path, version: int) -> None:
         self._raise_if_failed()
         self._received = None
         weights = await asyncio.to_thread(read_weights, folder)
-        await self._in_thread(self._replace, weights, version, partial, f"in {folder}")
+        await self._in_thread(self._replace, weights, version, f"in {folder}")
+
+    async def load_adapter(self, folder: Path, version: int) -> None:
+        self._raise_if_failed()
+        adapter = await asyncio.to_thread(read_adapter, folder)
+        await self._in_thread(self._replace_adapter, adapter, version)
+
+    async def backlog(self) -> Backlog:
+        return Backlog(self._decoder.waiting, self._decoder.steps)
 
     async def join_group(self, member: GroupMember) -> None:
         await asyncio.to_thread(self._receiver.join_group, member)
@@ -74,7 +83,7 @@ class TorchEngine(Engine):
         received, self._received = self._received, None
         if not received or received[1] != seal:
             raise Damaged("the checksum of what was received is not that of what was sent")
-        await self._in_thread(self._replace, received[0], version, False, "that were broadcast")
+        await self._in_thread(self._replace, received[0], version, "that were broadcast")
 
     async def probe(self) -> Sequence[float]:
         return await self._in_thread(score_probe, self._decoder.network)
@@ -149,12 +158,15 @@ class TorchEngine(Engine):
         self._raise_if_failed()
         return self._decoder.step(arrived)
 
-    def _replace(
-        self, weights: dict[str, torch.Tensor], version: int, partial: bool, origin: str
-    ) -> None:
+    def _replace_adapter(self, adapter: AdapterFiles, version: int) -> None:
+        with self._timing_pause():
+            self._decoder.network.to(self.model.device)
+            self._decoder.replace_adapter(adapter, version)
+
+    def _replace(self, weights: dict[str, torch.Tensor], version: int, origin: str) -> None:
         with self._timing_pause():
             network = self._decoder.network.to(self.model.device)
-            weights = checked_weights(weights, network, partial, origin)
+            weights = checked_weights(weights, network, origin)
             try:
                 self._decoder.replace_weights(weights, version)
             except Exception as error:

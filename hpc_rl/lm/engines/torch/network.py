@@ -16,6 +16,7 @@ from transformers.utils import logging
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.engine import ServedModel
+from hpc_rl.lm.model.output_layer import keep_logits_in_float32
 
 Tensors = dict[str, torch.Tensor]
 # MKL has fast kernels for these numbers of columns, and is slower for those between.
@@ -33,6 +34,7 @@ def load_model(model: ServedModel) -> Any:
     )
     if (model.device, model.dtype) == ("cpu", "float32"):
         put_weights_first(network)
+    keep_logits_in_float32(network)
     return network.to(model.device).eval().requires_grad_(False)
 
 
@@ -41,11 +43,11 @@ def read_weights(folder: Path) -> Tensors:
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
-def checked_weights(weights: Tensors, network: Any, partial: bool, origin: str) -> Tensors:
-    """The weights under the network's own names. Unless `partial`, none may be missing."""
+def checked_weights(weights: Tensors, network: Any, origin: str) -> Tensors:
+    """The weights under the network's own names. None may be missing."""
     own = network.state_dict(keep_vars=True)
     known = all(name in own and own[name].shape == each.shape for name, each in weights.items())
-    if known and (partial or {own[name] for name in weights} == set(own.values())):
+    if known and {own[name] for name in weights} == set(own.values()):
         return weights
     return _converted(weights, network, origin)
 

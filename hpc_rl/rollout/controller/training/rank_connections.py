@@ -26,6 +26,9 @@ class _SharedBatch(NamedTuple):
     # For each data-parallel rank, its indices into them.
     shares: list[list[int]]
 
+    def share_of(self, rank: int) -> list[Extent]:
+        return [self.groups[index].data for index in self.shares[rank]]
+
 
 class RankConnections:
     """Passes rank 0's requests to the `TrainerService`, and gives all ranks that one answer."""
@@ -43,6 +46,8 @@ class RankConnections:
         self._answers: dict[int, asyncio.Future[requests.Reply | _SharedBatch]]
         self._answers = defaultdict(asyncio.Future)
         self._answered: Counter[int] = Counter()
+        # The step that was last prefetched, and its batch, for which all ranks wait together.
+        self._ahead: tuple[int, asyncio.Task[_SharedBatch]] | None = None
         self._quitters = 0
         self._last_heard = time.monotonic()
 
@@ -57,6 +62,10 @@ class RankConnections:
         keeping_alive = asyncio.create_task(channel.keep_alive(self._silence_limit))
         request, _ = await channel.receive()
         try:
+            if isinstance(request, requests.PrefetchBatch):
+                await self._prefetch(channel, request)
+                # Until the rank hangs up.
+                request, _ = await channel.receive()
             while isinstance(request, requests.FromBackground):
                 await self._answer_alone(channel, request)
                 request, _ = await channel.receive()
@@ -120,13 +129,27 @@ class RankConnections:
             del self._answered[number], self._answers[number]
         if isinstance(answer, _SharedBatch):
             assert isinstance(request, requests.GetBatch)
-            share = answer.shares[request.data_rank]
-            await self._send_groups(channel, [answer.groups[index] for index in share])
-            answer = requests.BatchEnd()
-        await channel.send(answer)
+            await self._send_share(channel, answer.share_of(request.data_rank), request.prefetched)
+        else:
+            await channel.send(answer)
 
-    async def _send_groups(self, channel: RankChannel, groups: list[FinishedTask]) -> None:
-        extents = [group.data for group in groups]
+    async def _prefetch(self, channel: RankChannel, request: requests.PrefetchBatch) -> None:
+        async def likely_batch() -> _SharedBatch:
+            return _share_out(await self._service.likely_batch(request.step), request)
+
+        if not self._ahead or self._ahead[0] != request.step:
+            self._ahead = request.step, asyncio.create_task(likely_batch())
+        batch = await asyncio.shield(self._ahead[1])
+        await self._send_share(channel, batch.share_of(request.data_rank), [])
+
+    async def _send_share(
+        self, channel: RankChannel, extents: list[Extent], prefetched: list[Extent]
+    ) -> None:
+        if extents != prefetched:
+            await self._send_groups(channel, extents)
+        await channel.send(requests.BatchEnd(extents))
+
+    async def _send_groups(self, channel: RankChannel, extents: list[Extent]) -> None:
         async with aclosing(_read_ahead(self._journal, extents)) as chunks:
             for extent in extents:
                 if extent.size <= wire.CHUNK_BYTES:
@@ -168,5 +191,5 @@ def _read_in_turns(
 
 
 def _share_out(groups: list[FinishedTask], request: requests.Request) -> _SharedBatch:
-    assert isinstance(request, requests.GetBatch)
+    assert isinstance(request, requests.GetBatch | requests.PrefetchBatch)
     return _SharedBatch(groups, balance_by_cost([each.cost for each in groups], request.data_ranks))

@@ -45,17 +45,29 @@ class TaskScheduler:
         self._order = order
         self._retries = retries
         self._stats: Stats = {}
+        self._reserved: list[Task] = []
 
     def batch_for(self, step: int) -> list[FinishedTask] | None:
         """The journal's batch for a replayed step, or else a new one. None if it must wait."""
         ledger = self._ledger
         if step > ledger.batched:
-            finished = {task: group.version for task, group in ledger.finished.items()}
-            tasks = self.window.choose_batch(step, finished, self._running_versions())
-            if tasks is None:
+            if not (groups := self.reserve(step)):
                 return None
-            self._journal.append(records.Batched(step, sorted(tasks, key=lambda task: task.id)))
+            self._journal.append(records.Batched(step, [group.task for group in groups]))
         return ledger.batches[step]
+
+    def reserve(self, step: int) -> list[FinishedTask]:
+        """The batch that the next step would get now, or none. Nothing is journalled.
+
+        It keeps to an earlier choice while it may, since ranks may have fetched that one.
+        """
+        ledger = self._ledger
+        if step <= ledger.batched:
+            return ledger.batches[step]
+        finished = {task: group.version for task, group in ledger.finished.items()}
+        tasks = self.window.choose_batch(step, finished, self._running_versions(), self._reserved)
+        self._reserved = sorted(tasks or [], key=lambda task: task.id)
+        return [ledger.finished[task] for task in self._reserved]
 
     def stop_training(self) -> None:
         self.is_training = False

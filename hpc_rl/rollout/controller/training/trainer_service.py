@@ -102,6 +102,17 @@ class TrainerService:
         await self._dispatcher.commit()
         return answer
 
+    async def likely_batch(self, step: int) -> list[FinishedTask]:
+        """What `step` is going to be trained on. Empty if the step before ends first."""
+
+        def is_too_late() -> bool:
+            return bool(self.stop_reason or self._ledger.trained >= step - 1)
+
+        await self._dispatcher.wait_until(lambda: self._scheduler.reserve(step) or is_too_late())
+        groups = self._scheduler.reserve(step)
+        await self._dispatcher.commit()
+        return groups
+
     def ask_to_stop(self, why: StopReason) -> None:
         if not self.stop_reason:
             self.stop_reason = why

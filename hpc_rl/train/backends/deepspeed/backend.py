@@ -1,6 +1,7 @@
 """The back end for several ranks, bfloat16 or offloading. It handles every ZeRO stage."""
 
 import os
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Stats
-from hpc_rl.train.backends.base import MOMENTS, Part, TrainBackend
+from hpc_rl.train.backends.base import MOMENTS, Part, Piece, TrainBackend
 from hpc_rl.train.backends.deepspeed.config import deepspeed_config, user_config_errors
+from hpc_rl.train.backends.deepspeed.experts import ExpertSharding, autoep_config
 from hpc_rl.train.backends.deepspeed.sharding import Zero3Sharding
 from hpc_rl.train.backends.deepspeed.ulysses import ulysses_attention
 from hpc_rl.train.objective import Objective
@@ -25,6 +27,9 @@ class DeepSpeedBackend(TrainBackend):
         super().__init__(settings, ranks)
         if settings.zero == 3:
             self.sharding = Zero3Sharding(settings)
+        self._experts = None
+        if settings.expert_parallel > 1:
+            self.sharding = self._experts = ExpertSharding(self.sharding)
         # DeepSpeed reads these when it is imported.
         os.environ["DS_ACCELERATOR"] = ranks.device.type
         # It takes this for the GPU's number, and prefers Open MPI's where that is set.
@@ -47,63 +52,90 @@ class DeepSpeedBackend(TrainBackend):
         settings, sequence = self._settings, self.mesh.sequence
         if sequence.size > 1:
             objective.divide_rows(sequence, partial(ulysses_attention, ranks=sequence))
-        # Naming AdamW in DeepSpeed's settings instead would compile an extension.
-        self._adam = torch.optim.AdamW(
-            [{"params": group} for group in self._groups],
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_epsilon,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
         elements = sum(self.sharding.whole_shape(each).numel() for each in self._parameters)
         config = deepspeed_config(settings, elements)
-        with user_config_errors(settings):
+        with user_config_errors(settings), ExitStack() as replacing:
+            if self._experts:
+                model_type = replacing.enter_context(objective.dividing_experts())
+                replacing.enter_context(self._experts.following(objective))
+                config["expert_parallel"] = autoep_config(settings.expert_parallel, model_type)
             self._engine, *_ = deepspeed.initialize(
-                model=objective, optimizer=self._adam, config=config
+                model=objective, optimizer=self._create_adam, config=config
             )
         self._stage = config["zero_optimization"]["stage"]
-        self._sharded = self._stage > 0
+        self.is_replicated = self._stage == 0
         self._create_moments()
 
     def close(self) -> None:
         import deepspeed
 
-        # DeepSpeed caches its copy of the process group, which is about to be destroyed.
-        deepspeed.utils.groups._WORLD_GROUP = None
+        # DeepSpeed caches its process groups, which are about to be destroyed.
+        groups = deepspeed.utils.groups
+        groups._WORLD_GROUP = None
+        groups._EXPERT_PARALLEL_GROUP.clear()
+        groups._EXPERT_DATA_PARALLEL_GROUP.clear()
 
     @property
     def updates(self) -> int:
         return int(next(iter(self._adam.state.values()))["step"])
 
-    def read(self, parameter: nn.Parameter, part: Part) -> Tensor:
-        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
-
-        if not self._sharded:
-            return self._local(parameter, part).float()
-        whole: Tensor = (
-            safe_get_full_fp32_param(parameter)
-            if part == "value"
-            else safe_get_full_optimizer_state(parameter, part)
-        )
-        return whole
-
-    def write(self, parameter: nn.Parameter, part: Part, whole: Tensor) -> None:
-        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
-
-        if not self._sharded:
-            self._local(parameter, part).copy_(whole)
-        elif self._stage == 3:
-            self._write_scattered(parameter, part, whole)
-        elif part == "value":
-            safe_set_full_fp32_param(parameter, whole)
-        else:
-            safe_set_full_optimizer_state(parameter, whole, part)
+    def pieces(self, parameter: nn.Parameter, part: Part) -> list[Piece]:
+        held = partial(self._zero_pieces, part)
+        return self._experts.pieces(parameter, held) if self._experts else held(parameter)
 
     def resume(self, updates: int) -> None:
         for state in self._adam.state.values():
             state["step"].fill_(updates)
+        # The model computes with copies of the pieces.
+        optimizer = self._engine.optimizer
         if self._stage in (1, 2):
-            self._engine.optimizer.update_lp_params()
+            optimizer.update_lp_params()
+        elif self._stage == 3:
+            optimizer.checkpoint_event_prologue()
+            for group in range(len(optimizer.fp32_partitioned_groups_flat)):
+                optimizer._reassign_or_swap_out_partitioned_parameters(group)
+            optimizer.checkpoint_event_epilogue()
+
+    def _zero_pieces(self, part: Part, parameter: Any) -> list[Piece]:
+        """DeepSpeed's public getters gather, or copy to the GPU."""
+        key = None if part == "value" else part
+        if self._stage == 0:
+            whole = self._adam.state[parameter][key] if key else parameter
+            return [Piece(0, whole.detach().view(-1))]
+        if self._stage == 3:
+            padded, _ = self._engine.optimizer._get_fp32_opt_state_partition(parameter, False, key)
+            start = dist.get_rank(parameter.ds_process_group) * len(padded)
+            left = parameter.ds_numel - start
+            return [Piece(start, padded.detach()[:left])] if left > 0 else []
+        if (held := parameter._hp_mapping) is None:
+            return []
+        return [Piece(held.lp_fragment_address.start, held.get_hp_fragment(key).detach())]
+
+    def _move_to_device(self, objective: Objective[Any]) -> None:
+        # A GPU may have no room for all experts. DeepSpeed moves what is left of them.
+        if not self._experts or self._settings.zero == 3:
+            super()._move_to_device(objective)
+
+    def _create_adam(self, _: object) -> torch.optim.AdamW:
+        """DeepSpeed calls this after it has replaced layers. Its own AdamW would be compiled."""
+        groups: list[dict[str, Any]] = []
+        for module, parameters in enumerate(self._module_parameters()):
+            # ZeRO divides an expert only among the ranks that have it.
+            shared = [each for each in parameters if getattr(each, "allreduce", True)]
+            groups.append({"params": shared, "module": module})
+            if experts := [each for each in parameters if not getattr(each, "allreduce", True)]:
+                name = vars(experts[0])["group_name"]
+                groups.append({"params": experts, "module": module, "moe": True, "name": name})
+        self._groups = [list(group["params"]) for group in groups]
+        settings = self._settings
+        self._adam = torch.optim.AdamW(
+            groups,
+            betas=(settings.adam_beta1, settings.adam_beta2),
+            eps=settings.adam_epsilon,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        return self._adam
 
     def _count_passes(self, micro_batches: int) -> int:
         """As many as the busiest rank: ZeRO 2 reduces after each, and would hang."""
@@ -117,28 +149,9 @@ class DeepSpeedBackend(TrainBackend):
         return loss, stats
 
     def _step(self, rates: list[float]) -> float:
-        for group, rate in zip(self._adam.param_groups, rates, strict=True):
-            group["lr"] = rate
-        return self._step_sharded() if self._sharded else self._step_whole()
-
-    def _write_scattered(self, parameter: Any, part: Part, whole: Tensor) -> None:
-        """DeepSpeed's own setter fails where the ranks don't divide the parameter."""
-        from deepspeed.runtime.zero import GatheredParameters
-        from deepspeed.utils import safe_set_local_fp32_param, safe_set_local_optimizer_state
-
-        size = parameter.ds_tensor.ds_numel
-        mine = whole.flatten()[self.mesh.world.rank * size :][:size]
-        mine = nn.functional.pad(mine, (0, size - len(mine)))
-        if part != "value":
-            safe_set_local_optimizer_state(parameter, mine, part)
-            return
-        safe_set_local_fp32_param(parameter, mine)
-        with GatheredParameters([parameter], modifier_rank=0):
-            if self.mesh.world.rank == 0:
-                parameter.detach().copy_(whole)
-
-    def _local(self, parameter: nn.Parameter, part: Part) -> Tensor:
-        return parameter.detach() if part == "value" else self._adam.state[parameter][part]
+        for group in self._adam.param_groups:
+            group["lr"] = rates[group["module"]]
+        return self._step_whole() if self.is_replicated else self._step_sharded()
 
     def _step_sharded(self) -> float:
         self._engine.step()

@@ -16,7 +16,7 @@ _BUCKET = 50_000_000
 
 def deepspeed_config(settings: TrainerSettings, elements: int = _BUCKET) -> dict[str, Any]:
     """`elements` is how many are trained."""
-    stage = _stage_of(settings)
+    stage = settings.zero_stage(_is_bfloat16(settings))
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": min(_BUCKET, elements)}
     host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     if settings.offload != "none":
@@ -53,11 +53,6 @@ def user_config_errors(settings: TrainerSettings) -> Iterator[None]:
         if not settings.deepspeed:
             raise
         raise RunError(f"DeepSpeed did not start with trainer.deepspeed: {error}") from error
-
-
-def _stage_of(settings: TrainerSettings) -> int:
-    """Only from stage 1 on are there master weights, to be offloaded, or read and set by name."""
-    return max(settings.zero, int(_is_bfloat16(settings) or settings.offload != "none"))
 
 
 def _is_bfloat16(settings: TrainerSettings) -> bool:

@@ -36,7 +36,7 @@ _STAGES = {
 _OFFLOADS = {"offload_optimizer": ("optimizer", "all"), "offload_param": ("all",)}
 _INSTEAD = {
     "activation_checkpointing": " Use trainer.activation_checkpointing.",
-    "expert_parallel": " Only ZeRO divides the model: use trainer.zero: 3.",
+    "expert_parallel": " Use trainer.expert_parallel.",
 }
 # DeepSpeed's settings that a job may not give, each with what decides it.
 _OURS = {
@@ -46,7 +46,9 @@ _OURS = {
         "trainer.batch_size and trainer.micro_batch_tokens decide it",
     ),
     **dict.fromkeys(["bf16.enabled", "fp16", "amp"], "trainer.precision decides it"),
-    **dict.fromkeys(["tensor_parallel", "pipeline"], "only ZeRO divides the model"),
+    **dict.fromkeys(
+        ["tensor_parallel", "pipeline"], "trainer.zero and its neighbours divide the model"
+    ),
     "sequence_parallel_size": "trainer.sequence_parallel decides it",
     **{
         f"zero_optimization.offload_{what}.device": "trainer.offload decides it"
@@ -81,8 +83,8 @@ def unused_keys(trainer: TrainerSettings) -> Iterator[tuple[str, str]]:
 def _of_zero(
     trainer: TrainerSettings, section: str, settings: dict[str, Any]
 ) -> Iterator[tuple[str, str]]:
-    # Offloading and bfloat16 raise stage 0 to 1, and whether `auto` is bfloat16 is not known yet.
-    stage = trainer.zero or int(trainer.offload != "none" or trainer.precision != "float32")
+    # Whether `auto` is bfloat16 is not known yet.
+    stage = trainer.zero_stage(is_bfloat16=trainer.precision != "float32")
     for name, value in settings.items():
         key = f"{section}.{name}"
         if name in _OFFLOADS:

@@ -41,7 +41,10 @@ class Zero3Sharding(Sharding):
         group, shape = vars(tensor)["ds_process_group"], self.whole_shape(tensor)
         parts = mine.new_empty(dist.get_world_size(group), len(mine))
         if parts.is_cuda:
-            dist.all_gather_single(parts.view(-1), mine, group)
+            from deepspeed.comm import all_gather_into_tensor
+
+            # torch has renamed this, and DeepSpeed knows both names.
+            all_gather_into_tensor(parts.view(-1), mine, group)
         else:
             # gloo would gather into a buffer of its own.
             parts[dist.get_rank(group)] = mine

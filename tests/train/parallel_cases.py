@@ -1,6 +1,6 @@
-"""What each of four ranks does for test_sequence_parallel.py. One start runs every case.
+"""What each of four ranks does for test_parallelism.py. One start runs every case.
 
-Usage: python -m tests.train.sequence_cases RANK FOLDER
+Usage: python -m tests.train.parallel_cases RANK FOLDER
 """
 
 import random
@@ -20,6 +20,17 @@ from tests.train.cases import batch_for, join
 RANKS = 4
 # The ranks that share a row, and the ZeRO stage. With four, each key-value head is copied.
 SHAPES = [(2, 0), (2, 2), (2, 3), (4, 1)]
+# By name: the model, the ranks that share its experts, and other settings.
+MIXTURES = {
+    "zero-0": ("moe", 2, {}),
+    "zero-2": ("moe", 4, {"zero": 2}),
+    "zero-3": ("moe", 2, {"zero": 3, "activation_checkpointing": True}),
+    "offloaded": ("moe", 2, {"zero": 2, "offload": "optimizer"}),
+    "all-offloaded": ("moe", 4, {"zero": 3, "offload": "all"}),
+    "with-rows": ("moe", 4, {"zero": 3, "sequence_parallel": 2}),
+    "mixtral": ("mixtral", 2, {"zero": 2, "sequence_parallel": 2}),
+}
+ALL_PARTS = {"lora": None, "max_grad_norm": 0.01}
 PLAIN = {"max_grad_norm": 1e9, "micro_batch_tokens": 40}
 
 
@@ -51,7 +62,7 @@ def saved_bytes(learner):
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def run_all(cases, models):
+def divide_rows(cases, models):
     cases.model = models / "llama"
     for size, zero in SHAPES:
         learner = cases.learner("lm", sequence_parallel=size, zero=zero, **PLAIN)
@@ -72,7 +83,29 @@ def run_all(cases, models):
     cases.step_and_save("recorded", learner, recorded_batch())
 
 
+def divide_experts(cases, models):
+    """There are three groups, so a rank may have none."""
+    for name, (model, size, settings) in MIXTURES.items():
+        cases.model = models / model
+        learner = cases.learner("lm", expert_parallel=size, **settings, **PLAIN)
+        cases.step_and_save(f"experts-{name}", learner, batch_for("lm", 0))
+        cases.publish(f"experts-{name}", learner)
+    cases.model = models / "moe"
+    for size, zero in [(2, 2), (4, 3)]:
+        learner = cases.learner("lm", expert_parallel=size, zero=zero, **PLAIN)
+        learner.load(cases.folder / "experts-zero-3")
+        cases.step_and_save(f"experts-resumed-{zero}", learner, batch_for("lm", 1))
+    learner = cases.learner("lm", expert_parallel=2, sequence_parallel=2, zero=2, **PLAIN)
+    cases.step_and_save("experts-recorded", learner, recorded_batch())
+    for zero in (2, 3):
+        learner = cases.learner("lm-parts", expert_parallel=2, zero=zero, **ALL_PARTS)
+        cases.step_and_save(f"experts-parts-{zero}", learner, batch_for("lm", 0))
+    learner = cases.learner("lm", expert_parallel=2, precision="bfloat16", **PLAIN)
+    cases.step_and_save("experts-bfloat16", learner, recorded_batch())
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[2])
     with closing(join(int(sys.argv[1]), RANKS, folder / "ranks", None)) as cases:
-        run_all(cases, folder)
+        divide_experts(cases, folder)
+        divide_rows(cases, folder)
