@@ -88,8 +88,6 @@ class NodeProbe:
             "scratch": self._scratch,
             "sbatch": self._sbatch,
             "GPUs": self._count_gpus,
-            "attention": self._attention,
-            "server": self._server,
         }
         together = {
             "filesystem": self._delay,
@@ -97,7 +95,9 @@ class NodeProbe:
             "network": self._reach,
             "collective": self._collective,
         }
-        return alone | (together if self._place.ranks > 1 else {})
+        # Last, since compiling may take longer than the other node would wait.
+        slow = {"attention": self._attention, "server": self._server}
+        return alone | (together if self._place.ranks > 1 else {}) | slow
 
     def _interpreter(self) -> Iterator[Finding]:
         try:
@@ -179,7 +179,7 @@ class NodeProbe:
         yield Finding("ok", "GPUs", text)
 
     def _attention(self) -> Iterator[Finding]:
-        if not (self._gpus and "trainer" in self._roles):
+        if not (self._gpus and "trainer" in self._roles and not self._job.env):
             return
         from hpc_rl.lm.check.gpu_trials import try_attention
 

@@ -52,7 +52,13 @@ def start(
     show: Show = _to_stderr,
 ) -> RunDir:
     """Submit a new run, or go on with the one in its directory."""
-    run, job = RunDir(job.run_dir), with_run_executor(job, default)
+    asked, run, job = job, RunDir(job.run_dir), with_run_executor(job, default)
+    if job.cluster.layout != asked.cluster.layout:
+        option = parse_backend(job.rollout.backend).description.memory_option
+        show(
+            "The trainer and the server take turns on one GPU, so training is synchronous. To run "
+            f"them side by side, set rollout.server_args.{option}."
+        )
     if run.holds_run():
         resume(
             run,
@@ -127,7 +133,8 @@ def _colocated_if_shared(job: Job) -> Job:
         job.trainer.steps or job.trainer.epochs,
     )
     starts_servers = job.model and backend.description.package and not job.rollout.servers
-    if job.cluster.executor != "local" or not (is_trained and starts_servers):
+    is_limited = backend.description.memory_option in job.rollout.server_options
+    if job.cluster.executor != "local" or is_limited or not (is_trained and starts_servers):
         return job
     fits = replica_count(job) * backend.tp <= trainer_ranks(job)
     if fits and shares_gpus(job, current_origin()):

@@ -33,7 +33,7 @@ def record_crash(run: RunDir, job: Job, count: int) -> None:
     write_atomic(run.out_of_memory, msgspec.json.encode(_Crashes(_fingerprint(job), count)))
 
 
-def with_safer_settings(job: Job, crashes: int) -> Job:
+def with_safer_settings(job: Job, crashes: int, ranks: int) -> Job:
     """None of them changes the gradient. A control job has no such settings."""
     if not (crashes and job.model):
         return job
@@ -42,7 +42,10 @@ def with_safer_settings(job: Job, crashes: int) -> Job:
     if job.trainer.activation_checkpointing == "auto":
         changes["activation_checkpointing"] = True
     if crashes > 1:
-        changes |= {"zero": 3, "offload": "all" if job.trainer.offload == "all" else "optimizer"}
+        changes["zero"] = 3
+    # It takes host memory that the job may not have, so only where ZeRO has no more to give.
+    if crashes > 1 and job.trainer.offload == "none" and (job.trainer.zero == 3 or ranks == 1):
+        changes["offload"] = "optimizer"
     shown = " ".join(f"trainer.{key}={value}" for key, value in changes.items())
     log.warning("The trainer has run out of GPU memory before, and now uses %s.", shown)
     return replace(job, trainer=replace(job.trainer, **changes))

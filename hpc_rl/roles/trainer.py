@@ -102,7 +102,7 @@ def joined(
     resources.callback(ranks.close)
     # Hosts may not all see the record yet.
     crashes = int(ranks.max([out_of_memory.crashes_so_far(run, job)])[0])
-    job = out_of_memory.with_safer_settings(job, crashes)
+    job = out_of_memory.with_safer_settings(job, crashes, ranks.size)
     try:
         backend = resources.enter_context(closing(create_backend(job.trainer, ranks)))
         torch.manual_seed(job.seed)

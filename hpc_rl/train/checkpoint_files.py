@@ -1,7 +1,7 @@
 """The learner's state as safetensors files, which any number of ranks can load at any ZeRO stage.
 
 learner.json                 the CheckpointHeader
-learner-<rank>.safetensors   pieces of flattened tensors, named `<key>@<first element>`
+learner-00000.safetensors    one rank's pieces of flattened tensors, named `<key>@<first element>`
 
 A key is `<part>/<parameter>` or `buffer/<name>`. Format 1 has whole tensors, named by their keys.
 """
@@ -27,6 +27,8 @@ from hpc_rl.weights import tensor_layout
 from hpc_rl.weights.export import Sharding
 
 FORMAT = 2
+# Linux refuses to map a file that is larger than its memory, as on a login node.
+SHARD_BYTES = 2**29
 # How many elements go from a GPU to the host at a time.
 CHUNK = 2**24
 _HEADER = "learner.json"
@@ -53,33 +55,39 @@ class _Held(NamedTuple):
 def save(
     folder: Path, objective: nn.Module, backend: TrainBackend, step: int
 ) -> Future[list[Path]]:
-    """Start to write this rank's shard. The future gives its files.
+    """A collective: start to write this rank's pieces. The future gives its files.
 
     Nothing is gathered or copied first: the back end puts off its next update until the end.
     """
     ranks, state = backend.mesh.world, _trained_state(backend)
     if backend.is_replicated:
         state = {key: _Held(held.shape, _share_of(held, ranks)) for key, held in state.items()}
-    files = {}
     if ranks.rank == 0:
         # Buffers are the same on all ranks, and may change before the next update.
         state |= {key: _whole(each.clone()) for key, each in _buffers(objective).items()}
-        shards = [_shard_name(rank) for rank in range(ranks.size)]
-        shapes = {key: held.shape for key, held in state.items()}
-        header = CheckpointHeader(FORMAT, step, backend.updates, shards, shapes)
-        files[folder / _HEADER] = msgspec.json.encode(header)
+    shards = _into_shards(state)
+    counts = ranks.gather(len(shards), int)
+    names = [f"learner-{number:05}.safetensors" for number in range(sum(counts))]
+    files = [folder / name for name in names[sum(counts[: ranks.rank]) :][: len(shards)]]
+    shapes = {key: held.shape for key, held in state.items()}
+    header = CheckpointHeader(FORMAT, step, backend.updates, names, shapes)
     stream = None
     if ranks.device.type == "cuda":
         stream = torch.cuda.Stream(ranks.device)
         stream.wait_stream(torch.cuda.current_stream())
 
     def write() -> list[Path]:
+        if stream is not None:
+            # A new thread starts on GPU 0.
+            torch.cuda.set_device(ranks.device)
+            torch.cuda.set_stream(stream)
         make_folder(folder)
-        with torch.cuda.stream(stream):
-            _write_shard(shard := folder / _shard_name(ranks.rank), state)
-        for file, data in files.items():
-            file.write_bytes(data)
-        return [shard, *files]
+        for file, shard in zip(files, shards, strict=True):
+            _write_shard(file, shard)
+        if ranks.rank:
+            return files
+        (folder / _HEADER).write_bytes(msgspec.json.encode(header))
+        return [*files, folder / _HEADER]
 
     thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
     backend.hold_state_until(written := thread.submit(write))
@@ -151,14 +159,21 @@ def _share_of(held: _Held, ranks: Ranks) -> list[Piece]:
     return [Piece(start, piece.values[start:stop])] if start < stop else []
 
 
-def _shard_name(rank: int) -> str:
-    return f"learner-{rank:05}.safetensors"
-
-
-def _write_shard(path: Path, state: dict[str, _Held]) -> None:
+def _into_shards(state: dict[str, _Held]) -> list[list[tuple[str, Tensor]]]:
     named = [(f"{key}@{p.start}", p.values) for key, held in state.items() for p in held.pieces]
+    shards: list[list[tuple[str, Tensor]]] = []
+    room = -1
     # The widest elements first, so that each tensor is aligned.
-    named.sort(key=lambda item: -item[1].element_size())
+    for name, values in sorted(named, key=lambda item: -item[1].element_size()):
+        if values.nbytes > room:
+            shards.append([])
+            room = SHARD_BYTES
+        shards[-1].append((name, values))
+        room -= values.nbytes
+    return shards
+
+
+def _write_shard(path: Path, named: list[tuple[str, Tensor]]) -> None:
     specs = [
         tensor_layout.TensorSpec(name, str(values.dtype).removeprefix("torch."), (len(values),))
         for name, values in named

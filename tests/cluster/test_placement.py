@@ -157,6 +157,9 @@ def test_a_local_server_takes_turns_with_a_trainer_on_its_gpu(
     monkeypatch.setattr(lifecycle, "current_origin", lambda: machine(gpus))
     asked = job(backend, f"model=any trainer.steps=1 run_dir={tmp_path}")
     assert lifecycle.with_run_executor(asked, "local").cluster.layout == layout
+    limited = replace(asked.rollout, server_args={"mem_fraction_static": 0.3})
+    asked = replace(asked, rollout=limited)
+    assert lifecycle.with_run_executor(asked, "local").cluster.layout == "array"
 
 
 def test_two_jobs_on_one_node_are_two_hosts_to_a_broadcast(monkeypatch):

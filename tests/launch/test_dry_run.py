@@ -56,6 +56,7 @@ def test_options_arrive_as_typed_with_none_that_a_site_might_refuse(dry_run):
     typed = {"time": "12:00:00", "nodes": "2", "gres": "gpu:4", "partition": "no", "exclusive": ""}
     assert trainer == typed | {"account": "0123", "ntasks-per-node": "4"}
     shape = {"array": "0-1", "nodes": "1", "ntasks": "1", "gpus-per-node": "2"}
+    shape |= {"cpus-per-gpu": "4", "mem-per-gpu": "32G"}
     assert replicas == shape | {"account": "0123", "dependency": "after:TRAINER_JOB_ID"}
 
 

@@ -269,7 +269,7 @@ def join(rank, size, folder, model):
 
 def main(role, root, model):
     """Two ranks and one alone, side by side. Each then goes on from the other's checkpoints."""
-    checkpoint_files.CHUNK = 1000
+    checkpoint_files.CHUNK, checkpoint_files.SHARD_BYTES = 1000, 100_000
     # So that ranks differ in how many chunks of logits they make.
     logprobs.LOGITS_AT_ONCE["cpu"] = 2000
     rank, size = (0, 1) if role == "alone" else (int(role), 2)

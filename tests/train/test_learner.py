@@ -190,12 +190,12 @@ def test_other_ranks_go_on_from_a_checkpoint_with_its_optimizer_state(
 
 
 @each_stage
-def test_each_rank_writes_half_of_a_checkpoint_to_a_file_of_its_own(root, zero):
+def test_each_rank_writes_half_of_a_checkpoint_to_files_of_its_own(root, zero):
     name = f"first-lm-{zero}-float32"
     first, second = (results(root / "2", rank)[name]["written"] for rank in (0, 1))
     assert sorted(first + second) == sorted(os.listdir(root / "2" / name))
-    shards = [load_file(file) for file in (root / "2" / name).glob("*.safetensors")]
-    sizes = [sum(map(len, shard.values())) for shard in shards]
+    shards = [[root / "2" / name / n for n in own if "json" not in n] for own in (first, second)]
+    sizes = [sum(len(each) for file in own for each in load_file(file).values()) for own in shards]
     half = sum(each.numel() for each in saved_tensors(root / "2" / name).values()) / 2
     assert sizes == pytest.approx([half, half], rel=0.01)
 

@@ -1,6 +1,7 @@
 """What the doctor tries on a GPU node. Both parts compile code at their first use."""
 
 import asyncio
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,10 @@ def try_engine(description: EngineDescription, job: Job, device: str) -> None:
     """Start the job's server on a small model with random weights, and have it make a token."""
     no_tokenizer: Any = None
     rollout = replace(job.rollout, backend=description.name, routing_replay=False)
-    # The job's own options may only suit its own model.
-    rollout = replace(rollout, top_p_replay=False, server_args={})
+    # The job's other options may only suit its own model.
+    kept = re.compile(rf".*-backend|disable-.*|{description.memory_option}")
+    options = {name: each for name, each in rollout.server_options.items() if kept.fullmatch(name)}
+    rollout = replace(rollout, top_p_replay=False, server_args=options)
 
     async def serve(model: ServedModel) -> None:
         engine = description.build(model, rollout, EnginePlacement(ports=job.cluster.port_range))

@@ -1,5 +1,6 @@
 """Attention over a packed row, in which each token sees only the earlier tokens of its samples."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +15,7 @@ from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from hpc_rl.lm.model.shape import attention_windows
+from hpc_rl.lm.model.shape import attention_windows, layer_config
 from hpc_rl.lm.training.packing import TokenLayout
 from hpc_rl.train.objective import Attention
 
@@ -23,12 +24,21 @@ _IN_BLOCKS = "hpc_rl_blocks"
 _MASKED_KINDS = {"full_attention", "sliding_attention"}
 # Passes with and without gradients, adapters and windows each compile a variant.
 _MAX_VARIANTS = 64
+# FlexAttention's kernels are tuned for heads up to this size.
+_MAX_HEAD_SIZE = 256
 
 
 def takes_packed_rows(network: Any) -> bool:
     """Whether our masks alone decide what a token sees. Recurrent layers would ignore them."""
-    windows = _windows(network.config.get_text_config())
+    config = network.config.get_text_config()
+    windows = _windows(config)
     masked = windows.keys() <= _MASKED_KINDS and all(len(each) == 1 for each in windows.values())
+    if set(attention_windows(config)) != {math.inf}:
+        # A config.json may have these keys though its architecture ignores them.
+        own = inspect.signature(type(config)).parameters
+        reads_kinds = "layer_types" in own or not getattr(config, "layer_types", None)
+        slides = hasattr(inspect.getmodule(network), "create_sliding_window_causal_mask")
+        masked = masked and reads_kinds and slides
     plain = network.is_backend_compatible() and not getattr(network, "_is_stateful", False)
     return bool(masked and plain and network.config._attn_implementation == "sdpa")
 
@@ -38,7 +48,10 @@ def skip_hidden_blocks(network: Any) -> None:
 
     FlexAttention does that on a GPU, but has no backward pass on a CPU.
     """
-    if not network._supports_flex_attn:
+    config = network.config.get_text_config()
+    layers = (layer_config(config, number) for number in range(len(attention_windows(config))))
+    head_size = max(getattr(layer, "head_dim", None) or 0 for layer in layers)
+    if not network._supports_flex_attn or head_size > _MAX_HEAD_SIZE:
         return
     if torch.cuda.is_available():
         AttentionInterface.register(name := "flex_attention", _attend_compiled)

@@ -35,6 +35,8 @@ class EngineDescription(ABC):
     package = ""
     ports = 0
     key_variable = ""
+    # The server option that limits its share of a GPU's memory.
+    memory_option = ""
     # What to check if its server doesn't start on a GPU node.
     needs = ""
     # Groups of layers whose weights it can take only together, in one update.

@@ -66,8 +66,8 @@ def test_a_sliding_window_limits_the_pairs_that_count(tmp_path):
         config = AutoConfig.for_model("mistral", **SMALL, sliding_window=window)
         AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / str(window))
         tokens, flops[window] = plan_for(objective_for(tmp_path / str(window)), groups).work
-    # Each token but a sample's first sees one more, in 2 layers of width 32.
-    assert flops[2] - flops[1] == (tokens - sum(map(len, groups))) * 2 * 4 * 32 * 3
+    # Each token but a prompt's first sees one more, in 2 layers of width 32.
+    assert flops[2] - flops[1] == (tokens - len(groups)) * 2 * 4 * 32 * 3
 
 
 def test_shared_prompts_and_skipped_groups_are_not_counted(tiny_llama):

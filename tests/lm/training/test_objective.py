@@ -45,7 +45,9 @@ GEMMA4 |= {"hidden_size_per_layer_input": 0, "layer_types": ["sliding_attention"
 
 def objective_for(model, temperature=TEMPERATURE, **settings):
     sampling = Sampling(temperature=temperature, max_new_tokens=MAX_NEW_TOKENS)
-    return LanguageObjective(model, TrainerSettings(precision="float32", **settings), sampling)
+    return LanguageObjective(
+        model, TrainerSettings(**{"precision": "float32"} | settings), sampling
+    )
 
 
 def plan_for(objective, groups, version=0):
@@ -78,6 +80,9 @@ def backward(objective, groups, version=0):
         ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 0}, True),
         ("olmo3", {"sliding_window": 4}, True),
         ("gemma3_text", {"sliding_window": 4, "head_dim": 16}, True),
+        # Keys that these architectures ignore.
+        ("llama", {"sliding_window": 4}, False),
+        ("ministral3", {"sliding_window": 4, "layer_types": GEMMA4["layer_types"]}, False),
         ("mamba", {}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
         ("bloom", {}, False),

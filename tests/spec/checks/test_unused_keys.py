@@ -29,7 +29,7 @@ CASES = [
     (f"{LANGUAGE} trainer.advantage=my.own", "trainer.scale_advantages=true", "as they are"),
     (SGLANG, "rollout.max_sequences=64", "max-running-requests"),
     (SGLANG, "rollout.max_sequences=8", "max-running-requests"),
-    (LANGUAGE, "trainer.deepspeed.expert_parallel={autoep_size:2}", "trainer.zero: 3"),
+    (LANGUAGE, "trainer.deepspeed.expert_parallel={autoep_size:2}", "Use trainer.expert_parallel"),
     (LANGUAGE, "trainer.deepspeed.activation_checkpointing={}", "trainer.activation_checkp"),
     (LANGUAGE, "trainer.deepspeed.zero_optimisation={}", "Did you mean zero_optimization"),
     (LANGUAGE, "trainer.deepspeed.data_types.param_dtype=fp16", "Remove it"),

@@ -24,23 +24,22 @@ class LoadedAdapter(NamedTuple):
 class ServerAdapters:
     """Loads each new adapter, and unloads those that no request uses any more."""
 
-    def __init__(self, server: SGLangClient) -> None:
+    def __init__(self) -> None:
         self.newest: LoadedAdapter | None = None
-        self._server = server
         # The running requests of each loaded adapter.
         self._users = Counter[str]()
 
-    async def load(self, folder: Path, version: int) -> None:
+    async def load(self, server: SGLangClient, folder: Path, version: int) -> None:
         # The name is part of the cache's key, so a replayed version must not reuse one.
         name = uuid.uuid4().hex
-        await self._server.call("load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        await server.call("load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
         self.newest, self._users[name] = LoadedAdapter(name, version), 0
-        await self._unload_unused()
+        await self._unload_unused(server)
 
-    async def clear(self) -> None:
+    async def clear(self, server: SGLangClient) -> None:
         """Later requests use the server's weights alone."""
         self.newest = None
-        await self._unload_unused()
+        await self._unload_unused(server)
 
     def set_version(self, version: int) -> None:
         self.newest = self.newest and self.newest._replace(version=version)
@@ -54,9 +53,9 @@ class ServerAdapters:
         finally:
             self._users.subtract(names)
 
-    async def _unload_unused(self) -> None:
+    async def _unload_unused(self, server: SGLangClient) -> None:
         """The server would wait for the requests of one that is in use, and load none meanwhile."""
         for name, users in list(self._users.items()):
             if not users and not (self.newest and name == self.newest.name):
                 del self._users[name]
-                await self._server.call("unload_lora_adapter", {"lora_name": name})
+                await server.call("unload_lora_adapter", {"lora_name": name})

@@ -10,8 +10,10 @@ import msgspec
 
 from hpc_rl.lm.engines.sglang.client import SGLangClient
 
-# The server also lists constants, and the encoders for images and sound, which text never reaches.
-_TRAINED = re.compile(r"(?!.*(?:visual|vision|audio|multi_modal)).*(?:weight|bias)")
+# The encoders for images and sound, which text never reaches, and Gemma's norms without a scale.
+_UNTRAINED = r"visual|vision|audio|multi_modal|\.v_norm\.|\.router\.norm\."
+# The server also lists constants under other names.
+_TRAINED = re.compile(rf"(?!.*(?:{_UNTRAINED})).*(?:weight|bias)")
 
 
 async def weight_checksums(server: SGLangClient) -> set[tuple[int, str, str]]:

@@ -40,6 +40,7 @@ class SGLangDescription(EngineDescription):
     package = "sglang"
     ports = PORTS_PER_SERVER
     key_variable = KEY_VARIABLE
+    memory_option = "mem-fraction-static"
     needs = (
         "It needs glibc 2.34 or later, and nvcc and a C++ compiler on PATH. Load them in "
         "cluster.setup, or set cluster.container."
@@ -106,6 +107,7 @@ class SGLangDescription(EngineDescription):
         if "schedule-policy" not in rollout.server_options:
             # The probe goes first, and then the rollouts that are due soonest.
             options |= {"enable-priority-scheduling": True, "default-priority-value": 0}
+            options["disable-priority-preemption"] = True
         if is_trained:
             options["cuda-graph-max-bs-decode"] = min(_sequences_of_replica(job), _MAX_GRAPH_BATCH)
         # Its adapters need pinned memory, which torch has only beside a GPU.

@@ -45,6 +45,9 @@ _IDLE_WITHIN_S = 60
 _STOP_INTERVAL = 8
 # On a GPU, other kernels report the kept tokens than sample, and they may disagree at the edge.
 _KEPT_SET_MISMATCH = "outside its captured sampling support"
+# The server keeps metrics for each priority that it has seen, so they go round. When they do, new
+# requests go first for a few steps.
+_PRIORITIES = 64
 _BACKLOG_KEYS = ("num_waiting_reqs", "num_used_tokens")
 
 
@@ -70,6 +73,7 @@ class SGLangEngine(Engine):
         # When a broadcast began that has not been committed. The server stays paused for it.
         self._receiving_since: float | None = None
         self._control_lock = asyncio.Lock()
+        self._adapters = ServerAdapters()
         self._started_random = options.get("load-format") == "dummy"
         # The checksums of those random weights, until the first update.
         self._random: set[tuple[int, str, str]] = set()
@@ -95,13 +99,13 @@ class SGLangEngine(Engine):
             with self._timing_pause():
                 await self._retract()
                 await self.server.call("update_weights_from_disk", update)
-                await self._adapters.clear()
+                await self._adapters.clear(self.server)
                 await self._serve_version(version)
 
     async def load_adapter(self, folder: Path, version: int) -> None:
         if server_options(self._rollout).get("enable-lora"):
             async with self._loading(folder / ADAPTER):
-                await self._adapters.load(folder / ADAPTER, version)
+                await self._adapters.load(self.server, folder / ADAPTER, version)
         else:
             merged = await asyncio.to_thread(merge_adapter, folder, self.model.folder)
             await self.load(merged, version)
@@ -187,13 +191,12 @@ class SGLangEngine(Engine):
                     await self.server.call("continue_generation", {})
             if self._url and self._adapters.newest:
                 async with _best_effort():
-                    await self._adapters.clear()
+                    await self._adapters.clear(self.server)
             await self.server.close()
 
     async def _launch(self) -> None:
         for _ in range(_START_ATTEMPTS):
             self.server = server = SGLangServer(self.model, self._rollout, self._placement.ports)
-            self._adapters = ServerAdapters(server)
             try:
                 await server.start(self._placement.node_group)
             except PortTaken:
@@ -207,7 +210,6 @@ class SGLangEngine(Engine):
 
     async def _attach(self, url: str) -> None:
         self.server = SGLangClient(url, os.environ.get(KEY_VARIABLE))
-        self._adapters = ServerAdapters(self.server)
         try:
             info = msgspec.json.decode(await self.server.call("model_info"))
         except (SGLangError, msgspec.DecodeError) as error:
@@ -333,7 +335,7 @@ class SGLangEngine(Engine):
             "input_ids": generation.tokens,
             "sampling_params": parameters,
             "stream": generation.streaming or bool(sampling.stop),
-            "priority": generation.priority,
+            "priority": -(-generation.priority % _PRIORITIES),
             "return_logprob": True,
             "return_sampling_mask": recording.kept_sets,
             "return_routed_experts": recording.routing,
