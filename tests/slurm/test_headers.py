@@ -31,6 +31,7 @@ HEADERS = {
     "a total that fills no two nodes": "gpus=6 cpus-per-gpu=2 mem-per-gpu=1G",
     "a rank a GPU, as on Setonix": "nodes=1 exclusive ntasks-per-node=4 gpus-per-node=4",
     "nodes by their tasks": "ntasks=4 ntasks-per-node=2 gres=gpu:2 cpus-per-task=4 mem=6G",
+    "CPUs by the GPU, and a local disk": "nodes=2 gres=gpu:2,nvme:35 cpus-per-gpu=3",
     "nodes by their names": "nodelist=n[2-3] gres=gpu:2",
 }
 SHOW = "scontrol --details show job $SLURM_JOB_ID"
@@ -64,7 +65,10 @@ def printed_by(cluster, folder, script):
 
 
 def plain(folder, header):
-    options = [*header.split(), f"output={folder}/run/logs/trainer/%j_plain"]
+    """With our defaults, unless the header names memory or CPUs, which ten tasks do too."""
+    defaults = {"cpus-per-|ntasks=10": "cpus-per-gpu=4", "mem[-=]": "mem-per-gpu=32G"}
+    added = [each for sign, each in defaults.items() if not re.search(f"{sign}|exclusive", header)]
+    options = [*header.split(), *added, f"output={folder}/run/logs/trainer/%j_plain"]
     return "\n".join(["#!/bin/sh", *(f"#SBATCH --{option}" for option in options), SHOW, ""])
 
 
@@ -85,9 +89,6 @@ def test_the_trainer_gets_what_sbatch_would_and_each_gpu_has_a_rank(
     expected = allocation(printed_by(cluster, tmp_path, plain(tmp_path, header)))
     printed = printed_by(cluster, tmp_path, scripts(trainer=header)[0])
     gpus = int(re.search(r"\bgpu:(\d+)", expected["gres"])[1])
-    if expected["cpus"] < gpus:
-        # Each rank needs a CPU, which comes with the testbed's 100 MB.
-        expected |= {"cpus": gpus, "memory": f"{100 * gpus}M"}
     assert allocation(printed) == expected
 
     tasks = re.findall(r"task on (\w+) sees (\S+)", printed)
@@ -103,6 +104,7 @@ def test_the_trainer_gets_what_sbatch_would_and_each_gpu_has_a_rank(
     ("header", "for_sbatch"),
     [
         ("gres=gpumem:20g", "gres=gpumem:20g gpus-per-node=2"),
+        ("gres=nvme:35 cpus-per-gpu=3", "gres=nvme:35 gpus-per-node=2 cpus-per-gpu=3"),
         ("gpus=2 ntasks-per-gpu=1 cpus-per-task=3", "nodes=1 gpus=2 ntasks=2 cpus-per-task=3"),
     ],
 )

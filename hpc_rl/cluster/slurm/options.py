@@ -314,15 +314,21 @@ def check_het_memory(trainer: Options, replicas: Options) -> None:
 
 def _with_cpus_and_memory(options: Options, job: Job) -> Options:
     cluster = job.cluster
-    # A site that counts GPUs only as gres knows neither option.
-    if cluster.executor != "slurm" or cluster.gpu_option == "gres" or not job.needs_gpus:
+    if cluster.executor != "slurm" or not mentions_gpus(options):
         return options
-    defaults: Options = {
-        name: value
-        for name, (value, rivals) in _WITH_EACH_GPU.items()
-        if not rivals & options.keys() and name not in cluster.drop_options
-    }
-    return options | defaults if mentions_gpus(options) else options
+    # A site that counts GPUs only as gres knows neither option.
+    if job.needs_gpus and cluster.gpu_option != "gres":
+        options = options | {
+            name: value
+            for name, (value, rivals) in _WITH_EACH_GPU.items()
+            if not rivals & options.keys() and name not in cluster.drop_options
+        }
+    # Slurm 22.05 ignores cpus-per-gpu in a job that counts its tasks and has a gres that is no GPU.
+    gres = filter(None, str(options.get("gres", "")).split(","))
+    if "cpus-per-gpu" in options and not all(map(names_gpus, gres)):
+        cpus = int_option(options, "cpus-per-gpu") * gpu_total(options) // task_count(options)
+        return effective(options | {"cpus-per-gpu": False, "cpus-per-task": str(max(1, cpus))})
+    return options
 
 
 def _trainer_tasks(given: Options, cluster: ClusterSettings, fixed_nodes: bool) -> Options:
