@@ -1,7 +1,6 @@
 """Whole runs with the parts of the algorithms, whose trainer is killed."""
 
 from pathlib import Path
-from statistics import median
 
 import pytest
 from safetensors.torch import load_file
@@ -65,7 +64,8 @@ def test_lora_with_a_users_loss_and_advantages_survives_a_kill(llama, tiny_llama
     changed = [name for name in start if not start[name].equal(final[name])]
     assert len(changed) == 2 and all("v_proj" in name for name in changed)
     adapter = sum(file.stat().st_size for file in (trial.run / "final/adapter").iterdir())
-    assert median(line["weights_bytes"] for line in lines) == adapter
+    # A line counts up to two versions, and the last has the merged model too.
+    assert adapter <= max(line["weights_bytes"] for line in lines[:-1]) <= 2 * adapter
 
     trial.cli("export", "run", "exported", "--step", 3)
     assert load_file(trial.folder / "exported/model.safetensors").keys() == start.keys()

@@ -235,6 +235,10 @@ def test_published_weights_are_the_trained_ones(root, zero, precision):
     network = AutoModelForCausalLM.from_pretrained(root / f"2/weights-lm-{name}")
     masters = part(root / f"2/second-lm-{name}", "value/policy.policy.")
     assert_identical(dict(network.named_parameters()), {k: v.to(dtype) for k, v in masters.items()})
+    # The trainer doesn't round its logits to bfloat16.
+    network.lm_head.register_forward_hook(
+        lambda head, args, _: args[0].float() @ head.weight.float().T
+    )
     assert results(root / "2")[f"probe-lm-{name}"] == pytest.approx(score_probe(network), abs=1e-5)
 
 
