@@ -117,10 +117,12 @@ def test_a_run_outlasts_its_time_limit_twice(cluster):
     }
 
     trial.until(lambda: len(trial.events("resumed")) >= 2, limit=300)
+    # The replica's time limits come at other moments than the trainer's.
+    trial.until(lambda: len(set(job_ids(trial, "rollout"))) > 2, limit=300)
     trial.until_it_moves_on()
     assert cluster.until_completed(trial, STEPS)["reissued"] == 0
     assert [event["replay"] for event in trial.events("resumed")][:2] == [0, 0]
-    assert len(set(job_ids(trial, "rollout"))) > 2 and not trial.events("replica_lost")
+    assert not trial.events("replica_lost")
 
 
 @pytest.mark.parametrize("absent", ["trainer", "rollout"])
