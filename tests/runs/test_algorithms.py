@@ -65,7 +65,8 @@ def test_lora_with_a_users_loss_and_advantages_survives_a_kill(llama, tiny_llama
     assert len(changed) == 2 and all("v_proj" in name for name in changed)
     adapter = sum(file.stat().st_size for file in (trial.run / "final/adapter").iterdir())
     # A line counts up to two versions, and the last has the merged model too.
-    assert adapter <= max(line["weights_bytes"] for line in lines[:-1]) <= 2 * adapter
+    moved = {line["weights_bytes"] for line in lines[:-1]} - {0}
+    assert moved and moved <= {adapter, 2 * adapter}
 
     trial.cli("export", "run", "exported", "--step", 3)
     assert load_file(trial.folder / "exported/model.safetensors").keys() == start.keys()
