@@ -12,6 +12,8 @@ _HOMES = {
     "RolloutController": "hpc_rl.scripting.rollout_controller",
     "Run": "hpc_rl.api",
     "Sample": "hpc_rl.lm.sample",
+    "Sandbox": "hpc_rl.sandbox.sandbox",
+    "SandboxError": "hpc_rl.errors",
     "Trainer": "hpc_rl.scripting.trainer",
     "WorkflowContractError": "hpc_rl.errors",
     "load_job": "hpc_rl.spec.load",

@@ -17,6 +17,10 @@ class WorkflowContractError(RunError):
     """A workflow's breach of a rule. The message names the workflow, the task and the rule."""
 
 
+class SandboxError(Exception):
+    """A fault of the sandbox itself. It says nothing about the program that was to run."""
+
+
 def closest(name: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     """The known name that is most like `name`, if one is like enough."""
     by_lower_case = {option.lower(): option for option in known}

@@ -98,6 +98,12 @@ def sglang_python():
 
 
 @pytest.fixture(scope="session")
+def bubblewrap():
+    if not shutil.which("bwrap"):
+        missing("the sandbox needs bubblewrap: .ci/run lists the packages")
+
+
+@pytest.fixture(scope="session")
 def gsm8k_data():
     """The folder that holds GSM8K's train.jsonl and test.jsonl."""
     folder = Path(os.environ.get("HPC_RL_TEST_GSM8K", CHECKOUT.parent / "shared/data/gsm8k"))

@@ -28,10 +28,11 @@ from hpc_rl.cluster.job_env import current_placement
 from hpc_rl.cluster.resources import options_for
 from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.cluster.slurm.options import mentions_gpus
-from hpc_rl.errors import RunError
+from hpc_rl.errors import RunError, SandboxError
 from hpc_rl.fs.atomic import is_listed, listing, write_atomic
 from hpc_rl.host import addresses
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.sandbox.process import try_sandbox
 from hpc_rl.spec.sections.backend import server_engine
 from hpc_rl.weights.broadcast.group_spec import configure_nccl
 
@@ -86,6 +87,7 @@ class NodeProbe:
             "interpreter": self._interpreter,
             "engine": self._engine,
             "scratch": self._scratch,
+            "sandbox": self._sandbox,
             "sbatch": self._sbatch,
             "GPUs": self._count_gpus,
         }
@@ -149,6 +151,20 @@ class NodeProbe:
             text = f"{folder} on {self._host} can't be written or locked: {error}"
             fix = "Set weights.scratch or TMPDIR to a node's own disk."
             yield Finding("fault", "scratch", text, fix)
+
+    def _sandbox(self) -> Iterator[Finding]:
+        if "rollout" not in self._roles or self._job.env:
+            return
+        try:
+            runtime = try_sandbox(self._job.sandbox)
+        except SandboxError as error:
+            problem, _, fix = str(error).rpartition("\n")
+            verdict: Literal["fault", "note"] = "fault" if self._job.names_sandbox else "note"
+            yield Finding(verdict, "sandbox", f"On {self._host}: {problem}", fix)
+            return
+        is_isolated = self._job.sandbox.isolation == "required"
+        text = f"{self._host} runs a model's programs with {runtime}."
+        yield Finding("ok" if is_isolated else "note", "sandbox", text)
 
     def _sbatch(self) -> Iterator[Finding]:
         if self._job.cluster.is_confined or self._place.rank:

@@ -41,6 +41,7 @@ _CHANGEABLE = {
     "rollout.restart_delay": _REPLICAS,
     "rollout.retries": _TRAINER,
     "rollout.max_concurrent": _TRAINER,
+    "sandbox": _REPLICAS,
     "trainer.steps": _TRAINER,
     "trainer.epochs": _TRAINER,
     "trainer.stop_at_reward": _TRAINER,

@@ -17,7 +17,7 @@ from hpc_rl.launch.estimates import describe_needs
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.wandb_process import check_wandb
 from hpc_rl.rundir.state import Inputs, SubmitOrigin
-from hpc_rl.spec.imports import python_files
+from hpc_rl.spec.imports import import_strings, python_files
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.local_modules import local_modules
 from hpc_rl.spec.parsing.scalars import glob_matches
@@ -65,7 +65,7 @@ def stage_inputs(job: Job, root: Path, show: Show) -> tuple[Inputs, ByPath, ByPa
 
 def _code_files(job: Job) -> list[Path]:
     """The Python files that the job names, and the user's modules that they import."""
-    named = [text for _, text in values_of_kind(job, "import") if "." in text or ":" in text]
+    named = import_strings(job)
     imported = (
         call_isolated("importing your code", local_modules, named, os.getcwd()) if named else []
     )

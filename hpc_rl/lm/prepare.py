@@ -38,7 +38,8 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     """Write the rows files into `folder`. The quick checks come first, and no reward is called."""
     assert job.model and job.data
     check_interpreter(job)
-    needs, tools = call_isolated("importing the workflow and the reward", check_functions, job)
+    doing = "importing the workflow and the reward"
+    needs, tools, uses_sandbox = call_isolated(doing, check_functions, job)
     model = fetch_model(job.model, job.trust_remote_code)
     parameters = count_parameters(model.folder)
     if job.trust_remote_code or (job.trainer.lora and job.trainer.lora.targets):
@@ -64,6 +65,7 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
         model=str(model.folder),
         model_files=model_file_stamps(model.folder, job.trust_remote_code),
         fingerprints={"model": model.fingerprint, **checksums},
+        uses_sandbox=uses_sandbox,
     )
 
 

@@ -36,6 +36,8 @@ class Inputs(Struct, frozen=True, kw_only=True):
     fingerprints: dict[str, str] = {}
     # A stamp for each of the model's files, which are too large to copy.
     model_files: dict[str, Stamp] = {}
+    # Whether a replica has to try the sandbox before it takes tasks.
+    uses_sandbox: bool = False
 
     def check_model(self) -> None:
         """Raises BadInput unless the model's folder still holds what the run began with."""

@@ -80,6 +80,11 @@ def is_file(source: str) -> bool:
     return source.endswith(".py")
 
 
+def import_strings(job: Section) -> list[str]:
+    """Those that a job names, without the built-ins' bare names."""
+    return [text for _, text in values_of_kind(job, "import") if "." in text or ":" in text]
+
+
 def python_files(job: Section) -> list[Path]:
     """The user's files that a job names, each once."""
     sources = (text.rpartition(":")[0] for _, text in values_of_kind(job, "import"))

@@ -18,6 +18,7 @@ from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.control import EnvSettings, ModuleSettings, WarmStartSettings
 from hpc_rl.spec.sections.data import DataSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
+from hpc_rl.spec.sections.sandbox import SandboxSettings
 from hpc_rl.spec.sections.trainer import TrainerSettings
 
 
@@ -77,6 +78,7 @@ class Job(Section, kw_only=True, frozen=True):
     modules: dict[str, ModuleSettings] = {}
     warm_start: WarmStartSettings | None = None
     rollout: RolloutSettings = RolloutSettings()
+    sandbox: SandboxSettings = SandboxSettings()
     trainer: TrainerSettings = TrainerSettings()
     weights: WeightsSettings = WeightsSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -88,6 +90,14 @@ class Job(Section, kw_only=True, frozen=True):
     @property
     def family(self) -> Literal["lm", "control"]:
         return "control" if self.env else "lm"
+
+    @property
+    def names_sandbox(self) -> bool:
+        """Whether it has a `sandbox` section, or a built-in that runs there."""
+        rollout = self.rollout
+        has_code = any(reward.function == "code" for reward in rollout.rewards.values())
+        has_built_in = has_code or "python" in rollout.tools or rollout.env == "reasoning_gym"
+        return has_built_in or self.sandbox != SandboxSettings()
 
     @property
     def needs_gpus(self) -> bool:

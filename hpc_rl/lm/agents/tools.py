@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, SandboxError
 from hpc_rl.lm.agents.parsers import ToolCall
-from hpc_rl.lm.user_code import call_off_loop
-from hpc_rl.spec.imports import load
+from hpc_rl.lm.agents.python_tool import python
+from hpc_rl.lm.user_code import call_off_loop, resolve_function
 
 
 class ToolError(Exception):
@@ -58,6 +58,8 @@ class _Tool:
             raise ToolError(f"Wrong arguments for {self.name}: {error}") from None
         try:
             result = await call_off_loop(self._function, **msgspec.structs.asdict(arguments))
+        except SandboxError:
+            raise
         except Exception as error:  # The model chose the input, and may do better next time.
             raise ToolError(f"{type(error).__name__}: {error}") from None
         if isinstance(result, dict | list):
@@ -66,7 +68,7 @@ class _Tool:
 
 
 def _tool_named(import_string: str) -> _Tool:
-    function = load(import_string)
+    function = resolve_function("rollout.tools", import_string, {"python": python})
     if not inspect.isroutine(function):
         raise BadInput(f'rollout.tools "{import_string}" is not a function. Name a function.')
     try:

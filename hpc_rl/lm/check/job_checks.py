@@ -14,6 +14,7 @@ from hpc_rl.errors import BadInput, closest
 from hpc_rl.lm.agents.chat_format import ChatFormat
 from hpc_rl.lm.agents.parsers import resolve_parser
 from hpc_rl.lm.agents.tools import Toolbox
+from hpc_rl.lm.check.services import check_services
 from hpc_rl.lm.data.columns import RowRequirements
 from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.engines.generation import top_k_error
@@ -21,9 +22,10 @@ from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.model.files import empty_network
 from hpc_rl.lm.model.shape import check_expert_parallel, check_heads, check_sequence_parallel
 from hpc_rl.lm.model.vocabulary import Vocabulary
-from hpc_rl.lm.rewards import gsm8k, math
+from hpc_rl.lm.rewards import code, gsm8k, math
 from hpc_rl.lm.rewards.built_in import expected_number, label_text
 from hpc_rl.lm.rewards.functions import TRL_KEYWORDS, VERL_KEYWORDS, RewardFunction, reward_setups
+from hpc_rl.lm.rewards.program_tests import tests_in
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.user_code import resolve_function
 from hpc_rl.spec.imports import check_call
@@ -34,9 +36,12 @@ _FIX_WORKFLOW = "Change the function or rollout.workflow_kwargs."
 _FIX_REWARD = "Change the function or rollout.reward_kwargs."
 
 
-def check_functions(job: Job) -> tuple[RowRequirements, Tools]:
-    """Import the job's functions and check their signatures. None is called."""
-    rollout = job.rollout
+def check_functions(job: Job) -> tuple[RowRequirements, Tools, bool]:
+    """Import the job's functions and check their signatures. None is called.
+
+    Returns what they need of each row, the tools, and whether they use the sandbox.
+    """
+    rollout, uses_sandbox = job.rollout, check_services(job)
     workflow, keywords = resolve_workflow(rollout.workflow), rollout.workflow_kwargs
     subject = f"rollout.workflow {rollout.workflow}"
     check_call(subject, workflow, ["engine", "sample"], keywords, _FIX_WORKFLOW)
@@ -58,7 +63,7 @@ def check_functions(job: Job) -> tuple[RowRequirements, Tools]:
     if not rollout.workflow.isidentifier():
         # A workflow of the user's own may bring labels and columns that the rows lack.
         needs = RowRequirements(verl_label=needs.verl_label)
-    return needs, Toolbox(rollout.tools).schemas
+    return needs, Toolbox(rollout.tools).schemas, uses_sandbox
 
 
 def _check_reward(reward: RewardFunction, needs: RowRequirements) -> None:
@@ -66,7 +71,7 @@ def _check_reward(reward: RewardFunction, needs: RowRequirements) -> None:
     name, kwargs = reward.setup.function, reward.setup.kwargs
     if reward.form == "sample":
         check_call(f"rollout.reward {name}", reward.function, ["sample"], kwargs, _FIX_REWARD)
-        for built_in, check in ((gsm8k, expected_number), (math, label_text)):
+        for built_in, check in ((gsm8k, _has_number), (math, _has_text), (code, tests_in)):
             if reward.function is built_in:
                 needs.label_checks.append(check)
         return
@@ -83,6 +88,14 @@ def _check_reward(reward: RewardFunction, needs: RowRequirements) -> None:
                 given[key] = None
                 needs.columns[key] = name
     check_call(f"rollout.reward {name}", reward.function, [], given | kwargs, _FIX_REWARD)
+
+
+def _has_number(label: object, _: object) -> None:
+    expected_number(label)
+
+
+def _has_text(label: object, _: object) -> None:
+    label_text(label)
 
 
 def check_interpreter(job: Job) -> None:

@@ -21,6 +21,7 @@ from hpc_rl.lm.rollout.actor import group_settings_for
 from hpc_rl.lm.rollout.group_runner import GroupRunner
 from hpc_rl.lm.sample import Sample, decode_group, encode_group
 from hpc_rl.rundir.journal.records import Task
+from hpc_rl.sandbox.process import use_settings
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import DataSettings
 
@@ -88,6 +89,7 @@ class ScriptedRunner:
     """Runs one rollout at a time, all in this process, so that a debugger can reach any of it."""
 
     def __init__(self, job: Job, model: Path, template: str | None) -> None:
+        use_settings(job.sandbox)
         self._loop = asyncio.new_event_loop()
         self._calls: list[_Call] = []
         self.engine = ScriptedEngine(ServedModel.read(model, "float32", job.trust_remote_code))

@@ -86,7 +86,8 @@ class RowRequirements:
     """
 
     # The built-in rewards' checks. Each raises ValueError for a label that it can't grade by.
-    label_checks: list[Callable[[object], object]] = field(default_factory=list)
+    # It also gets the row's other columns.
+    label_checks: list[Callable[[object, Mapping[str, Any]], object]] = field(default_factory=list)
     # For a reward in verl's form: VERL_LABEL is the default label, and rows must have a label.
     verl_label: bool = False
     answer_column: bool = False

@@ -205,7 +205,7 @@ def _check_needs(
         raise BadInput(f'The reward needs "{data.answer_key}", which is empty. Fill it in.')
     for check in needs.label_checks:
         try:
-            check(row.label)
+            check(row.label, row.metadata)
         except ValueError as error:
             inner = list(scalar_keys(row.label, data.answer_key))
             fields = f" These are: {', '.join(inner)}." if isinstance(row.label, dict) else ""

@@ -10,13 +10,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from hpc_rl.lm.data.columns import ABSENT, VERL_LABEL, value_at
-from hpc_rl.lm.rewards import gsm8k, math
+from hpc_rl.lm.rewards import code, gsm8k, math
 from hpc_rl.lm.rewards.scores import Score, score_of
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.user_code import resolve_function
 from hpc_rl.spec.job import Job
 
-BUILT_IN = {"gsm8k": gsm8k, "math": math}
+BUILT_IN = {"gsm8k": gsm8k, "math": math, "code": code}
 Form = Literal["sample", "verl", "trl"]
 
 VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")

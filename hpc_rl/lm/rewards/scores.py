@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
@@ -25,8 +25,21 @@ class Score(Struct, frozen=True):
         sample.reward_notes = sample.reward_notes | self.notes
 
 
+class ExplainedReward(float):
+    """A built-in reward's number, with a note of how it came about."""
+
+    outcome: str
+
+    def __new__(cls, value: float, outcome: str = "") -> Self:
+        reward = super().__new__(cls, value)
+        reward.outcome = outcome
+        return reward
+
+
 def score_of(value: Any, total: str = "reward") -> Score:
     """Read a number, or named parts, which add up unless one is named as the `total`."""
+    if isinstance(value, ExplainedReward):
+        return Score(float(value), notes={"outcome": value.outcome})
     if not isinstance(value, Mapping) or not value:
         return Score(as_score(value))
     parts, notes = {}, {}

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from hpc_rl.cluster.resources import takes_turns
-from hpc_rl.errors import BadInput
+from hpc_rl.errors import BadInput, RunError, SandboxError
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Mixture, Row, RowFile
 from hpc_rl.lm.engines.engine import Engine, EnginePlacement, build_engine
 from hpc_rl.lm.model import probe
@@ -28,6 +28,7 @@ from hpc_rl.rollout.actor import ActorBroken, ContractError, Group
 from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.rundir.state import Inputs
+from hpc_rl.sandbox.process import try_sandbox, use_settings
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
@@ -76,6 +77,7 @@ class LanguageActor:
             weights = [each.weight for each in job.data.sets("train").values() if each.weight]
             self._mixture = Mixture(inputs.train_sizes, weights, job.seed) if weights else None
         configure_nccl(job)
+        use_settings(job.sandbox)
 
     @property
     def device(self) -> str:
@@ -83,11 +85,15 @@ class LanguageActor:
 
     async def start(self) -> None:
         try:
+            if self._inputs.uses_sandbox:
+                await asyncio.to_thread(try_sandbox, self._job.sandbox)
             for pool in self._pools.values():
                 await pool.start()
             await asyncio.to_thread(self._build)
         except (BadInput, RewardError) as error:
             raise ContractError(str(error)) from None
+        except SandboxError as error:
+            raise RunError(str(error)) from None
         await self.engine.start()
 
     async def run(self, task: Task) -> Group:

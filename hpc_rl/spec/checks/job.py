@@ -19,10 +19,12 @@ from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.base import values_of_kind
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.data import DataSettings
+from hpc_rl.spec.sections.sandbox import SandboxSettings
 
 _LANGUAGE_KEYS = [
     *("model", "data", "eval.samples", "eval.sampling", "eval.pass_at", "eval.pass_reward"),
     *("trust_remote_code", "weights.bucket_size", "weights.timeout", "weights.probe_tolerance"),
+    "sandbox",
     *(f"rollout.{key}" for key in rollout.LANGUAGE_ONLY),
     *(f"trainer.{key}" for key in trainer.LANGUAGE_ONLY),
 ]
@@ -35,6 +37,7 @@ _TIME_LIMITS = [
     "cluster.silence_limit",
     "cluster.idle_limit",
     "weights.timeout",
+    "sandbox.time",
 ]
 # Paths that are made when they are needed, or may be inside a container.
 _NEED_NOT_EXIST = ("run_dir", "cluster.runs", "cluster.cache", "rollout.python")
@@ -95,6 +98,7 @@ def _check_shared(job: Job, layer: Layer) -> None:
     _check_backend(job, layer)
     _check_cluster(job.cluster, layer)
     check_weights(job, layer)
+    _check_sandbox(job.sandbox, layer)
     _check_evaluation(job, layer)
     if job.data:
         _check_data(job.data, layer)
@@ -151,6 +155,15 @@ def _check_cluster(cluster: ClusterSettings, layer: Layer) -> None:
             "cluster.ports",
             f'is "{cluster.ports}", but must be a range within 1024-65535, such as 20000-31999.',
         )
+
+
+def _check_sandbox(sandbox: SandboxSettings, layer: Layer) -> None:
+    for name, least in {"memory": 32 * 2**20, "disk": 2**20, "output": 2**10}.items():
+        if getattr(sandbox, name) < least:
+            raise layer.invalid(f"sandbox.{name}", "is too small. Give a unit, as in 512M.")
+    for name in ("image", "mounts") if sandbox.isolation == "none" else ():
+        if getattr(sandbox, name):
+            raise layer.invalid(f"sandbox.{name}", "does nothing without isolation. Remove it.")
 
 
 def _check_paths(job: Job, layer: Layer) -> None:

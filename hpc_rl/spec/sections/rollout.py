@@ -45,6 +45,8 @@ class RolloutSettings(Section, kw_only=True, frozen=True):
     tools: list[ImportString] = []
     tool_parser: ImportString | None = None
     agent: ImportString | None = None
+    env: ImportString | None = None
+    env_kwargs: dict[str, Any] = {}
     reward: ImportString | list[ImportString] | dict[str, ImportString | RewardSettings] | None = (
         None
     )
@@ -91,5 +93,5 @@ LANGUAGE_ONLY = [
     *("workflow", "workflow_kwargs", "reward", "reward_kwargs", "reward_processes"),
     *("max_sequences", "group_size", "sampling", "python", "server_args", "filter"),
     *("tools", "tool_parser", "agent", "max_rollout_tokens", "top_p_replay", "routing_replay"),
-    "servers",
+    *("servers", "env", "env_kwargs"),
 ]

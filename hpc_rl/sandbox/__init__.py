@@ -1,0 +1,1 @@
+"""Running programs that a model wrote, without the user's files, variables or network."""
