@@ -4,8 +4,8 @@ In each, `r` is current over proximal, which keeps a step small, and `w` is prox
 which corrects for stale data and carries no gradient (Hilton et al., 2022).
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -33,6 +33,9 @@ class Actions:
     advantages: Tensor
     # Numbers the samples, each of which is here whole and in order. An environment's step is one.
     sequences: Tensor
+    # Only in a language job: the tokens themselves, and by name their `Sample.token_data`.
+    token_ids: Tensor | None = None
+    data: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 # Gives a loss for each action, which the caller averages, and metrics for `metrics.jsonl`.
@@ -63,6 +66,11 @@ def cispo(actions: Actions, settings: TrainerSettings) -> tuple[Tensor, Stats]:
     return _importance_weighted(losses, bounded != ratios, actions, settings)
 
 
+def cross_entropy(actions: Actions, _: TrainerSettings) -> tuple[Tensor, Stats]:
+    """`-log p`, for tokens that were given and not sampled."""
+    return -actions.logprobs, {}
+
+
 def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
     """`x - log x - 1`, where `x` is reference over current: unbiased, and never negative."""
     log_ratios = reference_logprobs - logprobs
@@ -72,6 +80,7 @@ def kl_estimates(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 def policy_loss(settings: TrainerSettings) -> Callable[[Actions], tuple[Tensor, Stats]]:
     """The loss that `trainer.loss` names. It also accepts a micro-batch without actions."""
     built_in: dict[str, Loss] = {"clipped": clipped, "gspo": gspo, "cispo": cispo}
+    built_in["cross_entropy"] = cross_entropy
     loss = built_in.get(settings.loss) or load_function("trainer.loss", settings.loss)
     return partial(_checked_loss, loss, settings)
 

@@ -15,6 +15,8 @@ from hpc_rl.lm.model.reasoning import split_reasoning
 
 # The version of a token that no weights made, such as a tool's output.
 NO_VERSION = -1
+# The name in `Sample.token_data` under which a job with a teacher keeps its log-probabilities.
+TEACHER_LOGPROBS = "teacher_logprobs"
 
 _ARRAYS = {
     "tokens": "<i4",
@@ -63,6 +65,8 @@ class Sample:
     reward_parts: dict[str, float] = field(default_factory=dict)
     # What the reward returned besides numbers, such as the answer that it found.
     reward_notes: dict[str, Any] = field(default_factory=dict)
+    # What `add_reward` was given, each with the response's length then. `reward` includes them.
+    turn_rewards: list[tuple[int, float]] = field(default_factory=list)
     status: Status = Status.PENDING
     # It counts towards its group's advantages, but none of its tokens is trained.
     removed: bool = False
@@ -76,6 +80,8 @@ class Sample:
     versions: list[int] = field(default_factory=list)
     # The temperature of each log-probability. Where it is 0, the trainer uses the job's.
     temperatures: list[float] = field(default_factory=list)
+    # By name, more numbers for each token of the response. A loss gets them as `actions.data`.
+    token_data: dict[str, list[float]] = field(default_factory=dict)
 
     # The ids that top-k, top-p and min-p kept at each token of the response, as int32: those of
     # token n are `kept_ids[kept_offsets[n] : kept_offsets[n + 1]]`. Unless that set is empty, the
@@ -94,6 +100,7 @@ class Sample:
         # A stream extends these in place, so a copy that is made meanwhile must have its own.
         for name in _ARRAYS:
             setattr(self, name, list(getattr(self, name)))
+        self.token_data = dict(self.token_data)
 
     def __copy__(self) -> Self:
         return replace(self)
@@ -130,6 +137,17 @@ class Sample:
     def version(self) -> int | None:
         """The version of the oldest weights that made any of the response."""
         return min((version for version in self.versions if version != NO_VERSION), default=None)
+
+    def add_reward(self, reward: float) -> None:
+        """Reward the turn that has just ended. Only the tokens so far get credit for it."""
+        if not math.isfinite(reward := float(reward)):
+            raise SampleError(f"A turn's reward must be a finite number, not {reward}.")
+        if 1 not in self.loss_mask:
+            raise SampleError("A turn's reward needs a turn. Call add_reward after generating.")
+        earlier = self.turn_rewards
+        if earlier and 1 not in self.loss_mask[earlier[-1][0] :]:
+            earlier, reward = earlier[:-1], earlier[-1][1] + reward
+        self.turn_rewards = [*earlier, (self.response_length, reward)]
 
     def aligned_temperatures(self) -> list[float]:
         """A temperature for each response token, even if the response was built or cut by hand."""
@@ -253,6 +271,7 @@ def _record_of(sample: Sample) -> dict[str, Any]:
     record = {item.name: getattr(sample, item.name) for item in fields(Sample)}
     for name, dtype in _ARRAYS.items():
         record[name] = np.asarray(record[name], dtype).tobytes()
+    record["token_data"] = {k: np.asarray(v, "<f4").tobytes() for k, v in sample.token_data.items()}
     for name in _RECORDED_ARRAYS:
         if record[name] is not None:
             array = np.asarray(record[name], "<i4")
@@ -271,6 +290,9 @@ def _sample_of(record: dict[str, Any]) -> Sample:
             shape, data = record[name]
             dtype = {1: "u1", 2: "<u2"}.get(len(data) // max(math.prod(shape), 1), "<i4")
             record[name] = np.frombuffer(data, dtype).reshape(shape).astype(np.int32)
+    data = record.get("token_data", {}).items()
+    record["token_data"] = {name: np.frombuffer(each, "<f4").tolist() for name, each in data}
+    record["turn_rewards"] = list(map(tuple, record.get("turn_rewards", [])))
     record["status"] = Status(record["status"])
     return Sample(**record)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hpc_rl.lm.sample import NO_VERSION, Sample, SampleError, Status, decode_group, encode_group
-from hpc_rl.lm.training.objective import kept_set_stats
+from hpc_rl.lm.training.advantages import kept_set_stats
 from hpc_rl.stats import metrics_of
 
 

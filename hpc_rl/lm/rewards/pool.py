@@ -202,13 +202,19 @@ class RewardScorer:
         self._weights = {name: runner.setup.weight for name, runner in runners.items()}
 
     async def score(self, samples: Sequence[Sample]) -> None:
-        """A sample that has a reward keeps it, as a number with its parts."""
+        """A sample that has a reward keeps it, as a number with its parts.
+
+        Any other gets those of its turns besides.
+        """
         for sample in samples:
             if sample.reward is not None:
                 score_of(sample.reward).assign_to(sample)
         unscored = [sample for sample in samples if sample.reward is None]
         if unscored and self._runners:
             await self._run_rewards(unscored)
+        for sample in unscored:
+            if sample.turn_rewards:
+                sample.reward = (sample.reward or 0) + sum(each for _, each in sample.turn_rewards)
 
     async def _run_rewards(self, samples: Sequence[Sample]) -> None:
         # A failure lets the other rewards finish: cancelling them would cost their processes.

@@ -1,6 +1,7 @@
 """What a workflow must return, so that the trainer sees exactly what was sampled."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ def checked_siblings(result: object, rollout_id: int, group_index: int) -> list[
         _check_lengths(sample)
         _check_trainable_tokens(sample)
         _check_recorded_choices(sample)
+        _check_credit(sample)
     return siblings
 
 
@@ -68,6 +70,23 @@ def _check_trainable_tokens(sample: Sample) -> None:
         raise RuleError("temperatures must be finite, and not negative")
     if (1, NO_VERSION) in zip(sample.loss_mask, sample.versions, strict=True):
         raise RuleError("a trainable token needs the version of the weights that sampled it")
+
+
+def _check_credit(sample: Sample) -> None:
+    length = sample.response_length
+    ends = [0, *(end for end, _ in sample.turn_rewards)]
+    if ends[-1] > length or any(1 not in sample.loss_mask[a:b] for a, b in pairwise(ends)):
+        raise RuleError("each of turn_rewards needs a trainable token since the one before it")
+    for name, values in sample.token_data.items():
+        try:
+            is_valid = np.shape(values) == (length,) and np.isfinite(np.asarray(values, "f4")).all()
+        except (TypeError, ValueError):
+            is_valid = False
+        if not (is_valid and isinstance(name, str)):
+            raise RuleError(
+                f"token_data[{name!r}] needs a finite number for each of the {length} response "
+                "tokens, and text for its name"
+            )
 
 
 def _check_recorded_choices(sample: Sample) -> None:

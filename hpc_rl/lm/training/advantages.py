@@ -1,65 +1,98 @@
-"""Advantages: from a group's rewards, or token by token from PPO's critic."""
+"""From a batch's rewards to each token's advantage, or to each token's reward for the critic."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from hpc_rl.algorithms.advantages import (
-    generalized_advantages,
     group_advantages,
     leave_one_out_advantages,
     overlong_penalty,
 )
 from hpc_rl.algorithms.user_functions import load_function
 from hpc_rl.errors import RunError
-from hpc_rl.lm.sample import Sample
-from hpc_rl.lm.training.packing import TokenLayout
-from hpc_rl.lm.training.row_part import RowPart
+from hpc_rl.lm.sample import Sample, decode_group
+from hpc_rl.lm.training.packing import PerToken, example_of
+from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
-from hpc_rl.stats import Mean, Stats, merge
-from hpc_rl.train.ranks import Ranks
+from hpc_rl.stats import Count, Mean, Stats, merge
+
+_DIGITS = 12
 
 
 class AdvantageEstimator:
     """Turns rewards into advantages, one group at a time, so the number of ranks has no effect."""
 
-    def __init__(self, settings: TrainerSettings, max_new_tokens: int) -> None:
+    def __init__(self, settings: TrainerSettings, sampling: Sampling) -> None:
         self._settings = settings
-        self._limit = max_new_tokens
+        self._sampling = sampling
         self._custom = None
         if settings.advantage not in ADVANTAGES:
             self._custom = load_function("trainer.advantage", settings.advantage)
 
-    def assign(self, group: list[Sample]) -> tuple[list[float], Stats]:
-        """Each sample's advantage, or for GAE the reward that its last token earns."""
-        reported = {"reward": [sample.reward or 0.0 for sample in group]}
-        rewards = reported["reward"]
+    def examples_of(self, groups: list[bytes]) -> tuple[PerToken, Stats]:
+        """Each trained token's advantage, or for GAE its reward, and the batch's statistics."""
+        credit: PerToken = {}
+        parts: list[Stats] = []
+        for group in map(decode_group, groups):
+            amounts, stats = self._assign(group)
+            for sample, amount in zip(group, amounts, strict=True):
+                if example := example_of(sample, self._sampling.temperature or 1.0):
+                    credit[example] = torch.from_numpy(amount[example.offsets]).float()
+            lengths = Mean(sum(sample.response_length for sample in group), len(group))
+            parts += [stats, kept_set_stats(group), {"response_length": lengths}]
+        tokens = Count(sum(len(example.targets) for example in credit))
+        # Where nothing is scored, the metric is there and empty.
+        return credit, merge([*parts, {"tokens": tokens, "reward": Mean(0, 0)}])
+
+    def _assign(self, group: list[Sample]) -> tuple[list[np.ndarray], Stats]:
+        """For each sample, a number for each token of its response."""
+        rewards = [sample.reward or 0.0 for sample in group]
+        reported = {"reward": rewards} if all(each.reward is not None for each in group) else {}
         if self._settings.overlong_buffer:
             penalties = reported["overlong_penalty"] = list(map(self._penalty, group))
             rewards = [reward - each for reward, each in zip(rewards, penalties, strict=True)]
         if self._custom:
-            reported["reward"], advantages = self._call_custom(group, rewards)
+            reported["reward"], amounts = self._call_custom(group, rewards)
+        elif self._settings.advantage == "gae":
+            amounts = list(map(_token_rewards, group, rewards))
         else:
-            advantages = self._built_in(group, rewards)
-        return advantages, _by_rollout(group, reported)
+            amounts = self._by_turn(group, rewards)
+        return amounts, _by_rollout(group, reported)
 
     def _penalty(self, sample: Sample) -> float:
         """The overlong penalty of its longest turn, since the limit applies to one generation."""
         turns = (len(list(run)) for sampled, run in groupby(sample.loss_mask) if sampled)
-        buffer = self._settings.overlong_buffer * self._limit
-        return overlong_penalty(max(turns, default=0), self._limit, buffer)
+        limit = self._sampling.max_new_tokens
+        return overlong_penalty(
+            max(turns, default=0), limit, self._settings.overlong_buffer * limit
+        )
 
-    def _built_in(self, group: list[Sample], rewards: list[float]) -> list[float]:
-        if self._settings.advantage == "gae":
-            return rewards
-        if len(set(rewards)) == 1:
+    def _by_turn(self, group: list[Sample], rewards: list[float]) -> list[np.ndarray]:
+        """Each turn's return, which leaves out what earlier turns earned, against the group's.
+
+        A sample with fewer turns stands with its last. So if only last turns earn anything, every
+        token gets what it would get with no turns at all.
+        """
+        returns = list(map(_returns, group, rewards))
+        amounts = [np.zeros(sample.response_length) for sample in group]
+        for turn in range(max(map(len, returns))):
+            compared = [each[min(turn, len(each) - 1)] for each in returns]
+            advantages = self._compare(group, [value for _, value in compared])
+            for amount, (start, _), advantage, own in zip(
+                amounts, compared, advantages, returns, strict=True
+            ):
+                if turn < len(own):
+                    amount[start:] = advantage
+        return amounts
+
+    def _compare(self, group: list[Sample], rewards: list[float]) -> list[float]:
+        if self._settings.advantage == "none" or len(set(rewards)) == 1:
             # Exactly 0: subtracting the mean would leave rounding errors.
             return [0.0] * len(rewards)
         columns = (
@@ -71,21 +104,59 @@ class AdvantageEstimator:
             return leave_one_out_advantages(*columns).tolist()
         return group_advantages(*columns, scale=self._settings.scale_advantages).tolist()
 
-    def _call_custom(self, group: list[Sample], rewards: list[float]) -> tuple[list[float], ...]:
+    def _call_custom(
+        self, group: list[Sample], rewards: list[float]
+    ) -> tuple[list[float], list[np.ndarray]]:
         assert self._custom
         pairs = zip(group, rewards, strict=True)
         answer = self._custom([replace(sample, reward=reward) for sample, reward in pairs])
-        try:
-            raw, processed = ([float(each) for each in column] for column in answer)
-        except (TypeError, ValueError):
-            raw = processed = []
-        if len(raw) == len(processed) == len(group) and all(map(math.isfinite, raw + processed)):
-            return raw, processed
+        with suppress(TypeError, ValueError):
+            raw, given = answer
+            raw = [float(each) for each in raw]
+            amounts = [
+                np.broadcast_to(np.asarray(each, float), sample.response_length)
+                for sample, each in zip(group, given, strict=True)
+            ]
+            if len(raw) == len(group) and np.isfinite(np.concatenate([raw, *amounts])).all():
+                return raw, amounts
         raise RunError(
             f"trainer.advantage {self._settings.advantage} must return (rewards, advantages), each "
-            f"with a finite number for every sample. For the {len(group)} samples of group "
+            "with a finite number for every sample. An advantage may also be a list, with a "
+            f"number for each token of the response. For the {len(group)} samples of group "
             f"{group[0].group_index} it returned {answer!r:.200}."
         )
+
+
+def _returns(sample: Sample, reward: float) -> list[tuple[int, float]]:
+    """Where each turn begins in the response, and all that is earned from there on."""
+    returns = [(0, reward)]
+    for end, earned in sample.turn_rewards:
+        if 1 in sample.loss_mask[end:]:
+            # Rounded, or two equal returns that differ in their last bits would be told apart.
+            returns.append((end, round(returns[-1][1] - earned, _DIGITS)))
+    return returns
+
+
+def _token_rewards(sample: Sample, reward: float) -> np.ndarray:
+    """A turn's reward goes to its last trained token, and the rest to the sample's last."""
+    rewards, trained = np.zeros(sample.response_length), np.flatnonzero(sample.loss_mask)
+    for end, earned in sample.turn_rewards:
+        rewards[trained[trained < end][-1:]] += earned
+    rewards[trained[-1:]] += reward - rewards.sum()
+    return rewards
+
+
+def kept_set_stats(samples: Iterable[Sample]) -> Stats:
+    """The mean size of the kept sets over the trained tokens that have one, if there are any."""
+    ids = tokens = 0
+    for sample in samples:
+        if sample.kept_offsets is None or sample.removed:
+            continue
+        sizes = np.diff(sample.kept_offsets)
+        if sample.loss_mask:
+            sizes = sizes[np.asarray(sample.loss_mask, bool)]
+        ids, tokens = ids + int(sizes.sum()), tokens + int(np.count_nonzero(sizes))
+    return {"top_p_kept_vocab_per_token": Mean(ids, tokens)} if tokens else {}
 
 
 def _by_rollout(group: Sequence[Sample], reported: dict[str, list[float]]) -> Stats:
@@ -98,37 +169,3 @@ def _by_rollout(group: Sequence[Sample], reported: dict[str, list[float]]) -> St
         share = 1 / siblings[sample.rollout_id]
         parts.append({name: Mean(share * value, share) for name, value in values.items()})
     return merge(parts)
-
-
-class Critic(nn.Module):
-    """A causal model with a value head in place of its output layer. Values start at 0."""
-
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.body = network.base_model
-        width = network.get_output_embeddings().in_features
-        self.head = nn.Linear(width, 1, dtype=network.dtype)
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, layout: TokenLayout, ranks: Ranks) -> Tensor:
-        """The value of the state in which each trained token was chosen. `ranks` share the row."""
-        part = RowPart(layout, self.body, ranks)
-        hidden = self.body(**part.inputs, use_cache=False).last_hidden_state
-        return part.with_other_parts(self.head(part.at_predictors(hidden)).squeeze(-1).float())
-
-
-def token_advantages(
-    values: Sequence[Tensor], rewards: Sequence[float], *, gamma: float, lam: float
-) -> list[Tensor]:
-    """GAE over each sample's trained tokens. The last one earns the reward, and is terminal."""
-    if not values:
-        return []
-    table = pad_sequence(list(values))
-    lengths = torch.tensor([len(each) for each in values])
-    ends = torch.arange(len(table))[:, None] == lengths - 1
-    earned = ends * torch.tensor(rewards)
-    advantages = generalized_advantages(
-        earned, table, table.roll(-1, 0), ends, torch.zeros_like(ends), gamma=gamma, lam=lam
-    )
-    return [column[: len(each)] for column, each in zip(advantages.T, values, strict=True)]

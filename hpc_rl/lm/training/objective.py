@@ -2,13 +2,12 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,9 +18,10 @@ from hpc_rl.lm.model.lora_merge import locate_weights
 from hpc_rl.lm.model.memory import ModelSize, plan_memory, row_budget
 from hpc_rl.lm.model.probe import probe_tokens
 from hpc_rl.lm.model.shape import check_expert_parallel, check_sequence_parallel
-from hpc_rl.lm.sample import NO_VERSION, Sample, decode_group
-from hpc_rl.lm.training.advantages import AdvantageEstimator, Critic, token_advantages
+from hpc_rl.lm.sample import NO_VERSION, TEACHER_LOGPROBS, decode_group
+from hpc_rl.lm.training.advantages import AdvantageEstimator
 from hpc_rl.lm.training.attention import share_attention, skip_hidden_blocks, takes_packed_rows
+from hpc_rl.lm.training.critic import Critic, critic_advantages
 from hpc_rl.lm.training.flops import FlopCounter
 from hpc_rl.lm.training.hf_export import (
     INSEPARABLE_LAYERS,
@@ -34,8 +34,9 @@ from hpc_rl.lm.training.logprobs import LogprobScorer
 from hpc_rl.lm.training.networks import checkpoint_layers, gpu_memory, load_network, make_trainable
 from hpc_rl.lm.training.packing import (
     Example,
+    PerToken,
+    TokenData,
     TokenLayout,
-    example_of,
     flat_examples,
     pack_rows,
     pad_rows,
@@ -45,14 +46,13 @@ from hpc_rl.lm.training.packing import (
 from hpc_rl.rundir.journal.records import LogprobProbe
 from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.spec.sections.trainer import TrainerSettings
-from hpc_rl.stats import Count, Mean, Stats, merge
+from hpc_rl.stats import Mean, Stats
 from hpc_rl.train.objective import (
     Attention,
     Objective,
     RankBatch,
     SuspectSample,
     UpdatePlan,
-    standardised,
 )
 from hpc_rl.train.ranks import Ranks
 from hpc_rl.train.speed import Work
@@ -60,8 +60,6 @@ from hpc_rl.weights.export import UNSHARDED, Export, Sharding
 
 log = logging.getLogger(__name__)
 
-# A number for each trained token of each example, on the host.
-PerToken = dict[Example, Tensor]
 Measure = Callable[[TokenLayout], Tensor]
 
 
@@ -111,7 +109,7 @@ class LanguageObjective(Objective[MicroBatch]):
         self._sharding = sharding
         self._size = ModelSize.of(network.config.to_dict(), parameters)
         self._may_start_checkpointing = settings.activation_checkpointing == "auto"
-        self._estimator = AdvantageEstimator(settings, sampling.max_new_tokens)
+        self._estimator = AdvantageEstimator(settings, sampling)
         self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = LogprobScorer(network, sharding)
         # The ranks that share each row.
@@ -169,22 +167,29 @@ class LanguageObjective(Objective[MicroBatch]):
     def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:
         # Dropout would make the trainer's policy differ from the one that sampled.
         self.eval()
-        advantage_of, stats = self._examples_of(share.groups)
+        credit, stats = self._estimator.examples_of(share.groups)
         skips_flat = self._settings.skips_flat_groups
-        flat = flat_examples(advantage_of, share.version) if skips_flat else set()
-        stats["flat_share"] = Mean(len(flat), len(advantage_of))
-        lengths = [each.length for each in advantage_of if each not in flat]
+        flat = flat_examples(credit, share.version) if skips_flat else set()
+        stats["flat_share"] = Mean(len(flat), len(credit))
+        lengths = [each.length for each in credit if each not in flat]
         longest = int(share.ranks.max([max(lengths, default=0)])[0])
         self._make_room_for(longest, share.ranks)
         budget = row_budget(self._settings, longest, share.ranks.device.type)
-        minibatches = list(self._minibatches(list(advantage_of), flat, budget, share))
+        minibatches = list(self._minibatches(list(credit), flat, budget, share))
         # Use the same layouts as the first pass, so that its ratios are exactly 1.
         first_pass = minibatches[: self._settings.minibatches]
         layouts = [layout for own, _ in first_pass for layout in own]
         per_token = partial(self._per_token, layouts, share.ranks)
+        advantages, value_targets = credit, PerToken()
+        if "critic" in self.policy:
+            values = per_token(self._values)
+            advantages, value_targets = critic_advantages(
+                values, credit, self._settings, share.ranks
+            )
         precomputed = Precomputed(
             share.version,
-            *self._advantages(advantage_of, per_token, share.ranks),
+            advantages,
+            value_targets,
             per_token(self._logprobs) if minibatches[1:] else {},
             per_token(self._reference_logprobs) if self._settings.kl_weight else {},
         )
@@ -229,9 +234,18 @@ class LanguageObjective(Objective[MicroBatch]):
         )
         behaviour = logprobs.new_tensor([value for each in examples for value in each.logprobs])
         sequences = repeated(range(len(examples)))
+        token_ids = sequences.new_tensor([token for each in examples for token in each.targets])
+        advantages, data = joined(precomputed.advantages), TokenData(examples, device)
+        of_teacher: Stats = {}
+        if settings.teacher:
+            # Its mean over the policy's own samples is the KL divergence from the teacher.
+            excess = proximal - data[TEACHER_LOGPROBS]
+            advantages = advantages - settings.teacher_weight * excess
+            of_teacher["teacher_kl"] = _mean(excess)
         losses, stats = self._policy_loss(
-            Actions(logprobs, proximal, behaviour, joined(precomputed.advantages), sequences)
+            Actions(logprobs, proximal, behaviour, advantages, sequences, token_ids, data)
         )
+        stats |= of_teacher
 
         terms = {"entropy": (-settings.entropy_weight, entropies)}
         if precomputed.reference_logprobs:
@@ -300,20 +314,6 @@ class LanguageObjective(Objective[MicroBatch]):
         logprobs, _ = self(partial(self._logprobs, layout))
         return LogprobProbe(tuple(logprobs.tolist()), precision)
 
-    def _examples_of(self, groups: list[bytes]) -> tuple[dict[Example, float], Stats]:
-        """Each example's advantage (or its reward, for GAE), and the batch's statistics."""
-        advantage_of: dict[Example, float] = {}
-        parts: list[Stats] = []
-        for group in map(decode_group, groups):
-            amounts, stats = self._estimator.assign(group)
-            for sample, amount in zip(group, amounts, strict=True):
-                if example := example_of(sample, self._sampling.temperature or 1.0):
-                    advantage_of[example] = amount
-            lengths = Mean(sum(sample.response_length for sample in group), len(group))
-            parts += [stats, kept_set_stats(group), {"response_length": lengths}]
-        tokens = Count(sum(len(example.targets) for example in advantage_of))
-        return advantage_of, merge([*parts, {"tokens": tokens}])
-
     def _make_room_for(self, longest: int, ranks: Ranks) -> None:
         """Turn activation checkpointing on for good, once a sample would not fit without it."""
         if not self._may_start_checkpointing:
@@ -350,29 +350,6 @@ class LanguageObjective(Objective[MicroBatch]):
         )
         return Work(sum(len(each.context_lengths) for each in trained), flops)
 
-    def _advantages(
-        self,
-        advantage_of: dict[Example, float],
-        per_token: Callable[[Measure], PerToken],
-        ranks: Ranks,
-    ) -> tuple[PerToken, PerToken]:
-        """Each token's advantage, and its value target if there is a critic."""
-        settings = self._settings
-        if "critic" not in self.policy:
-            return {
-                each: torch.full([len(each.targets)], advantage_of[each]) for each in advantage_of
-            }, {}
-        values = per_token(self._values)
-        rewards = [advantage_of[example] for example in values]
-        found = token_advantages(
-            list(values.values()), rewards, gamma=settings.gamma, lam=settings.gae_lambda
-        )
-        targets = {each: values[each] + gain for each, gain in zip(values, found, strict=True)}
-        if settings.scale_advantages:
-            scaled = standardised(torch.cat([torch.empty(0), *found]), ranks)
-            found = list(scaled.split([len(each) for each in found]))
-        return dict(zip(values, found, strict=False)), targets
-
     @torch.no_grad()
     def _per_token(self, layouts: list[TokenLayout], ranks: Ranks, measure: Measure) -> PerToken:
         if self._sharding.is_divided:
@@ -401,16 +378,3 @@ class LanguageObjective(Objective[MicroBatch]):
 
 def _mean(values: Tensor) -> Mean:
     return Mean(values.sum().item(), len(values))
-
-
-def kept_set_stats(samples: Iterable[Sample]) -> Stats:
-    """The mean size of the kept sets over the trained tokens that have one, if there are any."""
-    ids = tokens = 0
-    for sample in samples:
-        if sample.kept_offsets is None or sample.removed:
-            continue
-        sizes = np.diff(sample.kept_offsets)
-        if sample.loss_mask:
-            sizes = sizes[np.asarray(sample.loss_mask, bool)]
-        ids, tokens = ids + int(sizes.sum()), tokens + int(np.count_nonzero(sizes))
-    return {"top_p_kept_vocab_per_token": Mean(ids, tokens)} if tokens else {}

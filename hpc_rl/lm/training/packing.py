@@ -7,8 +7,8 @@ No gradient depends on which rank holds which group, and siblings always share a
 
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 
@@ -47,6 +47,8 @@ class Example:
     kept_ids: np.ndarray | None = None
     # The recorded routing: [length, layers, experts a token].
     experts: np.ndarray | None = None
+    # The sample's `token_data`, for its trained tokens.
+    data: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -59,6 +61,29 @@ class Example:
         if self.experts is None:
             return tokens
         return np.hstack([tokens, self.experts.reshape(self.length, -1)])
+
+
+# A number for each trained token of each example, on the host.
+PerToken = dict[Example, Tensor]
+
+
+class TokenData(Mapping[str, Tensor]):
+    """The `token_data` of some examples, end to end. A name is joined when it is asked for."""
+
+    def __init__(self, examples: Sequence[Example], device: torch.device) -> None:
+        self._examples = [each for each in examples if each.targets]
+        self._device = device
+
+    def __getitem__(self, name: str) -> Tensor:
+        joined = np.concatenate([np.empty(0, np.float32), *(e.data[name] for e in self._examples)])
+        return torch.from_numpy(joined).to(self._device)
+
+    def __iter__(self) -> Iterator[str]:
+        names = self._examples[0].data if self._examples else ()
+        return (name for name in names if all(name in each.data for each in self._examples))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 @dataclass(frozen=True)
@@ -134,6 +159,7 @@ def example_of(sample: Sample, temperature: float = 1.0) -> Example | None:
         kept_sizes=kept_sizes,
         kept_ids=kept_ids,
         experts=experts,
+        data={name: np.asarray(each, "f4")[offsets] for name, each in sample.token_data.items()},
     )
 
 
@@ -253,12 +279,12 @@ def split_minibatches(
     ]
 
 
-def flat_examples(advantages: Mapping[Example, float], version: int) -> set[Example]:
+def flat_examples(advantages: Mapping[Example, Tensor], version: int) -> set[Example]:
     """The examples of flat groups: those whose advantages are all zero.
 
     The longest is left out if no other example would remain to measure `logprob_gap` on.
     """
-    not_flat = {example.rollout[0] for example, advantage in advantages.items() if advantage}
+    not_flat = {example.rollout[0] for example, each in advantages.items() if each.any()}
     flat = {example for example in advantages if example.rollout[0] not in not_flat}
     fresh = [example for example in advantages if version in example.versions]
     if fresh and flat.issuperset(fresh):

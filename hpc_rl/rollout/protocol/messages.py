@@ -11,7 +11,7 @@ from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
 # Raise it with any change to these messages or to a group's data. The older side is then restarted.
 # `Hello` and `Shutdown` must stay readable by every release, tags included.
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class Message(Struct, frozen=True, tag=True):

@@ -19,11 +19,12 @@ from hpc_rl.spec.sections.base import (
 Precision = Literal["auto", "float32", "bfloat16"]
 NonNegative = Annotated[float, Meta(ge=0)]
 Beta = Annotated[float, Meta(ge=0, lt=1)]
-Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo"]
+Algorithm = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "ppo", "distill", "sft"]
 
 # The built-in names.
-ADVANTAGES = ("group", "leave_one_out", "gae")
-LOSSES = ("clipped", "gspo", "cispo")
+ADVANTAGES = ("group", "leave_one_out", "gae", "none")
+POLICY_LOSSES = ("clipped", "gspo", "cispo")
+LOSSES = (*POLICY_LOSSES, "cross_entropy")
 
 
 class LoraSettings(Section, kw_only=True, frozen=True):
@@ -37,7 +38,7 @@ class LoraSettings(Section, kw_only=True, frozen=True):
 class TrainerSettings(Section, kw_only=True, frozen=True):
     """The algorithm, the optimizer and the trainer job's resources."""
 
-    # It only names the preset that supplied the other keys' defaults. Those below are GRPO's.
+    # But for sft, it only names the preset of the other keys' defaults. Those below are GRPO's.
     algorithm: Algorithm = "grpo"
     steps: Positive | None = None
     epochs: Positive | None = None
@@ -76,6 +77,9 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     gae_lambda: Fraction = 0.95
     value_weight: NonNegative = 0.5
     critic_lr: NonNegative | None = None
+    # A name under `serve`.
+    teacher: str | None = None
+    teacher_weight: Annotated[float, Meta(gt=0)] = 1.0
 
     # The loss.
     loss: ImportString = "clipped"
@@ -100,6 +104,11 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     def clip_range(self) -> tuple[float, float]:
         return 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high)
 
+    @property
+    def is_supervised(self) -> bool:
+        """Whether it trains on the rows' labels, and not on rollouts."""
+        return self.algorithm == "sft"
+
     def zero_stage(self, is_bfloat16: bool) -> int:
         """Stage 0 has no master weights, offloads nothing, and has no norm over divided experts."""
         is_plain = self.offload == "none" and self.expert_parallel == 1
@@ -108,8 +117,9 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
     @property
     def skips_flat_groups(self) -> bool:
         """Whether to skip groups whose advantages are all zero: only if they have no gradient."""
-        has_other_terms = self.kl_weight or self.entropy_weight or self.advantage == "gae"
-        return self.skip_flat_groups and self.loss in LOSSES and not has_other_terms
+        has_other_terms = self.kl_weight or self.entropy_weight or self.teacher
+        is_plain = self.loss in POLICY_LOSSES and self.advantage != "gae"
+        return self.skip_flat_groups and is_plain and not has_other_terms
 
 
 def lr_factor(step: int, settings: TrainerSettings) -> float:
@@ -139,5 +149,5 @@ def check_parallel_ranks(settings: TrainerSettings, ranks: int) -> None:
 LANGUAGE_ONLY = [
     *("epochs", "advantage", "overlong_buffer", "critic_lr", "average", "kl_weight", "lora"),
     *("micro_batch_tokens", "share_prompts", "activation_checkpointing", "offload", "deepspeed"),
-    *("skip_flat_groups", "sequence_parallel", "expert_parallel"),
+    *("skip_flat_groups", "sequence_parallel", "expert_parallel", "teacher", "teacher_weight"),
 ]

@@ -88,3 +88,81 @@ def test_the_critic_values_the_state_before_a_token_and_is_not_published(
     write_export(objective.export(), tmp_path, 2**29)
     _, report = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
+
+
+def game(rollout_id, *rewards, outcome=0.0):
+    """Two tokens a turn, each turn with its reward, and then a token of the environment's."""
+    sample = Sample(tokens=[5], group_index=0, rollout_id=rollout_id)
+    for reward in rewards:
+        sample.append_response_tokens([6, 8], [-5.0] * 2, temperature=1.0)
+        sample.add_reward(reward)
+        sample.append_response_tokens([7], trainable=False)
+    sample.reward = sum(rewards) + outcome
+    return sample
+
+
+def test_a_turn_gets_credit_only_for_what_is_earned_from_it_on(tiny_llama):
+    objective = objective_for(tiny_llama, scale_advantages=False)
+    group = [game(0, 3, 0), game(1, 0, 3), game(2, 0, outcome=6)]
+    # From the first turn on they earn 3, 3 and 6, and from the second 0, 3 and still 6.
+    assert advantages_in(plan_for(objective, [group])) == {
+        0: [-1, -1, -3, -3],
+        1: [-1, -1, 0, 0],
+        2: [2, 2],
+    }
+
+
+@pytest.mark.parametrize("advantage", ["group", "leave_one_out"])
+def test_a_reward_for_the_last_turn_alone_is_like_one_for_the_whole_rollout(tiny_llama, advantage):
+    objective = objective_for(tiny_llama, advantage=advantage)
+    group = [game(0, 0, 0, 1), game(1, 0.5), game(2, 0, 0)]
+    whole = [replace(sample, turn_rewards=[]) for sample in group]
+    assert advantages_in(plan_for(objective, [group])) == advantages_in(
+        plan_for(objective, [whole])
+    )
+
+
+def test_gae_gives_a_turns_reward_to_its_last_token(tiny_llama):
+    settings = {"advantage": "gae", "gamma": 0.5, "gae_lambda": 1.0, "scale_advantages": False}
+    plan = plan_for(objective_for(tiny_llama, **settings), [[game(0, 4, 1, outcome=7)]])
+    assert advantages_in(plan) == {0: [3, 6, 4, 8]}
+
+
+OWN = """
+from hpc_rl.stats import Mean
+
+def by_place(samples):
+    return [0, 0], [range(samples[0].response_length), 7]
+
+def weighted(actions, settings):
+    ids = Mean(int((actions.token_ids * actions.data["weight"]).sum()), 1)
+    return -actions.logprobs * actions.data["weight"], {"ids": ids}
+"""
+
+
+def test_own_functions_give_an_advantage_a_token_and_read_token_ids_and_data(tiny_llama, tmp_path):
+    (file := tmp_path / "by_token.py").write_text(OWN)
+    objective = objective_for(tiny_llama, advantage=f"{file}:by_place", loss=f"{file}:weighted")
+    group = [game(0, 0, 0), game(1, 0)]
+    group[0].token_data["weight"], group[1].token_data["weight"] = [1, 0, 9, 0, 10, 9], [100, 0, 9]
+    assert advantages_in(plan_for(objective, [group])) == {0: [0, 1, 3, 4], 1: [7, 7]}
+    assert backward(objective, [group])[1]["ids"] == 6 + 80 + 600
+
+
+@pytest.mark.parametrize(("advantage", "rewarded"), [("none", 0), ("group", 1)])
+def test_a_teacher_adds_its_log_probability_less_the_students(
+    tiny_llama, network, advantage, rewarded
+):
+    settings = {"advantage": advantage, "scale_advantages": False, "average": "token"}
+    objective = objective_for(tiny_llama, teacher="big", teacher_weight=0.5, **settings)
+    group, expected, excesses = [game(0, 2), game(1, 0)], 0, []
+    for sample, of_reward in zip(group, [1, -1], strict=True):
+        logits = network(torch.tensor([sample.tokens])).logits[0, :2]
+        student = logits.log_softmax(-1)[[0, 1], [6, 8]]
+        sample.logprobs[:2], sample.token_data["teacher_logprobs"] = student.tolist(), [-1, -9, 0]
+        excesses.append(student.detach() - torch.tensor([-1, -9]))
+        expected -= ((rewarded * of_reward - 0.5 * excesses[-1]) * student).sum() / 4
+    expected.backward()
+    found, metrics = backward(objective, [group])
+    assert metrics["teacher_kl"] == pytest.approx(torch.cat(excesses).mean().item(), abs=1e-5)
+    torch.testing.assert_close(found["lm_head.weight"], network.lm_head.weight.grad)
