@@ -14,9 +14,11 @@ _HOMES = {
     "Sample": "hpc_rl.lm.sample",
     "Sandbox": "hpc_rl.sandbox.sandbox",
     "SandboxError": "hpc_rl.errors",
+    "ServedModelError": "hpc_rl.errors",
     "Trainer": "hpc_rl.scripting.trainer",
     "WorkflowContractError": "hpc_rl.errors",
     "load_job": "hpc_rl.spec.load",
+    "served_model": "hpc_rl.lm.served.client",
     "submit": "hpc_rl.api",
 }
 __all__ = list(_HOMES)

@@ -21,6 +21,10 @@ class SandboxError(Exception):
     """A fault of the sandbox itself. It says nothing about the program that was to run."""
 
 
+class ServedModelError(Exception):
+    """A call that a served model can't answer, however often it is made."""
+
+
 def closest(name: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     """The known name that is most like `name`, if one is like enough."""
     by_lower_case = {option.lower(): option for option in known}

@@ -8,7 +8,7 @@ from typer import Exit, Option
 from hpc_rl.cli.arguments import AsJson, RunOrJob, RunPath
 from hpc_rl.cli.output import aligned, note, result, result_json, result_rollout
 
-RoleName = StrEnum("RoleName", "trainer rollout")
+RoleName = StrEnum("RoleName", "trainer rollout serve")
 
 
 def status(path: RunOrJob, as_json: AsJson = False) -> None:
@@ -37,7 +37,7 @@ def logs(
     follow: Annotated[
         bool, Option("--follow", "-f", help="Keep printing until the run ends.")
     ] = False,
-    role: Annotated[RoleName | None, Option(help="Only this role's logs. Default: both.")] = None,
+    role: Annotated[RoleName | None, Option(help="Only this role's logs. Default: all.")] = None,
     lines: Annotated[
         int, Option("--lines", "-n", min=0, help="Lines of each log. 0 prints all.")
     ] = 200,
@@ -50,7 +50,7 @@ def logs(
     roles = [each.value for each in RoleName if role in (None, each)]
     if not may_read_logs(run):
         note("Logs may show secrets, so only the run's owner can read them. These are its events.")
-    for file, text in read_logs(run, roles, lines or None, follow):  # type: ignore[arg-type]
+    for file, text in read_logs(run, roles, lines or None, follow):
         if file != shown:
             result(f"==> {file.relative_to(run.path)} <==")
         shown = file

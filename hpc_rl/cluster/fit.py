@@ -8,6 +8,7 @@ from hpc_rl.rundir.state import TRAINER, SubmitOrigin
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.trainer import check_parallel_ranks
+from hpc_rl.spec.served import in_served_terms, served_job
 
 
 def check_fit(job: Job, origin: SubmitOrigin) -> None:
@@ -17,8 +18,14 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
         _check_colocated(job, colocation)
     else:
         _check_nodes(job)
+    for name in job.serve:
+        try:
+            _check_nodes(served_job(job, name))
+            _check_ports(served_job(job, name))
+        except BadInput as error:
+            raise BadInput(in_served_terms(str(error), name)) from None
     if job.cluster.executor == "local":
-        for slot in [TRAINER, *resources.rollout_slots(job)[-1:]]:
+        for slot in [TRAINER, *resources.rollout_slots(job)[-1:], *resources.served_slots(job)]:
             resources.local_share(job, slot, origin)
     elif job.cluster.executor == "allocation":
         check_allocation(job, origin)

@@ -13,7 +13,7 @@ import msgspec
 
 from hpc_rl.cluster.slurm import commands as slurm
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import ExitReason, Role, State
+from hpc_rl.rundir.state import ExitReason, Role, State, roles_of
 
 # Preemption sends only TERM. The user signals come if the site or `sbatch.signal` asks for them.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
@@ -67,12 +67,6 @@ def time_left() -> float | None:
     return None if seconds is None else int(began) + seconds - time.time()
 
 
-def current_job() -> tuple[str, Role]:
-    """The id and role of the Slurm job that this process is in. Only replicas form arrays."""
-    job_id = os.environ[JOB_VARIABLE]
-    return job_id, "trainer" if job_id == slurm.array_id(job_id) else "rollout"
-
-
 def visible_gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None and shutil.which("nvidia-smi"):
@@ -86,6 +80,10 @@ def visible_gpus() -> list[str]:
 
 def job_name(state: State, role: Role) -> str:
     return f"{state.label}-{role}"
+
+
+def roles_by_job_name(state: State) -> dict[str, Role]:
+    return {job_name(state, role): role for role in roles_of(state.job)}
 
 
 def setup_lines(state: State) -> list[str]:

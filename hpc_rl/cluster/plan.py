@@ -6,9 +6,18 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hpc_rl.cluster.executors import ACTIVE_PHASES, LIVE_PHASES, JobRequest, JobStatus
-from hpc_rl.cluster.resources import replica_count, rollout_slots
+from hpc_rl.cluster.resources import replica_count, rollout_slots, served_slots
 from hpc_rl.cluster.slurm.commands import array_id
-from hpc_rl.rundir.state import TRAINER, BadNode, CrashRecord, Ending, ExitReason, Slot, State
+from hpc_rl.rundir.state import (
+    TRAINER,
+    BadNode,
+    CrashRecord,
+    Ending,
+    ExitReason,
+    Slot,
+    State,
+    served_name,
+)
 
 JobStatuses = Mapping[str, JobStatus]
 
@@ -24,6 +33,7 @@ class MissingJobs(NamedTuple):
     successor: bool = False
     # The first replica of each job that is missing.
     replicas: tuple[int, ...] = ()
+    served: tuple[Slot, ...] = ()
 
 
 def review(
@@ -67,11 +77,14 @@ def missing_jobs(state: State, seen: JobStatuses, queues: bool) -> MissingJobs:
         for slot in rollout_slots(state.job)
         if slot not in filled and not wanted.isdisjoint(slot.replicas)
     )
+    served = tuple(slot for slot in wanted_served(state) if slot not in filled)
+    # While the trainer's job is ending, it is not known which job they should wait for.
+    is_ending = trainers[:1] == ["ending"]
     return MissingJobs(
         trainer=not trainers and not state.attached,
         successor=queues and trainers == ["running"],
-        # While the trainer's job is ending, it is not known which job they should wait for.
-        replicas=() if trainers[:1] == ["ending"] else missing,
+        replicas=() if is_ending else missing,
+        served=() if is_ending else served,
     )
 
 
@@ -105,6 +118,10 @@ def current_trainer(state: State) -> str | None:
 def wanted_replicas(state: State) -> set[int]:
     """All but those that have failed for good, or were cancelled."""
     return set(range(replica_count(state.job))) - _given_up(state).keys()
+
+
+def wanted_served(state: State) -> list[Slot]:
+    return [slot for slot in served_slots(state.job) if not crash_record_of(state, slot).final]
 
 
 def crash_record_of(state: State, slot: Slot) -> CrashRecord:
@@ -209,15 +226,20 @@ def _given_up(state: State) -> dict[int, CrashRecord]:
 def _run_ending(state: State) -> Ending | None:
     if (trainer := crash_record_of(state, TRAINER)).final:
         return Ending(trainer.final, trainer.reason)
-    given_up, generators = (
-        _given_up(state),
-        range(state.job.eval.replicas, replica_count(state.job)),
-    )
-    if not all(index in given_up for index in generators):
-        return None
-    worst = max((given_up[index] for index in generators), key=lambda each: each.final == "failed")
-    assert worst.final
-    return Ending(worst.final, f"No replica is left. {worst.reason}")
+    job, given_up = state.job, _given_up(state)
+    # Supervised training has only the replicas that evaluate.
+    first = 0 if job.trainer.is_supervised else job.eval.replicas
+    needed = {"No replica is left.": [given_up.get(n) for n in range(first, replica_count(job))]}
+    for slot in served_slots(job):
+        lack = f"The served model {served_name(slot.role)} has no replica left."
+        needed.setdefault(lack, []).append(crash_record_of(state, slot))
+    for lack, records in needed.items():
+        ended = [each for each in records if each and each.final]
+        if ended and len(ended) == len(records):
+            worst = max(ended, key=lambda each: each.final == "failed")
+            assert worst.final
+            return Ending(worst.final, f"{lack} {worst.reason}")
+    return None
 
 
 def _spare_count(state: State) -> int:
@@ -232,6 +254,7 @@ def _wanted_jobs(state: State, jobs: dict[str, Slot]) -> dict[str, Slot]:
         return {}
     wanted, depth = wanted_replicas(state), 1 + _spare_count(state)
     room = {s: depth for s in rollout_slots(state.job) if not wanted.isdisjoint(s.replicas)}
+    room |= dict.fromkeys(wanted_served(state), depth)
     room[TRAINER] = 0 if state.attached else max(2, depth)
     kept = {}
     for job_id, slot in jobs.items():

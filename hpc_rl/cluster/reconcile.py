@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec import DecodeError
@@ -204,15 +205,16 @@ class Reconciler:
             trainer = next(
                 iter(self._submit(snapshot, JobRequest("trainer", by_hand=by_hand))), None
             )
-        if missing.replicas and (trainer or not missing.trainer):
-            crashed = any(
-                plan.crash_record_of(state, slot_at(state.job, n)).crashes for n in missing.replicas
-            )
+        slots = [*(slot_at(state.job, first) for first in missing.replicas), *missing.served]
+        for role, group in groupby(
+            slots if trainer or not missing.trainer else (), lambda s: s.role
+        ):
+            own = list(group)
+            crashed = any(plan.crash_record_of(state, slot).crashes for slot in own)
             delay = state.job.rollout.restart_delay if crashed else 0
             after = (trainer,) if trainer and snapshot.seen[trainer].phase != "running" else ()
-            self._submit(
-                snapshot, JobRequest("rollout", missing.replicas, by_hand, after, delay=delay)
-            )
+            indices = tuple(slot.index for slot in own)
+            self._submit(snapshot, JobRequest(role, indices, by_hand, after, delay=delay))
         # Last, and worked out again, since the successor may just have made room for replicas.
         if plan.missing_jobs(self._run.state.read(), snapshot.seen, self.executor.queues).successor:
             self._submit(snapshot, JobRequest("trainer", after_end=trainer))

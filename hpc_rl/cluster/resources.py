@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from hpc_rl.cluster.slurm import options as sbatch
 from hpc_rl.errors import BadInput
-from hpc_rl.rundir.state import TRAINER, Role, Slot, State, SubmitOrigin
+from hpc_rl.rundir.state import TRAINER, Role, Slot, State, SubmitOrigin, served_name, served_role
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.cluster import JobLayout
+from hpc_rl.spec.served import served_job
 
 _UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6))
 
@@ -57,13 +58,15 @@ def _is_colocated(job: Job) -> bool:
 
 def replica_count(job: Job) -> int:
     """With those that only evaluate. They come first, so `scale` leaves their indices alone."""
-    return job.eval.replicas + parse_backend(job.rollout.backend).replicas
+    generators = 0 if job.trainer.is_supervised else parse_backend(job.rollout.backend).replicas
+    return job.eval.replicas + generators
 
 
 def layout_of(job: Job) -> JobLayout:
     """The layout in effect: only sbatch makes heterogeneous jobs."""
     is_unqueued = job.cluster.executor in ("local", "allocation")
-    return "array" if is_unqueued and job.cluster.layout == "het" else job.cluster.layout
+    is_whole = job.cluster.layout == "het" and (is_unqueued or not replica_count(job))
+    return "array" if is_whole else job.cluster.layout
 
 
 def replica_nodes(job: Job) -> int:
@@ -97,8 +100,23 @@ def rollout_slots(job: Job) -> list[Slot]:
     return [slot_at(job, first) for first in range(0, replica_count(job), replicas_per_node(job))]
 
 
-def slot_at(job: Job, first_replica: int) -> Slot:
-    return Slot("rollout", first_replica, replicas_per_node(job))
+def served_slots(job: Job) -> list[Slot]:
+    return [
+        Slot(served_role(name), index)
+        for name, served in job.serve.items()
+        for index in range(parse_backend(served.backend).replicas)
+    ]
+
+
+def slot_at(job: Job, first_replica: int, role: Role = "rollout") -> Slot:
+    if role == "trainer":
+        return TRAINER
+    return Slot(role, first_replica, replicas_per_node(job) if role == "rollout" else 1)
+
+
+def job_of(job: Job, role: Role) -> Job:
+    """The job whose `rollout` section describes that role's replicas."""
+    return served_job(job, name) if (name := served_name(role)) else job
 
 
 def options_for(job: Job, role: Role) -> sbatch.Options:
@@ -107,6 +125,7 @@ def options_for(job: Job, role: Role) -> sbatch.Options:
         # Colocated replicas and the steps of an allocation need to know which ranks share a node.
         fixed_nodes = _is_colocated(job) or job.cluster.executor == "allocation"
         return sbatch.trainer_options(job, fixed_nodes)
+    job = job_of(job, role)
     het_tasks = rollout_nodes(job) if layout_of(job) == "het" else None
     nodes, packed = replica_nodes(job), replicas_per_node(job)
     return sbatch.replica_options(job, nodes, packed, gpus_needed(job), het_tasks)
@@ -129,9 +148,9 @@ class LocalShare(NamedTuple):
 
 
 def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> LocalShare:
-    """Ranks take the first GPUs and replicas the next, going round again if there are too few."""
+    """Ranks take the first GPUs, then replicas, then served models, going round if too few."""
     ranks, backend = trainer_ranks(job), parse_backend(job.rollout.backend)
-    alike = ranks if slot.role == "trainer" else replica_count(job)
+    alike = ranks if slot.role == "trainer" else max(1, replica_count(job))
     # In synchronous training the trainer and the replicas never work at the same time.
     together = job.rollout.max_staleness and not takes_turns(job)
     at_once = ranks + replica_count(job) if together else alike
@@ -142,6 +161,11 @@ def local_share(job: Job, slot: Slot, machine: SubmitOrigin) -> LocalShare:
         return LocalShare(threads, [])
     first = 0 if slot == TRAINER else ranks + slot.index * backend.tp
     count = ranks if slot == TRAINER else backend.tp
+    if served_name(slot.role):
+        served = served_slots(job)
+        sizes = [parse_backend(job_of(job, each.role).rollout.backend).tp for each in served]
+        *earlier, count = sizes[: served.index(slot) + 1]
+        first = ranks + replica_count(job) * backend.tp + sum(earlier)
     if count > len(machine.gpus):
         raise BadInput(
             f"The job gives {slot} {count} GPUs, but this machine has {len(machine.gpus)}. Lower "
@@ -183,6 +207,13 @@ def gpu_counts(state: State) -> GpuCounts:
         return GpuCounts(trainer, 0, shared=True)
     in_one_job = replica_count(job) if layout_of(job) == "het" else replicas_per_node(job)
     return GpuCounts(trainer, sbatch.gpu_total(options_for(job, "rollout")) / in_one_job)
+
+
+def served_gpus(state: State, role: Role) -> int:
+    """How many GPUs one replica of a served model holds."""
+    if state.job.cluster.executor == "local":
+        return len(local_share(state.job, Slot(role), state.origin).gpus)
+    return sbatch.gpu_total(options_for(state.job, role))
 
 
 def format_bytes(size: float) -> str:

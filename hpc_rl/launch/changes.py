@@ -12,7 +12,7 @@ from hpc_rl.launch.inputs import Show, data_files, stage_inputs, total_steps
 from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Inputs, Role, State
+from hpc_rl.rundir.state import Inputs, Role, State, roles_of, served_role
 from hpc_rl.spec.checks.unused_keys import unused_keys
 from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
@@ -64,8 +64,10 @@ _CHANGEABLE = {
     "wandb": _TRAINER,
     **dict.fromkeys(("cluster.site", "cluster.runs", "cluster.cache", "cluster.spares"), ()),
     "cluster.gpu_memory": (),
+    # It also restarts the served models.
     "cluster": _BOTH,
 }
+_CHANGEABLE_IN_SERVED = ("backend", "max_sequences", "python", "server_args", "sbatch")
 
 
 def revise(run: RunDir, job: Job, accept_changes: bool, show: Show) -> tuple[State, set[Role]]:
@@ -75,7 +77,7 @@ def revise(run: RunDir, job: Job, accept_changes: bool, show: Show) -> tuple[Sta
     ledger = read_tail(run.journal).ledger
     if accept_changes:
         state = _with_new_inputs(run, state, job, ledger, show)
-        outdated = set(_BOTH)
+        outdated = set(roles_of(job))
     else:
         _keep_old_inputs(state, job, show)
     steps = total_steps(job, state.inputs)
@@ -93,8 +95,11 @@ def outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
     fixed = []
     # A job file is refused if it has an unused key, so removing that key must be allowed.
     unused = unused_keys(old) if takes_turns(old) == takes_turns(new) else {}
+    changeable = _CHANGEABLE | {"cluster": tuple(roles_of(old))}
+    for role in map(served_role, old.serve):
+        changeable |= {f"{role}.{key}": (role,) for key in _CHANGEABLE_IN_SERVED}
     for key in differences(old, new):
-        found = [roles for name, roles in _CHANGEABLE.items() if f"{key}.".startswith(f"{name}.")]
+        found = [roles for name, roles in changeable.items() if f"{key}.".startswith(f"{name}.")]
         outdated.update(*found[:1])
         if not found and key not in unused:
             fixed.append(key)
@@ -121,7 +126,8 @@ def _keep_old_inputs(state: State, job: Job, show: Show) -> None:
         raise BadInput(
             f"The run has no copy of {', '.join(new)}. Add --accept-changes to take one."
         )
-    state.inputs.check_model()
+    for inputs in (state.inputs, *state.inputs.served.values()):
+        inputs.check_model()
     for path, taken in state.checksums.items():
         if not Path(path).is_file() or checksum(Path(path)) != taken:
             show(f"{path} has changed. The run keeps its copy; --accept-changes takes the new one.")

@@ -1,9 +1,11 @@
 """What `hpc-rl submit` would queue, and when Slurm would start it. Nothing is queued or written."""
 
+from itertools import groupby
+
 from hpc_rl.cluster import executors
 from hpc_rl.cluster.executors import JobRequest
 from hpc_rl.cluster.reconcile import executor_for
-from hpc_rl.cluster.resources import rollout_slots
+from hpc_rl.cluster.resources import rollout_slots, served_slots
 from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.errors import BadInput
 from hpc_rl.launch.inputs import check_resources
@@ -45,6 +47,9 @@ def forecast_starts(job: Job) -> list[str]:
 
 
 def _first_requests(state: State, *trainer_job: str) -> list[JobRequest]:
-    firsts = tuple(slot.index for slot in rollout_slots(state.job))
-    replicas = [JobRequest("rollout", firsts, True, trainer_job)] if firsts else []
+    slots = groupby([*rollout_slots(state.job), *served_slots(state.job)], lambda slot: slot.role)
+    replicas = [
+        JobRequest(role, tuple(slot.index for slot in own), True, trainer_job)
+        for role, own in slots
+    ]
     return [JobRequest("trainer", by_hand=True), *replicas]

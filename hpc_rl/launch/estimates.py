@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpc_rl.cluster.job_env import visible_gpus
-from hpc_rl.cluster.resources import format_bytes, options_for, trainer_ranks
+from hpc_rl.cluster.resources import format_bytes, options_for, replica_count, trainer_ranks
 from hpc_rl.cluster.slurm.options import mentions_gpus
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.model import memory
@@ -23,17 +23,18 @@ def describe_needs(job: Job) -> Iterator[str]:
 
     Raises BadInput if the trainer can't fit its GPUs.
     """
-    if not (job.model and job.data and job.data.train):
+    if not (job.model and job.data and (job.data.train or job.is_trained)):
         return
     model, context, to_download = _model_size(job.model)
     if not model.parameters:
         return  # Fetching the model will say what is wrong.
     yield from _describe_disk(job, model.parameters, to_download)
     # Other workflows may spread their budget over many samples.
-    turns = job.rollout.max_rollout_tokens if job.rollout.workflow == "tools" else None
+    turns = job.rollout.max_rollout_tokens if job.rollout.workflow in ("tools", "env") else None
     response = turns or job.rollout.sampling.max_new_tokens
     longest = int(min((job.data.max_prompt_tokens or 0) + response, context))
-    yield from _describe_replica(job, model.parameters)
+    if replica_count(job):
+        yield from _describe_replica(job, model.parameters)
     yield from _describe_rank(job, model, longest)
 
 

@@ -53,7 +53,7 @@ def stage_inputs(job: Job, root: Path, show: Show) -> tuple[Inputs, ByPath, ByPa
             show(line)
         inputs = family_of(job).prepare(job, folder, show)
         copies = {}
-        for number, file in enumerate(_code_files(job)):
+        for number, file in enumerate(code_files(job)):
             copy = shutil.copyfile(file, folder / f"{number}-{file.name}")
             copies[str(file)], checksums[str(file)] = str(copy), checksum(copy)
         record_files(folder)
@@ -63,7 +63,7 @@ def stage_inputs(job: Job, root: Path, show: Show) -> tuple[Inputs, ByPath, ByPa
     return inputs, copies, checksums
 
 
-def _code_files(job: Job) -> list[Path]:
+def code_files(job: Job) -> list[Path]:
     """The Python files that the job names, and the user's modules that they import."""
     named = import_strings(job)
     imported = (

@@ -26,15 +26,16 @@ from hpc_rl.cluster.slurm.options import given_job_name, slurm_cluster, start_co
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_atomic
 from hpc_rl.launch.changes import outdated_roles, revise
-from hpc_rl.launch.inputs import Show, check_resources, stage_inputs, total_steps
+from hpc_rl.launch.inputs import Show, check_resources, code_files, stage_inputs, total_steps
 from hpc_rl.rundir.events import add_public_events
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Ending, Inputs, State, SubmitOrigin
+from hpc_rl.rundir.state import TRAINER, Ending, Inputs, State, SubmitOrigin, roles_of
 from hpc_rl.spec.checks.job import safe_name
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.overrides import dump_job, override
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.cluster import ExecutorName
+from hpc_rl.spec.sections.serve import ServeSettings
 
 _WAITING_FOR_JOBS = "Waiting for the run's earlier jobs to leave the queue."
 
@@ -102,14 +103,29 @@ def start_replicas(job: Job) -> RunDir:
         job,
         run_dir=os.path.join(f"{job.run_dir}.rollouts", name),
         data=replace(job.data, train=None, eval=None),
+        serve=needed_to_evaluate(job),
         trainer=replace(
-            job.trainer, steps=None, epochs=None, sequence_parallel=1, expert_parallel=1
+            job.trainer,
+            algorithm="grpo",
+            steps=None,
+            epochs=None,
+            teacher=None,
+            sequence_parallel=1,
+            expert_parallel=1,
         ),
         eval=replace(job.eval, replicas=0),
         callbacks=[],
         cluster=replace(job.cluster, layout="array"),
     )
     return start(bare, "local", attached=True)
+
+
+def needed_to_evaluate(job: Job) -> dict[str, ServeSettings]:
+    """The served models that are needed where nothing is trained."""
+    teacher = job.trainer.teacher
+    if not teacher or any(b"served_model" in file.read_bytes() for file in code_files(job)):
+        return job.serve
+    return {name: served for name, served in job.serve.items() if name != teacher}
 
 
 def with_executor(job: Job, default: ExecutorName | None) -> Job:
@@ -128,13 +144,10 @@ def with_run_executor(job: Job, default: ExecutorName | None = None) -> Job:
 
 def _colocated_if_shared(job: Job) -> Job:
     """A server takes most of a GPU's free memory, so on the trainer's it must take turns."""
-    backend, is_trained = (
-        parse_backend(job.rollout.backend),
-        job.trainer.steps or job.trainer.epochs,
-    )
+    backend = parse_backend(job.rollout.backend)
     starts_servers = job.model and backend.description.package and not job.rollout.servers
     is_limited = backend.description.memory_option in job.rollout.server_options
-    if job.cluster.executor != "local" or is_limited or not (is_trained and starts_servers):
+    if job.cluster.executor != "local" or is_limited or not (job.is_trained and starts_servers):
         return job
     fits = replica_count(job) * backend.tp <= trainer_ranks(job)
     if fits and shares_gpus(job, current_origin()):
@@ -167,7 +180,7 @@ def resume(
         reconciler = Reconciler(run)
         before = _take_over(run, reconciler).state
         if slurm_cluster(job, origin) != slurm_cluster(before.job, before.origin):
-            outdated |= {"trainer", "rollout"}
+            outdated |= set(roles_of(job))
         if before.ending and before.ending.state == "completed" and not _extends(before, revised):
             run.keep_private()
             add_public_events(run)
@@ -231,6 +244,8 @@ def resume_if_interrupted(run: RunDir) -> None:
 
 def scale(run: RunDir, replicas: int) -> None:
     job = run.state.read().job
+    if job.trainer.is_supervised:
+        raise BadInput(f"{run.path} trains on labels, so more replicas would do nothing.")
     backend = parse_backend(job.rollout.backend)._replace(replicas=replicas)
     changed = override(job, [f"rollout.backend={backend}"])
     if layout_of(job) == "het" and not run.state.read().ending:

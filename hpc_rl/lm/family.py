@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from hpc_rl.rollout.actor import Actor
+from hpc_rl.rollout.actor import Actor, Group, ServingActor
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
@@ -46,6 +47,27 @@ def build_actor(
 
     inputs.check_model()
     return LanguageActor(job, inputs, index, node_group)
+
+
+def build_served(job: Job, inputs: Inputs) -> ServingActor:
+    from hpc_rl.lm.served.actor import ServedActor
+
+    assert inputs.model
+    inputs.check_model()
+    return ServedActor(job, Path(inputs.model))
+
+
+def label_reader(job: Job, inputs: Inputs) -> Callable[[Task], Group]:
+    from hpc_rl.lm.data.rows import TrainingRows
+    from hpc_rl.lm.sample import encode_group
+
+    rows = TrainingRows(job, inputs)
+
+    def read(task: Task) -> Group:
+        sample = rows[task].as_sample(task.id)
+        return Group(encode_group([sample]), version=0, cost=len(sample.tokens))
+
+    return read
 
 
 def build_follower(job: Job, inputs: Inputs, node: int) -> "FollowerLauncher":

@@ -1,6 +1,7 @@
 """Fetching and checking all that a language job names, before anything is queued."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.data.columns import RowRequirements
 from hpc_rl.lm.data.ingest import Ingester
 from hpc_rl.lm.data.prompts import PromptRenderer
-from hpc_rl.lm.data.rows import ROW_FILES, write_rows
+from hpc_rl.lm.data.rows import EMPTY_ROW, ROW_FILES, encode_row, write_rows
 from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.model.files import (
     TEMPLATE_FILE,
@@ -28,6 +29,7 @@ from hpc_rl.lm.model.files import (
     model_file_stamps,
     read_without_weights,
 )
+from hpc_rl.lm.served.prepare import prepare_served
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.document import read_small_text
@@ -44,6 +46,7 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     parameters = count_parameters(model.folder)
     if job.trust_remote_code or (job.trainer.lora and job.trainer.lora.targets):
         call_isolated("building the model", check_network, job, model.folder)
+    served = {name: prepare_served(job, name, model.folder) for name in job.serve}
     folder.mkdir(parents=True, exist_ok=True)
     if job.data.chat_template:
         template = read_small_text(Path(job.data.chat_template), "a chat template")
@@ -54,18 +57,19 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     for note in notes:
         show(note)
     estimate, advice = estimate_traffic(job, parameters)
-    if advice and sizes["train"]:
+    if advice and sizes["train"] and not job.trainer.is_supervised:
         show(f"{estimate} {advice}")
     checksums = {f"data.{part}": checksum(folder / file) for part, file in ROW_FILES.items()}
     return Inputs(
         folder=str(folder),
-        train_items=sum(sizes["train"]),
+        train_items=None if job.has_seeds_as_tasks else sum(sizes["train"]),
         eval_items=sum(sizes["eval"]),
         train_sizes=sizes["train"],
         model=str(model.folder),
         model_files=model_file_stamps(model.folder, job.trust_remote_code),
         fingerprints={"model": model.fingerprint, **checksums},
         uses_sandbox=uses_sandbox,
+        served=served,
     )
 
 
@@ -82,9 +86,15 @@ def _write_rows(
     sizes: dict[Part, list[int]] = {}
     notes, longest = [], 0
     for part, file in ROW_FILES.items():
+        if job.has_seeds_as_tasks and not job.data.sets(part):
+            count = job.eval.episodes if part == "eval" else 1
+            write_rows(folder / file, [encode_row(EMPTY_ROW, part)] * count)
+            sizes[part] = [count]
+            continue
+        wanted = replace(needs, response=part == "train" and job.trainer.is_supervised)
         ingesters = {
             f"data.{part}.{name}".rstrip("."): Ingester(
-                name, dataset, PromptRenderer(dataset.settings, vocabulary), needs, context
+                name, dataset, PromptRenderer(dataset.settings, vocabulary), wanted, context
             )
             for name, dataset in job.data.sets(part).items()
         }

@@ -25,7 +25,7 @@ def advice(state: State, recent: RecentLoad, step: int) -> str:
     """What to change. Empty if the trainer and replicas match in speed, or it is too early."""
     job = state.job
     too_early = recent.seconds < _MIN_SECONDS or step < _MIN_STEPS
-    if too_early or not recent.training or takes_turns(job):
+    if too_early or not recent.training or takes_turns(job) or job.trainer.is_supervised:
         return ""
     waits, idle = 1 - recent.training / recent.seconds, 1 - recent.generating / recent.present
     have = parse_backend(job.rollout.backend).replicas

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from hpc_rl.cluster.executors import RUNNING, SchedulerUnavailable
 from hpc_rl.cluster.reconcile import RunSnapshot
-from hpc_rl.cluster.resources import gpu_counts, replica_count
+from hpc_rl.cluster.resources import gpu_counts, replica_count, served_gpus
 from hpc_rl.cluster.slurm.queue import WholeQueue, run_of_job, runs_in_queue
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.lines import last_lines
@@ -21,7 +21,7 @@ from hpc_rl.monitor.formatting import one_line
 from hpc_rl.monitor.status import RunState, RunStatus, is_fresh, status_of, step_seconds
 from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import State
+from hpc_rl.rundir.state import State, served_name
 
 READ_TIMEOUT_SECONDS = 20
 
@@ -162,6 +162,7 @@ def _gpus_without_controller(state: State, status: RunStatus) -> tuple[float, fl
     each, running = gpu_counts(state), [job for job in status.jobs if job.state == RUNNING]
     slots = [state.jobs[job.id] for job in running if job.id in state.jobs]
     idle = each.replica * sum(len(slot.replicas) for slot in slots)
+    idle += sum(served_gpus(state, slot.role) for slot in slots if served_name(slot.role))
     return idle + each.trainer * any(job.role == "trainer" for job in running), idle
 
 

@@ -1,6 +1,7 @@
 """A run's status: its state and jobs, and why it waits or failed. It only reads."""
 
 import time
+from collections.abc import Iterator
 from itertools import pairwise
 from statistics import mean
 from typing import Literal, get_args
@@ -8,18 +9,25 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from hpc_rl.cluster import plan
-from hpc_rl.cluster.executors import LIVE_PHASES, RUNNING, RunOnOtherHost, SchedulerUnavailable
+from hpc_rl.cluster.executors import (
+    LIVE_PHASES,
+    RUNNING,
+    JobStatus,
+    RunOnOtherHost,
+    SchedulerUnavailable,
+)
 from hpc_rl.cluster.executors.local import CLOCK_SLACK_SECONDS, is_on_other_host
 from hpc_rl.cluster.reconcile import Reconciler, RunSnapshot
+from hpc_rl.cluster.resources import replica_count
 from hpc_rl.cluster.slurm.commands import array_id
 from hpc_rl.cluster.slurm.queue import why_queued
 from hpc_rl.fs.lines import Line, last_lines
 from hpc_rl.monitor.advice import advice, why_overdue
 from hpc_rl.monitor.formatting import duration, number
-from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, Phase, ReplicaInfo, Usage
+from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, Phase, ReplicaInfo, ServedInfo, Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.public import public_state
-from hpc_rl.rundir.state import TRAINER, BadNode, Role, State
+from hpc_rl.rundir.state import TRAINER, BadNode, Role, State, served_role
 
 RunState = Literal["pending", "running", "interrupted", "completed", "failed", "cancelled"]
 LIVE_STATES = ("pending", "running")
@@ -28,13 +36,16 @@ LIVE_STATES = ("pending", "running")
 class JobSummary(Struct, frozen=True):
     """One live job, as `status` shows it."""
 
-    role: Role
+    # "trainer", "rollout" or "serve".
+    role: str
     id: str
     state: str
     index: int
     reason: str
     # Seconds until its time limit.
     time_left: float | None
+    # That of a served model.
+    name: str = ""
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):
@@ -55,6 +66,7 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     trainer: HostProcess | None
     # The last line of eval.jsonl.
     evaluation: Line | None = None
+    served: list[ServedInfo] = []
 
 
 def status_of(run: RunDir, snapshot: RunSnapshot | None = None) -> RunStatus:
@@ -104,6 +116,7 @@ def status_of(run: RunDir, snapshot: RunSnapshot | None = None) -> RunStatus:
         replicas=heartbeat.replicas if heartbeat else [],
         trainer=heartbeat.trainer if heartbeat else None,
         evaluation=next(reversed(last_lines(run.evaluations)), None),
+        served=heartbeat.served if heartbeat else [],
     )
 
 
@@ -148,10 +161,8 @@ def _state_and_reason(snapshot: RunSnapshot, heartbeat: Heartbeat | None) -> tup
     if state.ending:
         return state.ending.state, state.ending.reason
     if heartbeat:
-        return (
-            "running",
-            f"The trainer is {heartbeat.activity}.{_replicas_note(snapshot, heartbeat)}",
-        )
+        notes = _replicas_note(snapshot, heartbeat) + "".join(_served_notes(snapshot, heartbeat))
+        return "running", f"The trainer is {heartbeat.activity}.{notes}"
     if state.attached and state.jobs:
         return "pending", "It waits for the program that started it."
     if not (trainer := plan.current_trainer(state)):
@@ -178,13 +189,12 @@ def _state_and_reason(snapshot: RunSnapshot, heartbeat: Heartbeat | None) -> tup
 
 
 def _replicas_note(snapshot: RunSnapshot, heartbeat: Heartbeat) -> str:
-    if any(replica.version is not None for replica in heartbeat.replicas):
+    is_serving = any(replica.version is not None for replica in heartbeat.replicas)
+    if is_serving or not replica_count(snapshot.state.job):
         return ""
     if heartbeat.replicas:
         return " The replicas are starting their engines."
-    queued = [
-        s for s in snapshot.seen.values() if s.slot != TRAINER and s.phase in ("queued", "held")
-    ]
+    queued = _queued(snapshot, "rollout")
     if suspended := sum(job.suspended for job in queued):
         return f" No replica is running: {suspended} suspended by Slurm."
     if queued:
@@ -192,15 +202,29 @@ def _replicas_note(snapshot: RunSnapshot, heartbeat: Heartbeat) -> str:
     return " No replica has connected yet."
 
 
+def _served_notes(snapshot: RunSnapshot, heartbeat: Heartbeat) -> Iterator[str]:
+    for name in snapshot.state.job.serve:
+        if not any(each.name == name and each.ready for each in heartbeat.served):
+            queued = _queued(snapshot, served_role(name))
+            state = f"queued{why_queued(queued[0].reason)}" if queued else "starting"
+            yield f" The served model {name} is {state}, and calls to it wait."
+
+
+def _queued(snapshot: RunSnapshot, role: Role) -> list[JobStatus]:
+    jobs = snapshot.seen.values()
+    return [job for job in jobs if job.slot.role == role and job.phase in ("queued", "held")]
+
+
 def _jobs(snapshot: RunSnapshot) -> list[JobSummary]:
     """The live jobs, the trainer's first."""
     seen = sorted(snapshot.seen.items(), key=lambda item: (len(array_id(item[0])), item[0]))
     shown = [(job_id, s) for job_id, s in seen if s.phase in LIVE_PHASES]
-    shown.sort(key=lambda item: (item[1].slot != TRAINER, item[1].slot.index))
-    return [
-        JobSummary(s.slot.role, job_id, s.state, s.slot.index, s.reason, s.time_left)
-        for job_id, s in shown
-    ]
+    shown.sort(key=lambda item: (item[1].slot != TRAINER, item[1].slot.role, item[1].slot.index))
+    jobs = []
+    for job_id, s in shown:
+        role, _, name = s.slot.role.partition(".")
+        jobs.append(JobSummary(role, job_id, s.state, s.slot.index, s.reason, s.time_left, name))
+    return jobs
 
 
 def headline(status: RunStatus) -> str:
@@ -220,6 +244,10 @@ def job_rows(status: RunStatus) -> list[list[str]]:
         if job.role == "rollout":
             replica = replicas.pop(job.index, None) if job.state == RUNNING else None
             rows.append([f"replica {job.index}", *_job_cells(job), *_replica_cells(replica)])
+        elif job.name:
+            hosts = [s.host for s in status.served if (s.name, s.index) == (job.name, job.index)]
+            host = hosts[0] if hosts and job.state == RUNNING else ""
+            rows.append([f"{job.name} {job.index}", *_job_cells(job), host, "", ""])
         elif position:
             rows.append(["successor", *_job_cells(job), "", "", ""])
         else:

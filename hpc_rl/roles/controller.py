@@ -66,8 +66,13 @@ async def _control(run: RunDir, state: State, place: Placement) -> int:
         await asyncio.to_thread(run.write_exit_reason, place.job_id, ExitReason("notice", refusal))
         return UNFINISHED
     await asyncio.to_thread(run.keep_private)
-    size = await asyncio.to_thread(family_of(state.job).evaluation_size, state.job, state.inputs)
-    incarnation = await asyncio.to_thread(Incarnation, run, state, place, reconciler, size)
+    family, read_label = family_of(state.job), None
+    size = await asyncio.to_thread(family.evaluation_size, state.job, state.inputs)
+    if state.job.trainer.is_supervised:
+        read_label = await asyncio.to_thread(family.label_reader, state.job, state.inputs)
+    incarnation = await asyncio.to_thread(
+        Incarnation, run, state, place, reconciler, size, read_label
+    )
     if snapshot:
         incarnation.controller.jobs.update(snapshot)
 

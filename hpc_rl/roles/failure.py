@@ -1,16 +1,16 @@
 """What a job's process does about a failure that ends it."""
 
 import logging
+import os
 from contextlib import suppress
 
 from hpc_rl.cluster import job_env
 from hpc_rl.cluster.executors import SchedulerUnavailable
-from hpc_rl.cluster.job_env import current_job
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.fs.atomic import is_disk_full
+from hpc_rl.fs.atomic import is_disk_full, is_listed
 from hpc_rl.rollout.protocol.messages import describe_error
-from hpc_rl.rundir.layout import RunDir
+from hpc_rl.rundir.layout import LOG_FOLDERS, RunDir
 from hpc_rl.rundir.state import Ending, ExitReason
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,9 @@ def end_run(run: RunDir, term: int, job_id: str, ending: Ending) -> None:
 
 def record_setup_failure(run: RunDir) -> int:
     """A batch script runs this when its set-up lines have failed. It queues a replacement."""
-    job_id, role = current_job()
-    path = job_env.log_file(run, role, job_id)
+    job_id = os.environ[job_env.JOB_VARIABLE]
+    paths = [job_env.log_file(run, role, job_id) for role in LOG_FOLDERS]
+    path = next(filter(is_listed, paths), paths[0])
     tail = job_env.log_tail(path)
     reason = f"Its cluster.setup lines failed. {path} ends:\n{tail}"
     run.clear_exit_reason(job_id)

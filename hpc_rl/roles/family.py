@@ -5,7 +5,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from hpc_rl.rollout.actor import Actor
+from hpc_rl.rollout.actor import Actor, Group, ServingActor
+from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.scores import EvaluationSize
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
@@ -41,6 +42,12 @@ class Family(Protocol):
         self, job: Job, inputs: Inputs, index: int, node_group: "NodeGroup | None"
     ) -> Actor:
         """For the replica with that index. It has a `node_group` if it spans several nodes."""
+
+    def build_served(self, job: Job, inputs: Inputs) -> ServingActor:
+        """From a `served_job` and its inputs. Only the language family has it."""
+
+    def label_reader(self, job: Job, inputs: Inputs) -> Callable[[Task], Group]:
+        """For supervised training, which only the language family has. It needs no torch."""
 
     def build_follower(self, job: Job, inputs: Inputs, node: int) -> "FollowerLauncher":
         """For a replica's other nodes. Only a family whose replicas can span nodes has it."""

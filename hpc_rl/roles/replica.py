@@ -1,4 +1,4 @@
-"""The process of one replica."""
+"""The process of one replica, of the policy or of a served model."""
 
 import asyncio
 import logging
@@ -6,20 +6,23 @@ import os
 import time
 from functools import partial
 
+from msgspec.structs import replace
+
 from hpc_rl.cluster.job_env import PLACEMENT_VARIABLE, STOP_SIGNALS, Placement, current_placement
-from hpc_rl.cluster.resources import layout_of, replica_nodes
+from hpc_rl.cluster.resources import job_of, layout_of, replica_nodes
 from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, Watchdog
 from hpc_rl.roles.failure import end_run
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.process_setup import KERNELS, MODULES, logging_in_a_thread, use_node_caches
 from hpc_rl.roles.replica_supervisor import exit_reason_name
-from hpc_rl.rollout.protocol.messages import describe_error
+from hpc_rl.rollout.protocol import served
+from hpc_rl.rollout.protocol.messages import Serving, describe_error
 from hpc_rl.rollout.replica.actor_supervisor import GaveUp
 from hpc_rl.rollout.replica.blocking import interrupt_blockers
 from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.rollout.replica.worker import Worker
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Ending, ExitReason, State
+from hpc_rl.rundir.state import Ending, ExitReason, Role, Slot, State, served_name
 from hpc_rl.weights.broadcast.group_spec import interface_for
 
 log = logging.getLogger(__name__)
@@ -32,7 +35,7 @@ _UNREACHABLE = (
 )
 
 
-def main(run: RunDir, index: str) -> int:
+def main(run: RunDir, index: str, role: Role = "rollout") -> int:
     use_node_caches(*MODULES, *KERNELS)
     place = current_placement()
     # The exit reason of a forked replica is for its parent, and not for the whole job.
@@ -46,7 +49,7 @@ def main(run: RunDir, index: str) -> int:
     try:
         with logging_in_a_thread():
             # Not asyncio.run, which would wait for tasks and threads that may never end.
-            serving = _serve(run, state, int(index), place, name)
+            serving = _serve(run, state, Slot(role, int(index)), place, name)
             exit_reason = asyncio.new_event_loop().run_until_complete(serving)
     except GaveUp as error:
         exit_reason = ExitReason("gave up", str(error))
@@ -61,23 +64,21 @@ def main(run: RunDir, index: str) -> int:
     return int(exit_reason.cause in ("gave up", "crash"))
 
 
-async def _serve(run: RunDir, state: State, index: int, place: Placement, name: str) -> ExitReason:
+async def _serve(run: RunDir, state: State, slot: Slot, place: Placement, name: str) -> ExitReason:
     if state.ending:
         return ExitReason("notice", "The run has ended.")
-    job, job_id = state.job, place.job_id
-    node_group = None
-    if (nodes := replica_nodes(job)) > 1:
-        node_group = NodeGroup(nodes, ABSENCE_FACTOR * job.cluster.silence_limit)
-        await node_group.listen(run, index, place.launch, job.cluster.interface)
-    elif job.weights.via == "broadcast":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_for(job.cluster))
-    family = family_of(job)
-    build_actor = partial(family.build_actor, job, state.inputs, index, node_group)
-    worker = Worker(run, job, index, job_id, build_actor, family.MAX_RUNNING_TASKS)
+    job, job_id = job_of(state.job, slot.role), place.job_id
+    if model := served_name(slot.role):
+        build_served = partial(family_of(job).build_served, job, state.inputs.served[model])
+        worker = Worker(run, job, slot.index, job_id, build_served)
+        address, _server = await served.listen(run, job.cluster, model, worker.supervisor.answer)
+        worker.serving = Serving(model, address)
+    else:
+        worker = await _rollout_worker(run, state, slot.index, place)
     endings = [
         asyncio.create_task(_until_finished(worker)),
         asyncio.create_task(_until_notice(run, name, worker)),
-        asyncio.create_task(_until_unneeded(run, state, job_id, worker)),
+        asyncio.create_task(_until_unneeded(run, replace(state, job=job), job_id, worker)),
     ]
     supervising = asyncio.create_task(worker.supervisor.supervise())
     helpers = [
@@ -92,6 +93,18 @@ async def _serve(run: RunDir, state: State, index: int, place: Placement, name: 
     exit_reason = done.pop().result()
     assert isinstance(exit_reason, ExitReason)
     return exit_reason
+
+
+async def _rollout_worker(run: RunDir, state: State, index: int, place: Placement) -> Worker:
+    job, node_group = state.job, None
+    if (nodes := replica_nodes(job)) > 1:
+        node_group = NodeGroup(nodes, ABSENCE_FACTOR * job.cluster.silence_limit)
+        await node_group.listen(run, index, place.launch, job.cluster.interface)
+    elif job.weights.via == "broadcast":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_for(job.cluster))
+    family = family_of(job)
+    build_actor = partial(family.build_actor, job, state.inputs, index, node_group)
+    return Worker(run, job, index, place.job_id, build_actor, family.MAX_RUNNING_TASKS)
 
 
 async def _until_finished(worker: Worker) -> ExitReason:

@@ -86,7 +86,22 @@ class EngineActor(Actor, Protocol):
         """Give its GPU memory back until the next `load`. No task is running."""
 
     def queued_seconds(self, task: Task) -> float:
-        """For how long a running task has waited for room in the engine."""
+        """For how long a running task has waited for room in the engine, or a served model."""
 
     def take_pause_seconds(self) -> float:
         """For how long updates have held up generation since the last call."""
+
+
+@runtime_checkable
+class ServingActor(Protocol):
+    """What a served model's replica has in place of an `Actor`. It takes calls, and no tasks."""
+
+    @property
+    def device(self) -> str: ...
+
+    async def start(self) -> None: ...
+
+    async def answer(self, data: bytes) -> bytes:
+        """Called many times at once. Any exception but ActorBroken goes to the caller."""
+
+    async def close(self) -> None: ...

@@ -98,6 +98,18 @@ class ReplicaInfo(Struct, frozen=True):
     running: int
 
 
+class ServedInfo(Struct, frozen=True):
+    """One connected replica of a served model."""
+
+    name: str
+    index: int
+    host: str
+    pid: int
+    # False while it starts its engine.
+    ready: bool
+    address: Address
+
+
 class Heartbeat(Struct, frozen=True, kw_only=True):
     """The controller's name record: where to reach it, and what the run is doing."""
 
@@ -109,6 +121,7 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     activity: str
     warnings: list[str] = []
     replicas: list[ReplicaInfo] = []
+    served: list[ServedInfo] = []
 
 
 class GpuTime(Struct):

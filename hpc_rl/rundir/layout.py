@@ -23,6 +23,7 @@ from hpc_rl.rundir.state import Ending, ExitReason, PreviousLocation, Role, Stat
 
 # The name of a file in `RunDir.heads`: a replica's index, then a time.
 HEAD_NAME = r"\d+\.\d{19}"
+LOG_FOLDERS = ("trainer", "rollout", "serve")
 # Disk space that is held back, and freed to record a failure on a full disk.
 _RESERVE_BYTES = 2**20
 # Root, and the id that a filesystem which squashes root gives it.
@@ -141,7 +142,7 @@ class RunDir:
         """Hide from other users whatever holds or may print a private setting."""
         for folder in (self.inputs, self.wandb):
             private.restrict(folder, private.PRIVATE_FOLDER)
-        for folder in (self.logs("trainer"), self.logs("rollout")):
+        for folder in map(self.logs, LOG_FOLDERS):
             private.restrict(folder, _LISTABLE)
         private.restrict(self.job_file, private.PRIVATE_FILE)
         self.state.hide_past()
@@ -159,7 +160,7 @@ class RunDir:
         parts = [
             *map(recorded_files, filter(has_recorded_files, inputs)),
             files_matching(
-                self._logs, rf"(?:trainer|rollout)/{job}_(?:replica)?\d+_log\.(?:out|err)"
+                self._logs, rf"(?:trainer|rollout|serve)/{job}_(?:replica)?\d+_log\.(?:out|err)"
             ),
             files_matching(self._exit_reasons, rf"\.?{job}(?:\.\d+)?(?:\.public)?"),
             files_matching(self.heads, HEAD_NAME),
@@ -176,7 +177,7 @@ class RunDir:
         OwnFiles(self.path, []).delete()
 
     def logs(self, role: Role) -> Path:
-        return self._logs / role
+        return self._logs / role.partition(".")[0]
 
     def owner(self) -> int:
         return self.state_folder.stat().st_uid
@@ -219,7 +220,7 @@ class RunDir:
         """The folders that are made at submission, each after its parent."""
         top = (self.inputs, self.journal, self.checkpoints, self.weights, self._names, self._logs)
         state = (self.state_folder, self._values, self._exit_reasons, self.heads, self._usage)
-        return [*top, self.logs("trainer"), self.logs("rollout"), *state]
+        return [*top, *map(self.logs, LOG_FOLDERS), *state]
 
     def _own_paths(self) -> list[Path]:
         """The entries that a run writes at the top of its folder, other than exported weights."""

@@ -16,7 +16,21 @@ from hpc_rl.spec.job import Job
 
 FORMAT = 2
 
-Role = Literal["trainer", "rollout"]
+# "trainer", "rollout", or for a served model "serve." and its name.
+Role = str
+
+
+def served_role(name: str) -> Role:
+    return f"serve.{name}"
+
+
+def served_name(role: Role) -> str:
+    """Empty for the trainer and the replicas."""
+    return role.partition(".")[2]
+
+
+def roles_of(job: Job) -> list[Role]:
+    return ["trainer", "rollout", *map(served_role, job.serve)]
 
 
 class Inputs(Struct, frozen=True, kw_only=True):
@@ -38,6 +52,8 @@ class Inputs(Struct, frozen=True, kw_only=True):
     model_files: dict[str, Stamp] = {}
     # Whether a replica has to try the sandbox before it takes tasks.
     uses_sandbox: bool = False
+    # The served models by name. Each has only its `model` and `model_files`.
+    served: dict[str, "Inputs"] = {}
 
     def check_model(self) -> None:
         """Raises BadInput unless the model's folder still holds what the run began with."""
@@ -59,7 +75,7 @@ class Inputs(Struct, frozen=True, kw_only=True):
 
 
 class Slot(Struct, frozen=True, array_like=True):
-    """A place that one job at a time fills: the trainer's, or that of some replicas."""
+    """A place that one job at a time fills: the trainer's, some replicas' or a served one's."""
 
     role: Role
     index: int = 0
@@ -71,6 +87,8 @@ class Slot(Struct, frozen=True, array_like=True):
         return range(self.index, self.index + self.room) if self.role == "rollout" else range(0)
 
     def __str__(self) -> str:
+        if name := served_name(self.role):
+            return f"replica {self.index} of the served model {name}"
         if self.room > 1:
             return f"the job of replicas {self.index} to {self.replicas[-1]}"
         return "the trainer" if self.role == "trainer" else f"replica {self.index}"

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput
 from hpc_rl.launch.inputs import Show
+from hpc_rl.launch.lifecycle import needed_to_evaluate
 from hpc_rl.lm.data.rows import EVAL_FILE, Row, RowFile
 from hpc_rl.lm.prepare import prepare
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
@@ -54,12 +55,13 @@ def score(job: Job, limit: int | None, show: Show) -> tuple[list[Sample], Metric
 
 def _rows(job: Job, limit: int | None, show: Show) -> Iterator[Row]:
     data = job.data
-    if not (data and (data.eval or data.train)):
+    if not (data and (data.eval or data.train or job.has_seeds_as_tasks)):
         raise BadInput("There are no prompts to evaluate on. Name data.eval.")
     if not data.eval:
         data = replace(data, eval=data.train, eval_split=data.train_split)
     with tempfile.TemporaryDirectory(prefix="hpc-rl-eval-") as folder:
-        prepare(replace(job, data=replace(data, train=None)), Path(folder), show)
+        bare = replace(job, data=replace(data, train=None), serve=needed_to_evaluate(job))
+        prepare(bare, Path(folder), show)
         rows, taken = RowFile(Path(folder, EVAL_FILE)), Counter[str]()
         for row in map(rows.__getitem__, range(len(rows))):
             taken[row.dataset] += 1

@@ -30,10 +30,14 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "rloo": {"trainer": {"advantage": "leave_one_out", "average": "constant"}},
     "ppo": {"trainer": {"advantage": "gae", "average": "token"}},
+    "distill": {"trainer": {"advantage": "none", "average": "token"}},
+    "sft": {
+        "trainer": {"loss": "cross_entropy", "advantage": "none", "average": "token", "lr": 1e-5}
+    },
 }
 
 # An adapter learns as the whole model does at about a tenth of its rate.
-LORA_DEFAULTS = {"trainer": {"lr": 1e-5}}
+_LORA_RATE, _LORA_SFT_RATE = 1e-5, 1e-4
 
 # A control job's defaults, where they differ from a language job's.
 CONTROL_DEFAULTS: dict[str, Any] = {
@@ -53,9 +57,15 @@ CONTROL_DEFAULTS: dict[str, Any] = {
 def family_defaults(family: str, given: Layer) -> Layer:
     """The layer beneath a job: its algorithm's preset, or a control job's defaults."""
     if family == "lm":
-        has_lora = given.get("trainer.lora") is not None
-        preset = Layer(PRESETS[given.get("trainer.algorithm") or "grpo"])
-        return preset | Layer(LORA_DEFAULTS if has_lora else {})
+        algorithm = given.get("trainer.algorithm") or "grpo"
+        defaults = Layer(PRESETS[algorithm])
+        if given.get("trainer.lora") is not None:
+            rate = _LORA_SFT_RATE if algorithm == "sft" else _LORA_RATE
+            defaults |= Layer({"trainer": {"lr": rate}})
+        if algorithm == "sft" and given.get("data.eval") and given.get("eval.every") != 0:
+            # It has no other replica that could evaluate.
+            defaults |= Layer({"eval": {"replicas": 1}})
+        return defaults | Layer({"data": {}} if given.get("rollout.workflow") == "env" else {})
     # The default module is only for a job that names none.
     return Layer(CONTROL_DEFAULTS).without(["modules"] if given.get("modules") else [])
 

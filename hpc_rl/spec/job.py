@@ -19,6 +19,7 @@ from hpc_rl.spec.sections.control import EnvSettings, ModuleSettings, WarmStartS
 from hpc_rl.spec.sections.data import DataSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
 from hpc_rl.spec.sections.sandbox import SandboxSettings
+from hpc_rl.spec.sections.serve import ServeSettings
 from hpc_rl.spec.sections.trainer import TrainerSettings
 
 
@@ -78,6 +79,7 @@ class Job(Section, kw_only=True, frozen=True):
     modules: dict[str, ModuleSettings] = {}
     warm_start: WarmStartSettings | None = None
     rollout: RolloutSettings = RolloutSettings()
+    serve: dict[str, ServeSettings] = {}
     sandbox: SandboxSettings = SandboxSettings()
     trainer: TrainerSettings = TrainerSettings()
     weights: WeightsSettings = WeightsSettings()
@@ -90,6 +92,21 @@ class Job(Section, kw_only=True, frozen=True):
     @property
     def family(self) -> Literal["lm", "control"]:
         return "control" if self.env else "lm"
+
+    @property
+    def is_trained(self) -> bool:
+        """False for the replicas of a script, and for a served model."""
+        return bool(self.trainer.steps or self.trainer.epochs)
+
+    @property
+    def has_seeds_as_tasks(self) -> bool:
+        """Whether a language job's environment makes its own prompts, with no rows to go by."""
+        return self.rollout.workflow == "env" and not (self.data and self.data.train)
+
+    @property
+    def is_evaluated(self) -> bool:
+        """Whether it has anything to evaluate on."""
+        return not self.data or bool(self.data.eval) or self.has_seeds_as_tasks
 
     @property
     def names_sandbox(self) -> bool:

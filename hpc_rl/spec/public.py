@@ -16,7 +16,8 @@ from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.control import WarmStartSettings
 from hpc_rl.spec.sections.data import DataSettings, SourceSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
-from hpc_rl.spec.sections.trainer import LoraSettings
+from hpc_rl.spec.sections.serve import ServeSettings
+from hpc_rl.spec.sections.trainer import LoraSettings, TrainerSettings
 
 Value = TypeVar("Value")
 
@@ -28,6 +29,8 @@ _PUBLIC_TEXT: dict[type, set[str]] = {
     SourceSettings: {*_DATA_KEYS, "split"},
     WarmStartSettings: {"modules"},
     RolloutSettings: {"backend"},
+    ServeSettings: {"backend"},
+    TrainerSettings: {"teacher"},
     Sampling: {"stop"},
     LoraSettings: {"targets"},
     WeightsSettings: {"scratch"},

@@ -62,6 +62,8 @@ class Publisher:
         store = self._sender.store_address() if self._sender else None
         request = BeginPublish(version, form, again, self._ranks.size, store)
         target = self._controller.ask(request, PublishTarget)
+        if not target.folder:
+            return target
         finish = self._broadcast(target) if target.form == "broadcast" else self._write(target)
         probe = None if again else self._learner.objective.probe()
         if finish:

@@ -20,7 +20,9 @@ from tests.rundir.builders import make_run, write_step
 
 COMMANDS = {
     "sbatch": 'cp "$1" $$; echo Submitted batch job $$',
-    "squeue": "ls | sed 's/$/|RUNNING|1:00|0:09|n1|None/'",
+    "squeue": """for job in $(ls); do
+        echo "$(sed -n 's/^#SBATCH --job-name=//p' $job)|$job|RUNNING|1:00|0:09|n1|None"
+    done""",
     "scancel": 'shift; rm -f "$@"',
 }
 COMPLETED = Ending("completed", "")

@@ -24,9 +24,9 @@ def test_a_comment_gives_back_any_path_and_strangers_comments_give_none(tmp_path
     ],
 )
 def test_slurms_job_states_are_translated(tmp_path, monkeypatch, line, phase, suspended):
-    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho '{line}'\n")
+    run = make_run(tmp_path / "run")
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\necho '{run.state.read().label}-trainer|{line}'\n")
     (tmp_path / "squeue").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
-    run = make_run(tmp_path / "run")
     job = queued_jobs(run, run.state.read())["7"]
     assert (job.phase, job.suspended) == (phase, suspended)

@@ -8,20 +8,18 @@ from tests.rundir.builders import make_run
 
 SQUEUE = """#!/bin/sh
 echo >> "$0.asked"
-echo '1|PENDING|1:00|0:00||Priority'
-echo '2_0|RUNNING|1:00|0:09|n1|None'
+echo 'LABEL-trainer|1|PENDING|1:00|0:00||Priority'
+echo 'LABEL-rollout|2_0|RUNNING|1:00|0:09|n1|None'
 """
 
 
 def test_forty_replicas_without_a_trainer_ask_slurm_no_more_than_one_would(tmp_path, monkeypatch):
-    (tmp_path / "squeue").write_text(SQUEUE)
+    run = make_run(tmp_path / "run", cluster=ClusterSettings(executor="slurm"))
+    (tmp_path / "squeue").write_text(SQUEUE.replace("LABEL", run.state.read().label))
     (tmp_path / "squeue").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
     monkeypatch.setattr(SlurmExecutor, "poll_seconds", 0.2)
-    run, began = (
-        make_run(tmp_path / "run", cluster=ClusterSettings(executor="slurm")),
-        time.monotonic(),
-    )
+    began = time.monotonic()
     watches = [Watchdog(run) for _ in range(40)]
     while run.state.serial() < 6:
         for watch in watches:

@@ -32,7 +32,7 @@ STRANGER = 61002
 PUBLIC = {
     *("name", "backend", "stop", "targets", "modules", "scratch", "project", "entity"),
     *("config", "split", "train_split", "eval_split", "prompt_key", "answer_key"),
-    *("system", "template", "drop_options", "gpu_type", "interface", "ports"),
+    *("system", "template", "drop_options", "gpu_type", "interface", "ports", "teacher"),
 }
 SHAPE_AND_PLACE = (
     *("nodes", "ntasks", "gpus", "gres", "cpus-per", "mem", "sockets-per-node", "time"),

@@ -26,7 +26,7 @@ from hpc_rl.cluster.job_env import in_a_job, visible_gpus
 from hpc_rl.cluster.resources import local_share, slot_at, trainer_ranks
 from hpc_rl.cluster.slurm.commands import cluster_from_environment, enclosing_job
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Ending, Role, Slot, State, SubmitOrigin
+from hpc_rl.rundir.state import TRAINER, Ending, Slot, State, SubmitOrigin
 
 _LEADER = "hpc_rl.cluster.executors.local_job"
 # Time for a trainer to finish its step and checkpoint.
@@ -47,7 +47,7 @@ class LocalExecutor(Executor):
         self._started: list[subprocess.Popen[bytes]] = []
 
     def script(self, state: State, request: JobRequest) -> str:
-        slots = (_slot(state, request.role, index) for index in request.indices)
+        slots = (slot_at(state.job, index, request.role) for index in request.indices)
         return "\n".join(self._script(state, slot, request.delay) for slot in slots)
 
     def submit(self, state: State, request: JobRequest) -> dict[str, Slot]:
@@ -55,20 +55,20 @@ class LocalExecutor(Executor):
             reason = f"Its processes on {state.origin.host} have gone."
             self._run.end(Ending("interrupted", reason))
             raise JobRefused(reason)
-        slots = (_slot(state, request.role, index) for index in request.indices)
+        slots = (slot_at(state.job, index, request.role) for index in request.indices)
         return {self._start(state, slot, request.delay): slot for slot in slots}
 
     def job_statuses(self, state: State) -> dict[str, JobStatus]:
         self._started = [process for process in self._started if process.poll() is None]
         seen = {job_id: JobStatus(slot, "failed", "EXITED") for job_id, slot in state.jobs.items()}
-        roles: dict[str, Role] = {job_env.job_name(state, r): r for r in ("trainer", "rollout")}
+        roles = job_env.roles_by_job_name(state)
         for process in psutil.process_iter(["cmdline"]):
             match process.info["cmdline"]:
                 # Not by the leader's module, which a job of another release may name differently.
                 case [_, "-Pm", _, name, index, _] if name in roles:
                     if _leads_a_session(process.pid):
                         job_id = str(process.pid)
-                        slot = state.jobs.get(job_id) or _slot(state, roles[name], int(index))
+                        slot = state.jobs.get(job_id) or slot_at(state.job, int(index), roles[name])
                         seen[job_id] = JobStatus(slot, "running", RUNNING)
         # Its processes may still be here if the host has been renamed.
         if is_on_other_host(state) and all(each.phase != "running" for each in seen.values()):
@@ -99,7 +99,7 @@ class LocalExecutor(Executor):
 
     def _script(self, state: State, slot: Slot, delay: float) -> str:
         share = local_share(state.job, slot, state.origin)
-        index = f" {slot.index}" if slot.role == "rollout" else ""
+        index = f" {slot.index}" if slot != TRAINER else ""
         command = [state.origin.python, *job_env.role_arguments(self._run, slot.role)]
         lines = [
             "#!/bin/bash",
@@ -152,10 +152,6 @@ def is_on_other_host(state: State) -> bool:
     """Whether another host starts the run's processes itself, with no queue in between."""
     is_queued = state.job.cluster.executor == "slurm"
     return not is_queued and state.origin.host not in ("", socket.gethostname())
-
-
-def _slot(state: State, role: Role, index: int) -> Slot:
-    return TRAINER if role == "trainer" else slot_at(state.job, index)
 
 
 def _leads_a_session(pid: int) -> bool:

@@ -90,7 +90,7 @@ def check_allocation(job: Job, origin: SubmitOrigin) -> None:
         shown = run_command(*query, cluster=origin.slurm_cluster)
     except SchedulerUnavailable as error:
         raise BadInput(f"Allocation {origin.allocation} can't be inspected: {error}") from None
-    slots = (TRAINER, *resources.rollout_slots(job))
+    slots = (TRAINER, *resources.rollout_slots(job), *resources.served_slots(job))
     steps = [resources.options_for(job, slot.role) for slot in slots]
     nodes, cpus = (int(re.findall(rf"Num{name}=(\d+)", shown)[0]) for name in ("Nodes", "CPUs"))
     gres = "".join(re.findall(r"^\s*JOB_GRES=(.*)", shown, re.MULTILINE))

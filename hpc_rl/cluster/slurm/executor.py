@@ -38,7 +38,7 @@ class SlurmExecutor:
         job_id = submit(batch_script(self._run, state, request))
         if request.role == "trainer":
             return {job_id: TRAINER}
-        return {f"{job_id}_{index}": slot_at(state.job, index) for index in request.indices}
+        return {f"{job_id}_{n}": slot_at(state.job, n, request.role) for n in request.indices}
 
     def forecast_start(self, state: State, request: JobRequest) -> str:
         """What Slurm says of when the job would start. Raises as `submit` does, but queues none."""

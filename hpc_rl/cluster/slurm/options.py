@@ -73,7 +73,8 @@ def slurm_cluster(job: Job, origin: SubmitOrigin) -> str:
 
 
 def clusters_named(job: Job) -> list[str]:
-    named = (given_options(job, role).get("clusters") for role in ("trainer", "rollout"))
+    named = [given_options(job, role).get("clusters") for role in ("trainer", "rollout")]
+    named += [served.sbatch.get("clusters") for served in job.serve.values()]
     return list(dict.fromkeys(str(name) for name in named if name))
 
 

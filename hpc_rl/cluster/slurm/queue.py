@@ -18,11 +18,11 @@ from hpc_rl.cluster.slurm.commands import cluster_from_environment, parse_durati
 from hpc_rl.cluster.slurm.options import slurm_cluster
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, State
+from hpc_rl.rundir.state import State
 
 _MARK = re.compile(r"(?:^| )hpc-rl=(/[\w./%~-]*)$", re.MULTILINE | re.ASCII)
 _JOB_ID = re.compile(r"\d+(?:[_+]\d+)?", re.ASCII)
-_COLUMNS = "%i|%T|%L|%M|%N|%r"
+_COLUMNS = "%j|%i|%T|%L|%M|%N|%r"
 _PHASES: dict[str, JobPhase] = {
     "PENDING": "queued",
     "RUNNING": "running",
@@ -55,10 +55,10 @@ _QUEUE_REASONS = {
 
 def queued_jobs(run: RunDir, state: State) -> dict[str, JobStatus]:
     """The run's jobs that squeue knows."""
-    trainer, rollout = (job_env.job_name(state, role) for role in ("trainer", "rollout"))
+    names = ",".join(job_env.roles_by_job_name(state))
     table = run_on_cluster(
         state, "squeue", "--noheader", "--all", "--array", "--states=all",
-        f"--name={trainer},{rollout}", f"--user={run.owner()}", f"--format={_COLUMNS}",
+        f"--name={names}", f"--user={run.owner()}", f"--format={_COLUMNS}",
     )  # fmt: skip
     return _parse_jobs(state, table.splitlines())
 
@@ -82,18 +82,14 @@ class WholeQueue:
 
     def __init__(self) -> None:
         self._lines: dict[str, list[str]] = {}
-        table = run_command(
-            "squeue", "--noheader", "--all", "--array", f"--format=%U %j|{_COLUMNS}"
-        )
+        table = run_command("squeue", "--noheader", "--all", "--array", f"--format=%U {_COLUMNS}")
         for line in table.splitlines():
-            owner_and_name, _, columns = line.partition("|")
-            self._lines.setdefault(owner_and_name, []).append(columns)
+            self._lines.setdefault(line.partition("|")[0], []).append(line.partition(" ")[2])
 
     def jobs_of(self, run: RunDir, state: State) -> dict[str, JobStatus]:
         if slurm_cluster(state.job, state.origin):
             return {}
-        names = (job_env.job_name(state, role) for role in ("trainer", "rollout"))
-        keys = (f"{run.owner()} {name}" for name in names)
+        keys = (f"{run.owner()} {name}" for name in job_env.roles_by_job_name(state))
         return _parse_jobs(state, [line for key in keys for line in self._lines.get(key, [])])
 
 
@@ -140,15 +136,15 @@ def _runs_in(comments: str) -> list[Path]:
 
 
 def _parse_jobs(state: State, lines: list[str]) -> dict[str, JobStatus]:
-    seen = {}
+    seen, roles = {}, job_env.roles_by_job_name(state)
     hosts: dict[str, list[str]] = {}
     for line in lines:
-        job_id, name, left, used, nodes, reason = line.split("|", 5)
+        job_name, job_id, name, left, used, nodes, reason = line.split("|", 6)
         job_id, _, component = job_id.partition("+")
         index = job_id.partition("_")[2]
         if index and not index.isdecimal():
             continue  # The remains of a cancelled array, as in 12_[0-3].
-        slot = state.jobs.get(job_id) or (slot_at(state.job, int(index)) if index else TRAINER)
+        slot = state.jobs.get(job_id) or slot_at(state.job, int(index or 0), roles[job_name])
         # Any other state, such as CONFIGURING or SUSPENDED, means alive but not working.
         phase = _PHASES.get(name, "queued")
         if name == "PENDING" and "held" in reason.lower():

@@ -39,7 +39,7 @@ def batch_script(
     run: RunDir, state: State, request: JobRequest, program: Sequence[str] | None = None
 ) -> BatchScript:
     """`program` is Python's arguments, to run once a node in place of the trainer."""
-    job, options = state.job, _job_options(run, state, request)
+    job, options = resources.job_of(state.job, request.role), _job_options(run, state, request)
     if program:
         # A trainer would have a task for each GPU of a whole node.
         options["ntasks-per-node"] = "1"
@@ -57,8 +57,8 @@ def batch_script(
         *(_rank_nodes_lines(job) if is_trainer else []),
     ]
     if not is_trainer:
-        command = f'exec {srun_command(run, state, "rollout")} "$SLURM_ARRAY_TASK_ID"'
-    elif job.cluster.layout == "het":
+        command = f'exec {srun_command(run, state, request.role)} "$SLURM_ARRAY_TASK_ID"'
+    elif resources.layout_of(job) == "het":
         return _heterogeneous(run, state, request, options, setup)
     else:
         command = _trainer_lines(state, srun_command(run, state, "trainer", program=program))
@@ -98,7 +98,7 @@ def _trainer_lines(state: State, trainer: str) -> str:
     """Only the trainer that completes the run exits with 0. It may be unable to cancel spares."""
     if not state.job.cluster.is_confined:
         return f"exec {trainer}"
-    names = (shlex.quote(job_env.job_name(state, role)) for role in ("trainer", "rollout"))
+    names = map(shlex.quote, job_env.roles_by_job_name(state))
     cancels = (f'scancel --quiet --user="$UID" --state=PENDING --name={name}' for name in names)
     return "\n".join([f"{trainer} || exit", *cancels, "exit 0"])
 
@@ -122,7 +122,7 @@ def _job_options(run: RunDir, state: State, request: JobRequest) -> Options:
     options = _component_options(run, state, request)
     job_id = "%j" if request.role == "trainer" else "%A_%a"
     options["output"] = "/".join(_log_pattern(run, request.role, job_id, rank="0"))
-    if request.role == "rollout":
+    if request.role != "trainer":
         options["array"] = _ranges(request.indices)
     if request.delay:
         options["begin"] = f"now+{math.ceil(request.delay)}"
@@ -150,7 +150,7 @@ def _ranges(indices: Collection[int]) -> str:
 def srun_command(
     run: RunDir, state: State, role: Role, *flags: str, program: Sequence[str] | None = None
 ) -> str:
-    """A shell command. The rollout role's takes the index of its first replica after it."""
+    """A shell command. But for the trainer's, it takes the index of its first replica after it."""
     job, srun = state.job, [*_SRUN, *flags]
     options = resources.options_for(job, role)
     if "cpus-per-task" in options:  # Since 22.05 srun doesn't inherit it.
@@ -207,7 +207,7 @@ def _python_command(run: RunDir, state: State, role: Role) -> list[str]:
     """The interpreter, preceded by whatever starts it in the site's container."""
     if not (container := state.job.cluster.container):
         return [state.origin.python]
-    image = (role == "rollout" and container.rollout_image) or container.image
+    image = (role != "trainer" and container.rollout_image) or container.image
     workdir, mounts = state.origin.workdir, [*_mounted_folders(run, state), *container.mounts]
     if container.runtime == "pyxis":
         pairs = ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in mounts)
@@ -223,8 +223,9 @@ def _python_command(run: RunDir, state: State, role: Role) -> list[str]:
 def _mounted_folders(run: RunDir, state: State) -> list[str]:
     """The folders that the run reads or writes, except any that lies inside another."""
     folders = {run.path, Path(state.origin.workdir), *(Path(file).parent for file in state.copies)}
-    if state.inputs.model:
+    folders |= set(map(Path, [*state.job.sandbox.mounts, *filter(None, [state.job.sandbox.image])]))
+    inputs = [state.inputs, *state.inputs.served.values()]
+    for model in (Path(each.model) for each in inputs if each.model):
         # The files of a snapshot in the hub's cache are links to ../../blobs.
-        model = Path(state.inputs.model)
         folders.add(model.parent.parent if model.parent.name == "snapshots" else model)
     return sorted(str(folder) for folder in folders if folders.isdisjoint(folder.parents))

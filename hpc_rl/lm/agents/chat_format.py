@@ -1,6 +1,7 @@
 """A chat with tools as tokens, turn by turn, also for a template that knows nothing of tools."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -49,6 +50,37 @@ class ChatFormat:
         begins_turn = not end or following.removeprefix(vocabulary.added[tokens[0]])[:1].isalpha()
         is_replaced = last_token in vocabulary.stop_ids and not begins_turn
         return tokens[1:] if is_replaced or tokens[0] == last_token else tokens
+
+    def reply_tokens(self, earlier: Sequence[Message], reply: Message, tools: Tools) -> list[int]:
+        """A given reply as the model would write it, up to and with the token that ends it."""
+        prompt = self.template.render(*self._adapted(earlier, tools))
+        chat = self._adapted([*earlier, reply], tools)
+        whole = self.template.render(*chat, add_generation_prompt=False)
+        text = whole.removeprefix(prompt)
+        if not whole.startswith(prompt):
+            # The prompt opens or closes the reasoning, and the template leaves that out of a reply.
+            marks = self.template.vocabulary.open_reasoning(self.template.encode(prompt))
+            text = _after_common_start(prompt, whole)
+            if marks and marks.closer not in text:
+                text = f"{marks.filler}{marks.closer}{text}"
+            text = text.removeprefix(marks.opener) if marks else text
+        require_texts([reply], text)
+        tokens, vocabulary = self.template.encode(text), self.template.vocabulary
+        ends = [
+            n
+            for n, token in enumerate(tokens)
+            if self._end_token.fullmatch(vocabulary.added.get(token, ""))
+        ]
+        # Some models end a turn with the token that begins the next.
+        return tokens[: ends[0] + 1] if ends else [*tokens, *sorted(vocabulary.stop_ids)[:1]]
+
+    def call_opening(self, names: Sequence[str]) -> list[int]:
+        """The tokens with which every call of one of these tools begins."""
+        write = self.support.parser.write
+        # With several, the model chooses the whole name.
+        tried = names if len(names) == 1 else ["a", "b"]
+        calls = [write(ToolCall(name, given)) for name in tried for given in ({}, {"a": 1})]
+        return list(os.path.commonprefix([self.template.encode(call) for call in calls]))  # noqa: RUF071
 
     def try_tools(self, tools: Tools) -> None:
         """Raises BadInput unless a call of the first tool can be read, and its result shown."""
@@ -146,6 +178,12 @@ class ChatFormat:
 def calls_in(message: Message) -> list[ToolCall]:
     functions = (call["function"] for call in message.get("tool_calls") or [])
     return [ToolCall(function["name"], function["arguments"]) for function in functions]
+
+
+def _after_common_start(prompt: str, whole: str) -> str:
+    """What `whole` has after the start that it shares with `prompt`. No tag is cut in two."""
+    shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071  # These are no paths.
+    return whole[len(re.sub(r"<[^<>]*$", "", shared)) :]
 
 
 def _with_tool_name(result: Message, messages: Sequence[Message]) -> Message:

@@ -48,6 +48,8 @@ class Conversation:
         self, engine: TokenSource, sample: Sample, messages: Sequence[Message], tools: Tools
     ) -> None:
         self.sample = sample
+        # The one of the caller's stop strings that ended the last reply.
+        self.stop_string: str | None = None
         self._engine = engine
         self._chat = chat = engine.chat
         self._vocabulary = chat.template.vocabulary
@@ -73,21 +75,30 @@ class Conversation:
         stop: Sequence[str] | str = (),
         listener: Listener | None = None,
         max_calls: int | None = None,
+        must_call: Sequence[str] = (),
         **sampling: Any,
     ) -> Reply:
-        """Sample the assistant's turn, which becomes the sample's `response`, less any `stop`."""
+        """Sample the assistant's turn, which becomes the sample's `response`, less any `stop`.
+
+        With `must_call`, the start of a call to one of those tools is written for the model.
+        """
         sample, start = self.sample, len(self.sample.tokens)
         stop = [stop] if isinstance(stop, str) else stop
         sampling["stop"] = [*self._engine.sampling.stop, *stop]
-        if listener and not self._vocabulary.has_special_reasoning:
+        if must_call:
+            await self._generate_call(must_call, sampling)
+        elif listener and not self._vocabulary.has_special_reasoning:
             await self._stream(stop, listener, sampling)
         else:
             await self._engine.generate(sample, **sampling)
         tokens, shown = sample.tokens[start:], self._vocabulary.ids_in("".join(sampling["stop"]))
-        sample.response = _cut_at_stop(stop, self._vocabulary.text_of(tokens, shown))
+        whole = self._vocabulary.text_of(tokens, shown)
+        sample.response = _cut_at_stop(stop, whole)
         sample.only_reasoning = self._vocabulary.never_closes_reasoning(
             sample.tokens[:start], sample.response
         )
+        stops = (each for each in stop if whole.startswith(each, len(sample.response)))
+        self.stop_string = next(stops, None)
         reply = Reply(self._message(sample.response))
         if self._tools and max_calls != 0 and sample.status == Status.COMPLETED:
             text = self._vocabulary.text_of(tokens, shown | self._chat.support.call_tokens)
@@ -107,6 +118,18 @@ class Conversation:
         forked = copy.copy(self)
         forked.sample = copy.copy(self.sample)
         return forked
+
+    async def _generate_call(self, names: Sequence[str], sampling: dict[str, Any]) -> None:
+        """The written start is not trained. Reasoning that the prompt has opened comes first."""
+        sample, engine = self.sample, self._engine
+        if marks := self._vocabulary.open_reasoning(sample.tokens):
+            await engine.generate(sample, **sampling | {"stop": [marks.closer]})
+            if self._vocabulary.open_reasoning(sample.tokens):
+                return
+        opening = self._chat.call_opening(names)
+        if len(opening) < engine.room_for(sample):
+            engine.insert(sample, opening)
+        await engine.generate(sample, **sampling)
 
     async def _stream(
         self, stop: Sequence[str], listener: Listener, sampling: dict[str, Any]

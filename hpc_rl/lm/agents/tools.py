@@ -11,6 +11,7 @@ import msgspec
 from hpc_rl.errors import BadInput, SandboxError
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.python_tool import python
+from hpc_rl.lm.served.client import NotStarted
 from hpc_rl.lm.user_code import call_off_loop, resolve_function
 
 
@@ -58,7 +59,7 @@ class _Tool:
             raise ToolError(f"Wrong arguments for {self.name}: {error}") from None
         try:
             result = await call_off_loop(self._function, **msgspec.structs.asdict(arguments))
-        except SandboxError:
+        except (SandboxError, NotStarted):
             raise
         except Exception as error:  # The model chose the input, and may do better next time.
             raise ToolError(f"{type(error).__name__}: {error}") from None

@@ -18,6 +18,7 @@ from hpc_rl.lm.check.services import check_services
 from hpc_rl.lm.data.columns import RowRequirements
 from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.engines.generation import top_k_error
+from hpc_rl.lm.envs.environments import Environments
 from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.model.files import empty_network
 from hpc_rl.lm.model.shape import check_expert_parallel, check_heads, check_sequence_parallel
@@ -60,9 +61,11 @@ def check_functions(job: Job) -> tuple[RowRequirements, Tools, bool]:
         check_call(subject, function, ["samples"], {}, "Change the function.")
     if rollout.tool_parser:
         resolve_parser(rollout.tool_parser)
-    if not rollout.workflow.isidentifier():
-        # A workflow of the user's own may bring labels and columns that the rows lack.
-        needs = RowRequirements(verl_label=needs.verl_label)
+    if rollout.env:
+        Environments(rollout).check()
+    if not rollout.workflow.isidentifier() or rollout.env:
+        # The user's own workflow or environment may bring labels and columns that the rows lack.
+        needs = RowRequirements(verl_label=needs.verl_label, prompt=not rollout.env)
     return needs, Toolbox(rollout.tools).schemas, uses_sandbox
 
 

@@ -58,7 +58,7 @@ class ScriptedEngine(Engine):
         raise TypeError("A scripted engine has no weights.")
 
     load = load_adapter = join_group = receive = commit = probe = _has_no_weights
-    sleep = set_version = pause = resume = _has_no_weights
+    sleep = set_version = pause = resume = _token_logprobs = _classify = _has_no_weights
 
     async def backlog(self) -> Backlog:
         return Backlog()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpc_rl.errors import BadInput, SandboxError
 from hpc_rl.sandbox.process import try_sandbox
+from hpc_rl.spec.checks.serve import unknown_name
 from hpc_rl.spec.imports import import_strings
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.local_modules import local_modules
@@ -16,6 +17,13 @@ from hpc_rl.spec.local_modules import local_modules
 def check_services(job: Job) -> bool:
     """Returns whether the job uses the sandbox. Call it before the user's code is imported."""
     nodes = list(_users_code(job))
+    for file, node in nodes:
+        match node:
+            case ast.Call(
+                ast.Name("served_model") | ast.Attribute(attr="served_model"),
+                [ast.Constant(str(name))],
+            ) if name not in job.serve and b"hpc_rl" in file.read_bytes():
+                raise BadInput(f"{file}:{node.lineno}: served_model {unknown_name(name, job)}")
     uses_sandbox = job.names_sandbox or any(_is_our_sandbox(node) for _, node in nodes)
     # In a container, only the replicas can tell.
     if uses_sandbox and not job.cluster.container:

@@ -19,6 +19,7 @@ from hpc_rl.lm.model.files import count_parameters, custom_template
 from hpc_rl.lm.rewards.built_in import final_part
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.sample import Sample
+from hpc_rl.lm.served.client import NotStarted
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import Job
@@ -63,7 +64,7 @@ def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
     """Show each data set's first prompt, and its rewards. Returns the number of warnings."""
     assert inputs.model
     estimate, advice = estimate_traffic(job, count_parameters(Path(inputs.model)))
-    if not advice:
+    if not (advice or job.trainer.is_supervised):
         show(estimate)
     doing = "trying the workflow and the reward"
     report = call_isolated(doing, _try_job, job, inputs, interactive=True)
@@ -124,6 +125,12 @@ class _Trial:
             except _NoReward as failure:
                 failures.append(failure)
                 continue
+            except NotStarted:
+                self._show_prompt(key, row, row.tokens)
+                self._report.lines.append(
+                    "Its reward needs a served model, which `hpc-rl check` doesn't start. "
+                    "Try it with `hpc-rl eval --limit 4`."
+                )
             except ScriptEnded:
                 self._show_prompt(key, row, row.tokens)
                 self._report.warn(
@@ -137,6 +144,42 @@ class _Trial:
         raise failures[0]
 
     def _try_row(self, key: str, row: Row, rows: list[Row]) -> None:
+        if row.response:
+            return self._show_label(key, row)
+        rollout = self._job.rollout
+        if rollout.env or not (rollout.reward or self._job.trainer.advantage != "none"):
+            return self._show_rollout(key, row)
+        if any(reward.function == "code" for reward in rollout.rewards.values()):
+            return self._try_empty_program(key, row)
+        return self._compare_answers(key, row, rows)
+
+    def _show_label(self, key: str, row: Row) -> None:
+        self._show_prompt(key, row, row.tokens)
+        trained = [token for token, mask in zip(row.response, row.loss_mask, strict=True) if mask]
+        text = _shortened(self._vocabulary.raw_text_of(trained))
+        self._report.lines.append(f"It is trained on {len(trained)} tokens:\n{text}")
+
+    def _show_rollout(self, key: str, row: Row) -> None:
+        """For a job that has no right answer to try."""
+        sample = self._roll_out(row, "1")
+        self._show_prompt(key, row, sample.prompt_tokens)
+        if sample.turn_rewards:
+            text = _shortened(self._vocabulary.raw_text_of(sample.response_tokens))
+            earned = _shortened(", ".join(f"{each:g}" for _, each in sample.turn_rewards))
+            self._report.lines += [
+                f"An episode of scripted replies:\n{text}",
+                f"Its turns earn {earned}.",
+            ]
+
+    def _try_empty_program(self, key: str, row: Row) -> None:
+        """A label holds only tests, so there is no right program to try."""
+        sample = self._roll_out(row, "```python\npass\n```")
+        self._show_prompt(key, row, sample.prompt_tokens)
+        self._report.lines.append(_reward_line("A program that does nothing", sample))
+        if "passed" in sample.reward_notes.values():
+            self._report.warn("That program passes the tests. Check data.answer_key.")
+
+    def _compare_answers(self, key: str, row: Row, rows: list[Row]) -> None:
         label, failures = row.label, []
         tried: list[tuple[Sample, Sample]] = []
         for right, wrong in _replies_to(label, [other.label for other in rows]):
@@ -164,7 +207,7 @@ class _Trial:
         """The rollout's last sample."""
         try:
             return self._scripted.roll_out(row, self._data, [*self._tool_calls(), reply])[-1]
-        except (ScriptEnded, bdb.BdbQuit):
+        except (ScriptEnded, NotStarted, bdb.BdbQuit):
             raise
         except (ContractError, RolloutRejected, BadInput) as error:
             raise _NoReward(f"On the reply {reply!r}: {error}") from None

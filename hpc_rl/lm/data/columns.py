@@ -96,3 +96,7 @@ class RowRequirements:
     # The prompt and the label are passed under each of these names.
     prompt_keys: tuple[str, ...] = ()
     answer_keys: tuple[str, ...] = ()
+    # False where an environment makes the prompt.
+    prompt: bool = True
+    # Whether the label is what the model is trained to write.
+    response: bool = False

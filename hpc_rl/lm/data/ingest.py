@@ -21,6 +21,7 @@ from hpc_rl.lm.data.columns import (
     storable,
     value_at,
 )
+from hpc_rl.lm.data.labels import LabelEncoder, with_replies_as_label
 from hpc_rl.lm.data.prompts import (
     PromptRenderer,
     fill_template,
@@ -73,6 +74,8 @@ class Ingester:
         self._data = dataset.settings
         self._renderer = renderer
         self._needs = needs
+        self._context = context or math.inf
+        self._labels = LabelEncoder(self._data, renderer) if needs.response else None
         self._limit, self._limit_reason = _limit_of(self._data, context)
 
     def encoded_rows(self) -> Iterator[bytes]:
@@ -123,8 +126,17 @@ class Ingester:
         try:
             columns = storable(raw.columns)
             data = self._settings_for(columns)
+            if not (self._needs.prompt or _has_prompt(columns, data)):
+                return _Rendered(raw.place, _row_without_prompt(columns, data, self._name), "")
             row = row_of(columns, data, self._name)
-            _check_needs(row, columns, data, self._needs)
+            if self._labels:
+                # An evaluation may drop a chat's last reply, but here that is what is trained.
+                whole = row_of(columns, replace(data, last_assistant_message="error"), self._name)
+                row = with_replies_as_label(whole) if row.label is None else row
+                _check_label(row, columns, data)
+                row = self._labels.with_response(row, columns)
+            else:
+                _check_needs(row, columns, data, self._needs)
             return _Rendered(raw.place, row, self._renderer.render(row.prompt, columns))
         except BadInput as error:
             raise BadInput(f"{raw.place}: {error}") from None
@@ -138,12 +150,17 @@ class Ingester:
 
     def _fitting(self, batch: list[_Rendered], encoded: list[list[int]]) -> Iterator[bytes]:
         for (place, row, _), tokens in zip(batch, encoded, strict=True):
+            tokens = row.tokens or tokens
             if len(tokens) > self._limit:
                 self._too_long(place, f"{len(tokens)} tokens", self._limit_reason)
                 continue
+            if (whole := len(tokens) + len(row.response)) > self._context:
+                limit = f"the model's context of {self._context}"
+                self._too_long(place, f"{whole} tokens with its label", limit)
+                continue
             self.row_counts.longest = max(self.row_counts.longest, len(tokens))
             self.row_counts.kept += 1
-            yield encode_row(Row(row.prompt, row.label, row.metadata, tokens, row.dataset), place)
+            yield encode_row(replace(row, tokens=tokens), place)
 
     def _too_long(self, place: str, length: str, limit: str) -> None:
         if self._data.overlong == "error":
@@ -182,6 +199,15 @@ def row_of(columns: Mapping[str, Any], data: DataSettings, dataset: str = "") ->
     return Row(without_last_reply(prompt, data), label, metadata, [], dataset)
 
 
+def _has_prompt(columns: Mapping[str, Any], data: DataSettings) -> bool:
+    is_named = data.template or data.prompt_key != "prompt"
+    return bool(is_named) or value_at(columns, data.prompt_key) is not ABSENT
+
+
+def _row_without_prompt(columns: Mapping[str, Any], data: DataSettings, dataset: str) -> Row:
+    return replace(row_of({**columns, data.prompt_key: "-"}, data, dataset), prompt="")
+
+
 def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: DataSettings) -> None:
     if _is_empty(prompt):
         raise BadInput(f'The prompt, "{data.prompt_key}", is empty. Fill it or remove the row.')
@@ -199,10 +225,8 @@ def _check_needs(
 ) -> None:
     if needs.answer_column and not _has_answer(columns, data):
         raise _no_answer(columns, data)
-    if needs.label_checks and _is_empty(row.label):
-        if not _has_answer(columns, data):
-            raise _no_answer(columns, data)
-        raise BadInput(f'The reward needs "{data.answer_key}", which is empty. Fill it in.')
+    if needs.label_checks:
+        _check_label(row, columns, data, "The reward")
     for check in needs.label_checks:
         try:
             check(row.label, row.metadata)
@@ -219,6 +243,15 @@ def _check_needs(
                 f'The reward {reward} takes "{name}", and there is no such column. This row has '
                 f"{', '.join(columns)}. Rename one, or give it in the reward's keywords."
             )
+
+
+def _check_label(
+    row: Row, columns: Mapping[str, Any], data: DataSettings, reader: str = "Training"
+) -> None:
+    if _is_empty(row.label):
+        if not _has_answer(columns, data):
+            raise _no_answer(columns, data)
+        raise BadInput(f'{reader} needs "{data.answer_key}", which is empty. Fill it in.')
 
 
 def _has_answer(columns: Mapping[str, Any], data: DataSettings) -> bool:

@@ -171,6 +171,13 @@ class PromptRenderer:
             messages.insert(0, {"role": "system", "content": data.system})
         return messages
 
+    def system_messages(self, prompt: Any) -> list[Message]:
+        """Those that a prompt of messages has, or else the job's."""
+        given = checked_messages(prompt) if isinstance(prompt, list) else []
+        own = [message for message in given if message["role"] == "system"]
+        system = self._data.system
+        return own or ([] if system is None else [{"role": "system", "content": system}])
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenize many texts at once, and their common prefix only once."""
         if not texts or not self._tokenizer.is_fast:

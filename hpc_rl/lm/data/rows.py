@@ -18,8 +18,11 @@ import msgspec
 
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import staged, sync
+from hpc_rl.lm.sample import NO_VERSION, Sample, Status
 from hpc_rl.rollout.data_order import shuffled
 from hpc_rl.rundir.journal.records import Task
+from hpc_rl.rundir.state import Inputs
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import Part
 
 TRAIN_FILE = "train.rows"
@@ -34,7 +37,7 @@ _NUMBER = struct.Struct("<Q")
 _BOUNDS = struct.Struct("<QQ")
 
 
-class Row(msgspec.Struct, frozen=True):
+class Row(msgspec.Struct, frozen=True, omit_defaults=True):
     """One prompt of a data set."""
 
     # Text or a list of chat messages, as the data set gives it.
@@ -46,6 +49,33 @@ class Row(msgspec.Struct, frozen=True):
     tokens: list[int]
     # The name of its data set, where there are several.
     dataset: str = ""
+    # For supervised training: the label's tokens, and which of them are trained.
+    response: list[int] = []
+    loss_mask: list[int] = []
+
+    def as_sample(self, index: int) -> Sample:
+        """A sample whose response is the label."""
+        count, label = len(self.response), self.label
+        return Sample(
+            prompt=self.prompt,
+            label=label,
+            metadata=self.metadata,
+            response=str(label[-1].get("content") if isinstance(label, list) else label),
+            status=Status.COMPLETED,
+            tokens=self.tokens + self.response,
+            response_length=count,
+            loss_mask=self.loss_mask,
+            logprobs=[0.0] * count,
+            versions=[NO_VERSION] * count,
+            temperatures=[1.0] * count,
+            index=index,
+            rollout_id=index,
+            group_index=index,
+        )
+
+
+# That of a task which is only a seed.
+EMPTY_ROW = Row("", None, {}, [])
 
 
 def encode_row(row: Row, place: str) -> bytes:
@@ -120,6 +150,19 @@ class Mixture:
         epochs = task.id // self._first_items[-1]
         turn = epochs * self._shares[which] + task.item - self._first_items[which]
         return self._first_rows[which] + self._orders[which][turn % self._sizes[which]]
+
+
+class TrainingRows:
+    """The row that each training task gets."""
+
+    def __init__(self, job: Job, inputs: Inputs) -> None:
+        assert job.data
+        self._rows = RowFile(Path(inputs.folder, TRAIN_FILE))
+        weights = [each.weight for each in job.data.sets("train").values() if each.weight]
+        self._mixture = Mixture(inputs.train_sizes, weights, job.seed) if weights else None
+
+    def __getitem__(self, task: Task) -> Row:
+        return self._rows[self._mixture.row_of(task) if self._mixture else task.item]
 
 
 def shares_of(total: int, weights: Sequence[float]) -> list[int]:

@@ -1,5 +1,6 @@
 """The interface of an engine, the rules that all engines share, and how one is built."""
 
+import json
 import math
 import time
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
+from hpc_rl.cluster.resources import takes_turns
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.generation import (
     NO_RECORDING,
@@ -22,9 +24,11 @@ from hpc_rl.lm.engines.generation import (
     SamplingAborted,
 )
 from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
+from hpc_rl.lm.model.shape import is_classifier
 from hpc_rl.lm.model.vocabulary import Vocabulary
 from hpc_rl.lm.sample import Sample
 from hpc_rl.rollout.replica.node_group import NodeGroup
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
@@ -52,6 +56,8 @@ class ServedModel:
     routing_shape: tuple[int, int]
     device: str
     dtype: str
+    # A reward model, which scores a sequence and generates nothing.
+    is_classifier: bool = False
 
     @classmethod
     def read(cls, folder: Path, precision: Precision, trust_remote_code: bool = False) -> Self:
@@ -77,6 +83,7 @@ class ServedModel:
             ),
             device=device,
             dtype=automatic if precision == "auto" else precision,
+            is_classifier=is_classifier(whole),
         )
 
 
@@ -181,6 +188,24 @@ class Engine(ABC):
         Closing or cancelling frees the request.
         """
 
+    @abstractmethod
+    async def _token_logprobs(self, tokens: list[int], start: int) -> list[float]: ...
+
+    @abstractmethod
+    async def _classify(self, tokens: list[int]) -> list[float]: ...
+
+    async def logprobs(self, tokens: list[int], start: int) -> list[float]:
+        """At temperature 1, the log-probability of each token from position `start` on."""
+        self._check_whole(tokens)
+        if not 0 < start < len(tokens):
+            raise ValueError(f"start must be from 1 to {len(tokens) - 1}, not {start}.")
+        return _finite(await self._token_logprobs(tokens, start))
+
+    async def classify(self, tokens: list[int]) -> list[float]:
+        """The logits of a model for sequence classification."""
+        self._check_whole(tokens)
+        return _finite(await self._classify(tokens))
+
     async def generate(
         self,
         sample: Sample,
@@ -277,6 +302,14 @@ class Engine(ABC):
         within_context = replace(asked.sampling, max_new_tokens=budget)
         return asked._replace(tokens=list(map(int, sample.tokens)), sampling=within_context)
 
+    def _check_whole(self, tokens: list[int]) -> None:
+        if self.room_after(tokens) < 0:
+            raise ValueError(
+                f"{len(tokens)} tokens are too many for the model's context of "
+                f"{self.model.context_length}."
+            )
+        self._check(Sample(tokens=tokens, response_length=max(0, len(tokens) - 1)))
+
     def _check(self, sample: Sample) -> None:
         if not sample.tokens:
             raise ValueError("The prompt is empty, so there is nothing to generate from.")
@@ -305,6 +338,21 @@ class Engine(ABC):
         sample.only_reasoning = self.model.vocabulary.never_closes_reasoning(
             sample.prompt_tokens, sample.response
         )
+
+
+def _finite(values: list[float]) -> list[float]:
+    if not all(value is not None and math.isfinite(value) for value in values):
+        raise RuntimeError("The model's output is not finite.")
+    return values
+
+
+def engine_for(job: Job, folder: Path, placement: EnginePlacement) -> Engine:
+    """As `build_engine`, with the server options that suit the job."""
+    description, is_trained = parse_backend(job.rollout.backend).description, job.is_trained
+    model_type = json.loads((folder / "config.json").read_bytes()).get("model_type", "")
+    options = description.default_options(job, model_type, takes_turns(job), is_trained)
+    rollout = replace(job.rollout, server_args=options | job.rollout.server_options)
+    return build_engine(folder, rollout, job.trainer.precision, job.trust_remote_code, placement)
 
 
 def build_engine(

@@ -90,3 +90,8 @@ def check_expert_parallel(config: Any, size: int) -> None:
         f"trainer.expert_parallel is {size}, which does not divide the model's "
         f"{expert_count(settings)} experts. Use {' or '.join(map(str, fitting))}."
     )
+
+
+def is_classifier(config: Any) -> bool:
+    """Whether it is a reward model, with a head that scores a whole sequence."""
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())

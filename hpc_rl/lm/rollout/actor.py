@@ -2,35 +2,34 @@
 
 import asyncio
 import inspect
-import json
 import math
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from hpc_rl.cluster.resources import takes_turns
 from hpc_rl.errors import BadInput, RunError, SandboxError
-from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Mixture, Row, RowFile
-from hpc_rl.lm.engines.engine import Engine, EnginePlacement, build_engine
+from hpc_rl.lm.data.rows import EVAL_FILE, Row, RowFile, TrainingRows
+from hpc_rl.lm.engines.engine import Engine, EnginePlacement, engine_for
 from hpc_rl.lm.model import probe
 from hpc_rl.lm.model.files import custom_template
 from hpc_rl.lm.rewards.functions import reward_setups
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rollout.engine_queue import Ticket
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
-from hpc_rl.lm.rollout.group_runner import GroupRunner
+from hpc_rl.lm.rollout.group_runner import GroupRunner, all_or_none
 from hpc_rl.lm.rollout.workflow_engine import GroupSettings
-from hpc_rl.lm.sample import Sample, encode_group
+from hpc_rl.lm.rollout.workflows import mixed_rewards
+from hpc_rl.lm.sample import TEACHER_LOGPROBS, Sample, encode_group
+from hpc_rl.lm.served.client import connection_to, served_model, use_served_models
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group
+from hpc_rl.rollout.protocol.served import AbsenceClock
 from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.sandbox.process import try_sandbox, use_settings
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.sections.backend import parse_backend
 from hpc_rl.spec.sections.trainer import ADVANTAGES, TrainerSettings
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupMember, configure_nccl
@@ -66,18 +65,19 @@ class LanguageActor:
         self._version = 0
         self._tickets: dict[Task, Ticket] = {}
         # A script sends whole weights, whatever its job file says.
-        self._has_adapter = bool(job.trainer.lora and inputs.train_items)
+        self._has_adapter = bool(job.trainer.lora and job.is_trained)
         size = job.rollout.reward_processes
         self._pools = {name: RewardPool(setup, size) for name, setup in reward_setups(job).items()}
         # A script's replicas have no rows.
-        if inputs.train_items:
-            self._train_rows = RowFile(Path(inputs.folder, TRAIN_FILE))
+        if inputs.train_items != 0:
+            self._train_rows = TrainingRows(job, inputs)
             if inputs.eval_items:
                 self._eval_rows = RowFile(Path(inputs.folder, EVAL_FILE))
-            weights = [each.weight for each in job.data.sets("train").values() if each.weight]
-            self._mixture = Mixture(inputs.train_sizes, weights, job.seed) if weights else None
         configure_nccl(job)
         use_settings(job.sandbox)
+        use_served_models(job)
+        interval = min(job.cluster.silence_limit, job.rollout.timeout) / 12
+        self._absence = AbsenceClock(list(map(connection_to, job.serve)), interval)
 
     @property
     def device(self) -> str:
@@ -95,6 +95,7 @@ class LanguageActor:
         except SandboxError as error:
             raise RunError(str(error)) from None
         await self.engine.start()
+        self._watching = asyncio.create_task(self._absence.run())
 
     async def run(self, task: Task) -> Group:
         # The older the version with which a task begins, the sooner it is due.
@@ -107,7 +108,7 @@ class LanguageActor:
                 del self._tickets[task]
 
     def queued_seconds(self, task: Task) -> float:
-        return self._tickets.get(task, Ticket()).queued_seconds
+        return self._tickets.get(task, Ticket()).queued_seconds + self._absence.seconds
 
     async def _run(self, task: Task, ticket: Ticket) -> Group:
         version_at_start, is_eval = self._version, task.eval_step is not None
@@ -125,6 +126,8 @@ class LanguageActor:
         if is_eval:
             stats = evaluation_stats(rollouts, row.dataset, self._job.eval)
             return Group(b"", version, stats=stats)
+        if teacher := self._job.trainer.teacher:
+            await all_or_none(_ask_teacher(teacher, each) for each in samples if not each.removed)
         data = await asyncio.to_thread(encode_group, samples)
         return Group(data, version, _cost_of(samples, self._job.trainer), self.take_stats())
 
@@ -171,6 +174,8 @@ class LanguageActor:
         return self.runner.shared.metrics.take()
 
     async def close(self) -> None:
+        if hasattr(self, "_watching"):
+            self._watching.cancel()
         for pool in self._pools.values():
             pool.close()
         if hasattr(self, "runner"):
@@ -180,22 +185,14 @@ class LanguageActor:
 
     def _build(self) -> None:
         """The slow imports and reads."""
-        job = self._job
-        description = parse_backend(job.rollout.backend).description
-        model_type = json.loads((self._model / "config.json").read_bytes()).get("model_type", "")
-        is_trained = bool(self._inputs.train_items)
-        options = description.default_options(job, model_type, takes_turns(job), is_trained)
-        rollout = replace(job.rollout, server_args=options | job.rollout.server_options)
-        self.engine = build_engine(
-            self._model, rollout, job.trainer.precision, job.trust_remote_code, self._placement
-        )
+        self.engine = engine_for(self._job, self._model, self._placement)
         self.engine.model.vocabulary.use_template(custom_template(Path(self._inputs.folder)))
-        self.runner = GroupRunner(job, self.engine, RewardScorer(self._pools))
+        self.runner = GroupRunner(self._job, self.engine, RewardScorer(self._pools))
 
     def _row_of(self, task: Task) -> Row:
         if task.eval_step is not None:
             return self._eval_rows[task.item]
-        return self._train_rows[self._mixture.row_of(task) if self._mixture else task.item]
+        return self._train_rows[task]
 
 
 def group_settings_for(job: Job, is_eval: bool) -> GroupSettings:
@@ -210,7 +207,14 @@ def group_settings_for(job: Job, is_eval: bool) -> GroupSettings:
         sampling,
         is_eval,
         None if is_eval else rollout.filter,
+        needs_reward=is_eval or job.trainer.advantage != "none",
     )
+
+
+async def _ask_teacher(name: str, sample: Sample) -> None:
+    """What it says goes into the journal with the sample, so that a replay needs no teacher."""
+    logprobs = await served_model(name).logprobs(sample.tokens, len(sample.prompt_tokens))
+    sample.token_data = sample.token_data | {TEACHER_LOGPROBS: logprobs}
 
 
 def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:
@@ -218,7 +222,7 @@ def _cost_of(samples: list[Sample], trainer: TrainerSettings) -> int:
     prompts = {tuple(sample.prompt_tokens) for sample in samples}
     tokens = sum(map(len, prompts)) + sum(sample.response_length for sample in samples)
     by_rewards_alone = trainer.advantage in ADVANTAGES and not trainer.overlong_buffer
-    is_flat = by_rewards_alone and len({sample.reward for sample in samples}) == 1
+    is_flat = by_rewards_alone and not mixed_rewards(samples)
     return math.ceil(tokens * _FLAT_GROUP_COST) if is_flat and trainer.skips_flat_groups else tokens
 
 

@@ -15,6 +15,7 @@ from hpc_rl.lm.agents.tools import Toolbox
 from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.engine import Engine
+from hpc_rl.lm.envs.environments import Environments
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rollout.engine_queue import EngineQueue, Ticket
 from hpc_rl.lm.rollout.workflow_engine import (
@@ -33,6 +34,9 @@ from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import DataSettings
 
 T = TypeVar("T")
+
+_SEEDS = 2**30
+_SEED_STRIDE = 10_000_019
 
 
 class GroupRunner:
@@ -56,6 +60,7 @@ class GroupRunner:
             chat=ChatFormat(self._renderer_for(job.data).template, rollout.tool_parser),
             endpoint=Endpoint(job.model or engine.model.folder.name),
             metrics=WorkflowMetrics(),
+            environments=Environments(rollout) if rollout.env else None,
         )
         resolve_workflow(rollout.workflow)
         if rollout.agent:
@@ -65,6 +70,8 @@ class GroupRunner:
 
     async def close(self) -> None:
         self.shared.queue.close()
+        if self.shared.environments:
+            self.shared.environments.close()
         await self.shared.endpoint.close()
 
     async def run(
@@ -79,7 +86,7 @@ class GroupRunner:
         indices = range(task.id * settings.group_size, (task.id + 1) * settings.group_size)
         roll_out = partial(self._roll_out, task, row, settings, ticket or Ticket())
         try:
-            rollouts = await _all_or_none(map(roll_out, indices))
+            rollouts = await all_or_none(map(roll_out, indices))
             samples = [sample for siblings in rollouts for sample in siblings]
             if not samples:
                 raise RolloutRejected(f"workflow {settings.workflow} rejected every rollout")
@@ -107,9 +114,11 @@ class GroupRunner:
         sample = Sample(prompt=prompt, label=label, metadata=metadata, tokens=list(row.tokens))
         sample.index, sample.rollout_id, sample.group_index = index, index, task.id
         renderer = self._renderer_for(settings.data or self._data)
-        sample.tokens = sample.tokens or renderer.tokens(prompt, renderer.columns_of(sample))
+        if not sample.tokens and prompt != "":
+            sample.tokens = renderer.tokens(prompt, renderer.columns_of(sample))
         seed = f"{self._seed}/{task.eval_step}/{index}"
-        engine = WorkflowEngine(self.shared, settings, renderer, sample, seed, ticket)
+        task_seed = _task_seed(task, self._seed, settings.is_eval)
+        engine = WorkflowEngine(self.shared, settings, renderer, sample, seed, ticket, task_seed)
         running = resolve_workflow(settings.workflow)(engine, sample, **settings.workflow_kwargs)
         if not inspect.isawaitable(running):
             raise RuleError("it must be an async function")
@@ -120,6 +129,11 @@ class GroupRunner:
             if engine.recording.routing and sibling.routed_experts is None:
                 await self.shared.engine.record_routing(sibling)
         return siblings
+
+
+def _task_seed(task: Task, job_seed: int, is_eval: bool) -> int:
+    """Below 2**31, which every library takes. An evaluation's are the same in every run."""
+    return _SEEDS + task.id if is_eval else (job_seed * _SEED_STRIDE + task.id) % _SEEDS
 
 
 async def _apply_filter(name: str, samples: list[Sample], place: str) -> None:
@@ -133,7 +147,7 @@ async def _apply_filter(name: str, samples: list[Sample], place: str) -> None:
         raise RolloutRejected(f"filter {name} rejected the group")
 
 
-async def _all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Await all. The first failure cancels the rest, and is raised without an ExceptionGroup."""
     try:
         async with asyncio.TaskGroup() as group:

@@ -13,12 +13,14 @@ from msgspec.structs import replace
 
 from hpc_rl.lm.agents.chat_format import ChatFormat
 from hpc_rl.lm.agents.conversation import Conversation
-from hpc_rl.lm.agents.endpoint import AgentSession, Endpoint
+from hpc_rl.lm.agents.endpoint import Endpoint
+from hpc_rl.lm.agents.session import AgentSession
 from hpc_rl.lm.agents.tools import Toolbox
 from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.engines.generation import NO_RECORDING, Recording, recording_for, top_k_error
+from hpc_rl.lm.envs.environments import Environments
 from hpc_rl.lm.model.chat_template import Message, Tools
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rewards.scores import as_score
@@ -86,6 +88,7 @@ class SharedParts(NamedTuple):
     chat: ChatFormat
     endpoint: Endpoint
     metrics: WorkflowMetrics
+    environments: Environments | None
 
 
 class WorkflowEngine:
@@ -99,11 +102,15 @@ class WorkflowEngine:
         first: Sample,
         seed: str,
         ticket: Ticket,
+        task_seed: int,
     ) -> None:
         """`first` is the sample that the workflow starts from. No other rollout has this `seed`."""
         self.tokenizer = shared.engine.model.vocabulary.tokenizer
         self.toolbox = shared.toolbox
         self.chat = shared.chat
+        self.environments = shared.environments
+        # The same for all the rollouts of a group. No evaluation has one of training's.
+        self.task_seed = task_seed
         self.settings = shared.settings
         self.sampling = group.sampling
         self.is_eval = group.is_eval
@@ -174,8 +181,12 @@ class WorkflowEngine:
                 raise RuleError("a conversation begins a new reply, so it can't continue a prefill")
         return Conversation(self, sample, messages, tools or [])
 
+    def opening_with(self, text: str, sample: Sample) -> list[Message]:
+        """The system messages of the sample's prompt, and then this text as the user's."""
+        return [*self._renderer.system_messages(sample.prompt), {"role": "user", "content": text}]
+
     def endpoint(self) -> AbstractAsyncContextManager[AgentSession]:
-        """An address and a key for OpenAI's API, at which calls become samples of this rollout."""
+        """An address and a key for an agent's client, whose calls become this rollout's samples."""
         return self._shared.endpoint.session(self, self._first)
 
     async def score(self, sample: Sample) -> float | None:

@@ -3,7 +3,10 @@
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
 from typing import Any
+
+import numpy as np
 
 from hpc_rl.lm.agents.chat_format import calls_in
 from hpc_rl.lm.agents.parsers import ToolCall
@@ -80,6 +83,31 @@ async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list
     return session.samples
 
 
+async def env(engine: WorkflowEngine, sample: Sample, max_turns: int = 50) -> Sample:
+    """Each reply is an action in `rollout.env`, and each observation the user's next message."""
+    if not engine.environments:
+        raise RuleError("it needs the job's rollout.env")
+    async with aclosing(engine.environments.episode()) as episode:
+        observation = await episode.reset(engine.task_seed, sample)
+        if not (observation or sample.prompt):
+            raise RuleError("reset() must return a first observation, since the task has no prompt")
+        opening = engine.opening_with(observation, sample) if observation else ()
+        conversation = engine.conversation(sample, opening)
+        sample.prompt = sample.prompt or observation
+        while True:
+            await conversation.reply()
+            step = await episode.step(sample.answer if sample.reasoning else sample.response)
+            sample.add_reward(step.reward)
+            if step.terminated:
+                break
+            message = {"role": "user", "content": step.observation}
+            if step.truncated or episode.turn == max_turns or not conversation.add(message):
+                sample.status = Status.TRUNCATED
+                break
+    engine.record("turns", episode.turn)
+    return sample
+
+
 async def _tool_results(engine: WorkflowEngine, message: Message) -> list[Message]:
     calls = calls_in(message)
     outputs = await asyncio.gather(*(_tool_output(engine, call) for call in calls))
@@ -112,12 +140,13 @@ def _take_as_reward(sample: Sample, outcome: object, name: str) -> None:
 
 def mixed_rewards(samples: Sequence[Sample]) -> bool:
     """Keep a group only if its rewards differ. Otherwise it has no advantages, and no gradient."""
-    return len({sample.reward for sample in samples}) > 1
+    by_turn = (np.trim_zeros([each for _, each in s.turn_rewards[:-1]], "b") for s in samples)
+    return len({(s.reward, *turns) for s, turns in zip(samples, by_turn, strict=True)}) > 1
 
 
 def resolve_workflow(name: str) -> Workflow:
     return resolve_function(
-        "rollout.workflow", name, {"rlvr": rlvr, "tools": tools, "agent": agent}
+        "rollout.workflow", name, {"rlvr": rlvr, "tools": tools, "agent": agent, "env": env}
     )
 
 

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from hpc_rl.cluster.job_env import Placement
 from hpc_rl.cluster.reconcile import Reconciler
 from hpc_rl.cluster.watchdog import heartbeat_interval
-from hpc_rl.host import addresses
 from hpc_rl.rollout.controller.dispatcher import Dispatcher, Recorder
 from hpc_rl.rollout.controller.job_monitor import JobMonitor
 from hpc_rl.rollout.controller.replica_pool import ReplicaPool, TaskSource
+from hpc_rl.rollout.controller.served_pool import ServedPool
 from hpc_rl.rollout.controller.weight_versions import WeightVersions
 from hpc_rl.rollout.protocol import wire
 from hpc_rl.rundir.heartbeat import Address, Heartbeat, HostProcess
@@ -49,7 +49,8 @@ class Controller:
         place: Placement,
     ) -> None:
         self.pool = ReplicaPool(tasks, recorder.event, job.eval.replicas)
-        self.dispatcher = Dispatcher(self.pool, recorder, job.cluster.silence_limit)
+        self.served = ServedPool(job.serve, recorder.event)
+        self.dispatcher = Dispatcher(self.pool, self.served, recorder, job.cluster.silence_limit)
         self.weights = WeightVersions(run, job, self.pool, self.dispatcher, recorder)
         self.jobs = JobMonitor(
             run, job.cluster, self.pool, self.dispatcher, recorder.event, reconciler, place.job_id
@@ -90,11 +91,8 @@ class Controller:
     async def _listen(
         self, routes: Mapping[str, wire.Serve], failure: "asyncio.Future[None]"
     ) -> Address:
-        local, secret = self._cluster.executor == "local", await asyncio.to_thread(self._run.secret)
-        hosts = [addresses.LOOPBACK] if local else addresses.own_addresses(self._cluster.interface)
-        addresses.allow_many_connections()
-        listener = addresses.listener(loopback=local)
-        address = Address(self._incarnation, self._place.launch, hosts, listener.getsockname()[1])
+        secret = await asyncio.to_thread(self._run.secret)
+        listener, address = wire.open_listener(self._cluster, self._incarnation, self._place.launch)
         guarded = {name: partial(_serve, serve, failure) for name, serve in routes.items()}
         self._server = await wire.listen(listener, address, secret, guarded)
         return address
@@ -113,6 +111,7 @@ class Controller:
                 activity=owner.activity,
                 warnings=[each for each in (*owner.warnings, self.jobs.scheduler_error) if each],
                 replicas=self.pool.describe(),
+                served=self.served.describe(),
             )
             if record != written or time.monotonic() - written_at > longest:
                 written, written_at = record, time.monotonic()

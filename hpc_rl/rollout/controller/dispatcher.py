@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.controller.replica_pool import Replica, ReplicaPool
+from hpc_rl.rollout.controller.served_pool import ServedPool, ServedReplica
 from hpc_rl.rollout.protocol import messages, wire
 from hpc_rl.rollout.protocol.requests import CallResults
 from hpc_rl.rundir.journal.records import Extent, Weights
@@ -53,11 +54,14 @@ class Dispatcher:
     `commit` and `wait_until` starts a round, so other code rarely has to call `wake`.
     """
 
-    def __init__(self, pool: ReplicaPool, recorder: Recorder, silence_limit: float) -> None:
+    def __init__(
+        self, pool: ReplicaPool, served: ServedPool, recorder: Recorder, silence_limit: float
+    ) -> None:
+        self.served = served
         self._pool = pool
         self._recorder = recorder
         self._silence_limit = silence_limit
-        self._queues: dict[Replica, asyncio.Queue[messages.ToReplica]] = {}
+        self._queues: dict[Replica | ServedReplica, asyncio.Queue[messages.ToReplica]] = {}
         self._awake = asyncio.Event()
         self._round_ended = asyncio.Condition()
         self._committing = asyncio.Lock()
@@ -103,8 +107,10 @@ class Dispatcher:
             # It disconnects as it exits. If we disconnected first, it would only connect again.
             await channel.receive()
             return
-        replica = self._pool.join(hello)
+        replica = self.served.join(hello) if hello.served else self._pool.join(hello)
         queue = self._queues[replica] = asyncio.Queue()
+        if hello.served:
+            queue.put_nowait(messages.Welcome([]))
         sending = asyncio.create_task(_send_all(channel, queue))
         keeping_alive = asyncio.create_task(channel.keep_alive(self._silence_limit))
         try:
@@ -112,7 +118,10 @@ class Dispatcher:
                 self.wake()
                 await self._receive(replica, channel)
         except wire.Disconnected as error:
-            self._pool.leave(replica, str(error))
+            if isinstance(replica, ServedReplica):
+                self.served.leave(replica, str(error))
+            else:
+                self._pool.leave(replica, str(error))
             self.wake()
         finally:
             del self._queues[replica]
@@ -140,7 +149,10 @@ class Dispatcher:
     async def shut_down_replicas(self) -> None:
         for replica in self._pool.replicas.values():
             self._pool.shut_down(replica)
-        await self.wait_until(lambda: not self._pool.replicas, timeout=5)
+        for served in self.served.replicas.values():
+            served.draining = True
+            self._queues[served].put_nowait(messages.Shutdown())
+        await self.wait_until(lambda: not (self._pool.replicas or self.served.replicas), timeout=5)
 
     async def _commit(self) -> None:
         async with self._committing:
@@ -150,9 +162,12 @@ class Dispatcher:
                 if queue := self._queues.get(replica):
                     queue.put_nowait(message)
 
-    async def _receive(self, replica: Replica, channel: ReplicaChannel) -> None:
+    async def _receive(self, replica: Replica | ServedReplica, channel: ReplicaChannel) -> None:
         head = await channel.receive_head()
         message, data = head.message, head.first_chunk
+        if isinstance(replica, ServedReplica):
+            self.served.receive(replica, message)
+            return
         group = data if head.is_whole else await self._recorder.receive_group(channel, head)
         self._pool.receive(replica, message, group)
         if isinstance(message, messages.CallResult) and message.call in self._results:

@@ -15,7 +15,7 @@ from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, CALM_POLLS, SETUP_FACTOR
 from hpc_rl.rollout.controller.dispatcher import Dispatcher
 from hpc_rl.rollout.controller.replica_pool import ReplicaPool
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Ending, Slot, State
+from hpc_rl.rundir.state import TRAINER, Ending, Slot, State, served_role
 from hpc_rl.spec.sections.cluster import ClusterSettings
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class JobMonitor:
         self._run = run
         self._silence_limit = cluster.silence_limit
         self._pool = pool
+        self._served = dispatcher.served
         self._dispatcher = dispatcher
         self._event = event
         self._reconciler = reconciler
@@ -114,6 +115,8 @@ class JobMonitor:
                     break
                 if len(self._pool.replicas) < len(plan.wanted_replicas(self.snapshot.state)):
                     break
+                if len(self._served.replicas) < len(plan.wanted_served(self.snapshot.state)):
+                    break
             await self._reconcile()
 
     async def _reconcile(self) -> None:
@@ -139,6 +142,8 @@ class JobMonitor:
                     self._deadlines[job] - now, longest_task, self._lifetimes[job]
                 ):
                     self._pool.drain(replica)
+            for served in self._served.replicas.values():
+                self._hung_at[served.hello.job_id] = now + ABSENCE_FACTOR * self._silence_limit
             if now - self._began > self._silence_limit:
                 self._pool.requeue_absent()
             self._dispatcher.wake()
@@ -146,7 +151,14 @@ class JobMonitor:
 
     async def _watch_progress(self) -> None:
         while True:
-            await self._dispatcher.wait_until(lambda: self._pool.first_results)
+            await self._dispatcher.wait_until(
+                lambda: self._pool.first_results or self._served.first_results
+            )
+            while self._served.first_results:
+                hello = self._served.first_results.pop()
+                assert hello.served
+                slot = Slot(served_role(hello.served.name), hello.index)
+                await self._record_progress(slot, hello.job_id)
             for hello in self._pool.take_first_results():
                 job = "" if hello.job_id == self._own_job else hello.job_id
                 await self._record_progress(Slot("rollout", hello.index), job)

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from hpc_rl.rundir.heartbeat import Address
 from hpc_rl.rundir.journal.records import Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
@@ -16,6 +17,13 @@ PROTOCOL = 3
 
 class Message(Struct, frozen=True, tag=True):
     """The base of all messages. A message's tag is its class's name."""
+
+
+class Serving(Struct, frozen=True):
+    """The served model that a replica has in place of the policy, and where it takes calls."""
+
+    name: str
+    address: Address
 
 
 class Hello(Message, frozen=True):
@@ -37,6 +45,7 @@ class Hello(Message, frozen=True):
     width: int | None = None
     # A release that sends no number speaks protocol 1.
     protocol: int = 1
+    served: Serving | None = None
 
 
 class EngineReady(Message, frozen=True):
@@ -98,6 +107,10 @@ class Draining(Message, frozen=True):
     """The replica takes no more tasks, and will exit once it has handed in its last."""
 
 
+class FirstAnswer(Message, frozen=True):
+    """A served model has answered a call, so its earlier crashes no longer count."""
+
+
 class CallResult(Message, frozen=True):
     """The answer to `CallFunction`."""
 
@@ -107,7 +120,8 @@ class CallResult(Message, frozen=True):
 
 
 Outcome = TaskDone | TaskRejected | TaskFailed | ContractBroken
-FromReplica = Hello | EngineReady | WeightsLoaded | Outcome | ActorCrashed | Draining | CallResult
+_Report = EngineReady | WeightsLoaded | ActorCrashed | Draining | FirstAnswer | CallResult
+FromReplica = Hello | Outcome | _Report
 
 
 class Welcome(Message, frozen=True):

@@ -103,6 +103,7 @@ class BeginPublish(Message, frozen=True):
 class PublishTarget(Message, frozen=True):
     """Where and in which form to publish a version."""
 
+    # Empty if nobody needs this version.
     folder: str
     form: Form
     # None unless replicas wait for a broadcast.

@@ -20,8 +20,10 @@ import aiohttp
 import msgspec
 from aiohttp import web
 
+from hpc_rl.host import addresses
 from hpc_rl.rollout.protocol.messages import Message
 from hpc_rl.rundir.heartbeat import Address
+from hpc_rl.spec.sections.cluster import ClusterSettings
 
 # As much as asyncio reads at once. It stays in the processor's cache through every copy.
 CHUNK_BYTES = 2**18
@@ -153,6 +155,17 @@ class Channel(Generic[Incoming]):
                 await asyncio.sleep(peers_limit / 4)
                 # Unlike a ping it needs no answer, which a peer that isn't reading could not give.
                 await self._socket.pong()
+
+
+def open_listener(
+    cluster: ClusterSettings, incarnation: int, launch: str
+) -> tuple[ListeningSocket, Address]:
+    """A port that the system chooses. With the local executor only this host can reach it."""
+    local = cluster.executor == "local"
+    hosts = [addresses.LOOPBACK] if local else addresses.own_addresses(cluster.interface)
+    addresses.allow_many_connections()
+    listener = addresses.listener(loopback=local)
+    return listener, Address(incarnation, launch, hosts, listener.getsockname()[1])
 
 
 async def listen(

@@ -10,7 +10,14 @@ from typing import Any
 
 from hpc_rl.cluster.resources import takes_turns
 from hpc_rl.errors import BadInput, RunError
-from hpc_rl.rollout.actor import Actor, ActorBroken, ContractError, EngineActor, RolloutRejected
+from hpc_rl.rollout.actor import (
+    Actor,
+    ActorBroken,
+    ContractError,
+    EngineActor,
+    RolloutRejected,
+    ServingActor,
+)
 from hpc_rl.rollout.protocol import messages
 from hpc_rl.rollout.protocol.messages import TimedOut, describe_error, sendable
 from hpc_rl.rollout.replica.blocking import interruptible
@@ -36,7 +43,7 @@ class ActorSupervisor:
 
     def __init__(
         self,
-        build_actor: Callable[[], Actor],
+        build_actor: Callable[[], Actor | ServingActor],
         run: RunDir,
         job: Job,
         index: int,
@@ -53,12 +60,13 @@ class ActorSupervisor:
         self._settings = job.rollout
         self._silence_limit = job.cluster.silence_limit
         self._report = report
-        self._actor: Actor | None = None
+        self._actor: Actor | ServingActor | None = None
         self._loader = self._new_loader()
         self._commands: asyncio.Queue[tuple[messages.WeightsCommand, str] | Exception] = (
             asyncio.Queue()
         )
         self._crashes = 0
+        self._has_answered = False
 
     @property
     def held(self) -> Weights | None:
@@ -91,7 +99,29 @@ class ActorSupervisor:
     def run(self, task: Task) -> None:
         # With no weights the command was meant for an actor that has crashed since.
         if self._actor and self.held:
+            assert not isinstance(self._actor, ServingActor)
             self.attempts[task] = asyncio.create_task(self._attempt(self._actor, task))
+
+    async def answer(self, call: bytes) -> bytes | None:
+        """For a served model. None while its engine is away, so that the caller tries again."""
+        actor, commands = self._actor, self._commands
+        if not (isinstance(actor, ServingActor) and self.device):
+            return None
+        if not call:
+            return b""
+        try:
+            answer = await actor.answer(call)
+        except Exception as error:
+            if isinstance(error, ActorBroken):
+                commands.put_nowait(error)
+            elif actor is self._actor:
+                raise
+            return None
+        self._crashes = 0
+        if not self._has_answered:
+            self._has_answered = True
+            self._report(messages.FirstAnswer(), b"")
+        return answer
 
     def keep_only(self, tasks: Collection[Task]) -> None:
         for task in self.attempts.keys() - set(tasks):
@@ -108,10 +138,11 @@ class ActorSupervisor:
             self._commands.put_nowait(await self._commands.get())
         actor = self._actor = await asyncio.to_thread(self._build_actor)
         await _within(_START_LIMIT * self._silence_limit, "Starting", actor.start())
-        if isinstance(actor, EngineActor):
+        if isinstance(actor, EngineActor | ServingActor):
             self.device = actor.device
             self._report(messages.EngineReady(actor.device), b"")
         while not isinstance(command := await self._commands.get(), Exception):
+            assert not isinstance(actor, ServingActor)
             # Without priorities in its server, the probe queues behind the rollouts.
             queueing = self._settings.timeout if self.attempts and command[0].weights.probe else 0
             limit = _LOAD_LIMIT * self._silence_limit + queueing

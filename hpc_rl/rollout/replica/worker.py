@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import msgspec
 
-from hpc_rl.rollout.actor import Actor
+from hpc_rl.rollout.actor import Actor, ServingActor
 from hpc_rl.rollout.protocol import messages, wire
 from hpc_rl.rollout.replica.actor_supervisor import ActorSupervisor
 from hpc_rl.rundir.heartbeat import Address
@@ -32,12 +32,14 @@ class Worker:
         job: Job,
         index: int,
         job_id: str,
-        build_actor: Callable[[], Actor],
+        build_actor: Callable[[], Actor | ServingActor],
         max_tasks: int | None = None,
     ) -> None:
         self._silence_limit = job.cluster.silence_limit
         self.supervisor = ActorSupervisor(build_actor, run, job, index, self._report)
         self.connected = False
+        # Set for a served model's replica, before it connects.
+        self.serving: messages.Serving | None = None
         # When a dial last failed, on the monotonic clock.
         self.last_unanswered = 0.0
         # Set when the replica has drained, or has been told to shut down.
@@ -122,6 +124,7 @@ class Worker:
             device=self.supervisor.device,
             width=self._max_tasks,
             protocol=messages.PROTOCOL,
+            served=self.serving,
         )
 
     def _messages_to_resend(self) -> "asyncio.Queue[Outgoing]":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.checks.rollout import check_rollout, check_servers
+from hpc_rl.spec.checks.serve import check_serve, check_teacher
 from hpc_rl.spec.checks.training import check_algorithm, check_weights
 from hpc_rl.spec.checks.unused_keys import refuse_unused, unused_keys, unused_replica_keys
 from hpc_rl.spec.imports import is_file
@@ -24,7 +25,7 @@ from hpc_rl.spec.sections.sandbox import SandboxSettings
 _LANGUAGE_KEYS = [
     *("model", "data", "eval.samples", "eval.sampling", "eval.pass_at", "eval.pass_reward"),
     *("trust_remote_code", "weights.bucket_size", "weights.timeout", "weights.probe_tolerance"),
-    "sandbox",
+    *("sandbox", "serve"),
     *(f"rollout.{key}" for key in rollout.LANGUAGE_ONLY),
     *(f"trainer.{key}" for key in trainer.LANGUAGE_ONLY),
 ]
@@ -40,7 +41,7 @@ _TIME_LIMITS = [
     "sandbox.time",
 ]
 # Paths that are made when they are needed, or may be inside a container.
-_NEED_NOT_EXIST = ("run_dir", "cluster.runs", "cluster.cache", "rollout.python")
+_NEED_NOT_EXIST = re.compile(r"run_dir|cluster\.(runs|cache)|(rollout|serve\..*)\.python")
 _NEEDS_CHAT = (
     "needs the chat template, and data.chat is false. Remove one, or put the text in data.template."
 )
@@ -61,6 +62,7 @@ def checked_job(layer: Layer) -> Job:
         raise layer.error("", f"trainer.steps is missing. Add it{other}.")
     _check_shared(job, layer)
     if job.family == "lm":
+        check_teacher(job, layer)
         check_rollout(job, layer)
     _check_paths(job, layer)
     refuse_unused(job, layer, unused_keys)
@@ -99,6 +101,7 @@ def _check_shared(job: Job, layer: Layer) -> None:
     _check_cluster(job.cluster, layer)
     check_weights(job, layer)
     _check_sandbox(job.sandbox, layer)
+    check_serve(job, layer)
     _check_evaluation(job, layer)
     if job.data:
         _check_data(job.data, layer)
@@ -107,7 +110,10 @@ def _check_shared(job: Job, layer: Layer) -> None:
 def _check_family(job: Job, layer: Layer) -> None:
     if job.env and (job.model or job.data):
         raise layer.error("env", "a job has either model and data, or env, not both. Remove one.")
-    if not job.env and not (job.model and job.data and job.data.train):
+    has_tasks = job.data and (job.data.train or job.has_seeds_as_tasks)
+    if not job.env and not (job.model and has_tasks):
+        if job.rollout.env and job.model:
+            raise layer.invalid("rollout.env", "needs rollout.workflow: env. Add that.")
         absent = "data.train" if job.model else "model"
         raise layer.error(
             "", f"{absent} is missing. Name a model and data.train, or for a control job env.id."
@@ -171,8 +177,8 @@ def _check_paths(job: Job, layer: Layer) -> None:
     named = [*values_of_kind(job, "path"), *values_of_kind(job, "path_or_hub_name")]
     sources = [(key, text.rpartition(":")[0]) for key, text in values_of_kind(job, "import")]
     for key, path in named + [(key, source) for key, source in sources if is_file(source)]:
-        must_exist = key in layer.places and key not in _NEED_NOT_EXIST and os.path.isabs(path)
-        if must_exist and not os.path.exists(path):
+        must_exist = key in layer.places and not _NEED_NOT_EXIST.fullmatch(key)
+        if must_exist and os.path.isabs(path) and not os.path.exists(path):
             raise layer.missing_path(key, path)
     python = None if job.cluster.container else job.rollout.python
     if python and "rollout.python" in layer.places and not shutil.which(python):
@@ -207,12 +213,15 @@ def _check_data(data: DataSettings, layer: Layer) -> None:
 def _check_evaluation(job: Job, layer: Layer) -> None:
     settings = job.eval
     for key in ("eval.every", "eval.replicas"):
-        if layer.get(key) and job.data and not job.data.eval:
+        if layer.get(key) and not job.is_evaluated:
             raise layer.invalid(key, "is set, but data.eval is not. Add that, or use 0.")
     if settings.replicas and settings.every == 0:
         raise layer.invalid("eval.replicas", "would be idle, since eval.every is 0. Remove it.")
     if settings.replicas and job.rollout.servers:
         raise layer.invalid("eval.replicas", "can't be used with rollout.servers. Remove it.")
+    evaluates = job.is_evaluated and settings.every != 0
+    if job.trainer.is_supervised and evaluates and not settings.replicas:
+        raise layer.invalid("eval.replicas", "is 0, but with sft no other replica evaluates.")
     if (most := max(settings.pass_at, default=0)) > settings.samples:
         raise layer.error(
             "eval.pass_at",

@@ -11,9 +11,12 @@ from hpc_rl.spec.sections.backend import engine_with_server, parse_backend
 def check_rollout(job: Job, layer: Layer) -> None:
     rollout = job.rollout
     has_own_workflow = ":" in rollout.workflow or "." in rollout.workflow
-    if not rollout.reward and not has_own_workflow and rollout.workflow != "agent":
+    is_scored = job.trainer.advantage != "none" or (job.is_evaluated and job.eval.every != 0)
+    may_score_itself = has_own_workflow or rollout.workflow in ("agent", "env")
+    if is_scored and not (rollout.reward or may_score_itself):
         raise layer.error(
-            "", "rollout.reward is missing. Name gsm8k, math, or your own as in reward.py:score."
+            "",
+            "rollout.reward is missing. Name gsm8k, math, code, or your own as in reward.py:score.",
         )
     if rollout.sampling.temperature == 0:
         raise layer.error(
@@ -36,7 +39,22 @@ def check_rollout(job: Job, layer: Layer) -> None:
         )
     _check_rewards(job, layer)
     _check_built_in_workflow(job, layer, has_own_workflow)
+    _check_environment(job, layer)
     check_servers(job, layer)
+
+
+def _check_environment(job: Job, layer: Layer) -> None:
+    rollout = job.rollout
+    if rollout.env_kwargs and not rollout.env:
+        raise layer.invalid("rollout.env_kwargs", "does nothing without rollout.env. Remove it.")
+    if rollout.env == "openenv" and not rollout.openenv:
+        raise layer.invalid("rollout.env", "openenv needs rollout.openenv.app, as in server:app.")
+    if rollout.openenv and rollout.env != "openenv":
+        raise layer.invalid("rollout.openenv", "needs rollout.env: openenv. Add that.")
+    if job.has_seeds_as_tasks:
+        for key in ("trainer.epochs", *(() if layer.get("data.eval") else ["data.template"])):
+            if layer.get(key):
+                raise layer.invalid(key, "needs the rows of data.train. Add them, or remove it.")
 
 
 def check_servers(job: Job, layer: Layer) -> None:
@@ -87,7 +105,8 @@ def _check_rewards(job: Job, layer: Layer) -> None:
 
 def _check_built_in_workflow(job: Job, layer: Layer, has_own_workflow: bool) -> None:
     rollout = job.rollout
-    for name, example in {"tools": "[tools.py:search]", "agent": "agent.py:solve"}.items():
+    examples = {"tools": "[tools.py:search]", "agent": "agent.py:solve", "env": "game.py:Game"}
+    for name, example in examples.items():
         if rollout.workflow == name and not getattr(rollout, name):
             raise layer.error(
                 "rollout.workflow", f"Workflow {name} needs rollout.{name}, as in {example}."
@@ -99,13 +118,13 @@ def _check_built_in_workflow(job: Job, layer: Layer, has_own_workflow: bool) -> 
                 f"Workflow {rollout.workflow} doesn't use rollout.{name}. "
                 f"Set rollout.workflow: {name}.",
             )
-    if rollout.workflow != "tools":
+    if (name := rollout.workflow) not in ("tools", "env"):
         return
     if job.data and not job.data.chat:
-        raise layer.error("data.chat", "Workflow tools holds a chat. Remove data.chat: false.")
+        raise layer.error("data.chat", f"Workflow {name} holds a chat. Remove data.chat: false.")
     if job.data and job.data.last_assistant_message == "continue":
         key = "data.last_assistant_message"
-        raise layer.error(key, f"Workflow tools begins a new reply, so {key} can't be continue.")
+        raise layer.error(key, f"Workflow {name} begins a new reply, so {key} can't be continue.")
     turns = rollout.workflow_kwargs.get("max_turns", 1)
     if not isinstance(turns, int) or turns < 1:
         raise layer.error(

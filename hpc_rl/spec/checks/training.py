@@ -6,7 +6,7 @@ from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
 from hpc_rl.spec.sections.control import ModuleSettings, NetworkSettings, check_module_name
-from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES, TrainerSettings
+from hpc_rl.spec.sections.trainer import ADVANTAGES, LOSSES, POLICY_LOSSES, TrainerSettings
 
 _SMALLEST_BUCKET = 2**16
 # An import string, because `spec` lies below `train`.
@@ -20,13 +20,34 @@ def check_algorithm(job: Job, layer: Layer) -> None:
     _check_name("trainer.advantage", trainer.advantage, ADVANTAGES, layer)
     _check_name("trainer.loss", trainer.loss, LOSSES, layer)
     _check_schedule(trainer, layer)
-    rollouts = trainer.batch_size * job.rollout.group_size
+    _check_signal(job, layer)
+    rollouts = trainer.batch_size * (1 if trainer.is_supervised else job.rollout.group_size)
     if job.family == "lm" and trainer.minibatches > rollouts:
         raise layer.invalid(
             "trainer.minibatches",
             f"is {trainer.minibatches}, but a batch has {rollouts} rollouts "
             "to divide among them. Lower it, or raise trainer.batch_size.",
         )
+
+
+def _check_signal(job: Job, layer: Layer) -> None:
+    """The loss has something to learn from, and it suits the data."""
+    trainer = job.trainer
+    if trainer.is_supervised:
+        if not (job.data and job.data.train):
+            raise layer.invalid("trainer.algorithm", "sft trains on the labels of data.train.")
+        for key in ("teacher", "stop_at_reward"):
+            if getattr(trainer, key) is not None:
+                raise layer.invalid(f"trainer.{key}", "needs rollouts, and sft makes none.")
+        if trainer.loss in POLICY_LOSSES:
+            raise layer.invalid(
+                "trainer.loss", f"{trainer.loss} needs rollouts, and sft makes none."
+            )
+    elif trainer.loss == "cross_entropy":
+        raise layer.invalid("trainer.loss", "cross_entropy is for trainer.algorithm: sft.")
+    elif trainer.advantage == "none" and trainer.loss in POLICY_LOSSES and not trainer.teacher:
+        key = "trainer.algorithm" if trainer.algorithm == "distill" else "trainer.advantage"
+        raise layer.invalid(key, f"{layer.get(key)} needs trainer.teacher, a name under serve.")
 
 
 def _check_name(key: str, name: str, built_in: tuple[str, ...], layer: Layer) -> None:

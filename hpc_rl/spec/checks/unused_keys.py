@@ -63,7 +63,7 @@ def unused_keys(job: Job) -> dict[str, str]:
         found += _of_control(job)
     else:
         found += [*_of_advantages(job.trainer), *resolve_name(_BACKEND_KEYS)(job.trainer)]
-        found += _of_publishing(job)
+        found += [*_of_publishing(job), *_of_supervised(job)]
     return _without_defaults(job, found) | unused_replica_keys(job)
 
 
@@ -101,6 +101,10 @@ def _of_advantages(trainer: TrainerSettings) -> Unused:
     if trainer.advantage != "gae":
         for name in ("gamma", "gae_lambda", "value_weight", "critic_lr"):
             yield f"trainer.{name}", _needs("a critic, as with trainer.algorithm ppo")
+    if not trainer.teacher:
+        yield "trainer.teacher_weight", _needs("trainer.teacher")
+    if trainer.advantage == "none":
+        yield "trainer.overlong_buffer", "does nothing while no reward is in the loss. Remove it."
     if trainer.scale_advantages and trainer.advantage not in ("group", "gae"):
         reason = (
             f"does nothing with trainer.advantage {trainer.advantage}, whose advantages are used "
@@ -109,15 +113,17 @@ def _of_advantages(trainer: TrainerSettings) -> Unused:
         yield "trainer.scale_advantages", reason
     if trainer.skip_flat_groups and not trainer.skips_flat_groups:
         reason = (
-            "does nothing with a critic, kl_weight, entropy_weight or a loss of your own, under "
-            "which a flat group may have a gradient. Remove it."
+            "does nothing with a critic, a teacher, kl_weight, entropy_weight or another loss, "
+            "under which a flat group may have a gradient. Remove it."
         )
         yield "trainer.skip_flat_groups", reason
 
 
 def _of_evaluation(job: Job) -> Unused:
     settings = job.eval
-    if job.data and not job.data.eval:
+    if job.data and (job.data.eval or not job.has_seeds_as_tasks):
+        yield "eval.episodes", "is only for an environment whose tasks are seeds. Remove it."
+    if not job.is_evaluated:
         yield "checkpoint.keep_best", _needs("data.eval, on which the steps are compared")
     elif settings.every == 0:
         yield "checkpoint.keep_best", "does nothing while eval.every is 0. Remove one of them."
@@ -126,6 +132,18 @@ def _of_evaluation(job: Job) -> Unused:
     own = settings.sampling
     if own and own.temperature == 0 and own.top_p not in (1, job.rollout.sampling.top_p):
         yield "eval.sampling.top_p", "does nothing at temperature 0, which is greedy. Remove it."
+
+
+def _of_supervised(job: Job) -> Unused:
+    if not job.trainer.is_supervised:
+        return
+    reason = "does nothing with trainer.algorithm sft, which trains on no rollouts. Remove it."
+    names = ["group_size", "filter", "max_concurrent", "top_p_replay", "routing_replay"]
+    yield from ((f"rollout.{name}", reason) for name in names)
+    if job.trainer.loss == "cross_entropy":
+        names = ["advantage", "clip", "clip_high", "importance_cap", "over_cap", "importance_floor"]
+        unused = [*names[job.trainer.advantage == "none" :], "max_sequence_kl"]
+        yield from ((f"trainer.{name}", reason) for name in unused)
 
 
 def _of_publishing(job: Job) -> Unused:
@@ -163,7 +181,10 @@ def _of_engine(job: Job) -> Unused:
     rollout = job.rollout
     if rollout.restarts == 0 and rollout.restart_delay:
         yield "rollout.restart_delay", "does nothing while rollout.restarts is 0. Remove it."
-    yield from parse_backend(rollout.backend).description.unused_keys(rollout)
+    engines = (parse_backend(each.backend).description for each in job.serve.values())
+    for_served = ("rollout.python", "cluster.ports") if any(e.package for e in engines) else ()
+    unused = parse_backend(rollout.backend).description.unused_keys(rollout)
+    yield from ((key, why) for key, why in unused if key not in for_served)
 
 
 def _of_cluster(job: Job) -> Unused:

@@ -62,4 +62,4 @@ def check_module_name(name: str) -> None:
 
 
 # The keys that a language job refuses.
-CONTROL_ONLY = ["env", "modules", "warm_start", "eval.episodes", "eval.max_steps"]
+CONTROL_ONLY = ["env", "modules", "warm_start", "eval.max_steps"]

@@ -36,6 +36,18 @@ class RewardSettings(Section, kw_only=True, frozen=True):
     kwargs: dict[str, Any] = {}
 
 
+class OpenEnvSettings(Section, kw_only=True, frozen=True):
+    """The OpenEnv servers that each replica starts, for `rollout.env: openenv`."""
+
+    # As uvicorn takes it. Only the servers' interpreter imports it.
+    app: str
+    folder: LocalPath | None = None
+    python: LocalPath | None = None
+    servers: Positive = 4
+    action_key: str | None = None
+    observation_key: str | None = None
+
+
 class RolloutSettings(Section, kw_only=True, frozen=True):
     """The `rollout` section of a job."""
 
@@ -47,6 +59,7 @@ class RolloutSettings(Section, kw_only=True, frozen=True):
     agent: ImportString | None = None
     env: ImportString | None = None
     env_kwargs: dict[str, Any] = {}
+    openenv: OpenEnvSettings | None = None
     reward: ImportString | list[ImportString] | dict[str, ImportString | RewardSettings] | None = (
         None
     )
@@ -93,5 +106,5 @@ LANGUAGE_ONLY = [
     *("workflow", "workflow_kwargs", "reward", "reward_kwargs", "reward_processes"),
     *("max_sequences", "group_size", "sampling", "python", "server_args", "filter"),
     *("tools", "tool_parser", "agent", "max_rollout_tokens", "top_p_replay", "routing_replay"),
-    *("servers", "env", "env_kwargs"),
+    *("servers", "env", "env_kwargs", "openenv"),
 ]

@@ -5,6 +5,7 @@
 import asyncio
 import json
 import re
+from itertools import groupby
 from pathlib import Path
 
 import openai
@@ -17,6 +18,8 @@ from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.tools import Toolbox
 from hpc_rl.lm.check.job_checks import check_chat
 from hpc_rl.lm.check.scripted import ScriptedEngine
+from hpc_rl.lm.data.labels import LabelEncoder
+from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.engine import ServedModel
 from hpc_rl.lm.engines.generation import Chunk, Token
@@ -25,6 +28,7 @@ from hpc_rl.lm.rewards import gsm8k
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rollout.group_runner import GroupRunner
 from hpc_rl.lm.rollout.workflow_engine import GroupSettings
+from hpc_rl.lm.sample import Sample
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.spec.job import DataSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
@@ -303,3 +307,41 @@ def test_a_misspelt_option_of_the_template_is_refused():
     job = replace(job_with(), data=DataSettings(chat_template_kwargs={"enable_thinkng": False}))
     with pytest.raises(BadInput, match="Did you mean enable_thinking"):
         check_chat(job, vocabulary_for("qwen3"), [])
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_forced_call_is_read_in_each_main_family(name):
+    chat, vocabulary = chat_for(name), vocabulary_for(name)
+    opening = vocabulary.raw_text_of(chat.call_opening(["echo"]))
+    rest = chat.support.parser.write(ToolCall("echo", ARGUMENTS)).removeprefix(opening)
+    assert "echo" in opening and "53111" in rest
+    marks = vocabulary.open_reasoning(chat.opening([{"role": "user", "content": "a"}], []))
+
+    async def forcing(engine, sample):
+        conversation = engine.conversation(sample, tools=engine.toolbox.schemas)
+        await conversation.reply(must_call=["echo"])
+        return sample
+
+    replies = [*([f"Hm.{marks.closer}"] if marks else []), rest + stops_of(name)[0]]
+    sample, _ = roll_out(name, replies, {"body": forcing}, workflow=f"{MINE}:calling")
+    assert sample.messages[-1]["tool_calls"][0]["function"]["arguments"] == ARGUMENTS
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith("inkling")])
+def test_a_label_is_trained_as_a_reply_that_ends_and_that_the_model_could_have_written(name):
+    vocabulary, data = vocabulary_for(name), DataSettings()
+    renderer = PromptRenderer(data, vocabulary)
+    turns = [("assistant", "First."), ("user", "More?"), ("assistant", "Second.")]
+    label = [{"role": role, "content": text} for role, text in turns]
+    row = LabelEncoder(data, renderer).with_response(Row(QUESTION, label, {}, []), {})
+    pairs = groupby(zip(row.response, row.loss_mask, strict=True), lambda pair: pair[1])
+    first, between, second = ([token for token, _ in run] for _, run in pairs)
+    assert "More?" in vocabulary.raw_text_of(between)
+    for before, reply, text in [
+        (renderer.tokens(QUESTION), first, "First."),
+        (between, second, "Second."),
+    ]:
+        assert vocabulary.stop_ids.isdisjoint(reply[:-1]) and reply[-1] in vocabulary.added
+        written = vocabulary.text_of(reply[:-1])
+        assert not vocabulary.never_closes_reasoning(before, written), written
+        assert Sample(response=written).answer.strip() == text, written

@@ -15,7 +15,8 @@ from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.data import DataSettings
 from tests.tiny_llama import byte_tokenizer
 
-NUMBER, ONE_VALUE = RowRequirements([expected_number]), RowRequirements([label_text])
+NUMBER = RowRequirements([lambda label, _: expected_number(label)])
+ONE_VALUE = RowRequirements([lambda label, _: label_text(label)])
 VERL = {
     "data_source": "sums",
     "prompt": [{"role": "user", "content": "30+4?"}],

@@ -194,6 +194,21 @@ class SGLangEngine(Engine):
                     await self._adapters.clear(self.server)
             await self.server.close()
 
+    async def _token_logprobs(self, tokens: list[int], start: int) -> list[float]:
+        request = {
+            "input_ids": tokens,
+            "sampling_params": {"max_new_tokens": 0},
+            "return_logprob": True,
+            # It reports the first of these tokens without a log-probability.
+            "logprob_start_len": start - 1,
+        }
+        meta = _meta_in(await self.server.call("generate", request))
+        return [logprob for logprob, *_ in meta["input_token_logprobs"][1:]]
+
+    async def _classify(self, tokens: list[int]) -> list[float]:
+        reply = msgspec.json.decode(await self.server.call("classify", {"input_ids": tokens}))
+        return list(reply["embedding"])
+
     async def _launch(self) -> None:
         for _ in range(_START_ATTEMPTS):
             self.server = server = SGLangServer(self.model, self._rollout, self._placement.ports)

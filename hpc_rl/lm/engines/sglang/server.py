@@ -247,6 +247,7 @@ def server_command(
         "enable-fp32-lm-head": model.device == "cuda",
         # With a tokenizer the server would also stop on tokens that the torch engine doesn't.
         "skip-tokenizer-init": True,
+        "is-embedding": model.is_classifier,
         "trust-remote-code": model.trust_remote_code,
         "enable-return-routed-experts": rollout.routing_replay,
         "model-path": model.folder,

@@ -20,6 +20,7 @@ from hpc_rl.lm.engines.torch.network import (
     load_model,
     read_weights,
 )
+from hpc_rl.lm.engines.torch.scoring import load_classifier, sequence_logits, token_logprobs
 from hpc_rl.lm.model.lora_merge import AdapterFiles, read_adapter
 from hpc_rl.lm.model.probe import score_probe
 from hpc_rl.rollout.actor import ActorBroken
@@ -112,7 +113,8 @@ class TorchEngine(Engine):
             self._stepping.cancel()
         await asyncio.to_thread(self._thread.shutdown, cancel_futures=True)
         # The next engine may need this one's GPU memory.
-        vars(self).pop("_decoder", None)
+        for name in ("_decoder", "_classifier"):
+            vars(self).pop(name, None)
 
     async def _sample_chunks(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         self._raise_if_failed()
@@ -135,6 +137,12 @@ class TorchEngine(Engine):
             request.done = True
             del self._waiting[request]
 
+    async def _token_logprobs(self, tokens: list[int], start: int) -> list[float]:
+        return await self._in_thread(token_logprobs, self._decoder.network, tokens, start)
+
+    async def _classify(self, tokens: list[int]) -> list[float]:
+        return await self._in_thread(sequence_logits, self._classifier, tokens)
+
     async def _step_while_busy(self) -> None:
         try:
             while self._arrived or self._decoder.busy:
@@ -148,6 +156,9 @@ class TorchEngine(Engine):
             self._fail(self._failure or f"The torch engine failed:\n{traceback.format_exc()}")
 
     def _open(self) -> None:
+        if self.model.is_classifier:
+            self._classifier = load_classifier(self.model)
+            return
         network = load_model(self.model)
         routing = RoutingRecorder(network, self.model) if self._records_routing else None
         self._decoder = Decoder(

@@ -16,6 +16,7 @@ from hpc_rl.rollout.controller.controller import Controller, OwnerStatus
 from hpc_rl.rollout.controller.training import schedule
 from hpc_rl.rollout.controller.training.checkpoints import Checkpoints
 from hpc_rl.rollout.controller.training.evaluations import Evaluations
+from hpc_rl.rollout.controller.training.label_feed import ReadGroup, feed_labels
 from hpc_rl.rollout.controller.training.rank_connections import RankConnections
 from hpc_rl.rollout.controller.training.recorder import JournalRecorder
 from hpc_rl.rollout.controller.training.stall_detector import StallDetector
@@ -42,7 +43,9 @@ class Incarnation:
         place: Placement,
         reconciler: Reconciler,
         evaluation_size: EvaluationSize,
+        read_label: ReadGroup | None = None,
     ) -> None:
+        """With `read_label` the training is supervised, and no replica makes its groups."""
         job, window = state.job, _window_of(state)
         self.recorder = recorder = JournalRecorder(run, window.max_staleness)
         kept = KeptWeights(run, private=has_private_weights(job))
@@ -57,8 +60,10 @@ class Incarnation:
             state, self.controller, recorder, self.scheduler, self.evaluations, self.checkpoints
         )
         self.ranks = RankConnections(self.trainer, recorder.journal, job.cluster.silence_limit)
-        self.usage = UsageTracker(run, state, recorder, self.controller.pool, self.trainer)
+        self.usage = UsageTracker(run, state, recorder, self.controller, self.trainer)
         self._stalls = StallDetector(run, state.label, job.cluster.silence_limit, recorder.event)
+        feed = order, window, recorder.journal, self.controller.dispatcher
+        self._feeds = [partial(feed_labels, read_label, *feed)] if read_label else []
         self._state = state
         self._place = place
         self._reconciler = reconciler
@@ -78,6 +83,7 @@ class Incarnation:
                 partial(self._stalls.run, min(5, poll_seconds)),
                 self._watch_for_stop,
                 self._watch_for_hang,
+                *self._feeds,
                 *others,
             )
         finally:
@@ -125,8 +131,10 @@ class Incarnation:
     def _waits_alone(self) -> bool:
         """Whether the trainer waits, and no replica is here that could end its wait."""
         pool = self.controller.pool
-        of_no_use = pool.evaluators if self.scheduler.is_training else set()
-        return self.trainer.phase == "waiting" and not pool.replicas.keys() - of_no_use
+        needs_rollouts = self.scheduler.is_training and not self._state.job.trainer.is_supervised
+        useful = pool.replicas.keys() - (pool.evaluators if needs_rollouts else set())
+        is_helpless = not useful or self.controller.served.without_replica()
+        return self.trainer.phase == "waiting" and bool(is_helpless)
 
     async def _watch_for_hang(self) -> None:
         """A user's own loop is exempt: it may pause between steps for as long as it likes."""

@@ -27,6 +27,13 @@ def export_due(step: int, settings: CheckpointSettings) -> bool:
     return bool(settings.export_every and step and step % settings.export_every == 0)
 
 
+def needs_weights(step: int, state: State, ledger: Ledger) -> bool:
+    """Supervised training has no replica that waits for each version."""
+    if not state.job.trainer.is_supervised or export_due(step, state.job.checkpoint):
+        return True
+    return is_last(step, state, ledger) or evaluation_due(step, state, ledger)
+
+
 def needs_whole_weights(step: int, form: Form, state: State, ledger: Ledger) -> bool:
     """Whether weights of that form are not enough for the step's evaluation or export."""
     if form == "whole":

@@ -145,6 +145,10 @@ class TrainerService:
         def needs_whole(form: records.Form) -> bool:
             return schedule.needs_whole_weights(request.version, form, self._state, self._ledger)
 
+        if not (
+            request.again or schedule.needs_weights(request.version, self._state, self._ledger)
+        ):
+            return requests.PublishTarget("", request.form)
         if request.form == "delta" and needs_whole("delta"):
             request = replace(request, form="whole")
         target = await self._weights.begin(request)

@@ -7,14 +7,15 @@ import math
 import time
 from contextlib import suppress
 
-from hpc_rl.cluster.resources import gpu_counts
-from hpc_rl.rollout.controller.replica_pool import Replica, ReplicaPool
+from hpc_rl.cluster.resources import gpu_counts, served_gpus
+from hpc_rl.rollout.controller.controller import Controller
+from hpc_rl.rollout.controller.replica_pool import Replica
 from hpc_rl.rollout.controller.training.recorder import JournalRecorder
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rundir.heartbeat import IDLE_PHASES, LOST_PHASES, PendingWork, Phase, RecentLoad, Usage
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import State
+from hpc_rl.rundir.state import State, served_role
 
 _TICK_SECONDS = 0.1
 # "Recent" is the longer of these.
@@ -30,16 +31,17 @@ class UsageTracker:
         run: RunDir,
         state: State,
         recorder: JournalRecorder,
-        pool: ReplicaPool,
+        controller: Controller,
         trainer: TrainerService,
     ) -> None:
         self.usage = run.usage.resolve() or Usage()
         self._run = run
         self._event = recorder.event
         self._ledger = recorder.journal.ledger
-        self._pool = pool
+        self._pool, self._served = controller.pool, controller.served
         self._trainer = trainer
         self._gpus = gpu_counts(state)
+        self._served_gpus = {n: served_gpus(state, served_role(n)) for n in state.job.serve}
         self._serials = itertools.count()
         self._progress: object = None
         self._issued_at: dict[Task, float] = {}
@@ -88,6 +90,13 @@ class UsageTracker:
         usage.gpus = gpus.trainer + gpus.replica * len(phases)
         usage.idle_gpus = gpus.replica * sum(phase in IDLE_PHASES for phase in phases)
         usage.idle_gpus += gpus.trainer * (trainer in IDLE_PHASES and not is_lent)
+        for served in self._served.replicas.values():
+            # Only a rollout calls it.
+            phase = "generating" if "generating" in phases else "waiting"
+            phase, held = phase if served.is_ready else "starting", self._served_gpus[served.name]
+            self._charge(phase, seconds * held)
+            usage.gpus += held
+            usage.idle_gpus += held * (phase in IDLE_PHASES)
         if trainer in ("training", "waiting") and not ledger.evaluations:
             self._update_recent_load(seconds, trainer)
         progress = (

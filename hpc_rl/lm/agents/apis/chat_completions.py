@@ -1,18 +1,25 @@
-"""The JSON of OpenAI's chat completions, to and from our messages."""
+"""The JSON of OpenAI's /v1/chat/completions, to and from our messages."""
 
 import json
 import time
 import uuid
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from hpc_rl.lm.agents.apis.request import (
+    ChatRequest,
+    Choice,
+    Json,
+    TokenCount,
+    arguments_in,
+    read_body,
+)
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.tool_support import call_as_dict
-from hpc_rl.lm.model.chat_template import Message, Tools
+from hpc_rl.lm.model.chat_template import Message
 
-_Count = Annotated[int, Meta(ge=1)]
 # Fields that would change sampling in a way that the trainer can't follow, or ask for output that
 # we don't give. Each is listed with its harmless values.
 _UNSUPPORTED: dict[str, list[Any]] = {
@@ -23,7 +30,6 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "functions": [[]],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
-    "tool_choice": ["auto", "none"],
     **{name: [] for name in ("audio", "web_search_options")},
     # What vLLM and SGLang add to the API.
     "add_generation_prompt": [True],
@@ -37,16 +43,6 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     **{name: [] for name in ("ebnf", "json_schema", "regex", "structured_outputs")},
     **{f"guided_{name}": [] for name in ("choice", "grammar", "json", "regex")},
 }
-
-
-class ApiError(Exception):
-    """An error that the endpoint returns to the agent, in OpenAI's format."""
-
-    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
 class _TextPart(Struct):
@@ -91,69 +87,45 @@ class _Body(Struct):
     messages: Annotated[list[_RequestMessage], Meta(min_length=1)]
     model: str = ""
     tools: list[_ToolDefinition] | None = None
-    tool_choice: str | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ToolDefinition | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
-    max_tokens: _Count | None = None
-    max_completion_tokens: _Count | None = None
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     stop: str | list[str] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
 
 
-class ChatRequest:
-    """A checked chat completion request."""
+class ChatExchange:
+    """An `Exchange`."""
 
-    def __init__(self, body: _Body) -> None:
-        self.model = body.model
-        self.messages = list(map(_message_of, body.messages))
-        self.tools: Tools = msgspec.to_builtins(body.tools or [])
-        # The most calls that a reply may make. None is any number.
-        max_calls = 1 if body.parallel_tool_calls is False else None
-        self.max_calls = 0 if body.tool_choice == "none" else max_calls
+    def __init__(self, data: bytes) -> None:
+        body = read_body(data, _Body, _UNSUPPORTED)
+        choice = body.tool_choice or "auto"
         effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-        self.template_options = effort | (body.chat_template_kwargs or {})
-        self.max_tokens = body.max_completion_tokens or body.max_tokens
-        self.choices = body.n or 1
         stop = [body.stop] if isinstance(body.stop, str) else body.stop or []
-        self.stop = [each for each in stop if each]
-        self.stream = bool(body.stream)
-        self.stream_usage = bool(body.stream_options and body.stream_options.include_usage)
-
-
-class Choice(NamedTuple):
-    """One generated reply to a request."""
-
-    message: Message
-    finish_reason: str
-    prompt_tokens: int
-    completion_tokens: int
-    version: int
-
-
-def read_request(data: bytes) -> ChatRequest:
-    """Parse a request. The job decides how to sample, so `temperature` and the like are ignored."""
-    try:
-        raw = msgspec.json.decode(data, type=dict[str, Any])
-        for name, harmless in _UNSUPPORTED.items():
-            if raw.get(name) not in [None, *harmless]:
-                raise ApiError(f"{name}={raw[name]!r} is not supported in training. Leave it out.")
-        return ChatRequest(msgspec.convert(raw, _Body))
-    except msgspec.DecodeError as error:
-        raise ApiError(f"This is not a chat request with text messages: {error}") from None
-
-
-class Completion:
-    """Writes the answer to one request, whole or in chunks."""
-
-    def __init__(self, request: ChatRequest) -> None:
+        self.request = ChatRequest(
+            model=body.model,
+            messages=list(map(_message_of, body.messages)),
+            tools=msgspec.to_builtins(body.tools or []),
+            tool_choice=choice if isinstance(choice, str) else "required",
+            tool_name=None if isinstance(choice, str) else choice.function.name,
+            parallel_calls=body.parallel_tool_calls is not False,
+            template_options=effort | (body.chat_template_kwargs or {}),
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            choices=body.n or 1,
+            stop=[each for each in stop if each],
+            stream=bool(body.stream),
+        )
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._begun: set[int] = set()
         self._head = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": request.model,
+            "model": body.model,
         }
 
     def whole(self, choices: list[Choice]) -> dict[str, Any]:
@@ -167,18 +139,20 @@ class Completion:
         ]
         return {**self._head, "object": "chat.completion", "choices": listed, **_totals(choices)}
 
-    def text_chunk(self, index: int, text: str) -> dict[str, Any]:
-        return self._chunk(index, {"content": text}, None)
+    def text_events(self, index: int, text: str) -> list[Json]:
+        return [self._chunk(index, {"content": text}, None)]
 
-    def last_chunk(self, index: int, choice: Choice) -> dict[str, Any]:
+    def last_events(self, choices: list[Choice]) -> list[Json | str]:
+        chunks = [self._last_chunk(index, choice) for index, choice in enumerate(choices)]
+        usage = {**self._head, "object": "chat.completion.chunk", "choices": [], **_totals(choices)}
+        return [*chunks, *[usage] * self._streams_usage, "[DONE]"]
+
+    def _last_chunk(self, index: int, choice: Choice) -> dict[str, Any]:
         """The closing chunk, which has the whole message if none of it has been sent."""
         delta = {} if index in self._begun else _in_openai_form(choice.message)
         for at, call in enumerate(delta.get("tool_calls", [])):
             call["index"] = at
         return self._chunk(index, delta, choice.finish_reason) | _fingerprint([choice])
-
-    def usage_chunk(self, choices: list[Choice]) -> dict[str, Any]:
-        return {**self._head, "object": "chat.completion.chunk", "choices": [], **_totals(choices)}
 
     def _chunk(self, index: int, delta: Message, finish_reason: str | None) -> dict[str, Any]:
         if index not in self._begun:
@@ -199,7 +173,7 @@ def _message_of(given: _RequestMessage) -> Message:
     if given.reasoning_content:
         message["reasoning_content"] = given.reasoning_content
     for call in given.tool_calls or []:
-        arguments = msgspec.json.decode(call.function.arguments or "{}", type=dict[str, Any])
+        arguments = arguments_in(call.function.arguments)
         listed = call_as_dict(ToolCall(call.function.name, arguments), call.id)
         message.setdefault("tool_calls", []).append(listed)
     return message

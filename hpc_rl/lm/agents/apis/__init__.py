@@ -1,0 +1,1 @@
+"""The HTTP APIs that agents call. Each only translates to and from a `ChatRequest`."""
