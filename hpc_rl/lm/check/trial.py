@@ -82,8 +82,11 @@ def _try_job(job: Job, inputs: Inputs) -> TrialReport:
     model, template = Path(inputs.model), custom_template(Path(inputs.folder))
     with closing(ScriptedRunner(job, model, template)) as scripted:
         for part, rows in _first_rows(Path(inputs.folder)):
-            name = rows[0].dataset
-            key, data = f"data.{part}.{name}".rstrip("."), job.data.sets(part)[name].settings
+            name, sets = rows[0].dataset, job.data.sets(part)
+            if not sets and part == "eval":
+                break
+            key = f"data.{part}.{name}".rstrip(".") if sets else "rollout.env"
+            data = sets[name].settings if sets else job.data
             try:
                 _Trial(job, data, scripted, report).try_data_set(key, rows)
             except _NoReward as failure:
