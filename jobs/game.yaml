@@ -16,12 +16,12 @@ rollout:
   env_kwargs: {coins: 3}
   group_size: 4  # episodes with the same seed, which are compared turn by turn
   max_staleness: 0
-  sampling: {temperature: 1.0, max_new_tokens: 8}  # for one turn
+  sampling: {temperature: 1.0, max_new_tokens: 6}  # for one turn
 
 trainer:
-  steps: 16
+  steps: 24
   batch_size: 4  # seeds in each step
-  lr: 1e-5
+  lr: 3e-5
 
 eval:
   episodes: 40  # seeds that training never uses; scored at the start and the end

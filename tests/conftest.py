@@ -22,6 +22,7 @@ SLURM_PROGRAMS = [
 # Their tests start whole runs or replicas. The slowest folder is first.
 SLOW_FOLDERS = ["slurm", "runs", "scripting"]
 SLOW_FIXTURES = {"slurm_available", "sglang_python", "smollm", "trial_of", "wheel"}
+SLOW_FIXTURES |= {"openenv_python"}
 SLOW_MARKS = {"slurm", "sglang", "gpu"}
 
 
@@ -94,6 +95,15 @@ def sglang_python():
             "no SGLang: run tests/testbed/install-sglang-cpu DIR, "
             "and set HPC_RL_TEST_SGLANG_PYTHON to DIR/bin/python-cpu"
         )
+    return os.path.abspath(shutil.which(python))
+
+
+@pytest.fixture(scope="session")
+def openenv_python():
+    """The path of an interpreter that has OpenEnv, whose many packages have a venv of their own."""
+    python = os.environ.get("HPC_RL_TEST_OPENENV_PYTHON", "")
+    if not shutil.which(python):
+        missing("no OpenEnv: set HPC_RL_TEST_OPENENV_PYTHON to an interpreter that has openenv")
     return os.path.abspath(shutil.which(python))
 
 

@@ -20,8 +20,8 @@ LIVE_EVENTS = {
     "trainer_suspended": "The trainer's job was suspended for {seconds} s.",
     "replica_lost": "Lost replica {index} ({reason}). Its {tasks} task(s) go to others.",
     "replica_back": "Replica {index} is back.",
-    "served_lost": "Lost replica {index} of the served model {name} ({reason}).",
-    "served_broken": "Replica {index} of the served model {name} failed:\n{error}",
+    "served_lost": "Lost replica {index} of the served model {model} ({reason}).",
+    "served_broken": "Replica {index} of the served model {model} failed:\n{error}",
     "replica_broken": "Replica {index} failed:\n{error}",
     "weights_missed": "Replica {index} missed an update, and catches up. {reason}",
     "broadcast_avoided": (
@@ -36,7 +36,7 @@ LIVE_EVENTS = {
 _EVENTS = LIVE_EVENTS | {
     "started": "The trainer started as job {job} on {host}, with {ranks} rank(s).",
     "stopping": "The trainer stops: {reason}.",
-    "served_joined": "Replica {index} of the served model {name} joined, as job {job} on {host}.",
+    "served_joined": "Replica {index} of the served model {model} joined, as job {job} on {host}.",
     "replica_joined": "Replica {index} joined, as job {job} on {host}.",
     "node_avoided": "New jobs avoid {nodes} for a while. {reason}",
     "replica_left": "Replica {index} left.",

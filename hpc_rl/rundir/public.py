@@ -14,7 +14,7 @@ from hpc_rl.spec.public import without_private_settings
 _EXCEPTION = re.compile(r"^((?:\w+\.)*\w*(?:Error|Exception))(?::|$)", re.MULTILINE)
 _WITHHELD = "Only the run's owner can read the details, with `hpc-rl status` or `hpc-rl logs`."
 # The text fields of an event that hpc-rl words itself. Any other is treated as an error's text.
-_PUBLIC_DETAILS = {"event", "job", "host", "nodes", "folder", "activity", "task", "files", "name"}
+_PUBLIC_DETAILS = {"event", "job", "host", "nodes", "folder", "activity", "task", "files", "model"}
 _EVENTS_WITH_PUBLIC_REASON = {
     *("preempted", "stopping", "replica_lost", "replica_left", "served_lost", "served_left"),
     *("checkpoint_damaged", "logprob_gap_high", "update_skipped"),

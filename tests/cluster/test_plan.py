@@ -11,6 +11,7 @@ from hpc_rl.cluster.plan import MissingJobs
 from hpc_rl.rundir.state import TRAINER, Ending, ExitReason, Slot
 from hpc_rl.spec.sections.cluster import ClusterSettings
 from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.spec.sections.serve import ServeSettings
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from tests.rundir.builders import make_state
 
@@ -41,7 +42,7 @@ class Queue:
         self.state = plan.review(self.state, self.seen, self.exit_reasons, self.now)
         needs = plan.missing_jobs(self.state, self.seen, queues)
         slots = [TRAINER] * (needs.trainer + needs.successor)
-        slots += [Slot("rollout", index) for index in needs.replicas]
+        slots += [Slot("rollout", index) for index in needs.replicas] + list(needs.served)
         self.state = replace(self.state, jobs=self.state.jobs | {self.add(s): s for s in slots})
         return needs
 
@@ -219,3 +220,18 @@ def test_a_run_that_has_ended_keeps_its_ending_and_wants_no_job(queue):
     queue.becomes(TRAINER, "cancelled")
     assert queue.reconcile(queues=True) == MissingJobs()
     assert queue.state.jobs == {} and queue.state.ending.state == "completed"
+
+
+def test_a_served_model_is_healed_like_a_replica_and_the_run_ends_without_it():
+    queue, judge = Queue(), Slot("serve.judge")
+    serve = {"judge": ServeSettings(model="org/judge")}
+    queue.state = replace(queue.state, job=replace(queue.state.job, serve=serve))
+    queue.reconcile()
+    for phase in ("stopped", "stopped", "failed"):
+        queue.becomes(judge, phase)
+        queue.reconcile()
+        assert list(queue.state.jobs.values()).count(judge) == 1
+    queue.becomes(judge, "failed")
+    queue.reconcile()
+    assert queue.state.ending.state == "failed" and not queue.state.jobs
+    assert queue.state.ending.reason.startswith("The served model judge has no replica left.")

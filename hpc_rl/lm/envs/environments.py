@@ -48,6 +48,9 @@ class Environments:
         self._servers = OpenEnvServers(rollout.openenv) if rollout.openenv else None
         if self._servers:
             self._make = partial(self._make, self._servers)
+        elif self._make is ReasoningGymTask:
+            # If rollouts' threads imported the library at once, some would find it half loaded.
+            ReasoningGymTask(**{"task": ""} | rollout.env_kwargs)
 
     def check(self) -> None:
         """Raises BadInput for what would fail every rollout. Nothing of the user's is called."""
@@ -55,8 +58,6 @@ class Environments:
         check_call(subject, self._make, [], self._rollout.env_kwargs, fix)
         if self._servers:
             self._servers.check()
-        elif self._make is ReasoningGymTask:
-            ReasoningGymTask(**self._rollout.env_kwargs)
         elif isinstance(self._make, type):
             calls = {"reset": ([], {"seed": 0, "options": {}}), "step": (["action"], {})}
             for name, (arguments, keywords) in calls.items():

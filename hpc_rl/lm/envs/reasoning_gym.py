@@ -26,12 +26,14 @@ class ReasoningGymTask:
                 "rollout.env reasoning_gym needs the extra: pip install 'hpc-rl[reasoning-gym]'."
             ) from None
         if task not in DATASETS:
-            raise BadInput(f'reasoning-gym has no task "{task}".{did_you_mean(task, DATASETS)}')
+            fix = did_you_mean(task, DATASETS) or " Name one in rollout.env_kwargs.task."
+            raise BadInput(f'reasoning-gym has no task "{task}".{fix}')
         self._instruction = instruction
         self._kind, make_config = DATASETS[task]
         try:
             self._config = make_config(seed=0, size=1, **config)
-            self._config.validate()
+            if hasattr(self._config, "validate"):
+                self._config.validate()
         except (TypeError, ValueError, AssertionError) as error:
             raise BadInput(f"rollout.env_kwargs don't suit the task {task}: {error}.") from None
 

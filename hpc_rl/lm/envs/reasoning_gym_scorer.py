@@ -28,6 +28,8 @@ def _skip_package_imports() -> None:
         name = ".".join(folder.relative_to(root.parent).parts)
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [str(folder)]
+    # Its modules import each other in a circle, which only works from here.
+    importlib.import_module("reasoning_gym.coaching")
 
 
 def _is_code(answer: str) -> bool:

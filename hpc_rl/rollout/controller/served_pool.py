@@ -60,4 +60,4 @@ class ServedPool:
         ]
 
     def _report(self, event: str, replica: ServedReplica, **details: object) -> None:
-        self._event(event, name=replica.name, index=replica.hello.index, **details)
+        self._event(event, model=replica.name, index=replica.hello.index, **details)

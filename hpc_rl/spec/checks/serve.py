@@ -7,6 +7,7 @@ from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing.layers import Layer
 from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.serve import ServeSettings
 from hpc_rl.spec.served import in_served_terms, served_job
 
 
@@ -26,7 +27,8 @@ def check_serve(job: Job, layer: Layer) -> None:
                 f"replicas, raise the d of {key}.backend.",
             )
         for unused, why in engine.unused_keys(served_job(job, name).rollout):
-            if (own := unused.replace("rollout.", f"{key}.")) in layer.places and own != unused:
+            own, setting = unused.replace("rollout.", f"{key}."), unused.removeprefix("rollout.")
+            if getattr(served, setting, None) != getattr(ServeSettings(model=""), setting, None):
                 raise layer.error(own, in_served_terms(f"{unused} {why}", name))
         is_typed = f"{key}.python" in layer.places and not job.cluster.container
         if is_typed and served.python and not shutil.which(served.python):

@@ -39,6 +39,7 @@ from tests.lm.engines.models import (
     assert_sampled_from,
     assert_sampled_from_nucleus,
     reference_distributions,
+    reference_logprobs,
     save_reciter,
 )
 from tests.lm.tiny_moe import save_tiny_moe
@@ -680,3 +681,12 @@ def test_sglang_settings_that_can_never_work_end_the_run(run, weights, settings,
 
     with pytest.raises(RunError, match=message):
         run(start())
+
+
+def test_given_tokens_are_scored_as_transformers_scores_them(run, engine, weights):
+    # Longer than the torch engine's chunk.
+    sample = Sample(tokens=[70 + n % 50 for n in range(600)], response_length=597)
+    found = run(engine.logprobs(sample.tokens, 3))
+    assert found == pytest.approx(reference_logprobs(weights[0], sample), abs=2e-3)
+    with pytest.raises(ValueError, match="too many for the model's context"):
+        run(engine.logprobs([70] * CONTEXT, 1))

@@ -6,14 +6,15 @@ GPUs, so tests/launch/test_estimates.py only checks that they fit.
 
 import json
 import math
+import re
 
 import pytest
 
 from hpc_rl.cli.init import starter_names
 
-EVALUATED = ["calculator", "fan-out", "openai-agent"]
-# By tests/test_install.py and test_training.py.
-TRAINED_ELSEWHERE = ["arithmetic", "cartpole"]
+EVALUATED = ["calculator", "fan-out", "openai-agent", "judge", "code"]
+# By tests/test_install.py, test_training.py and services/test_runs.py.
+TRAINED_ELSEWHERE = ["arithmetic", "cartpole", "distill", "game"]
 LOCAL = [name for name in starter_names() if not name.startswith(("gsm8k", "reasoning-"))]
 
 
@@ -25,6 +26,10 @@ def test_a_starter_is_sound_and_runs(trial_of, smollm, tiny_llama, name):
         trial.cli("run", f"{name}/first.yaml", "trainer.steps=1", "eval.every=0")
     is_language = "\nmodel:" in (trial.folder / job).read_text()
     own, tiny = ([f"model={model}"] * is_language for model in (smollm, tiny_llama))
+    # A served model is downloaded too, unless it is replaced.
+    for served in re.findall(r"^serve:\n  (\w+):", (trial.folder / job).read_text(), re.MULTILINE):
+        own.append(f"serve.{served}.model={smollm}")
+        tiny.append(f"serve.{served}.model={tiny_llama}")
     assert f"{job} is sound" in trial.cli("check", job, *own).stdout
 
     if name in EVALUATED:

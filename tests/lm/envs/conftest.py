@@ -1,0 +1,3 @@
+from tests.lm.agents.conftest import bench, model
+
+__all__ = ["bench", "model"]
