@@ -1,6 +1,7 @@
 """The examples of the README and docs/ that need no cluster, each as it stands on its page."""
 
 import ast
+import asyncio
 import inspect
 import json
 import re
@@ -9,9 +10,11 @@ import shutil
 import string
 import textwrap
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
+from hpc_rl import Sample
 from tests.conftest import CHECKOUT
 from tests.examples import (
     example,
@@ -314,3 +317,48 @@ def test_the_benchmark_of_weights_has_those_flags_and_its_job_takes_those_settin
     settings = [word for word in words if "=" in word]
     job = CHECKOUT / "jobs/arithmetic.yaml"
     trial.cli("submit", job, *settings, "cluster.executor=local", "--dry-run")
+
+
+def test_the_examples_of_code_are_sound_and_the_sandbox_reward_scores(trial, bubblewrap):
+    rows = json.dumps({"prompt": "Write one().", "tests": "assert one() == 1"})
+    write_files(trial, {"code.jsonl": rows})
+    job = {"model": "Qwen/Qwen2.5-1.5B-Instruct", "trainer": {"steps": 1}}
+    write_job(trial, job, {"data": {"train": "code.jsonl"}}, example("code.md", "reward: code"))
+    assert "A program that does nothing earns 0" in assert_sound(trial)
+    names = {}
+    exec(example("code.md", "prints_the_answer"), names)
+    samples = [Sample(response=f"print({n} + 1)", label=2) for n in (1, 2)]
+    assert [asyncio.run(names["prints_the_answer"](each)) for each in samples] == [1, 0]
+
+
+def test_the_examples_of_environments_are_sound(trial, bubblewrap, openenv_python):
+    write_files(trial, {"game.py": example("environments.md", "class Echo")})
+    job = {"model": "Qwen/Qwen2.5-1.5B-Instruct", "trainer": {"steps": 1}}
+    write_job(trial, job, example("environments.md", "game.py:Echo"))
+    assert "Its turns earn 0, 0." in assert_sound(trial)
+    write_job(trial, job, example("environments.md", "env: reasoning_gym"))
+    assert "<answer>" in assert_sound(trial)
+    write_files(
+        trial, {"my_env/server.py": (CHECKOUT / "tests/lm/envs/openenv_server.py").read_text()}
+    )
+    (trial.folder / "my_env/.venv").symlink_to(Path(openenv_python).parent.parent)
+    short = {"rollout": {"workflow_kwargs": {"max_turns": 2}}}
+    write_job(trial, job, short, example("environments.md", "env: openenv"))
+    assert "Its turns earn -0.25, -0.25." in assert_sound(trial)
+
+
+def test_the_examples_of_served_models_labels_and_the_agents_sdk_are_sound(trial, tiny_llama):
+    (trial.folder / "Qwen/Qwen3-32B").symlink_to(tiny_llama)
+    job = {"model": "Qwen/Qwen2.5-1.5B-Instruct", "data": {"train": "train.jsonl"}}
+    write_job(trial, job, example("distillation.md", "algorithm: sft"))
+    assert "It is trained on 2 tokens:\n1<|im_end|>" in assert_sound(trial)
+    agent = {"workflow": "agent", "agent": "sdk.py:solve", "reward": "judge.py:polite"}
+    write_files(trial, {"judge.py": example("served-models.md", "async def polite")})
+    write_files(trial, {"sdk.py": example("agents.md", "from agents import")})
+    served = [example("served-models.md", "old-gpus"), example("distillation.md", "teacher: big")]
+    write_job(trial, job, *served, {"rollout": agent, "trainer": {"steps": 1}})
+    scripts = trial.cli("submit", "job.yaml", "cluster.executor=slurm", "--dry-run").stdout
+    assert "--partition=old-gpus" in scripts and "serve.big" in scripts
+    on_torch = {"serve": {"judge": {"backend": "torch"}}}
+    write_job(trial, job, *served, on_torch, {"rollout": agent, "trainer": {"steps": 1}})
+    assert "needs a served model" in assert_sound(trial)

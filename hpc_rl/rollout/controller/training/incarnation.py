@@ -62,7 +62,7 @@ class Incarnation:
         self.ranks = RankConnections(self.trainer, recorder.journal, job.cluster.silence_limit)
         self.usage = UsageTracker(run, state, recorder, self.controller, self.trainer)
         self._stalls = StallDetector(run, state.label, job.cluster.silence_limit, recorder.event)
-        feed = order, window, recorder.journal, self.controller.dispatcher
+        feed = order, window, recorder.journal, self.evaluations, self.controller.dispatcher
         self._feeds = [partial(feed_labels, read_label, *feed)] if read_label else []
         self._state = state
         self._place = place

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from hpc_rl.rollout.actor import Group
 from hpc_rl.rollout.admission import AdmissionWindow
 from hpc_rl.rollout.controller.dispatcher import Dispatcher
+from hpc_rl.rollout.controller.training.evaluations import Evaluations
 from hpc_rl.rollout.data_order import DataOrder
 from hpc_rl.rundir.journal.records import FinishedTask, IssuedTask, Task
 from hpc_rl.rundir.journal.writer import Journal
@@ -22,12 +23,15 @@ async def feed_labels(
     order: DataOrder,
     window: AdmissionWindow,
     journal: Journal,
+    evaluations: Evaluations,
     dispatcher: Dispatcher,
 ) -> None:
     """Runs until it is cancelled. Groups are journalled, so replay and audit work as ever."""
     ledger, size = journal.ledger, window.batch_size
 
     def next_ids() -> range:
+        if evaluations.are_too_many:
+            return range(0)
         return range(ledger.cursor, min(ledger.batched + _STEPS_AHEAD, window.steps) * size)
 
     while True:
