@@ -16,7 +16,8 @@ from hpc_rl.spec.defaults import PRESETS
 from hpc_rl.spec.load import SHIPPED_JOBS
 
 LEAST_RISE = 0.2
-RUNS = {name: ["arithmetic.yaml", f"trainer.algorithm={name}"] for name in PRESETS} | {
+BY_REWARD = [name for name in PRESETS if name not in ("distill", "sft")]
+RUNS = {name: ["arithmetic.yaml", f"trainer.algorithm={name}"] for name in BY_REWARD} | {
     "lora": ["lora.yaml"],
     "staleness-4": ["arithmetic.yaml", "rollout.max_staleness=4"],
 }

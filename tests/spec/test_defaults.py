@@ -17,7 +17,8 @@ def test_a_preset_lies_beneath_the_file_and_the_overrides(read):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_runs_own_job_file_holds_the_same_algorithm(read, name):
-    job = read("  lr_schedule: linear", f"trainer.algorithm={name}")
+    teacher = ["serve.big.model=org/big", "trainer.teacher=big"] * (name == "distill")
+    job = read("  lr_schedule: linear", f"trainer.algorithm={name}", *teacher)
     assert read(base=dump_job(job)) == job
 
 

@@ -66,15 +66,17 @@ class Environments:
                 fix = "Write reset(self, *, seed=None, options=None) and step(self, action)."
                 check_call(f"{subject}'s {name}", method, ["self", *arguments], keywords, fix)
 
-    def episode(self) -> "Episode":
-        return Episode(self._name, partial(self._make, **copy.deepcopy(self._rollout.env_kwargs)))
+    def episode(self) -> "TextEpisode":
+        return TextEpisode(
+            self._name, partial(self._make, **copy.deepcopy(self._rollout.env_kwargs))
+        )
 
     def close(self) -> None:
         if self._servers:
             self._servers.close()
 
 
-class Episode:
+class TextEpisode:
     """One rollout's environment. Its sync methods run in threads."""
 
     def __init__(self, name: str, make: Callable[[], Any]) -> None:

@@ -25,7 +25,7 @@ from tests.spec.conftest import CONTROL
         ("  step_timeout: soon", "30m"),
         ("  step_timeout: 0", "above 0"),
         ("  epochs: 2", "both set"),
-        ("  algorithm: dpo", "dapo or dr_grpo or grpo"),
+        ("  algorithm: dpo", "dr_grpo or grpo or gspo"),
         ("  loss: gpso", "Did you mean gspo"),
         ("  advantage: mine.py:ranks", "mine.py, which does not exist"),
         ("  gamma: 0.9", "does nothing without a critic"),

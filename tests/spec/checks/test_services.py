@@ -3,7 +3,6 @@
 import pytest
 
 from hpc_rl.cluster.resources import options_for, replica_count
-from hpc_rl.spec.overrides import dump_job
 
 JUDGE = "serve.judge.model=org/judge"
 GAME = "model: org/model\nrollout: {workflow: env, env: my.games:Game}\ntrainer:\n  steps: 3\n"
@@ -58,10 +57,3 @@ def test_a_served_model_goes_where_the_replicas_do_unless_it_names_a_partition(r
 
     assert options() == ["lab", "a", "b", None, "2"]
     assert options("serve.judge.sbatch.partition=old") == ["lab", "old", None, None, "2"]
-
-
-@pytest.mark.parametrize("algorithm", ["sft", "distill"])
-def test_a_runs_own_job_file_loads_again(read, algorithm):
-    teacher = [JUDGE, "trainer.teacher=judge"] * (algorithm == "distill")
-    job = read("", f"trainer.algorithm={algorithm}", *teacher)
-    assert read(base=dump_job(job)) == job
