@@ -34,7 +34,7 @@ def main():
     objective = LanguageObjective(fetch_model(job.model).folder, job.trainer, job.rollout.sampling)
     learner = Learner(objective, backend, job.trainer, job.seed)
     vocabulary = objective.config.vocab_size
-    groups = [made_up_group(n, job.rollout, 48, vocabulary) for n in range(job.trainer.batch_size)]
+    groups = [made_up_group(n, job, 48, vocabulary) for n in range(job.trainer.batch_size)]
 
     def write_first(folder):
         tensors = {

@@ -5,7 +5,7 @@
 # This judge is small enough for a laptop, and so is a poor one. On a cluster, name a larger:
 #
 #   serve:
-#     judge: {model: Qwen/Qwen3-32B, backend: "sglang:d1t2", sbatch: {partition: old-gpus}}
+#     judge: {model: Qwen/Qwen2.5-32B-Instruct, backend: "sglang:d1t2", sbatch: {partition: old}}
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -16,7 +16,7 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
     check_parallel_ranks(job.trainer, resources.trainer_ranks(job))
     if colocation := resources.colocation_of(job):
         _check_colocated(job, colocation)
-    else:
+    elif resources.replica_count(job):
         _check_nodes(job)
     for name in job.serve:
         try:
@@ -27,6 +27,7 @@ def check_fit(job: Job, origin: SubmitOrigin) -> None:
     if job.cluster.executor == "local":
         for slot in [TRAINER, *resources.rollout_slots(job)[-1:], *resources.served_slots(job)]:
             resources.local_share(job, slot, origin)
+        _check_served_memory(job, origin)
     elif job.cluster.executor == "allocation":
         check_allocation(job, origin)
     if job.cluster.executor != "local":
@@ -115,6 +116,19 @@ def _check_colocated(job: Job, colocation: resources.Colocation) -> None:
         )
     if job.rollout.servers:
         raise BadInput("rollout.servers run elsewhere, so cluster.layout can't be colocated.")
+
+
+def _check_served_memory(job: Job, origin: SubmitOrigin) -> None:
+    for slot in resources.served_slots(job):
+        rollout = resources.job_of(job, slot.role).rollout
+        option = parse_backend(rollout.backend).description.memory_option
+        is_unlimited = option and option not in rollout.server_options
+        own = resources.local_share(job, slot, origin).gpus
+        if is_unlimited and len(resources.unshared_gpus(job, slot, origin)) < len(own):
+            raise BadInput(
+                f"This machine has no GPU left for {slot}, whose server would take most of one "
+                f"that is in use. Set {slot.role}.server_args.{option}, or use the torch engine."
+            )
 
 
 def _check_folders(job: Job, origin: SubmitOrigin) -> None:

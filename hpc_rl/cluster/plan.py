@@ -111,6 +111,15 @@ def spare_jobs(state: State, seen: JobStatuses) -> list[str]:
     ]
 
 
+def awaited_jobs(state: State, seen: JobStatuses) -> list[str]:
+    """The queued jobs of which one must start before an idle trainer is of use again."""
+    others = {job_id: slot.role for job_id, slot in state.jobs.items() if slot != TRAINER}
+    running = {role for job_id, role in others.items() if seen[job_id].phase == "running"}
+    queued = [job_id for job_id in others if seen[job_id].phase != "running"]
+    absent = [job for job in queued if served_name(others[job]) and others[job] not in running]
+    return [job for job in absent if others[job] == others[absent[0]]] or queued
+
+
 def current_trainer(state: State) -> str | None:
     return next((job_id for job_id, slot in state.jobs.items() if slot == TRAINER), None)
 

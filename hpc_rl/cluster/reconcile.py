@@ -126,11 +126,7 @@ class Reconciler:
         with self.exclusive():
             snapshot = self._review()
             self._drop(snapshot, lambda job_id, slot: slot == TRAINER and job_id != self._own_job)
-            replicas = [
-                job_id
-                for job_id, slot in snapshot.state.jobs.items()
-                if slot != TRAINER and snapshot.seen[job_id].phase != "running"
-            ]
+            replicas = plan.awaited_jobs(snapshot.state, snapshot.seen)
             if not snapshot.state.ending:
                 self._submit(snapshot, JobRequest("trainer", after_start=tuple(replicas[:16])))
             self._after_submitting(snapshot)

@@ -209,10 +209,17 @@ def gpu_counts(state: State) -> GpuCounts:
     return GpuCounts(trainer, sbatch.gpu_total(options_for(job, "rollout")) / in_one_job)
 
 
+def unshared_gpus(job: Job, served: Slot, machine: SubmitOrigin) -> set[str]:
+    """In a local run, the GPUs of a served model's replica that no earlier slot has."""
+    slots = [TRAINER, *rollout_slots(job), *served_slots(job)]
+    *earlier, own = (local_share(job, s, machine).gpus for s in slots[: slots.index(served) + 1])
+    return set(own).difference(*earlier)
+
+
 def served_gpus(state: State, role: Role) -> int:
     """How many GPUs one replica of a served model holds."""
     if state.job.cluster.executor == "local":
-        return len(local_share(state.job, Slot(role), state.origin).gpus)
+        return len(unshared_gpus(state.job, Slot(role), state.origin))
     return sbatch.gpu_total(options_for(state.job, role))
 
 

@@ -18,6 +18,7 @@ from hpc_rl.spec.imports import python_files
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.overrides import differences
 from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.served import served_job
 
 _TRAINER: tuple[Role, ...] = ("trainer",)
 _REPLICAS: tuple[Role, ...] = ("rollout",)
@@ -96,8 +97,9 @@ def outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
     # A job file is refused if it has an unused key, so removing that key must be allowed.
     unused = unused_keys(old) if takes_turns(old) == takes_turns(new) else {}
     changeable = _CHANGEABLE | {"cluster": tuple(roles_of(old))}
-    for role in map(served_role, old.serve):
-        changeable |= {f"{role}.{key}": (role,) for key in _CHANGEABLE_IN_SERVED}
+    changeable |= {f"serve.{name}.{key}": () for name in old.serve for key in _CHANGEABLE_IN_SERVED}
+    if old.trainer.is_supervised:
+        changeable["eval.replicas"] = _BOTH
     for key in differences(old, new):
         found = [roles for name, roles in changeable.items() if f"{key}.".startswith(f"{name}.")]
         outdated.update(*found[:1])
@@ -112,6 +114,9 @@ def outdated_roles(run: RunDir, old: Job, new: Job) -> set[Role]:
             f"begun, and nothing was changed. Its settings are in {run.job_file.name} there. "
             "For a new run, give another name or run_dir."
         )
+    for name in old.serve:
+        if served_job(old, name).rollout != served_job(new, name).rollout:
+            outdated.add(served_role(name))
     before, after = (parse_backend(job.rollout.backend) for job in (old, new))
     resized = layout_of(old) == "het" and before.replicas != after.replicas
     if resized or (before.engine, before.tp) != (after.engine, after.tp):

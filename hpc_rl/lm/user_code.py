@@ -6,6 +6,9 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from hpc_rl.errors import BadInput, did_you_mean
@@ -34,19 +37,41 @@ async def call_off_loop(function: Callable[..., Any], /, *arguments: Any, **keyw
 
     A sync call gets a thread of its own: in a pool, calls that hang would starve the rest.
     """
-    if inspect.iscoroutinefunction(function):
-        return await function(*arguments, **keywords)
-    outcome: Future[Any] = Future()
-    outcome.set_running_or_notify_cancel()
+    with closing(OwnThread()) as thread:
+        return await thread.call(function, *arguments, **keywords)
 
-    def call() -> None:
-        try:
-            outcome.set_result(function(*arguments, **keywords))
-        except (SystemExit, StopIteration) as error:  # A future can't carry these.
-            outcome.set_exception(RuntimeError(f"The function raised {error!r}."))
-        except BaseException as error:
-            outcome.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[call], daemon=True).start()
-    result = await asyncio.wrap_future(outcome)
-    return await result if inspect.isawaitable(result) else result
+class OwnThread:
+    """One thread for a series of calls, since objects such as SQLite's keep to their thread."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments, **keywords)
+        outcome: Future[Any] = Future()
+        outcome.set_running_or_notify_cancel()
+        work = partial(_settle, outcome, partial(function, *arguments, **keywords))
+        self._calls.put(partial(contextvars.copy_context().run, work))
+        if not self._thread.ident:
+            self._thread.start()
+        result = await asyncio.wrap_future(outcome)
+        return await result if inspect.isawaitable(result) else result
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            call()
+
+
+def _settle(outcome: Future[Any], call: Callable[[], Any]) -> None:
+    try:
+        outcome.set_result(call())
+    except (SystemExit, StopIteration) as error:  # A future can't carry these.
+        outcome.set_exception(RuntimeError(f"The function raised {error!r}."))
+    except BaseException as error:
+        outcome.set_exception(error)

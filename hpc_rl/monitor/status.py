@@ -207,6 +207,8 @@ def _served_notes(snapshot: RunSnapshot, heartbeat: Heartbeat) -> Iterator[str]:
         if not any(each.name == name and each.ready for each in heartbeat.served):
             queued = _queued(snapshot, served_role(name))
             state = f"queued{why_queued(queued[0].reason)}" if queued else "starting"
+            if not any(slot.role == served_role(name) for slot in snapshot.state.jobs.values()):
+                state = "without a job"
             yield f" The served model {name} is {state}, and calls to it wait."
 
 

@@ -54,7 +54,7 @@ def measure(request: BenchRequest, rank: int, folder: Path) -> MetricValues:
     learner = Learner(objective, backend, job.trainer, job.seed)
     vocabulary, data = objective.network.config.get_text_config().vocab_size, backend.mesh.data
     groups = [
-        made_up_group(number, job.rollout, request.prompt_tokens, vocabulary)
+        made_up_group(number, job, request.prompt_tokens, vocabulary)
         for number in range(data.rank, job.trainer.batch_size, data.size)
     ]
 

@@ -58,8 +58,10 @@ class SandboxProcess:
         self._settings = settings
         self._running = threading.RLock()
         self._last_words: str | None = None
-        source = _init_source()
-        bootstrap = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
+        source = _init_program(is_our_python=not settings.image)
+        bootstrap = (
+            f"import marshal, sys; exec(marshal.loads(sys.stdin.buffer.read({len(source)})))"
+        )
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         with theirs:
@@ -155,8 +157,12 @@ def try_sandbox(settings: SandboxSettings) -> str:
 
 
 @cache
-def _init_source() -> bytes:
-    return Path(__file__).with_name("init.py").read_bytes()
+def _init_program(is_our_python: bool) -> bytes:
+    """Compiling it takes a tenth of a sandbox's start, but only our own Python reads the result."""
+    text = Path(__file__).with_name("init.py").read_text()
+    if is_our_python:
+        return marshal.dumps(compile(text, "init.py", "exec"))
+    return marshal.dumps(text, _MARSHAL_VERSION)
 
 
 def _is_inside(name: str) -> bool:

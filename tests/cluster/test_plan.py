@@ -227,6 +227,9 @@ def test_a_served_model_is_healed_like_a_replica_and_the_run_ends_without_it():
     serve = {"judge": ServeSettings(model="org/judge")}
     queue.state = replace(queue.state, job=replace(queue.state.job, serve=serve))
     queue.reconcile()
+    queue.becomes(FIRST, "queued")
+    queue.becomes(judge, "queued")
+    assert [queue.state.jobs[job] for job in plan.awaited_jobs(queue.state, queue.seen)] == [judge]
     for phase in ("stopped", "stopped", "failed"):
         queue.becomes(judge, phase)
         queue.reconcile()

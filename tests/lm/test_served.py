@@ -46,6 +46,9 @@ def test_a_judge_replies_to_a_text_or_to_messages(tiny_llama, tmp_path):
     calls = [ChatCall("2+3?", sampling, {}), ChatCall(CHAT[:1], sampling, {}), ScoreCall(CHAT)]
     *replies, refusal = answers(folder, calls)
     assert replies == ["yes", "yes"] and "Call its chat()" in str(refusal)
+    thinker = save_reciter(tiny_llama, tmp_path / "thinker", "\n<think>a", 9)
+    [refusal] = answers(thinker, [ChatCall("2+3?", Sampling(max_new_tokens=8, temperature=0), {})])
+    assert "still reasoning after 8 tokens" in str(refusal)
 
 
 @pytest.mark.parametrize("engine", ["torch", pytest.param("sglang", marks=pytest.mark.sglang)])

@@ -49,7 +49,9 @@ def test_each_fault_is_named_with_a_fix(cluster):
         "rollout.python=/bin/false",
         "weights.scratch=$NO_SUCH_DISK/weights",
     ]
-    found = verdicts(trial, *faults, status=1)["FAIL"]
+    said = verdicts(trial, *faults, status=1)
+    assert "with bubblewrap" in said["ok"]["sandbox"]
+    found = said["FAIL"]
     fixes = {topic: text.partition("->")[2] for topic, text in found.items()}
     expected = {
         "network": "cluster.interface",

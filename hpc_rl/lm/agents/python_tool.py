@@ -5,10 +5,11 @@ from hpc_rl.sandbox.sandbox import Sandbox
 _MAX_CHARACTERS = 4000
 # Models expect the value of a last expression to be shown, as in a notebook.
 _RUNNER = """
-import ast, sys, traceback
+import ast, sys, traceback, types
 try:
     *body, last = ast.parse(open("main.py").read(), "main.py").body or ast.parse("pass").body
-    names = {"__name__": "__main__"}
+    runner, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    names = vars(sys.modules["__main__"])
     exec(compile(ast.Module(body, []), "main.py", "exec"), names)
     mode = "single" if isinstance(last, ast.Expr) else "exec"
     tree = ast.Interactive([last]) if mode == "single" else ast.Module([last], [])

@@ -1,5 +1,6 @@
 """For supervised training: a row's label as the tokens that follow its prompt."""
 
+import json
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
@@ -10,6 +11,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.lm.agents.chat_format import ChatFormat
 from hpc_rl.lm.data.prompts import PromptRenderer, checked_messages
 from hpc_rl.lm.data.rows import Row
+from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.spec.sections.data import DataSettings
 
 
@@ -50,10 +52,12 @@ class LabelEncoder:
             tokens = self._renderer.template.encode(replies[0]["content"])
             tokens += [] if self._end is None else [self._end]
             return replace(row, response=tokens, loss_mask=[1] * len(tokens))
-        messages, tools = self._renderer.messages(row.prompt, columns), columns.get("tools")
+        messages, tools = (
+            self._renderer.messages(row.prompt, columns),
+            _tools_in(columns.get("tools")),
+        )
         if messages[-1]["role"] == "assistant":
             raise BadInput("The prompt ends with an assistant message. Make it part of the label.")
-        tools = tools if isinstance(tools, list) else []
         opening = self._chat.opening(messages, tools) if tools else []
         tokens, mask = list[int](), list[int]()
         while replies[-1]["role"] != "assistant":
@@ -72,3 +76,17 @@ class LabelEncoder:
                 mask + [int(is_reply)] * len(added),
             )
         return replace(row, tokens=opening, response=tokens, loss_mask=mask)
+
+
+def _tools_in(column: Any) -> Tools:
+    """Data sets hold them as a list or as its JSON, and with or without OpenAI's wrapping."""
+    try:
+        listed = (
+            json.loads(column) if isinstance(column, str) and column.strip() else column
+        ) or []
+        functions = [tool.get("function", tool) for tool in listed]
+        if all(isinstance(each["name"], str) for each in functions):
+            return [{"type": "function", "function": each} for each in functions]
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError):
+        pass
+    raise BadInput('The column tools must be a list such as [{"name": …, "parameters": {…}}].')

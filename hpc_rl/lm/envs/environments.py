@@ -1,5 +1,6 @@
 """Making the environment that `rollout.env` names, and holding it to Gymnasium's interface."""
 
+import asyncio
 import copy
 import reprlib
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.rollout.workflow_rules import RuleError
 from hpc_rl.lm.sample import Sample
 from hpc_rl.lm.served.client import NotStarted
-from hpc_rl.lm.user_code import call_off_loop, resolve_function
+from hpc_rl.lm.user_code import OwnThread, resolve_function
 from hpc_rl.spec.imports import check_call
 from hpc_rl.spec.sections.rollout import RolloutSettings
 
@@ -77,13 +78,14 @@ class Environments:
 
 
 class TextEpisode:
-    """One rollout's environment. Its sync methods run in threads."""
+    """One rollout's environment. Its sync methods run in a thread of its own."""
 
     def __init__(self, name: str, make: Callable[[], Any]) -> None:
         self.turn = 0
         self._name = name
         self._make = make
         self._env: Any = None
+        self._thread = OwnThread()
 
     async def reset(self, seed: int, sample: Sample) -> str:
         """The first observation. It is empty if the row's prompt is to be used."""
@@ -109,12 +111,20 @@ class TextEpisode:
         raise self._broken(f"step() at turn {self.turn} must return {form}", result)
 
     async def aclose(self) -> None:
-        if close := getattr(self._env, "close", None):
-            await self._call("close()", close)
+        try:
+            if close := getattr(self._env, "close", None):
+                await self._call("close()", close)
+        finally:
+            self._thread.close()
 
     async def _call(self, what: str, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
         try:
-            return await call_off_loop(method, *arguments, **keywords)
+            return await self._thread.call(method, *arguments, **keywords)
+        except asyncio.CancelledError:
+            # The call may never end, and close() must not wait behind it.
+            self._thread.close()
+            self._thread = OwnThread()
+            raise
         except NotStarted:
             raise
         except Exception as error:

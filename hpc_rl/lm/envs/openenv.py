@@ -19,6 +19,8 @@ from hpc_rl.spec.sections.rollout import OpenEnvSettings
 # The host's name means nothing over a Unix socket.
 _URL = "http://openenv"
 _RETRY_SECONDS = 0.05
+# How long a step may go on after its rollout has been stopped.
+_HUNG_SECONDS = 30
 _FIND_PACKAGES = (
     "import importlib.util as u; exit(not all(map(u.find_spec, ['openenv', 'uvicorn'])))"
 )
@@ -89,33 +91,48 @@ class OpenEnvSession:
         self._servers = servers
         self._options = options
         self._http: aiohttp.ClientSession | None = None
+        self._unanswered = False
 
     async def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         async with self._servers.queue:
             while not await self._connect():
                 self._servers.start_another()
                 await asyncio.sleep(_RETRY_SECONDS)
-        row = {"prompt": options["sample"].prompt, **options["sample"].metadata}
+        sample = options["sample"]
+        given = {"prompt": sample.prompt or None, "label": sample.label, **sample.metadata}
+        row = {name: value for name, value in given.items() if value is not None}
         reply = await self._ask("reset", row | self._options | {"seed": seed})
         return self._text_of(_data_in(reply)["observation"]), {}
 
     async def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         reply = await self._ask("step", {self._action_key: action})
-        if reply["data"].get("code") == "VALIDATION_ERROR":
+        errors = reply["data"].get("errors", []) if reply["type"] == "error" else []
+        # The same kind of error comes for a bug in the environment, as in making an observation.
+        if errors and all(
+            each.get("loc", [])[:1] == [self._action_key] and each.get("input") == action
+            for each in errors
+        ):
             # The model wrote what the action's type doesn't take, such as a word for a number.
-            reasons = (each.get("msg", "") for each in reply["data"].get("errors", []))
+            reasons = (each.get("msg", "") for each in errors)
             return f"That is not a valid action. {' '.join(reasons)}".strip(), 0, False, False, {}
         data = _data_in(reply)
         return self._text_of(data["observation"]), data["reward"] or 0, data["done"], False, {}
 
     async def close(self) -> None:
         http, self._http = self._http, None
+        if self._unanswered:
+            try:
+                await self._socket.receive(_HUNG_SECONDS)
+            except TimeoutError:
+                # A step that never ends would keep the session's place for good.
+                self._server.process.stop()
         if http:
             await http.close()
 
     async def _connect(self) -> bool:
         """False if no server has room for another session."""
         for server in self._servers.live():
+            self._server = server
             self._http = aiohttp.ClientSession(connector=aiohttp.UnixConnector(server.path))
             try:
                 async with self._http.get(f"{_URL}/schema", raise_for_status=True) as response:
@@ -139,7 +156,9 @@ class OpenEnvSession:
         # A full server says so and closes, perhaps before this is sent.
         with suppress(ConnectionError):
             await self._socket.send_str(json.dumps(message, default=str))
+        self._unanswered = data is not None
         reply = await self._socket.receive()
+        self._unanswered = False
         if reply.type is not aiohttp.WSMsgType.TEXT:
             raise OpenEnvError("The server closed the session.")
         return reply.json()
@@ -170,5 +189,7 @@ class OpenEnvSession:
 
 def _data_in(reply: Any) -> Any:
     if reply["type"] == "error":
-        raise OpenEnvError(reply["data"].get("message"))
+        raise OpenEnvError(
+            f"{reply['data'].get('message')} {reply['data'].get('errors', '')}".strip()
+        )
     return reply["data"]

@@ -1,10 +1,13 @@
 """The built-in reward `code`, which runs the response's program in the sandbox."""
 
+import json
 import re
 import textwrap
 from contextlib import closing
 from functools import cache
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from hpc_rl.errors import SandboxError
 from hpc_rl.lm.rewards.program_tests import Asserts, Case, tests_in
@@ -23,7 +26,12 @@ def code(sample: Sample) -> float:
     tests, program = tests_in(sample.label, sample.metadata), last_code_block(sample.answer)
     if program is None:
         return ExplainedReward(0, "no code block")
-    with closing(SandboxProcess(job_settings())) as box:
+    settings = job_settings()
+    if not isinstance(tests, Asserts):
+        # No right program may be stopped for printing what it must.
+        longest = max(len(case.output.encode(errors="replace")) for case in tests)
+        settings = replace(settings, output=max(settings.output, 2 * longest))
+    with closing(SandboxProcess(settings)) as box:
         if isinstance(tests, Asserts):
             failure = _failed_assert(box, program, tests)
         else:
@@ -50,8 +58,16 @@ def last_code_block(text: str) -> str | None:
 
 
 def _failed_assert(box: SandboxProcess, program: str, tests: Asserts) -> str | None:
-    files = {"checker.py": _checker_source(), "solution.py": program}
-    result = box.run(["python3", "-s", "checker.py", *tests.modules], files, stdin=tests.source)
+    files = _checker_files() | {"solution.py": program}
+    result = box.run(
+        [
+            "python3",
+            "-s",
+            "checker.py",
+        ],
+        files,
+        stdin=json.dumps(tests),
+    )
     if result.returncode == _MISSING_PACKAGE:
         raise SandboxError(
             f"The label's tests can't run in the sandbox: {_how_it_failed(result)}. "
@@ -83,5 +99,5 @@ def _lines(output: str) -> list[str]:
 
 
 @cache
-def _checker_source() -> str:
-    return Path(__file__).with_name("checker.py").read_text()
+def _checker_files() -> dict[str, str]:
+    return {name: Path(__file__).with_name(name).read_text() for name in ("checker.py", "peer.py")}

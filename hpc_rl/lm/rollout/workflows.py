@@ -21,6 +21,12 @@ from hpc_rl.lm.user_code import call_off_loop, resolve_function
 Workflow = Callable[..., Awaitable[Sample | list[Sample] | None]]
 Filter = Callable[[list[Sample]], Any]
 
+# What OpenAI's Agents SDK raises if the model takes too many turns, or calls an unknown tool.
+_ERRORS_OF_THE_MODEL = (
+    "agents.exceptions.MaxTurnsExceeded",
+    "agents.exceptions.ModelBehaviorError",
+)
+
 
 async def rlvr(engine: WorkflowEngine, sample: Sample) -> Sample:
     """One turn, which the job's reward then verifies."""
@@ -63,9 +69,11 @@ async def agent(engine: WorkflowEngine, sample: Sample, **keywords: Any) -> list
                 session.api_key,
                 **keywords,
             )
-        except Exception:
+        except Exception as error:
             # A retry would favour short rollouts, so score this one as far as it got.
-            if not session.exhausted or not session.samples:
+            name_of_error = f"{type(error).__module__}.{type(error).__name__}"
+            is_models = name_of_error in _ERRORS_OF_THE_MODEL and engine.settings.reward
+            if not (session.exhausted or is_models) or not session.samples:
                 raise
             session.samples[-1].status = Status.TRUNCATED
     if not session.samples:
@@ -96,7 +104,7 @@ async def env(engine: WorkflowEngine, sample: Sample, max_turns: int = 50) -> Sa
         sample.prompt = sample.prompt or observation
         while True:
             await conversation.reply()
-            step = await episode.step(sample.answer if sample.reasoning else sample.response)
+            step = await episode.step(sample.answer)
             sample.add_reward(step.reward)
             if step.terminated:
                 break

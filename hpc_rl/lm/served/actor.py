@@ -10,7 +10,7 @@ import msgspec
 from hpc_rl.lm.data.prompts import PromptRenderer, checked_messages
 from hpc_rl.lm.engines.engine import Engine, EnginePlacement, engine_for
 from hpc_rl.lm.model.chat_template import ChatTemplate
-from hpc_rl.lm.sample import Sample
+from hpc_rl.lm.sample import Sample, Status
 from hpc_rl.lm.served.client import Call, ChatCall, LogprobsCall, ScoreCall
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import DataSettings
@@ -70,11 +70,18 @@ class ServedActor:
             tokens = self._plain_tokens(call.messages)
         sample = Sample(tokens=tokens)
         await self._engine.generate(sample, call.sampling, secrets.randbits(63))
-        return sample.answer if sample.reasoning else sample.response
+        if sample.status == Status.TRUNCATED and sample.reasoning and not sample.answer:
+            # An empty verdict would pass for a "no".
+            raise ValueError(
+                f"It was still reasoning after {sample.response_length} tokens. Raise "
+                "max_new_tokens, or turn its reasoning off in chat_template_kwargs."
+            )
+        return sample.answer
 
     def _whole_chat(self, call: ScoreCall) -> list[int]:
         if isinstance(call.messages, str):
-            return self._plain_tokens(call.messages)
+            # With its special tokens, at which an encoder reads off its score.
+            return list(self._engine.model.vocabulary.tokenizer.encode(call.messages))
         template = self._template_for(b"{}")
         messages = checked_messages(call.messages)
         return template.encode(template.render(messages, add_generation_prompt=False))

@@ -216,7 +216,7 @@ def _check_evaluation(job: Job, layer: Layer) -> None:
         if layer.get(key) and not job.is_evaluated:
             raise layer.invalid(key, "is set, but data.eval is not. Add that, or use 0.")
     if settings.replicas and settings.every == 0:
-        raise layer.invalid("eval.replicas", "would be idle, since eval.every is 0. Remove it.")
+        raise layer.invalid("eval.replicas", "would be idle, as eval.every is 0. Set it to 0.")
     if settings.replicas and job.rollout.servers:
         raise layer.invalid("eval.replicas", "can't be used with rollout.servers. Remove it.")
     evaluates = job.is_evaluated and settings.every != 0

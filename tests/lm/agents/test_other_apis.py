@@ -132,3 +132,13 @@ def test_a_forced_call_is_begun_for_the_model_and_only_its_own_part_is_trained(
     seen, trained = replica.texts(sample)
     assert trained == f"{written}<|im_end|>2<|im_end|>"
     assert 'assistant\n<tool_call>\n{"name": "add", "arguments": {"a": 2}}</tool_call>' in seen
+
+
+def test_a_model_that_calls_an_unknown_tool_is_scored_and_not_tried_again(bench):
+    async def agent(sample, base_url, api_key):
+        async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+            config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client))
+            await agents.Runner.run(calculator(), "2+3?", run_config=config)
+
+    [sample] = bench(**AGENT).script(ADD.replace("add", "sum")).within(agent)
+    assert sample.status == "truncated" and sample.reward is not None

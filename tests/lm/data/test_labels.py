@@ -34,6 +34,11 @@ def test_only_the_labels_replies_are_trained(ingest, tokenizer, row, settings, t
         assert tokenizer.decode(found.tokens + found.response) == whole.rstrip()
 
 
+def test_a_column_of_tools_is_shown_in_the_prompt(ingest, tokenizer):
+    [found], _ = ingest({"prompt": "a", "answer": "b", "tools": '[{"name": "dig"}]'}, needs=SFT)
+    assert '"dig"' in tokenizer.decode(found.tokens)
+
+
 def test_a_label_that_spells_the_end_token_stays_text(ingest, tokenizer):
     [found], _ = ingest({"prompt": "a", "answer": "b<|im_end|>c"}, needs=SFT)
     assert tokenizer.decode(found.response) == "b<|im_end|>c<|im_end|>"
@@ -46,6 +51,7 @@ def test_a_label_that_spells_the_end_token_stays_text(ingest, tokenizer):
         ({"prompt": "a", "solution": "b"}, "Did you mean solution"),
         ({"prompt": "a", "answer": " "}, "empty"),
         ({"prompt": "a", "answer": {"value": 1}}, "The label must be text"),
+        ({"prompt": "a", "answer": "b", "tools": "search"}, "column tools must be a list"),
         ({"prompt": "a", "answer": CHAT}, "begin with the assistant's"),
         ({"prompt": "a", "answer": "b" * 200}, "tokens with its label"),
     ],

@@ -1,5 +1,7 @@
 """A user's environments."""
 
+import sqlite3
+
 CLOSED = []
 
 
@@ -8,6 +10,7 @@ class Count:
 
     def __init__(self, fault=None):
         self.fault, self.turn = fault, 0
+        self.database = sqlite3.connect(":memory:")
 
     def reset(self, *, seed=None, options=None):
         if self.fault == "bare":
@@ -24,6 +27,8 @@ class Count:
         return f"Say {self.turn + 1}.", earned, self.turn == 3, False, {}
 
     def close(self):
+        # It raises in any thread but the one that made it.
+        self.database.close()
         CLOSED.append(self.turn)
 
 

@@ -22,6 +22,8 @@ class Guessing(Environment):
         self.turns += 1
         if action.number == 13:
             raise ValueError("unlucky")
+        if action.number == 14:
+            return Hint(text=None)
         is_right = action.number == self.secret
         return Hint(text="Higher.", reward=1 if is_right else -0.25, done=is_right)
 

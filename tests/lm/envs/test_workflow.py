@@ -29,7 +29,7 @@ def playing(name, **settings):
 
 
 def test_an_episode_is_one_sample_whose_turns_have_their_own_rewards(bench):
-    replica = bench(**playing("Count")).script("1", "no", "<think>Hm</think>3")
+    replica = bench(**playing("Count")).script("1", "no", "<think></think>3")
     [sample] = replica.samples()
     assert [each["content"] for each in sample.messages[:3]] == [
         "Seed 5, after 2+3? Say 1.",
@@ -142,5 +142,7 @@ def test_openenv_rollouts_share_the_servers_that_the_replica_starts_and_stops(
     assert samples[1].messages[0]["content"] == first and not server.net_connections("inet")
     with pytest.raises(EnvironmentFailed, match="turn 1: OpenEnvError: unlucky"):
         replica.samples()
+    with pytest.raises(EnvironmentFailed, match="Invalid message"):
+        replica.script("14", "14").samples()
     replica.run(replica.actor.close())
     assert not server.is_running()

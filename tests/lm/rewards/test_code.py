@@ -41,6 +41,16 @@ LABELS = {
     "a star import": f"from solution import *\n{ASSERTS}",
     "unittest's form": UNITTEST,
     "unittest's main": f"{UNITTEST}\nif __name__ == '__main__': unittest.main()",
+    "unittest's runner": f"{UNITTEST}\nunittest.TextTestRunner().run(T('test'))",
+    "an inherited test": f"{UNITTEST.replace('test(s)', 'run_it(s)')}\nclass U(T): test = T.run_it",
+    "functions before unittest's main": (
+        "import unittest\ndef test_a(): assert add(1, 2) == 3\nunittest.main()"
+    ),
+    "pytest's class and main": (
+        "import pytest\nclass TestA:\n def setup_method(s): s.due = 3\n"
+        " def test_a(s): assert add(1, 2) == s.due\npytest.main([__file__])"
+    ),
+    "a variable with a module's name": "nt = add(1, 2)\nassert nt.real == 3",
     "a module that is not imported": "assert math.isclose(add(0.1, 0.2), 0.3)",
 }
 
@@ -52,7 +62,13 @@ def test_asserts_in_each_usual_form_tell_a_right_program_from_a_wrong_one(form):
 
 
 @pytest.mark.parametrize(
-    "label", [CASES, json.dumps(CASES), {"inputs": ["1 2", ["20 4000"]], "outputs": [3, "4020"]}]
+    "label",
+    [
+        CASES,
+        json.dumps(CASES),
+        {"inputs": ["1 2", ["20 4000"]], "outputs": [3, "4020"]},
+        {"input": ["1 2\n", "20 4000\n"], "output": ["3\n", "4020\n"]},
+    ],
 )
 def test_cases_compare_the_output_but_for_trailing_space(label):
     assert score("print(sum(map(int, input().split())))", label) == 1
@@ -101,6 +117,45 @@ assert pair.b == {(2, 3): {b"x"}} and large == 10**5000 and third * 3 == 1 and d
 assert (array + 1).tolist() == [1, 2]
 """
     assert score(program, tests).outcome == "passed"
+
+
+def test_tests_see_changes_identity_output_and_errors_as_in_one_process():
+    program = """
+import json
+from datetime import datetime
+class Tree:
+    def __init__(self): self.children = []
+def size(tree): return 1 + sum(map(size, tree.children))
+def same(values): return values
+def greet(): print("hello")
+def parse(text): return json.loads(text)
+def look_up(table): return table["a"]
+async def later(): return {1: 2}.keys()
+def year(when): return when.year
+"""
+    tests = """
+import asyncio, contextlib, io, json, pytest
+tree = Tree()
+tree.children.append(Tree())
+children = tree.children
+assert size(tree) == 2
+children.append(Tree())
+assert size(tree) == 3
+assert same(values := [1]) is values and asyncio.run(later()) == {1}
+with contextlib.redirect_stdout(io.StringIO()) as output:
+    greet()
+assert output.getvalue() == "hello\\n" and year(datetime.fromisoformat("2020-01-02")) == 2020
+with pytest.raises(json.JSONDecodeError):
+    parse("{")
+with pytest.raises(KeyError, match="^'a'$"):
+    look_up({})
+"""
+    assert score(program, tests).outcome == "passed"
+
+
+def test_a_task_may_have_a_built_in_name_and_a_long_output():
+    assert [score(p, "assert pow(2, 3) == 8") for p in ("def pow(*_): return 8", "")] == [1, 0]
+    assert score("print('a' * 2**21)", [{"input": "", "output": "a" * 2**21}]) == 1
 
 
 SEARCH = """
@@ -186,6 +241,9 @@ def test_a_package_that_the_tests_lack_is_a_fault_but_one_that_the_program_lacks
         ([], "holds no tests"),
         ("add(1, 2) == 3", "holds no test that runs"),
         ("def check(candidate):\n    assert candidate(1, 2) == 3", "never calls its check"),
+        ("assert 1 + 1 == 2", "never use the program"),
+        ("with mock.patch('a'): assert f()", "can't reach the program"),
+        ([{"input": "1", "output": "1", "testtype": "functional"}], "calls of a function"),
         ("The answer is 3", "is not Python"),
         ([{"input": "1"}], "Case 1 .* needs an input and an output"),
         ({"inputs": [[1]], "outputs": [1], "fn_name": "f"}, "calls of f"),
@@ -219,6 +277,7 @@ def test_python_tool_shows_output_values_errors_and_limits(monkeypatch):
     assert call("print('a')\n6 * 7") == "a\n42"
     assert call("x = 1") == call("") == "The program printed nothing."
     assert call("x = 1\nx / 0").endswith("ZeroDivisionError: division by zero")
+    assert "Ran 1 test" in call(f"{ADD}{UNITTEST}\nunittest.main()")
     assert "SyntaxError" in call("x =")
     assert call("while True: print('a' * 999)").endswith("passed its output limit.")
     monkeypatch.setenv("PATH", "")

@@ -67,6 +67,34 @@ def test_sft_starts_no_replica_and_survives_a_kill(llama):
     assert trial.assert_completed(12)["trained"] == 24 and (trial.run / "final").is_dir()
 
 
+LATE_REWARD = """
+import os, time
+while "SUBMITIT_LOCAL_JOB_ID" in os.environ and "damaged" not in os.listdir():
+    time.sleep(0.05)
+def score(sample):
+    return 1
+"""
+
+
+def test_sft_gives_up_an_evaluation_whose_weights_were_damaged_after_it_went_on(llama):
+    trial = llama(
+        data={"eval": "prompts.jsonl"},
+        rollout={"reward": "late.py:score", "group_size": 8},
+        trainer={"algorithm": "sft", "steps": 4},
+    )
+    (trial.folder / "late.py").write_text(LATE_REWARD)
+    trial.pace("hold-2")
+    trial.follow()
+    trial.until_step(2)
+    [weights] = trial.run.glob("weights/*/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-8] + b"damaged!")
+    (trial.folder / "damaged").touch()
+    trial.until(lambda: trial.events("weights_missed"))
+    trial.finish()
+    assert [(line["step"], line["failed"]) for line in trial.lines("eval")] == [(0, 6), (4, 0)]
+    trial.assert_completed(4)
+
+
 @pytest.mark.parametrize("name", ["reasoning_gym", "openenv", "agents_sdk"])
 def test_another_librarys_task_trains_for_two_steps(llama, request, name):
     rollout = {"workflow": "env", "env": name, "workflow_kwargs": {"max_turns": 2}}

@@ -57,3 +57,5 @@ def test_a_served_model_goes_where_the_replicas_do_unless_it_names_a_partition(r
 
     assert options() == ["lab", "a", "b", None, "2"]
     assert options("serve.judge.sbatch.partition=old") == ["lab", "old", None, None, "2"]
+    assert options("rollout.sbatch.gpus=a100:4") == ["lab", "a", "b", None, "a100:2"]
+    assert options("serve.judge.sbatch.partition=old", "rollout.sbatch.account=b")[0] == "b"

@@ -55,10 +55,6 @@ class _FunctionTool(Struct):
     parameters: Json | None = None
 
 
-class _Reasoning(Struct):
-    effort: str | None = None
-
-
 class _ResponsesBody(Struct):
     input: str | list[_Item]
     model: str = ""
@@ -67,7 +63,6 @@ class _ResponsesBody(Struct):
     tools: list[_FunctionTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _FunctionTool | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: _Reasoning | None = None
     max_output_tokens: TokenCount | None = None
     stream: bool | None = None
 
@@ -87,7 +82,7 @@ class ResponsesExchange:
         if not self._chat:
             raise ApiError("input is empty. Give a text, or a list of messages.")
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
-        choice, effort = body.tool_choice or "auto", body.reasoning and body.reasoning.effort
+        choice = body.tool_choice or "auto"
         self.request = ChatRequest(
             model=body.model,
             messages=system + self._chat,
@@ -95,7 +90,6 @@ class ResponsesExchange:
             tool_choice=choice if isinstance(choice, str) else "required",
             tool_name=None if isinstance(choice, str) else choice.name,
             parallel_calls=body.parallel_tool_calls is not False,
-            template_options={"reasoning_effort": effort} if effort else {},
             max_tokens=body.max_output_tokens,
             stream=bool(body.stream),
         )

@@ -149,6 +149,9 @@ class TrainerService:
             request.again or schedule.needs_weights(request.version, self._state, self._ledger)
         ):
             return requests.PublishTarget("", request.form)
+        if request.again and (newest := self._pool.newest) and newest.version != request.version:
+            # Supervised training has gone on since, so the trainer no longer has those weights.
+            request = replace(request, again=False, form="whole")
         if request.form == "delta" and needs_whole("delta"):
             request = replace(request, form="whole")
         target = await self._weights.begin(request)
