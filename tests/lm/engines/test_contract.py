@@ -535,6 +535,15 @@ def test_an_impossible_prompt_is_refused(run, engine, prompt, message):
         run(generate(engine, [prompt]))
 
 
+def test_given_tokens_are_scored_as_transformers_scores_them(run, engine, weights):
+    # Longer than the torch engine's chunk.
+    sample = Sample(tokens=[70 + n % 50 for n in range(600)], response_length=597)
+    found = run(engine.logprobs(sample.tokens, 3))
+    assert found == pytest.approx(reference_logprobs(weights[0], sample), abs=2e-3)
+    with pytest.raises(ValueError, match="too many for the model's context"):
+        run(engine.logprobs([70] * CONTEXT, 1))
+
+
 @pytest.mark.sglang
 class TestSGLangServer:
     """In this order, and last: the final test kills the shared server."""
@@ -681,12 +690,3 @@ def test_sglang_settings_that_can_never_work_end_the_run(run, weights, settings,
 
     with pytest.raises(RunError, match=message):
         run(start())
-
-
-def test_given_tokens_are_scored_as_transformers_scores_them(run, engine, weights):
-    # Longer than the torch engine's chunk.
-    sample = Sample(tokens=[70 + n % 50 for n in range(600)], response_length=597)
-    found = run(engine.logprobs(sample.tokens, 3))
-    assert found == pytest.approx(reference_logprobs(weights[0], sample), abs=2e-3)
-    with pytest.raises(ValueError, match="too many for the model's context"):
-        run(engine.logprobs([70] * CONTEXT, 1))
