@@ -17,6 +17,10 @@ RunPath = Annotated[Path, Argument(metavar="RUN", help="A run directory.", show_
 RunOrJob = Annotated[
     Path, Argument(metavar="RUN", help="A run directory, or a Slurm job's id.", show_default=False)
 ]
+RunPaths = Annotated[
+    list[Path],
+    Argument(metavar="RUN...", help="Run directories, or Slurm jobs' ids.", show_default=False),
+]
 Overrides = Annotated[
     list[str] | None,
     Argument(

@@ -51,7 +51,7 @@ def doctor(
     if words and ("=" not in words[0] or Path(words[0]).is_file()):
         job = load_job(words[0], words[1:])
     else:
-        job = job_layers(None, words).to_job()
+        job = job_layers({}, words).to_job()
     faults = 0
     for finding in examine(job, note):
         faults += finding.verdict == "fault"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from hpc_rl.cli.arguments import RunOrJob, RunPath
+from hpc_rl.cli.arguments import RunOrJob, RunPath, RunPaths
 from hpc_rl.cli.output import note, result
 from hpc_rl.errors import BadInput
 
@@ -26,20 +26,28 @@ def export(
 
 
 def report(
-    path: RunOrJob,
+    paths: RunPaths,
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Default: RUN/report.html.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Default: RUN/report.html, or for several runs comparison.html.",
+        ),
     ] = None,
 ) -> None:
-    """Write one HTML file with a run's curves, timeline and sample rollouts."""
+    """Write one HTML file with a run's curves, timeline and rollouts, or one that compares runs."""
     from hpc_rl.fs.atomic import write_atomic
-    from hpc_rl.monitor.listing import open_run
+    from hpc_rl.monitor.listing import open_runs
+    from hpc_rl.monitor.report.comparison import render_comparison
     from hpc_rl.monitor.report.page import render
 
-    run = open_run(path)
-    target, page = output or run.report, render(run)
+    runs = open_runs(paths)
+    target = output or (Path("comparison.html") if runs[1:] else runs[0].report)
     if target.suffix.lower() not in (".html", ".htm"):
         raise BadInput(f"{target} is not the name of an HTML file. End it with .html.")
+    page = render_comparison(runs) if runs[1:] else render(runs[0])
     try:
         write_atomic(target, page.encode())
     except OSError as error:

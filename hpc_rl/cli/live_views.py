@@ -69,6 +69,8 @@ def show_until_end(run: RunDir) -> int:
 
 
 def _print_outcome(run: RunDir, status: RunStatus) -> int:
+    for warning in status.warnings:
+        note(warning)
     if status.state == "completed":
         if status.advice:
             note(status.advice)
@@ -102,12 +104,14 @@ class _ProgressPrinter:
         if status.state == "pending" and not self._live and status.reason != self._last_reason:
             self._last_reason = status.reason
             note(status.reason)
-        for warning in status.warnings:
+        # The outcome repeats those that still hold.
+        for warning in () if ended else status.warnings:
             if self._is_new(warning):
                 note(warning)
 
     def _print_step(self, line: Line, steps: int) -> None:
-        names = ["reward", *(name for name in line if name.endswith("/reward")), *_STEP_METRICS]
+        names = ["reward", "unfiltered_reward", "is_success"]
+        names += [*(name for name in line if name.endswith("/reward")), *_STEP_METRICS]
         metrics = "  ".join(f"{name} {number(line[name])}" for name in names if name in line)
         note(f"step {line['step']}/{steps}  {metrics}")
         self._unshown_step, self._step_shown_at = None, time.monotonic()

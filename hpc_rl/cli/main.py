@@ -5,7 +5,7 @@ import sys
 
 from typer import Typer
 
-from hpc_rl.cli import admin, check, export, init, run, status
+from hpc_rl.cli import admin, check, export, init, learning, run, status
 from hpc_rl.cli.output import note
 from hpc_rl.errors import BadInput, RunError
 
@@ -19,8 +19,9 @@ app = Typer(
 for command in (
     *(init.init, check.doctor, check.check, check.bench, run.run, run.submit),
     *(run.wait, status.status, status.logs, status.top, export.report, export.wandb),
-    *(run.cancel, run.resume, run.scale),
-    *(status.audit, status.rollouts, export.export, init.schema),
+    *(run.cancel, run.resume, run.fork, run.scale),
+    *(learning.rollouts, learning.prompts, learning.compare),
+    *(status.audit, export.export, init.schema),
     *(admin.runs, admin.exporter, admin.gc),
 ):
     app.command()(command)

@@ -7,10 +7,13 @@ from typing import Any
 
 import msgspec
 
-from hpc_rl.monitor.formatting import number, one_line, printable, turns_of
+from hpc_rl.monitor.formatting import number, one_line, printable, shortened
 
 # JSON lets these through, and some terminals obey them.
 _RAW_CONTROLS = re.compile(r"[\x7f-\x9f]")
+_TEXT_FIELDS = ("prompt", "response", "messages", "only_reasoning")
+_DETAILS = ("label", "reward_parts", "turn_rewards", "reward_notes", "metadata", "reason")
+_DETAIL_CHARACTERS = 1000
 
 
 def result(text: object) -> None:
@@ -37,10 +40,18 @@ def aligned(rows: list[list[str]], numbers: Container[int] = ()) -> list[str]:
 
 
 def result_rollout(rollout: dict[str, Any]) -> None:
-    fields = {k: v for k, v in rollout.items() if k not in ("prompt", "response", "messages")}
-    result("  ".join(f"{name} {number(value)}" for name, value in fields.items()))
-    for name, text in turns_of(rollout):
-        result(f"  {name}: " + str(text).replace("\n", "\n    "))
+    """A line of its numbers, then its text, then what else bears on its score."""
+    from hpc_rl.monitor.samples.turns import as_text, parts_of
+
+    fields = {k: v for k, v in rollout.items() if k not in _TEXT_FIELDS and v not in (None, {})}
+    heading = (f"{name} {number(value)}" for name, value in fields.items() if name not in _DETAILS)
+    result(one_line("  ".join(heading)))
+    parts = [(part.title, part.text) for part in parts_of(rollout)]
+    parts += [
+        (n, shortened(as_text(fields[n]), _DETAIL_CHARACTERS)) for n in _DETAILS if n in fields
+    ]
+    for name, text in parts:
+        result(f"  {one_line(name)}: " + text.replace("\n", "\n    "))
 
 
 def note(text: object) -> None:

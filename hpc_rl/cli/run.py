@@ -1,8 +1,9 @@
-"""`run`, `submit`, `resume`, `wait`, `cancel` and `scale`: commands that start or stop jobs."""
+"""`run`, `submit`, `resume`, `fork`, `wait`, `cancel` and `scale`: they start or stop jobs."""
 
 import shlex
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -115,11 +116,15 @@ def submit(
                 "the same command submits the rest:"
             )
         raise
+    status = 0
     if wait:
         from hpc_rl.cli.live_views import show_until_end
 
         with redirect_stdout(sys.stderr if parsable else sys.stdout):
-            raise Exit(max([show_until_end(run) for run in runs]))
+            status = max([show_until_end(run) for run in runs])
+    if sweep:
+        note(f"Compare them with: hpc-rl compare {shlex.join(str(run.path) for run in runs)}")
+    raise Exit(status)
 
 
 def resume(
@@ -130,7 +135,7 @@ def resume(
     ] = False,
     accept_changes: AcceptChanges = False,
 ) -> None:
-    """Continue a run, perhaps with other resources or more steps. Safe at any time."""
+    """Continue a run, perhaps with other steps, resources or settings. Safe at any time."""
     from hpc_rl.cluster.executors.local import is_on_other_host
     from hpc_rl.launch import lifecycle
     from hpc_rl.rundir.layout import RunDir
@@ -151,6 +156,24 @@ def resume(
             note(f"{path} was started on {state.origin.host}, so it is not resumed from here.")
             return
     _print_job_ids(directory, parsable=False)
+
+
+def fork(
+    path: RunPath,
+    new_path: Annotated[
+        Path, Argument(metavar="NEW_RUN", help="A new folder.", show_default=False)
+    ],
+    overrides: Overrides = None,
+    step: Annotated[int | None, Option(help="Default: the newest step.")] = None,
+    accept_changes: AcceptChanges = False,
+) -> None:
+    """Submit a new run that goes on from a step of another, with any changes."""
+    from hpc_rl.launch.fork import fork
+    from hpc_rl.rundir.layout import RunDir
+
+    parent = RunDir.open_to_modify(path)
+    new = fork(parent, new_path, step, overrides or (), accept_changes=accept_changes, show=note)
+    _print_job_ids(new, parsable=False)
 
 
 def wait(path: RunPath) -> None:

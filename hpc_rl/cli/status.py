@@ -1,4 +1,4 @@
-"""`status`, `logs`, `top`, `audit` and `rollouts`: the commands that only read a run."""
+"""`status`, `logs`, `top` and `audit`: the commands that show how a run is doing."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from hpc_rl.cli.arguments import AsJson, RunOrJob, RunPath
-from hpc_rl.cli.output import aligned, note, result, result_json, result_rollout
+from hpc_rl.cli.output import aligned, note, result, result_json
 
 RoleName = StrEnum("RoleName", "trainer rollout serve")
 
@@ -72,25 +72,6 @@ def audit(path: RunPath, as_json: AsJson = False) -> None:
             result(f"{name:<17}{getattr(found, name)}")
         result("\n".join(found.problems) or "Every promise holds.")
     raise Exit(0 if found.ok else 1)
-
-
-def rollouts(
-    path: RunPath,
-    as_json: AsJson = False,
-    step: Annotated[int | None, Option(help="Only this step's rollouts.")] = None,
-) -> None:
-    """Print the rollouts that were trained on."""
-    from hpc_rl.monitor.rollouts import TrainedRollouts
-    from hpc_rl.rundir.layout import RunDir
-
-    found = TrainedRollouts(RunDir.open(path), step)
-    for rollout in found:
-        if as_json:
-            result_json(rollout)
-        else:
-            result_rollout(rollout)
-    if found.cleared:
-        note(f"{found.cleared} older groups are left out: see checkpoint.keep_rollouts.")
 
 
 def top(

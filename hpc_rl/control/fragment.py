@@ -6,6 +6,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from hpc_rl.stats import Mean, Stats
+
 # A number is an outlier at this many times the usual size. The factor is so large because a
 # legitimate sparse reward can be a million times its mean.
 OUTLIER_FACTOR = 1e8
@@ -38,6 +40,11 @@ class Episode(msgspec.Struct, frozen=True, array_like=True):
     reward: float
     # The mean return of each module's agents, if it had any.
     by_module: dict[str, float]
+    # The share of the agents that succeeded, among those whose last `info` had `is_success`.
+    success: float | None = None
+
+    def success_stats(self) -> Stats:
+        return {} if self.success is None else {"is_success": Mean(self.success)}
 
 
 class Fragment(msgspec.Struct, frozen=True, kw_only=True):

@@ -79,6 +79,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def draft_of(path: Path, within: Path | None = None) -> Path:
     return (within or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
 

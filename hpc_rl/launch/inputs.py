@@ -3,7 +3,8 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hpc_rl.algorithms.user_functions import check_functions
@@ -17,7 +18,7 @@ from hpc_rl.launch.estimates import describe_needs
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.wandb_process import check_wandb
 from hpc_rl.rundir.state import Inputs, SubmitOrigin
-from hpc_rl.spec.imports import import_strings, python_files
+from hpc_rl.spec.imports import import_strings, python_files, using_copies
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.local_modules import local_modules
 from hpc_rl.spec.parsing.scalars import glob_matches
@@ -37,30 +38,58 @@ def check_resources(job: Job, origin: SubmitOrigin) -> None:
             raise BadInput(f"cluster.env passes on {name}, which is not set here. Export it first.")
 
 
-def stage_inputs(job: Job, root: Path, show: Show) -> tuple[Inputs, ByPath, ByPath]:
-    """Returns the inputs, the copies of the user's code, and the originals' checksums."""
-    # A new folder, since jobs may still be reading an earlier one.
-    folder = root / secrets.token_hex(4)
-    folder.mkdir()
-    try:
+def stage_inputs(
+    job: Job, root: Path, show: Show, pinned: ByPath | None = None
+) -> tuple[Inputs, ByPath, ByPath]:
+    """Returns the inputs, the copies of the user's code, and the originals' checksums.
+
+    The code files in `pinned` are taken from those copies.
+    """
+    with _new_folder(root) as folder, using_copies(pinned or {}):
         checksums = {str(file): checksum(file) for file in data_files(job)}
-        if job.callbacks:
-            call_isolated("importing the callbacks", _check_callbacks, job.callbacks)
-        if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
-            call_isolated("importing the trainer's functions", check_functions, job.trainer)
+        _check_trainers_code(job)
         use_cache(job.cluster.cache)
         for line in describe_needs(job):
             show(line)
         inputs = family_of(job).prepare(job, folder, show)
-        copies = {}
-        for number, file in enumerate(code_files(job)):
-            copy = shutil.copyfile(file, folder / f"{number}-{file.name}")
-            copies[str(file)], checksums[str(file)] = str(copy), checksum(copy)
+        copies, of_code = _copy_code(job, folder, pinned or {})
+    return inputs, copies, checksums | of_code
+
+
+def stage_code(job: Job, root: Path, pinned: ByPath) -> tuple[ByPath, ByPath]:
+    """For a job that names other functions: the copies, with any new file, and their checksums."""
+    with _new_folder(root) as folder, using_copies(pinned):
+        _check_trainers_code(job)
+        return _copy_code(job, folder, pinned)
+
+
+@contextmanager
+def _new_folder(root: Path) -> Iterator[Path]:
+    """Jobs may still be reading an earlier one."""
+    folder = root / secrets.token_hex(4)
+    folder.mkdir()
+    try:
+        yield folder
         record_files(folder)
     except BaseException:
         remove(folder)
         raise
-    return inputs, copies, checksums
+
+
+def _check_trainers_code(job: Job) -> None:
+    if job.callbacks:
+        call_isolated("importing the callbacks", _check_callbacks, job.callbacks)
+    if job.trainer.loss not in LOSSES or job.trainer.advantage not in ADVANTAGES:
+        call_isolated("importing the trainer's functions", check_functions, job.trainer)
+
+
+def _copy_code(job: Job, folder: Path, pinned: ByPath) -> tuple[ByPath, ByPath]:
+    copies = dict(pinned)
+    for number, file in enumerate(code_files(job)):
+        if str(file) not in pinned:
+            copies[str(file)] = str(shutil.copyfile(file, folder / f"{number}-{file.name}"))
+    checksums = {file: checksum(Path(copy)) for file, copy in copies.items()}
+    return copies, checksums
 
 
 def code_files(job: Job) -> list[Path]:

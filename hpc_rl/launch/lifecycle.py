@@ -4,7 +4,7 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
@@ -25,7 +25,7 @@ from hpc_rl.cluster.slurm import commands as slurm
 from hpc_rl.cluster.slurm.options import given_job_name, slurm_cluster, start_conditions
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.atomic import listing, write_atomic
-from hpc_rl.launch.changes import outdated_roles, revise
+from hpc_rl.launch.changes import ChangedBy, outdated_roles, revise
 from hpc_rl.launch.inputs import Show, check_resources, code_files, stage_inputs, total_steps
 from hpc_rl.rundir.events import add_public_events
 from hpc_rl.rundir.layout import RunDir
@@ -40,7 +40,7 @@ from hpc_rl.spec.sections.serve import ServeSettings
 _WAITING_FOR_JOBS = "Waiting for the run's earlier jobs to leave the queue."
 
 
-def _to_stderr(text: str) -> None:
+def to_stderr(text: str) -> None:
     print(text, file=sys.stderr)
 
 
@@ -50,7 +50,7 @@ def start(
     *,
     accept_changes: bool = False,
     attached: bool = False,
-    show: Show = _to_stderr,
+    show: Show = to_stderr,
 ) -> RunDir:
     """Submit a new run, or go on with the one in its directory."""
     asked, run, job = job, RunDir(job.run_dir), with_run_executor(job, default)
@@ -66,12 +66,12 @@ def start(
             job,
             accept_changes=accept_changes,
             attached=attached,
-            with_start_conditions=True,
+            by="start",
             show=show,
         )
     else:
         _create(run, job, attached, show)
-        _submit_new(run, show)
+        submit_new(run, show, run.erase)
     return run
 
 
@@ -84,11 +84,11 @@ def start_each(jobs: Sequence[Job], *, accept_changes: bool, show: Show) -> Iter
                 _create(run, job, False, show)
                 unqueued[job.run_dir] = run
             else:
-                check_startable(job, _origin_now(run.state.read()), attached=False)
-                outdated_roles(run, run.state.read().job, job)
+                check_startable(job, origin_now(run.state.read()), attached=False)
+                outdated_roles(run, run.state.read().job, job, "start")
         for job in jobs:
             if new := unqueued.pop(job.run_dir, None):
-                _submit_new(new, show)
+                submit_new(new, show, new.erase)
             yield new or start(job, accept_changes=accept_changes, show=show)
     finally:
         for run in unqueued.values():
@@ -161,21 +161,20 @@ def resume(
     *,
     accept_changes: bool = False,
     attached: bool = False,
-    with_start_conditions: bool = False,
-    show: Show = _to_stderr,
+    by: ChangedBy = "resume",
+    show: Show = to_stderr,
 ) -> None:
     """Continue the run with the settings of `job`, at a user's request. Safe at any time.
 
-    A hold, begin or dependency that the run has already waited for applies again only if
-    `with_start_conditions` is set.
+    A hold, begin or dependency that the run has already waited for applies again only to a start.
     """
     if not run.state.read().steps:
         raise BadInput(
             f"{run.path} belonged to a RolloutController, and has no training to resume."
         )
-    origin = _origin_now(run.state.read())
+    origin = origin_now(run.state.read())
     check_startable(job, origin, attached)
-    revised, outdated = revise(run, job, accept_changes, show)
+    revised, outdated = revise(run, run.state.read(), job, by, accept_changes, show)
     with _scheduler_errors_as_bad_input():
         reconciler = Reconciler(run)
         before = _take_over(run, reconciler).state
@@ -216,9 +215,9 @@ def resume(
                 )
             )
     run.make_folders()
-    _write_job_file(run)
+    write_job_file(run)
     has_waited = listing(run.journal) and start_conditions(job) == start_conditions(before.job)
-    _submit_jobs(run, with_start_conditions or not has_waited, show)
+    _submit_jobs(run, by == "start" or not has_waited, show)
 
 
 def resume_if_interrupted(run: RunDir) -> None:
@@ -269,7 +268,7 @@ def scale(run: RunDir, replicas: int) -> None:
         if state.refusal and plan.missing_jobs(state, seen, queues=False).replicas:
             scale_to(job)
             raise BadInput(state.refusal)
-    _write_job_file(run)
+    write_job_file(run)
 
 
 def stop(run: RunDir, ending: Ending, term: int | None = None) -> State:
@@ -281,7 +280,7 @@ def stop(run: RunDir, ending: Ending, term: int | None = None) -> State:
     return state
 
 
-def _origin_now(state: State) -> SubmitOrigin:
+def origin_now(state: State) -> SubmitOrigin:
     """A run keeps its working directory and, once it has been on Slurm, its cluster."""
     origin, was = current_origin(), state.origin
     cluster = (was if state.job.cluster.executor == "slurm" else origin).slurm_cluster
@@ -331,7 +330,7 @@ def _create(run: RunDir, job: Job, attached: bool, show: Show) -> None:
     state = replace(state, steps=total_steps(job, inputs), attached=attached)
     if not run.state.create(state):
         raise BadInput(f"Another command has just started a run in {run.path}.")
-    _write_job_file(run)
+    write_job_file(run)
 
 
 def check_startable(job: Job, origin: SubmitOrigin, attached: bool) -> None:
@@ -347,14 +346,17 @@ def check_startable(job: Job, origin: SubmitOrigin, attached: bool) -> None:
     check_resources(job, origin)
 
 
-def _submit_new(run: RunDir, show: Show) -> None:
+def submit_new(
+    run: RunDir, show: Show, erase: Callable[[], None], with_start_conditions: bool = True
+) -> None:
+    """`erase` undoes the making of the run, if Slurm refuses it."""
     try:
-        _submit_jobs(run, True, show)
+        _submit_jobs(run, with_start_conditions, show)
     except BadInput as error:
         # Keep the folder if Slurm may have jobs: it is needed to adopt them, or to end them.
         is_unconfirmed = isinstance(error.__cause__, executors.SubmissionUnconfirmed)
         if not (run.state.read().jobs or is_unconfirmed):
-            run.erase()
+            erase()
         raise
 
 
@@ -381,7 +383,7 @@ def _extends(before: State, revised: State) -> bool:
     return revised.steps > before.steps or len(set(goals)) > 1
 
 
-def _write_job_file(run: RunDir) -> None:
+def write_job_file(run: RunDir) -> None:
     header = "# The run's settings, for reading. Change them with `hpc-rl resume RUN key=value`.\n"
     write_atomic(run.job_file, (header + dump_job(run.state.read().job)).encode(), mode=0o600)
 

@@ -19,13 +19,23 @@ if TYPE_CHECKING:
 
 # An engine batches its generations, so a replica runs as many tasks as it is given.
 MAX_RUNNING_TASKS: int | None = None
-_DESCRIBED = ("group_index", "rollout_id", "prompt", "response", "reward", "version")
+_DESCRIBED = (
+    *("group_index", "rollout_id", "prompt", "response", "reward", "version", "label", "metadata"),
+    *("status", "response_length", "reward_parts"),
+)
+_DESCRIBED_IF_SET = ("messages", "reward_notes", "turn_rewards", "only_reasoning", "removed")
 
 
 def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
     from hpc_rl.lm.prepare import prepare
 
     return prepare(job, folder, show)
+
+
+def check_change(job: Job, inputs: Inputs) -> Inputs:
+    from hpc_rl.lm.prepare import check_change
+
+    return check_change(job, inputs)
 
 
 def try_out(job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
@@ -58,13 +68,14 @@ def build_served(job: Job, inputs: Inputs) -> ServingActor:
 
 
 def label_reader(job: Job, inputs: Inputs) -> Callable[[Task], Group]:
-    from hpc_rl.lm.data.rows import TrainingRows
+    from hpc_rl.lm.data.rows import TRAIN_FILE, RowFile
     from hpc_rl.lm.sample import encode_group
+    from hpc_rl.rollout.data_order import visits_of
 
-    rows = TrainingRows(job, inputs)
+    rows, visit_of = RowFile(Path(inputs.folder, TRAIN_FILE)), visits_of(job, inputs)
 
     def read(task: Task) -> Group:
-        sample = rows[task].as_sample(task.id)
+        sample = rows[visit_of(task).row].as_sample(task.id)
         return Group(encode_group([sample]), version=0, cost=len(sample.tokens))
 
     return read
@@ -113,5 +124,6 @@ def describe(data: bytes) -> Iterator[dict[str, Any]]:
 
 
 def describe_sample(sample: "Sample") -> dict[str, Any]:
-    extras = [name for name in ("messages", "reward_notes") if getattr(sample, name)]
-    return {name: getattr(sample, name) for name in (*_DESCRIBED, *extras)}
+    extras = [name for name in _DESCRIBED_IF_SET if getattr(sample, name)]
+    fields = {name: getattr(sample, name) for name in (*_DESCRIBED, *extras)}
+    return fields | {"status": str(sample.status)}

@@ -5,6 +5,9 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from msgspec import structs
+
+from hpc_rl.errors import BadInput
 from hpc_rl.fs.checksums import checksum
 from hpc_rl.host.children import call_isolated
 from hpc_rl.lm.check.job_checks import (
@@ -17,9 +20,10 @@ from hpc_rl.lm.check.job_checks import (
 )
 from hpc_rl.lm.check.traffic import estimate_traffic
 from hpc_rl.lm.data.columns import RowRequirements
-from hpc_rl.lm.data.ingest import Ingester
+from hpc_rl.lm.data.ingest import Ingester, check_needs
 from hpc_rl.lm.data.prompts import PromptRenderer
-from hpc_rl.lm.data.rows import EMPTY_ROW, ROW_FILES, encode_row, write_rows
+from hpc_rl.lm.data.rows import EMPTY_ROW, ROW_FILES, RowFile, encode_row, write_rows
+from hpc_rl.lm.engines.generation import top_k_error
 from hpc_rl.lm.model.chat_template import Tools
 from hpc_rl.lm.model.files import (
     TEMPLATE_FILE,
@@ -71,6 +75,33 @@ def prepare(job: Job, folder: Path, show: Callable[[str], None]) -> Inputs:
         uses_sandbox=uses_sandbox,
         served=served,
     )
+
+
+def check_change(job: Job, inputs: Inputs) -> Inputs:
+    """The rows are those that the run has, since their files may have changed or gone."""
+    if problem := top_k_error(job.rollout, job.rollout.sampling):
+        raise BadInput(f"rollout.sampling.{problem}")
+    doing = "importing the workflow and the reward"
+    uses_sandbox = call_isolated(doing, _check_against_rows, job, Path(inputs.folder))
+    return structs.replace(inputs, uses_sandbox=uses_sandbox)
+
+
+def _check_against_rows(job: Job, folder: Path) -> bool:
+    """Returns whether the job uses the sandbox."""
+    assert job.data
+    needs, _, uses_sandbox = check_functions(job)
+    for part, file in ROW_FILES.items():
+        rows, sets = RowFile(folder / file), job.data.sets(part)
+        is_scored = sets and not (part == "train" and job.trainer.is_supervised)
+        for number in range(len(rows) if is_scored else 0):
+            row = rows[number]
+            data = sets[row.dataset].settings
+            columns = row.metadata | ({} if row.label is None else {data.answer_key: row.label})
+            try:
+                check_needs(row, columns, data, needs)
+            except BadInput as error:
+                raise BadInput(f"Row {number + 1} of data.{part}: {error}") from None
+    return uses_sandbox
 
 
 def _write_rows(

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
+from itertools import groupby
 from typing import Any, Self
 
 import msgspec
@@ -138,6 +139,13 @@ class Sample:
         """The version of the oldest weights that made any of the response."""
         return min((version for version in self.versions if version != NO_VERSION), default=None)
 
+    @property
+    def longest_turn(self) -> int:
+        """The length of the longest unbroken run of trained tokens."""
+        return max(
+            (len(list(run)) for trained, run in groupby(self.loss_mask) if trained), default=0
+        )
+
     def add_reward(self, reward: float) -> None:
         """Reward the turn that has just ended. Only the tokens so far get credit for it."""
         if not math.isfinite(reward := float(reward)):
@@ -261,6 +269,15 @@ def are_offsets(offsets: np.ndarray, sets: int, ids: int) -> bool:
 def encode_group(samples: Sequence[Sample]) -> bytes:
     """Encode as msgpack with raw arrays. An object that msgpack can't hold becomes its text."""
     return msgspec.msgpack.encode([_record_of(sample) for sample in samples])
+
+
+def encode_for_reading(samples: Sequence[Sample]) -> bytes:
+    """For a group that is never trained on. It leaves out the numbers that each token has."""
+    empty: dict[str, Any] = dict.fromkeys(_ARRAYS, ()) | dict.fromkeys(_RECORDED_ARRAYS)
+    bare = [replace(each, **empty, token_data={}) for each in samples]
+    for copy, sample in zip(bare, samples, strict=True):
+        copy.versions = sorted(set(sample.versions))
+    return encode_group(bare)
 
 
 def decode_group(data: bytes) -> list[Sample]:

@@ -54,7 +54,7 @@ def advice(state: State, recent: RecentLoad, step: int) -> str:
 
 def _both_wait(state: State, waits: float, idle: float) -> str:
     rollout = state.job.rollout
-    fix = f"rollout.max_staleness above {rollout.max_staleness}, in a new run,"
+    fix = f"rollout.max_staleness above {rollout.max_staleness}, in a fork,"
     if rollout.max_concurrent and rollout.max_concurrent < _window(state):
         fix = f"rollout.max_concurrent above {rollout.max_concurrent}"
     return (

@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # Control characters, those that reverse the direction of writing, and halves of characters.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BARS = "▁▂▃▄▅▆▇█"
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 # The events that `run` and `wait` print as they happen.
@@ -31,6 +32,7 @@ LIVE_EVENTS = {
     "logprob_gap_high": "WARNING: {reason}",
     "update_skipped": "WARNING: Step {step} skipped an update. {reason}",
     "changes_accepted": "After step {step}, the run uses changed inputs: {files}.",
+    "settings_changed": "After step {step}: {changes}.",
     "rollout_failed": "Attempt {attempt} at {task} failed:\n{error}",
 }
 _EVENTS = LIVE_EVENTS | {
@@ -88,13 +90,16 @@ def describe_event(event: Mapping[str, Any]) -> str:
     return _EVENTS.get(str(event.get("event")), "").format_map(defaultdict(str, event))
 
 
-def turns_of(rollout: Mapping[str, Any]) -> list[tuple[str, object]]:
-    """Who said what. A control task's rollout has no text."""
-    prompt = rollout.get("prompt")
-    chat = rollout.get("messages") or (prompt if isinstance(prompt, list) else [])
-    turns = [(each["role"], each.get("tool_calls") or each.get("content")) for each in chat]
-    names = () if rollout.get("messages") else ("response",) if chat else ("prompt", "response")
-    return turns + [(name, rollout[name]) for name in names if name in rollout]
+def shortened(value: object, most: int) -> str:
+    """The answer is mostly at the end, so the middle goes."""
+    text, half = str(value), most // 2
+    if len(text) <= most:
+        return text
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters are left out]\n{text[-half:]}"
+
+
+def sparkline(values: Iterable[float], low: float, high: float) -> str:
+    return "".join(_BARS[round((each - low) / (high - low or 1) * 7)] for each in values)
 
 
 def summary_line(text: str) -> str:

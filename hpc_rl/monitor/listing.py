@@ -178,6 +178,11 @@ def open_run(name: Path) -> RunDir:
     return RunDir.open(path)
 
 
+def open_runs(names: Iterable[Path]) -> list[RunDir]:
+    """Each run once, in the order given."""
+    return list({os.path.realpath(run.path): run for run in map(open_run, names)}.values())
+
+
 class RunSearch:
     """The runs under some folders. It skips links, hidden folders and a run's own folders."""
 

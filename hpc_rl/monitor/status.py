@@ -24,6 +24,7 @@ from hpc_rl.cluster.slurm.queue import why_queued
 from hpc_rl.fs.lines import Line, last_lines
 from hpc_rl.monitor.advice import advice, why_overdue
 from hpc_rl.monitor.formatting import duration, number
+from hpc_rl.monitor.learning import learning_warnings
 from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, Phase, ReplicaInfo, ServedInfo, Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.public import public_state
@@ -85,6 +86,7 @@ def status_of(run: RunDir, snapshot: RunSnapshot | None = None) -> RunStatus:
         reason += f" It runs on {stored.origin.host}."
     lines, usage = last_lines(run.metrics), run.usage.resolve() or Usage()
     line, step_s = lines[-1] if lines else {}, step_seconds(lines)
+    warnings[:0] = learning_warnings(run, stored, lines)
     if heartbeat and usage.time and heartbeat.address.incarnation == usage.incarnation:
         overdue = why_overdue(run, stored.job, usage, step_s, heartbeat.activity)
         reason = " ".join(filter(None, [reason, overdue]))

@@ -29,6 +29,12 @@ class Family(Protocol):
         Raises BadInput. `show` takes what a person should see before they queue the job.
         """
 
+    def check_change(self, job: Job, inputs: Inputs) -> Inputs:
+        """Check a job's other reward or sampling against the inputs that it has already.
+
+        Raises BadInput. Only the language family has it.
+        """
+
     def try_out(self, job: Job, inputs: Inputs, show: Callable[[str], None]) -> int:
         """For `hpc-rl check`: show what the job's own code makes of a task.
 

@@ -94,6 +94,7 @@ def joined(
     from hpc_rl.train.callbacks import Callbacks
     from hpc_rl.train.learner import Learner
     from hpc_rl.train.loop import TrainingLoop
+    from hpc_rl.train.step_settings import StepSettings
 
     job, resources = state.job, ExitStack()
     client = resources.enter_context(closing(_connect(run, state, place, controller)))
@@ -105,12 +106,14 @@ def joined(
     job = out_of_memory.with_safer_settings(job, crashes, ranks.size)
     try:
         backend = resources.enter_context(closing(create_backend(job.trainer, ranks)))
-        torch.manual_seed(job.seed)
-        objective = family_of(job).build_objective(job, state.inputs, backend.sharding)
+        settings = StepSettings(job, state.revisions, reply)
+        torch.manual_seed(state.inputs.first_seed(job))
+        build = family_of(job).build_objective
+        objective = build(settings.job_to_build(), state.inputs, backend.sharding)
         learner = Learner(objective, backend, job.trainer, job.seed)
         resources.enter_context(colocated_replicas(run, job, place))
         hooks = Callbacks(callbacks if place.rank == 0 else ())
-        loop = TrainingLoop(run, job, learner, client, reply, hooks)
+        loop = TrainingLoop(run, job, learner, client, reply, settings, hooks)
         yield loop
     except torch.OutOfMemoryError:
         out_of_memory.record_crash(run, state.job, crashes + 1)

@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from msgspec import Struct
 
-from hpc_rl.rundir.journal.records import Task, Weights
+from hpc_rl.rundir.journal.records import GroupSummary, Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupMember
 
@@ -13,7 +13,7 @@ from hpc_rl.weights.broadcast.group_spec import GroupMember
 class Group(Struct, frozen=True):
     """The result of one task: its rollouts, ready to be journalled."""
 
-    # Opaque to all but the family's objective. Empty in an evaluation.
+    # Opaque to all but the family. In an evaluation it is only for people to read, or empty.
     data: bytes
     # The oldest weight version that made any part of it.
     version: int
@@ -22,10 +22,14 @@ class Group(Struct, frozen=True):
     # An evaluation's result: at least `reward`, a Mean, and `count`, a Count. In training, whatever
     # is to be reported with the next step.
     stats: Stats = {}
+    summary: GroupSummary | None = None
 
 
 class RolloutRejected(Exception):
     """The task gives nothing to train on, by the user's choice. It is not tried again."""
+
+    # What a filter rejected, for people to read.
+    group: Group | None = None
 
 
 class ContractError(Exception):

@@ -28,9 +28,11 @@ class Audit(Struct, kw_only=True):
     trained_twice: int = 0
     # Issued or finished again although the journal held their group.
     regenerated: int = 0
-    # Issued again after a replica was lost or an attempt failed. That breaks no promise.
+    # Issued again after a lost replica, a failed attempt or a change. That breaks no promise.
     reissued: int = 0
     rejected: int = 0
+    # Passed over by the curriculum, because the row's last group had equal rewards.
+    rested: int = 0
     # Steps that left out an update, as for a gradient that was not finite.
     skipped_updates: int = 0
     staleness_max: int = 0
@@ -60,13 +62,25 @@ class _AuditCounter:
         self.trained: Counter[Task] = Counter()
         self.rejected: set[Task] = set()
         self.batched = 0
+        self.job = state.revisions[0].job
+        self.tasks = 0
+        self.flat_rows: set[int] = set()
+        self.too_stale = ""
 
     def add(self, record: records.Record) -> None:
+        if isinstance(record, records.FinishedTask | records.RejectedTask) and (
+            group := record.summary
+        ):
+            (self.flat_rows.discard if group.is_mixed else self.flat_rows.add)(group.row)
         match record:
             case records.IssuedTask(task) if task.eval_step is None:
                 self.result.regenerated += task in self.versions
                 self.result.reissued += task in self.issued and task not in self.versions
                 self.issued.add(task)
+                self.tasks = max(self.tasks, task.id + 1)
+            case records.TasksRested(first, rows):
+                self.result.rested += sum(row in self.flat_rows for row in rows)
+                self.tasks = max(self.tasks, first + len(rows))
             case records.FinishedTask(task, version):
                 self.result.regenerated += task in self.versions
                 self.versions[task] = version
@@ -75,7 +89,12 @@ class _AuditCounter:
             case records.UpdateSkipped():
                 self.result.skipped_updates += 1
             case records.WeightsReplaced():
-                self.versions = {t: v for t, v in self.versions.items() if t in self.trained}
+                self._forget_untrained_groups()
+            case records.SettingsChanged(_, revision, _, remakes_groups):
+                # A live run may have changed again since its state was read.
+                self.job = self.state.revisions[: revision + 1][-1].job
+                if remakes_groups:
+                    self._forget_untrained_groups()
             case records.Batched():
                 self._add_batch(record)
             case records.Trained(step):
@@ -93,8 +112,8 @@ class _AuditCounter:
             problems.append(f"{result.trained_twice} tasks were trained twice in one pass.")
         if result.regenerated:
             problems.append(f"{result.regenerated} finished groups were made again.")
-        if result.staleness_max > (bound := job.rollout.max_staleness):
-            problems.append(f"Staleness reached {result.staleness_max}; the bound is {bound}.")
+        if self.too_stale:
+            problems.append(self.too_stale)
         steps = result.steps if self.completed else min(len(metric_steps), result.steps)
         if metric_steps != list(range(1, steps + 1)):
             problems.append("metrics.jsonl does not have one line for each step.")
@@ -107,7 +126,7 @@ class _AuditCounter:
         problems = self.result.problems
         if batch.step != self.batched + 1:
             problems.append(f"The batch of step {batch.step} follows that of {self.batched}.")
-        if len(batch.tasks) != self.state.job.trainer.batch_size:
+        if len(batch.tasks) != self.job.trainer.batch_size:
             problems.append(f"Step {batch.step} has {len(batch.tasks)} groups.")
         self.batched = batch.step
         self.trained.update(batch.tasks)
@@ -115,15 +134,19 @@ class _AuditCounter:
             staleness = batch.step - 1 - self.versions.get(task, batch.step)
             if staleness < 0:
                 problems.append(f"Step {batch.step} trains {task}, which wasn't finished by then.")
-            self.result.staleness_max = max(self.result.staleness_max, staleness)
+            self.result.staleness_max = most = max(self.result.staleness_max, staleness)
+            if staleness > (bound := self.job.rollout.max_staleness):
+                self.too_stale = f"Staleness reached {most}; the bound is {bound}."
+
+    def _forget_untrained_groups(self) -> None:
+        self.versions = {t: v for t, v in self.versions.items() if t in self.trained}
 
     def _skipped(self) -> int:
-        ids = {task.id for task in self.issued}
-        never_issued = max(ids, default=-1) + 1 - len(ids)
+        never_issued = self.tasks - len({task.id for task in self.issued}) - self.result.rested
         left = self.issued - self.trained.keys() - self.rejected
         if not (self.completed and self.batched == self.state.steps):
             # Before the end, only a finished group that is too old for the next step is skipped.
-            oldest = self.batched - self.state.job.rollout.max_staleness
+            oldest = self.batched - self.job.rollout.max_staleness
             left = {task for task in left if self.versions.get(task, oldest) < oldest}
         return never_issued + len(left)
 

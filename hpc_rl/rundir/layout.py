@@ -23,6 +23,8 @@ from hpc_rl.rundir.state import Ending, ExitReason, PreviousLocation, Role, Stat
 
 # The name of a file in `RunDir.heads`: a replica's index, then a time.
 HEAD_NAME = r"\d+\.\d{19}"
+# The name of a folder in `RunDir.inputs`.
+INPUTS_NAME = "[0-9a-f]{8}"
 LOG_FOLDERS = ("trainer", "rollout", "serve")
 # Disk space that is held back, and freed to record a failure on a full disk.
 _RESERVE_BYTES = 2**20
@@ -156,7 +158,7 @@ class RunDir:
         self.state.erase()
         SharedValue(self.lease, bytes).erase()
         job = r"\d+(?:_\d+)?"
-        inputs = atomic.entries_matching(self.inputs, "[0-9a-f]{8}")
+        inputs = atomic.entries_matching(self.inputs, INPUTS_NAME)
         parts = [
             *map(recorded_files, filter(has_recorded_files, inputs)),
             files_matching(
@@ -235,15 +237,8 @@ class RunDir:
         with suppress(OSError):
             if old_path == str(self.path) or os.path.samefile(old_path, self.path):
                 return state
-
-        def relocated(path: str) -> str:
-            return str(self.path / os.path.relpath(path, old_path))
-
         return replace(
-            state,
-            job=replace(state.job, run_dir=str(self.path)),
-            inputs=replace(state.inputs, folder=relocated(state.inputs.folder)),
-            copies={original: relocated(copy) for original, copy in state.copies.items()},
+            state.moved_to(self.path),
             label=f"{state.label}-{zlib.crc32(os.fsencode(self.path)) % 2**16:04x}",
             jobs={},
             previous_locations=[*state.previous_locations, PreviousLocation(old_path, state.label)],

@@ -14,7 +14,9 @@ from hpc_rl.spec.public import without_private_settings
 _EXCEPTION = re.compile(r"^((?:\w+\.)*\w*(?:Error|Exception))(?::|$)", re.MULTILINE)
 _WITHHELD = "Only the run's owner can read the details, with `hpc-rl status` or `hpc-rl logs`."
 # The text fields of an event that hpc-rl words itself. Any other is treated as an error's text.
-_PUBLIC_DETAILS = {"event", "job", "host", "nodes", "folder", "activity", "task", "files", "model"}
+_PUBLIC_DETAILS = {
+    *("event", "job", "host", "nodes", "folder", "activity", "task", "files", "model", "changes"),
+}
 _EVENTS_WITH_PUBLIC_REASON = {
     *("preempted", "stopping", "replica_lost", "replica_left", "served_lost", "served_left"),
     *("checkpoint_damaged", "logprob_gap_high", "update_skipped"),
@@ -32,6 +34,7 @@ def public_state(state: State) -> State:
     return replace(
         state,
         job=without_private_settings(state.job),
+        earlier=[replace(each, job=without_private_settings(each.job)) for each in state.earlier],
         ending=ending,
         crash_records=[_public_crash_record(each) for each in state.crash_records],
         bad_nodes=[replace(each, reason=public_error(each.reason)) for each in state.bad_nodes],

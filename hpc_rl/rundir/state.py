@@ -3,6 +3,7 @@
 All of it is stored in state/: add fields with defaults, and pin the name of one that you rename.
 """
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -54,6 +55,12 @@ class Inputs(Struct, frozen=True, kw_only=True):
     uses_sandbox: bool = False
     # The served models by name. Each has only its `model` and `model_files`.
     served: dict[str, "Inputs"] = {}
+    # In a fork, the seed with which its first ancestor began.
+    inherited_seed: int | None = None
+
+    def first_seed(self, job: Job) -> int:
+        """The seed of the data's order and of new weights. A fork's own seed changes neither."""
+        return job.seed if self.inherited_seed is None else self.inherited_seed
 
     def check_model(self) -> None:
         """Raises BadInput unless the model's folder still holds what the run began with."""
@@ -151,6 +158,20 @@ class SubmitOrigin(Struct, frozen=True):
     slurm_cluster: str = ""
 
 
+class Revision(Struct, frozen=True):
+    """The settings and the user's files with which some of a run's steps are trained."""
+
+    job: Job
+    copies: dict[str, str]
+    checksums: dict[str, str]
+
+    def edited_in(self, later: "Revision") -> list[str]:
+        """The files that both have, with other contents."""
+        return [
+            path for path, old in self.checksums.items() if later.checksums.get(path, old) != old
+        ]
+
+
 class State(Struct, frozen=True, kw_only=True):
     """Everything that the commands and the jobs share about a run, apart from its journal."""
 
@@ -168,6 +189,8 @@ class State(Struct, frozen=True, kw_only=True):
     checksums: dict[str, str] = {}
     # The files that were new or changed when the user last accepted changes, if they ever have.
     accepted: list[str] | None = None
+    # What the run was trained with before each change. The journal says for which steps.
+    earlier: list[Revision] = []
 
     # How often the user has started or resumed the run. An earlier term's trainer can't end it.
     term: int = 1
@@ -186,6 +209,28 @@ class State(Struct, frozen=True, kw_only=True):
     bad_nodes: list[BadNode] = []
     # Kept until the jobs that were submitted from there have been dealt with.
     previous_locations: list[PreviousLocation] = field(default_factory=list, name="former_homes")
+
+    @property
+    def revisions(self) -> list[Revision]:
+        """By number. The last is the current one."""
+        return [*self.earlier, Revision(self.job, self.copies, self.checksums)]
+
+    def moved_to(self, folder: Path) -> "State":
+        """The state of a run directory with the same files in another place."""
+
+        def moved(path: str) -> str:
+            return str(folder / os.path.relpath(path, self.job.run_dir))
+
+        def moved_copies(copies: dict[str, str]) -> dict[str, str]:
+            return {original: moved(copy) for original, copy in copies.items()}
+
+        return replace(
+            self,
+            job=replace(self.job, run_dir=str(folder)),
+            inputs=replace(self.inputs, folder=moved(self.inputs.folder)),
+            copies=moved_copies(self.copies),
+            earlier=[replace(each, copies=moved_copies(each.copies)) for each in self.earlier],
+        )
 
     @property
     def idle_limit(self) -> float:

@@ -1,7 +1,5 @@
 """A script's arguments, checked and made into what a replica can be sent."""
 
-import json
-import os
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -18,13 +16,13 @@ from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.spec.checks.job import checked_untrained_job
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.load import job_layers
+from hpc_rl.spec.load import JobSource, job_layers
 from hpc_rl.spec.parsing import scalars
 
 # A task travels in one frame, and a replica that reconnects lists those that it runs in another.
 MAX_REQUEST_BYTES = 2**20
 
-JobLike = Job | Mapping[str, Any] | str | os.PathLike[str]
+JobLike = Job | JobSource
 
 
 def job_of(given: JobLike, overrides: Sequence[str] = ()) -> Job:
@@ -32,10 +30,7 @@ def job_of(given: JobLike, overrides: Sequence[str] = ()) -> Job:
         if not given.data:
             raise BadInput("A RolloutController needs a language job, with a model.")
         return given
-    if isinstance(given, Mapping):
-        typed = [f"{key}={json.dumps(value, default=str)}" for key, value in given.items()]
-        return checked_untrained_job(job_layers(None, [*typed, *overrides]))
-    return checked_untrained_job(job_layers(Path(given), overrides))
+    return checked_untrained_job(job_layers(given, overrides))
 
 
 def group_settings(

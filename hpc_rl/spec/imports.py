@@ -104,6 +104,28 @@ def use_copies(copies: Mapping[Path, Path]) -> None:
     _install_finder()
 
 
+@contextmanager
+def using_copies(copies: Mapping[str, str]) -> Iterator[None]:
+    """Within the block, here and in child processes, these files are imported anew from copies."""
+
+    def take_modules() -> dict[str, ModuleType]:
+        files = {
+            name: getattr(each, "__dict__", {}).get("__file__")
+            for name, each in list(sys.modules.items())
+        }
+        return {name: sys.modules.pop(name) for name, file in files.items() if file in copies}
+
+    with _loading:
+        before, modules = os.environ.get(_COPIES_VARIABLE, ""), take_modules()
+        use_copies({Path(file): Path(copy) for file, copy in copies.items()})
+        try:
+            yield
+        finally:
+            take_modules()
+            sys.modules.update(modules)
+            os.environ[_COPIES_VARIABLE] = before
+
+
 def make_importable(folder: str | Path) -> None:
     """Add a folder at the end of the path, so that a user's random.py can't replace the library."""
     if str(folder) not in sys.path:

@@ -4,8 +4,9 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -23,18 +24,28 @@ _MAX_SWEEP_RUNS = 100
 _TOKEN = re.compile(r""""[^"]*"|'[^']*'|.""", re.DOTALL)
 
 
-def load_job(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Job:
-    """Load and check a job file. Each override is `dotted.key=value`. Raises BadInput."""
-    return checked_job(job_layers(Path(path), overrides))
+JobSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def job_layers(file: Path | None, overrides: Sequence[str]) -> Layer:
-    """The defaults, the site profile, the file and the overrides, merged but not yet checked."""
-    if file and (not os.path.exists(file) or os.path.isdir(file)):
-        raise BadInput(_no_job_file(file))
-    given = (Layer.from_file(file) if file else Layer({})) | Layer.from_overrides(overrides)
+def load_job(path: JobSource, overrides: Sequence[str] = ()) -> Job:
+    """Load and check a job file, or a mapping with the same keys. Raises BadInput.
+
+    Each override is `dotted.key=value`.
+    """
+    return checked_job(job_layers(path, overrides))
+
+
+def job_layers(source: JobSource, overrides: Sequence[str]) -> Layer:
+    """The defaults, the site profile, the job and the overrides, merged but not yet checked."""
+    if isinstance(source, Mapping):
+        given, stem = Layer.from_mapping(source), "job"
+    elif not os.path.exists(source) or os.path.isdir(source):
+        raise BadInput(_no_job_file(Path(source)))
+    else:
+        given, stem = Layer.from_file(Path(source)), Path(source).stem
+    given |= Layer.from_overrides(overrides)
     given = site_beneath(given) | given
-    name = given.get("name") or safe_name(file.stem if file else "job")
+    name = given.get("name") or safe_name(stem)
     runs = Path(given.get("cluster.runs") or Path.cwd() / "runs")
     defaults = Layer({"name": name, "run_dir": str(runs / name)})
     return with_derived_defaults(defaults | family_defaults(given.family, given) | given)

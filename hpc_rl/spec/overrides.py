@@ -7,7 +7,7 @@ import yaml
 
 from hpc_rl.spec.checks.job import FOREIGN_KEYS, checked_job
 from hpc_rl.spec.checks.unused_keys import unused_keys
-from hpc_rl.spec.defaults import with_derived_defaults
+from hpc_rl.spec.defaults import family_defaults, with_derived_defaults
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing import scalars
 from hpc_rl.spec.parsing.layers import Layer
@@ -18,8 +18,6 @@ _ABSENT = object()
 _FIXED_KEYS = {
     "cluster.site": "was merged into the job when the run began. "
     "Override the profile's keys themselves, as in cluster.sbatch.partition=gpu.",
-    "trainer.algorithm": "set the job's other keys when it was loaded, and can't change now. "
-    "For another algorithm, start a new run from the job file.",
     "run_dir": "can't change a run's folder. Move the folder, and resume it there.",
 }
 
@@ -31,7 +29,21 @@ def override(job: Job, overrides: Sequence[str]) -> Job:
     for key, reason in _FIXED_KEYS.items():
         if changes.get(key) not in (None, stored.get(key)):
             raise changes.invalid(key, reason)
+    if job.family == "lm" and changes.get("trainer.algorithm"):
+        stored |= _other_preset(stored, changes)
     return checked_job(with_derived_defaults(stored | changes))
+
+
+def _other_preset(stored: Layer, changes: Layer) -> Layer:
+    """The new algorithm's defaults, for the keys that still have the old algorithm's."""
+    plain = Layer.from_job(Job(name="", run_dir=""))
+    old, new = (plain | family_defaults("lm", each) for each in (stored, stored | changes))
+    values: dict[str, Any] = {}
+    for key in _differing(old.values, new.values, ""):
+        if stored.get(key) == old.get(key):
+            section, name = key.split(".")
+            values.setdefault(section, {})[name] = new.get(key)
+    return Layer(values)
 
 
 def dump_job(job: Job) -> str:

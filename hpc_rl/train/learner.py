@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.trainer import TrainerSettings, lr_factor
 from hpc_rl.stats import MetricValues, merge
 from hpc_rl.train import checkpoint_files
@@ -36,6 +37,12 @@ class Learner:
         self._seed = seed
         self._backend = backend
         backend.attach(self.objective)
+
+    def use_settings(self, job: Job) -> None:
+        """Learn as this job does from the next step on."""
+        self._settings, self._seed = job.trainer, job.seed
+        self._backend.use_settings(job.trainer)
+        self.objective.use_settings(job)
 
     def update(self, groups: list[bytes]) -> MetricValues:
         """Train one step on this rank's share of the batch. All ranks return the same metrics."""

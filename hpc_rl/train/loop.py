@@ -19,6 +19,7 @@ from hpc_rl.train.callbacks import Callbacks, Metrics, Replicas
 from hpc_rl.train.checkpointer import Checkpointer
 from hpc_rl.train.learner import Learner
 from hpc_rl.train.publisher import Publisher
+from hpc_rl.train.step_settings import StepSettings
 
 
 class TrainingLoop:
@@ -34,6 +35,7 @@ class TrainingLoop:
         learner: Learner,
         controller: ControllerClient,
         joined: JoinReply,
+        settings: StepSettings,
         callbacks: Callbacks,
     ) -> None:
         self.run = run
@@ -45,6 +47,7 @@ class TrainingLoop:
         # Whether the run is complete, or this incarnation has stopped.
         self.done = False
         self._controller = controller
+        self._settings = settings
         self._callbacks = callbacks
         self._shares_gpus = takes_turns(job)
         self._evaluators = job.eval.replicas
@@ -69,6 +72,7 @@ class TrainingLoop:
         if (groups := self._next_batch(timeout)) is None:
             return None
         received = time.perf_counter()
+        self._settings.apply(self.learner)
         metrics = self.learner.update(groups)
         trained = time.perf_counter()
         self._publisher.publish()

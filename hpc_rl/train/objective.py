@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from hpc_rl.rundir.journal.records import LogprobProbe
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.trainer import Precision
 from hpc_rl.stats import MetricValues, Stats, metrics_of
 from hpc_rl.train.ranks import Ranks
@@ -61,6 +62,10 @@ class Objective(nn.Module, ABC, Generic[MicroBatch]):
     def __init__(self, policy: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.policy = nn.ModuleDict(policy)
+
+    @abstractmethod
+    def use_settings(self, job: Job) -> None:
+        """Learn as this job does from now on. It needs no model that the objective lacks."""
 
     @abstractmethod
     def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:

@@ -20,7 +20,7 @@ COLOCATED = "cluster.layout=colocated trainer.sbatch.nodes=2 trainer.sbatch.gpus
 
 
 def job(backend, settings=""):
-    return job_layers(None, [f"rollout.backend={backend}", *settings.split()]).to_job()
+    return job_layers({}, [f"rollout.backend={backend}", *settings.split()]).to_job()
 
 
 def machine(gpus=""):

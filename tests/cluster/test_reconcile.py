@@ -42,7 +42,7 @@ def queue(tmp_path, monkeypatch):
 def run(tmp_path):
     settings = ["env.id=CartPole-v1", "trainer.steps=4", "trainer.sbatch.dependency=afterok:7"]
     settings += ["cluster.executor=slurm", "cluster.layout=colocated", f"run_dir={tmp_path}/run"]
-    job, run = job_layers(None, settings).to_job(), make_run(tmp_path / "run")
+    job, run = job_layers({}, settings).to_job(), make_run(tmp_path / "run")
     run.state.update(lambda state: replace(state, job=override(job, [])))
     return run
 
@@ -88,5 +88,5 @@ def test_a_resume_does_not_wait_again_for_what_the_run_has_waited_for(queue, run
     assert "afterok:7" in resumed()
     write_step(Journal(run.journal), 1)
     assert "afterok" not in resumed()
-    assert "afterok:7" in resumed(with_start_conditions=True)
+    assert "afterok:7" in resumed(by="start")
     assert "afterok:8" in resumed("trainer.sbatch.dependency=afterok:8")

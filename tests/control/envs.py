@@ -229,3 +229,14 @@ def held(actor):
         tensors[name] = [each.T.tolist() for layer in layers for each in layer]
         tensors[name].append(policy._outputs._mean.tolist())
     return tensors
+
+
+class Lucky(Counter):
+    """Only every second episode of a copy is a success, which its last step says."""
+
+    episodes = 0
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        self.episodes += self.count == self.length
+        return *outcome, {"is_success": np.bool_(self.count == self.length and self.episodes % 2)}

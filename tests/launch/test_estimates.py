@@ -15,7 +15,7 @@ BILLION = 10**9
 
 
 def job(*settings):
-    return job_layers(None, ["trainer.sbatch.gpus-per-node=8", *settings]).to_job()
+    return job_layers({}, ["trainer.sbatch.gpus-per-node=8", *settings]).to_job()
 
 
 @pytest.fixture

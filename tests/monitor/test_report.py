@@ -2,9 +2,10 @@ import json
 
 from hpc_rl.fs.lines import encode
 from hpc_rl.lm.sample import Sample, encode_group
-from hpc_rl.monitor.report.charts import Span, Timeline, chart, curves_of
+from hpc_rl.monitor.report.charts import chart, curves_of
+from hpc_rl.monitor.report.examples import examples_of
 from hpc_rl.monitor.report.page import render
-from hpc_rl.monitor.rollouts import TrainedRollouts
+from hpc_rl.monitor.report.timeline import Span, Timeline
 from hpc_rl.rundir.journal import records
 from hpc_rl.rundir.journal.writer import Journal
 from tests.monitor.tools import HOSTILE, cli, ended_run, is_inert, live_run, opened_in_chromium
@@ -41,12 +42,8 @@ def test_what_a_model_or_a_user_wrote_stays_text_everywhere(tmp_path):
     text = document.text
     assert not {each["tag"] for each in document.elements} & {"script", "img"} and is_inert(text)
     shown = "</pre><script>document.title='hacked'</script><img src=x> \\x1b]0;x\\x07\\x9b2J [red]"
-    assert text.count("userPrompt 1.") == text.count(f"response{shown}") == 2
-    assert (
-        "Step 1, reward 1" in text
-        and "Step 1, reward 0" in text
-        and "Step 1, reward 0.5" not in text
-    )
+    assert text.count("userPrompt 1.") == 1 and text.count(f"response{shown}") == 2
+    assert "reward 1" in text and "reward 0\n" in text and "reward 0.5" not in text
 
     for words in (["status"], ["top"], ["logs"], ["rollouts"], ["runs", "--why"]):
         out = cli(*words, run.path, COLUMNS="200").stdout
@@ -59,9 +56,8 @@ def test_samples_come_from_the_steps_whose_data_is_still_kept(tmp_path):
     run = ended_run(tmp_path)
     files = [train(run, step, "") for step in range(1, 7)]
     files[0].unlink()
-    rollouts = TrainedRollouts(run)
-    assert [group[0]["step"] for group in rollouts.samples(1)] == [6, 4, 2]
-    assert rollouts.cleared == 1
+    (example,), _ = examples_of(run, 1)
+    assert [group[0]["step"] for group in example.groups] == [2, 6]
     files[-1].write_bytes(bytes(files[-1].stat().st_size))
     assert "is damaged at byte 0" in render(run)
 

@@ -107,7 +107,7 @@ def all_commands(run, out):
     commands = [
         *(partial(command, run) for command in (reading.status, reading.logs, reading.audit)),
         partial(reading.top, run, once=True),
-        partial(report, run, out / "report.html"),
+        partial(report, [run], out / "report.html"),
         partial(admin.runs, [run], why=True),
         partial(admin.exporter, [run], textfile=out / "runs.prom"),
     ]

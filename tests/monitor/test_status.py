@@ -65,7 +65,7 @@ def test_a_silent_controller_is_not_believed(tmp_path):
         ({"max_staleness": 0}, 80, 400, 80, None),
         ({"max_staleness": 0}, 20, 400, 320, "8 replicas in place of 4 could make steps up to 1.7"),
         ({}, 100, 400, 100, "About 1 in place of 4 would keep up with the trainer, and free 6 GPU"),
-        ({"max_staleness": 0}, 50, 400, 200, "max_staleness above 0, in a new run, could make"),
+        ({"max_staleness": 0}, 50, 400, 200, "max_staleness above 0, in a fork, could make"),
         ({"max_concurrent": 2}, 50, 400, 200, "max_concurrent above 2 could make steps up to 2.0"),
     ],
 )

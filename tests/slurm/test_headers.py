@@ -50,7 +50,7 @@ def scripts(tmp_path, monkeypatch):
             words = (word if "=" in word else f"{word}=true" for word in header.split())
             settings += tuple(f"{role}.sbatch.{word}" for word in words)
         common = ["cluster.executor=slurm", f"run_dir={tmp_path}/run", f"cluster.setup=['{SHOW}']"]
-        return scripts_for(job_layers(None, [*common, *settings]).to_job())
+        return scripts_for(job_layers({}, [*common, *settings]).to_job())
 
     return scripts
 

@@ -1,6 +1,5 @@
 import pytest
 
-from hpc_rl.errors import BadInput
 from hpc_rl.spec.defaults import PRESETS
 from hpc_rl.spec.overrides import differences, dump_job, override
 from hpc_rl.spec.sections.trainer import LoraSettings
@@ -22,9 +21,12 @@ def test_a_runs_own_job_file_holds_the_same_algorithm(read, name):
     assert read(base=dump_job(job)) == job
 
 
-def test_a_loaded_job_takes_no_other_preset(read):
-    with pytest.raises(BadInput, match="start a new run"):
-        override(read(), ["trainer.algorithm=dapo"])
+def test_a_loaded_job_takes_another_preset_and_keeps_what_was_set(read):
+    own = ["trainer.lr=3e-4", "trainer.average=constant"]
+    dapo = override(read("", *own), ["trainer.algorithm=dapo"])
+    assert dapo == read("", "trainer.algorithm=dapo", *own)
+    assert (dapo.rollout.filter, dapo.trainer.average) == ("mixed_rewards", "constant")
+    assert override(dapo, ["trainer.algorithm=grpo"]) == read("", *own)
 
 
 def test_an_empty_section_turns_lora_on(read):

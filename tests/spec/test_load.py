@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 
 from hpc_rl.errors import BadInput
@@ -58,3 +60,28 @@ def test_missing_file_points_to_the_starters(folder):
 def test_loading_imports_nothing_heavy():
     code = "import sys, hpc_rl.spec.overrides; print({'torch', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_mapping_loads_as_the_file_with_the_same_keys_does(read, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    job = read("  lr: 3e-6", "trainer.sbatch.time=12:00:00", "data.system=null", "name=no")
+    mapping = {
+        "name": "no",
+        "run_dir": Path(job.run_dir),
+        "model": job.model,
+        "data": {"train": Path(job.data.train).name, "system": None},
+        "rollout.reward": job.rollout.reward,
+        "trainer": {"steps": np.int64(job.trainer.steps), "sbatch": {"time": "12:00:00"}},
+    }
+    assert load_job(mapping, ["trainer.lr=3e-6"]) == job
+    looped = {}
+    looped["self"] = looped
+    for change, words in [
+        ({"rollout.reward": len}, "rollout.reward is a builtin_function_or_method"),
+        ({"trainer.lr": float("nan")}, "trainer.lr is"),
+        ({"trainer.lrr": 1}, "Did you mean trainer.lr?$"),
+        ({"trainer.clip": 0.1}, "trainer.clip does nothing"),
+        ({"rollout.reward_kwargs": looped}, "nested at most"),
+    ]:
+        with pytest.raises(BadInput, match=f"^the job's mapping: .*{words.replace('?', '.')}"):
+            load_job(mapping | change)

@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
 from hpc_rl.lm.sample import encode_group
 from hpc_rl.lm.training import logprobs
@@ -192,7 +193,10 @@ class Cases:
         if zero in TUNED:
             learner = self.learner("lm", zero=zero, max_grad_norm=1e9, deepspeed=TUNED[zero])
             self.step_and_save(f"tuned-{zero}", learner, batch_for("lm", 0))
-        learner = self.learner("lm", zero=zero, max_grad_norm=CLIPPED_NORM)
+        # As after a resume, so the optimizer has begun with other settings.
+        learner = self.learner("lm", zero=zero, max_grad_norm=1e9, adam_beta1=0.5)
+        changed = replace(learner._settings, max_grad_norm=CLIPPED_NORM, adam_beta1=0.9)
+        learner._backend.use_settings(changed)
         self.step_and_save(f"clipped-{zero}", learner, batch_for("lm", 0))
 
     def replay(self, family, zero, precision, **more):

@@ -110,7 +110,7 @@ class TestOnFourRanks:
 
 
 def job(*settings):
-    return job_layers(None, ["cluster.executor=slurm", *settings]).to_job()
+    return job_layers({}, ["cluster.executor=slurm", *settings]).to_job()
 
 
 @pytest.mark.parametrize("key", ["sequence_parallel", "expert_parallel"])

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from hpc_rl.errors import RunError
 from hpc_rl.fs.checksums import Damaged
 from hpc_rl.rundir.journal.records import Weights
-from hpc_rl.weights.disk import delta, version_folders
+from hpc_rl.weights.disk import delta, node_cache, version_folders
 from hpc_rl.weights.disk.node_cache import NodeCache
 from hpc_rl.weights.disk.writer import Writer
 from hpc_rl.weights.export import Export, ExportPart
@@ -177,13 +177,13 @@ def test_a_flipped_byte_is_caught_and_the_next_whole_version_mends_it(
 
 
 def test_a_version_deleted_under_a_reader_is_never_taken_for_whole(source, replica_on, monkeypatch):
-    version, copy = source.publish(), version_folders.link_or_copy
+    version, copy = source.publish(), node_cache.link_or_copy
 
     def copy_then_lose(*paths):
         copy(*paths)
         shutil.rmtree(version.folder)
 
-    monkeypatch.setattr(version_folders, "link_or_copy", copy_then_lose)
+    monkeypatch.setattr(node_cache, "link_or_copy", copy_then_lose)
     for complaint in ("can't be read", "is not there"):
         with pytest.raises(version_folders.NotVisible, match=complaint):
             replica_on("a").fetch(version.weights)
@@ -224,7 +224,7 @@ def test_a_node_without_room_reads_whole_weights_in_place(source, replica_on, mo
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(version_folders, "link_or_copy", full)
+    monkeypatch.setattr(node_cache, "link_or_copy", full)
     node, version = replica_on("a"), source.publish()
     assert fetch(node, version) == version.folder
     with pytest.raises(RunError, match=r"no room.*weights\.scratch"):

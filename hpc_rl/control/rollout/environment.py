@@ -34,6 +34,7 @@ class AgentTurn(NamedTuple):
     reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    info: Any = None
 
 
 class Environment(ABC):
@@ -68,8 +69,8 @@ class _SingleAgentEnv(Environment):
         return [AgentTurn(_ONLY_AGENT, observation)]
 
     def step(self, actions: Mapping[Agent, Any]) -> list[AgentTurn]:
-        observation, reward, terminated, truncated, _ = self._inner.step(actions[_ONLY_AGENT])
-        return [AgentTurn(_ONLY_AGENT, observation, reward, terminated, truncated)]
+        observation, reward, terminated, truncated, info = self._inner.step(actions[_ONLY_AGENT])
+        return [AgentTurn(_ONLY_AGENT, observation, reward, terminated, truncated, info)]
 
 
 class _ParallelEnv(Environment):
@@ -78,7 +79,7 @@ class _ParallelEnv(Environment):
         return [AgentTurn(agent, observations[agent]) for agent in self._inner.agents]
 
     def step(self, actions: Mapping[Agent, Any]) -> list[AgentTurn]:
-        observations, rewards, terminations, truncations, _ = self._inner.step(dict(actions))
+        observations, rewards, terminations, truncations, infos = self._inner.step(dict(actions))
         live, turns = dict.fromkeys(self._inner.agents), []
         for agent in dict.fromkeys([*actions, *live]):
             truncated = truncations.get(agent, False)
@@ -87,7 +88,8 @@ class _ParallelEnv(Environment):
             terminated = terminations.get(agent, False) or gone
             if agent in actions or not (terminated or truncated):
                 seen = None if terminated else observations[agent]
-                turns.append(AgentTurn(agent, seen, rewards.get(agent, 0), terminated, truncated))
+                reward, info = rewards.get(agent, 0), (infos or {}).get(agent)
+                turns.append(AgentTurn(agent, seen, reward, terminated, truncated, info))
         return turns
 
 
@@ -108,7 +110,7 @@ class _TurnBasedEnv(Environment):
     def _until_one_acts(self) -> list[AgentTurn]:
         turns = []
         while self._inner.agents:
-            turns.append(turn := AgentTurn(self._inner.agent_selection, *self._inner.last()[:4]))
+            turns.append(turn := AgentTurn(self._inner.agent_selection, *self._inner.last()))
             if not (turn.terminated or turn.truncated):
                 break
             # The next step may write over the observation.

@@ -102,10 +102,12 @@ class EnvInstance:
         self._agents = {state.agent: state for state in agents}
         self._gamma = gamma
         self._returns: dict[Agent, float] = defaultdict(float)
+        self._successes: list[float] = []
         self._trajectories: list[Trajectory] = []
 
     def reset(self, seed: int | None = None) -> None:
         self._returns.clear()
+        self._successes.clear()
         for state in self._agents.values():
             state.reset()
         self._observe(self.environment.reset(seed))
@@ -124,7 +126,8 @@ class EnvInstance:
             if self._agents[agent].is_trained:
                 trained.append(total)
         reward = _mean(trained or list(self._returns.values()))
-        return Episode(reward, {name: _mean(totals) for name, totals in by_module.items()})
+        means = {name: _mean(totals) for name, totals in by_module.items()}
+        return Episode(reward, means, _mean(self._successes) if self._successes else None)
 
     def awaits_outcome(self) -> bool:
         """Whether an action that will be trained on has no outcome yet, as between turns."""
@@ -145,6 +148,8 @@ class EnvInstance:
             state.observe(turn, self._gamma, self._trajectories)
             if not (turn.terminated or turn.truncated):
                 self.waiting.append(state)
+            elif state.is_trained and isinstance(turn.info, Mapping) and "is_success" in turn.info:
+                self._successes.append(float(np.all(turn.info["is_success"])))
 
 
 class EnvRunner:
@@ -199,6 +204,7 @@ class EnvRunner:
     def stats(self, episode: Episode) -> Stats:
         """The statistics of an evaluation episode."""
         stats: Stats = {"reward": Mean(episode.reward), "count": Count(1)}
+        stats |= episode.success_stats()
         if len(self._job.modules) > 1:
             stats |= {f"{name}/reward": Mean(each) for name, each in episode.by_module.items()}
         return stats

@@ -14,6 +14,7 @@ from hpc_rl.control.policies.actor_critic import ActorCritic, ModuleSet, storabl
 from hpc_rl.control.policies.normalization import BatchMoments, largest_return, moments_of, outliers
 from hpc_rl.control.policies.saved import DESCRIPTION_FILE, WEIGHTS_FILE
 from hpc_rl.control.training.steps import Steps, concatenated, no_steps, steps_of
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Count, Mean, MetricValues, Stats, merge
 from hpc_rl.train.objective import Objective, RankBatch, SuspectSample, UpdatePlan, standardised
@@ -98,6 +99,10 @@ class PpoObjective(Objective[PpoMinibatch]):
         # This puts them into checkpoints, which hold the name.
         self.recent_apart = nn.ModuleList(self._returns_by_module.values())
 
+    def use_settings(self, job: Job) -> None:
+        self._settings, self._max_staleness = job.trainer, job.rollout.max_staleness
+        self._policy_loss = policy_loss(job.trainer)
+
     def plan(self, batch: RankBatch) -> UpdatePlan[PpoMinibatch]:
         oldest = batch.version - self._max_staleness
         fragments = [without_actions_before(oldest, decode_fragment(data)) for data in batch.groups]
@@ -116,7 +121,8 @@ class PpoObjective(Objective[PpoMinibatch]):
             for name, each in steps.items()
             if name in self._returns_by_module
         }
-        return UpdatePlan(self._updates(steps, fragments, batch), counts)
+        successes = (each.success_stats() for fragment in fragments for each in fragment.episodes)
+        return UpdatePlan(self._updates(steps, fragments, batch), merge([counts, *successes]))
 
     def forward(self, micro_batch: PpoMinibatch) -> tuple[Tensor, Stats]:
         losses, parts = [], []

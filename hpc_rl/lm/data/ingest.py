@@ -136,7 +136,7 @@ class Ingester:
                 _check_label(row, columns, data)
                 row = self._labels.with_response(row, columns)
             else:
-                _check_needs(row, columns, data, self._needs)
+                check_needs(row, columns, data, self._needs)
             return _Rendered(raw.place, row, self._renderer.render(row.prompt, columns))
         except BadInput as error:
             raise BadInput(f"{raw.place}: {error}") from None
@@ -220,7 +220,7 @@ def _check_prompt(prompt: Any, columns: Mapping[str, Any], data: DataSettings) -
         raise BadInput("The prompt has an image, and hpc-rl trains on text only. Remove the row.")
 
 
-def _check_needs(
+def check_needs(
     row: Row, columns: Mapping[str, Any], data: DataSettings, needs: RowRequirements
 ) -> None:
     if needs.answer_column and not _has_answer(columns, data):

@@ -1,4 +1,4 @@
-"""A run's tokenized data: the file that holds its rows, and which row a task gets.
+"""A run's tokenized data: the file that holds its rows.
 
 The file is a header line, one msgpack record a row, the offsets of the records' bounds, and the
 number of rows. The last two are little-endian 64-bit integers.
@@ -8,9 +8,7 @@ import os
 import shutil
 import struct
 import tempfile
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +17,6 @@ import msgspec
 from hpc_rl.errors import BadInput, RunError
 from hpc_rl.fs.atomic import staged, sync
 from hpc_rl.lm.sample import NO_VERSION, Sample, Status
-from hpc_rl.rollout.data_order import shuffled
-from hpc_rl.rundir.journal.records import Task
-from hpc_rl.rundir.state import Inputs
-from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import Part
 
 TRAIN_FILE = "train.rows"
@@ -128,49 +122,3 @@ class RowFile:
     def __del__(self) -> None:
         if hasattr(self, "_fd"):
             os.close(self._fd)
-
-
-class Mixture:
-    """Draws rows from several data sets by their weights.
-
-    The sets lie end to end, and an epoch has as many tasks as they have rows. Weights divide each
-    epoch among the sets. Every set cycles through its rows in one shuffled order across epochs, so
-    even a set with a small share has all its rows used.
-    """
-
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
-        self._sizes = sizes
-        self._first_rows = [0, *accumulate(sizes)]
-        self._shares = shares_of(sum(sizes), weights)
-        self._first_items = [0, *accumulate(self._shares)]
-        self._orders = [shuffled(size, f"{seed}/set {n}") for n, size in enumerate(sizes)]
-
-    def row_of(self, task: Task) -> int:
-        which = bisect_right(self._first_items, task.item) - 1
-        epochs = task.id // self._first_items[-1]
-        turn = epochs * self._shares[which] + task.item - self._first_items[which]
-        return self._first_rows[which] + self._orders[which][turn % self._sizes[which]]
-
-
-class TrainingRows:
-    """The row that each training task gets."""
-
-    def __init__(self, job: Job, inputs: Inputs) -> None:
-        assert job.data
-        self._rows = RowFile(Path(inputs.folder, TRAIN_FILE))
-        weights = [each.weight for each in job.data.sets("train").values() if each.weight]
-        self._mixture = Mixture(inputs.train_sizes, weights, job.seed) if weights else None
-
-    def __getitem__(self, task: Task) -> Row:
-        return self._rows[self._mixture.row_of(task) if self._mixture else task.item]
-
-
-def shares_of(total: int, weights: Sequence[float]) -> list[int]:
-    """Whole numbers that add up to `total`, each at least 1, as near the weights as can be."""
-    exact = [total * weight / sum(weights) for weight in weights]
-    shares = [max(1, round(each)) for each in exact]
-    while surplus := sum(shares) - total:
-        change = -1 if surplus > 0 else 1
-        movable = (n for n, share in enumerate(shares) if share + change >= 1)
-        shares[max(movable, key=lambda n: change * (exact[n] - shares[n]))] += change
-    return shares

@@ -3,14 +3,16 @@
 import asyncio
 import inspect
 import math
+from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from hpc_rl.errors import BadInput, RunError, SandboxError
-from hpc_rl.lm.data.rows import EVAL_FILE, Row, RowFile, TrainingRows
+from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, RowFile
 from hpc_rl.lm.engines.engine import Engine, EnginePlacement, engine_for
 from hpc_rl.lm.model import probe
 from hpc_rl.lm.model.files import custom_template
@@ -18,12 +20,14 @@ from hpc_rl.lm.rewards.functions import reward_setups
 from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rollout.engine_queue import Ticket
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
-from hpc_rl.lm.rollout.group_runner import GroupRunner, all_or_none
+from hpc_rl.lm.rollout.group_runner import FilterRejected, GroupRunner, all_or_none
+from hpc_rl.lm.rollout.summary import summary_of
 from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.lm.rollout.workflows import mixed_rewards
-from hpc_rl.lm.sample import TEACHER_LOGPROBS, Sample, encode_group
+from hpc_rl.lm.sample import TEACHER_LOGPROBS, Sample, encode_for_reading, encode_group
 from hpc_rl.lm.served.client import connection_to, served_model, use_served_models
 from hpc_rl.rollout.actor import ActorBroken, ContractError, Group
+from hpc_rl.rollout.data_order import visits_of
 from hpc_rl.rollout.protocol.served import AbsenceClock
 from hpc_rl.rollout.replica.node_group import NodeGroup
 from hpc_rl.rundir.journal.records import Task, Weights
@@ -70,7 +74,8 @@ class LanguageActor:
         self._pools = {name: RewardPool(setup, size) for name, setup in reward_setups(job).items()}
         # A script's replicas have no rows.
         if inputs.train_items != 0:
-            self._train_rows = TrainingRows(job, inputs)
+            self._train_rows = RowFile(Path(inputs.folder, TRAIN_FILE))
+            self._visit_of = visits_of(job, inputs)
             if inputs.eval_items:
                 self._eval_rows = RowFile(Path(inputs.folder, EVAL_FILE))
         configure_nccl(job)
@@ -117,19 +122,35 @@ class LanguageActor:
             rollouts = await self.runner.run(task, request.row, request.settings, ticket)
             data = await asyncio.to_thread(encode_group, list(chain(*rollouts)))
             return Group(data, version_at_start)
-        row = await asyncio.to_thread(self._row_of, task)
+        number = task.item if is_eval else self._visit_of(task).row
+        rows = self._eval_rows if is_eval else self._train_rows
+        row = await asyncio.to_thread(rows.__getitem__, number)
         settings = group_settings_for(self._job, is_eval).for_row(row, self._data)
-        rollouts = await self.runner.run(task, row, settings, ticket)
-        samples = list(chain(*rollouts))
-        versions = [version for sample in samples if (version := sample.version) is not None]
-        version = min(versions, default=version_at_start)
+
+        def group_of(
+            rollouts: list[list[Sample]], encode: Callable[[list[Sample]], bytes]
+        ) -> Group:
+            samples = list(chain(*rollouts))
+            versions = [version for each in samples if (version := each.version) is not None]
+            summary = summary_of(rollouts, number, row.dataset, settings)
+            return Group(encode(samples), min(versions, default=version_at_start), summary=summary)
+
+        try:
+            # Its errors name the row, which is not the task's item where data sets have weights.
+            rollouts = await self.runner.run(replace(task, item=number), row, settings, ticket)
+        except FilterRejected as rejection:
+            rejection.group = await asyncio.to_thread(
+                group_of, rejection.rollouts, encode_for_reading
+            )
+            raise
         if is_eval:
-            stats = evaluation_stats(rollouts, row.dataset, self._job.eval)
-            return Group(b"", version, stats=stats)
+            group = await asyncio.to_thread(group_of, rollouts, encode_for_reading)
+            return replace(group, stats=evaluation_stats(rollouts, row.dataset, self._job.eval))
+        samples = list(chain(*rollouts))
         if teacher := self._job.trainer.teacher:
             await all_or_none(_ask_teacher(teacher, each) for each in samples if not each.removed)
-        data = await asyncio.to_thread(encode_group, samples)
-        return Group(data, version, _cost_of(samples, self._job.trainer), self.take_stats())
+        group = await asyncio.to_thread(group_of, rollouts, encode_group)
+        return replace(group, cost=_cost_of(samples, self._job.trainer), stats=self.take_stats())
 
     async def load(self, folder: Path, version: int) -> None:
         await (self.engine.load_adapter if self._has_adapter else self.engine.load)(folder, version)
@@ -188,11 +209,6 @@ class LanguageActor:
         self.engine = engine_for(self._job, self._model, self._placement)
         self.engine.model.vocabulary.use_template(custom_template(Path(self._inputs.folder)))
         self.runner = GroupRunner(self._job, self.engine, RewardScorer(self._pools))
-
-    def _row_of(self, task: Task) -> Row:
-        if task.eval_step is not None:
-            return self._eval_rows[task.item]
-        return self._train_rows[task]
 
 
 def group_settings_for(job: Job, is_eval: bool) -> GroupSettings:

@@ -39,6 +39,14 @@ _SEEDS = 2**30
 _SEED_STRIDE = 10_000_019
 
 
+class FilterRejected(RolloutRejected):
+    """The filter's rejection of these rollouts."""
+
+    def __init__(self, name: str, rollouts: list[list[Sample]]) -> None:
+        super().__init__(f"filter {name} rejected the group")
+        self.rollouts = rollouts
+
+
 class GroupRunner:
     """Turns a task's row into a group of scored samples."""
 
@@ -97,9 +105,10 @@ class GroupRunner:
             raise ContractError(
                 f"Workflow {settings.workflow} broke a rule on {place}: {str(rule).rstrip('.')}."
             ) from None
-        if settings.filter:
-            await _apply_filter(settings.filter, samples, place)
-        return [siblings for siblings in rollouts if siblings]
+        rollouts = [siblings for siblings in rollouts if siblings]
+        if settings.filter and not await _is_accepted(settings.filter, samples, place):
+            raise FilterRejected(settings.filter, rollouts)
+        return rollouts
 
     def _renderer_for(self, data: DataSettings) -> PromptRenderer:
         key = (data.prompt_key, data.answer_key, data.system, data.template)
@@ -136,15 +145,14 @@ def _task_seed(task: Task, job_seed: int, is_eval: bool) -> int:
     return _SEEDS + task.id if is_eval else (job_seed * _SEED_STRIDE + task.id) % _SEEDS
 
 
-async def _apply_filter(name: str, samples: list[Sample], place: str) -> None:
+async def _is_accepted(name: str, samples: list[Sample], place: str) -> bool:
     accepted = await call_off_loop(resolve_filter(name), samples)
     if accepted not in (True, False):
         raise ContractError(
             f"Filter {name} broke a rule on {place}: it must return True or False, not "
             f"{reprlib.repr(accepted)}."
         )
-    if not accepted:
-        raise RolloutRejected(f"filter {name} rejected the group")
+    return bool(accepted)
 
 
 async def all_or_none(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

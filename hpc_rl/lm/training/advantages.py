@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -67,11 +66,8 @@ class AdvantageEstimator:
 
     def _penalty(self, sample: Sample) -> float:
         """The overlong penalty of its longest turn, since the limit applies to one generation."""
-        turns = (len(list(run)) for sampled, run in groupby(sample.loss_mask) if sampled)
         limit = self._sampling.max_new_tokens
-        return overlong_penalty(
-            max(turns, default=0), limit, self._settings.overlong_buffer * limit
-        )
+        return overlong_penalty(sample.longest_turn, limit, self._settings.overlong_buffer * limit)
 
     def _by_turn(self, group: list[Sample], rewards: list[float]) -> list[np.ndarray]:
         """Each turn's return, which leaves out what earlier turns earned, against the group's.

@@ -1,12 +1,11 @@
-"""The training objective of a language job: its losses, its minibatches and its export."""
+"""The training objective of a language job: its models, its losses and its export."""
 
 import logging
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,19 +30,24 @@ from hpc_rl.lm.training.hf_export import (
     tensor_recipes,
 )
 from hpc_rl.lm.training.logprobs import LogprobScorer
+from hpc_rl.lm.training.minibatches import (
+    MicroBatch,
+    Precomputed,
+    entropy_sample,
+    flat_examples,
+    weighted_minibatches,
+)
 from hpc_rl.lm.training.networks import checkpoint_layers, gpu_memory, load_network, make_trainable
 from hpc_rl.lm.training.packing import (
     Example,
     PerToken,
     TokenData,
     TokenLayout,
-    flat_examples,
     pack_rows,
     pad_rows,
-    split_minibatches,
-    token_weights,
 )
 from hpc_rl.rundir.journal.records import LogprobProbe
+from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.spec.sections.trainer import TrainerSettings
 from hpc_rl.stats import Mean, Stats
@@ -61,24 +65,6 @@ from hpc_rl.weights.export import UNSHARDED, Export, Sharding
 log = logging.getLogger(__name__)
 
 Measure = Callable[[TokenLayout], Tensor]
-
-
-class Precomputed(NamedTuple):
-    """What is computed before a step's first update. A field that is not needed is empty."""
-
-    version: int
-    advantages: PerToken
-    value_targets: PerToken
-    proximal_logprobs: PerToken
-    reference_logprobs: PerToken
-
-
-class MicroBatch(NamedTuple):
-    """The input of one forward and backward pass."""
-
-    layout: TokenLayout
-    weights: dict[Example, float]
-    precomputed: Precomputed
 
 
 class LanguageObjective(Objective[MicroBatch]):
@@ -101,16 +87,13 @@ class LanguageObjective(Objective[MicroBatch]):
         parameters = sum(sharding.whole_shape(each).numel() for each in network.parameters())
         adapter = make_trainable(network, settings)
         super().__init__({"policy": network})
-        self._settings = settings
-        self._sampling = sampling
+        self._learn_with(settings, sampling)
         self._adapter = adapter
         self._model = model
         self._trusts_code = trust_remote_code
         self._sharding = sharding
         self._size = ModelSize.of(network.config.to_dict(), parameters)
         self._may_start_checkpointing = settings.activation_checkpointing == "auto"
-        self._estimator = AdvantageEstimator(settings, sampling)
-        self._policy_loss = policy_loss(settings)
         self._scorer = self._reference_scorer = LogprobScorer(network, sharding)
         # The ranks that share each row.
         self._sequence = Ranks()
@@ -119,6 +102,10 @@ class LanguageObjective(Objective[MicroBatch]):
         self._bodies = [network.base_model]
         if settings.kl_weight and not adapter:
             self.reference = load().requires_grad_(False)
+            # A checkpoint must load whether or not its run had a reference then.
+            for module in self.reference.modules():
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    module.register_buffer(name, buffer, persistent=False)
             self._reference_scorer = LogprobScorer(self.reference, sharding)
             self._bodies.append(self.reference.base_model)
         self._flops = {
@@ -164,6 +151,9 @@ class LanguageObjective(Objective[MicroBatch]):
         for each in self._bodies:
             share_attention(each, together)
 
+    def use_settings(self, job: Job) -> None:
+        self._learn_with(job.trainer, job.rollout.sampling)
+
     def plan(self, share: RankBatch) -> UpdatePlan[MicroBatch]:
         # Dropout would make the trainer's policy differ from the one that sampled.
         self.eval()
@@ -175,7 +165,21 @@ class LanguageObjective(Objective[MicroBatch]):
         longest = int(share.ranks.max([max(lengths, default=0)])[0])
         self._make_room_for(longest, share.ranks)
         budget = row_budget(self._settings, longest, share.ranks.device.type)
-        minibatches = list(self._minibatches(list(credit), flat, budget, share))
+        limit = self._sampling.max_new_tokens
+        # Flat examples are averaged over, but not computed.
+        minibatches = [
+            (self._lay_out([each for each in weights if each not in flat], budget), weights)
+            for weights in weighted_minibatches(list(credit), self._settings, limit, share)
+        ]
+        scored: list[TokenLayout] = []
+        if skips_flat:
+            examples, stride = entropy_sample([each for each in credit if each in flat], share)
+            scored = self._lay_out(examples, budget)
+            entropies = self._per_token(scored, share.ranks, self._entropies).values()
+            # Each pass counts the other tokens once.
+            weight = stride * self._settings.passes
+            total, count = sum(each.sum().item() for each in entropies), sum(map(len, entropies))
+            stats["entropy"] = Mean(weight * total, weight * count)
         # Use the same layouts as the first pass, so that its ratios are exactly 1.
         first_pass = minibatches[: self._settings.minibatches]
         layouts = [layout for own, _ in first_pass for layout in own]
@@ -197,7 +201,7 @@ class LanguageObjective(Objective[MicroBatch]):
             [MicroBatch(layout, weights, precomputed) for layout in own]
             for own, weights in minibatches
         ]
-        return UpdatePlan(updates, stats, work=self._work_of(layouts, updates))
+        return UpdatePlan(updates, stats, work=self._work_of(layouts, updates, scored))
 
     def suspect(self, groups: list[bytes]) -> SuspectSample:
         samples = (sample for group in map(decode_group, groups) for sample in group)
@@ -326,21 +330,15 @@ class LanguageObjective(Objective[MicroBatch]):
             checkpoint_layers(self.policy)
             self._may_start_checkpointing = False
 
-    def _minibatches(
-        self, examples: list[Example], flat: set[Example], budget: int, share: RankBatch
-    ) -> Iterator[tuple[list[TokenLayout], dict[Example, float]]]:
-        """Each update's layouts and weights. `flat` examples are averaged over, not computed."""
-        settings, ranks, rng = self._settings, share.ranks, random.Random(share.seed)
-        for _ in range(settings.passes):
-            for own_part in split_minibatches(examples, settings.minibatches, rng, ranks):
-                weights = token_weights(
-                    own_part, settings.average, self._sampling.max_new_tokens, ranks
-                )
-                computed = [each for each in own_part if each not in flat]
-                yield self._lay_out(computed, budget), weights
+    def _learn_with(self, settings: TrainerSettings, sampling: Sampling) -> None:
+        self._settings, self._sampling = settings, sampling
+        self._estimator = AdvantageEstimator(settings, sampling)
+        self._policy_loss = policy_loss(settings)
 
-    def _work_of(self, layouts: list[TokenLayout], updates: list[list[MicroBatch]]) -> Work:
-        """`layouts` are those of the passes without a gradient, which come before the updates."""
+    def _work_of(
+        self, layouts: list[TokenLayout], updates: list[list[MicroBatch]], flat: list[TokenLayout]
+    ) -> Work:
+        """`layouts` and `flat` are those of the passes without a gradient, before the updates."""
         trained = [each.layout for update in updates for each in update]
         passes_before = {"policy": (len(updates) > 1) + bool(self._settings.kl_weight), "critic": 1}
         flops = sum(
@@ -348,6 +346,7 @@ class LanguageObjective(Objective[MicroBatch]):
             + passes_before[name] * sum(counter.count(each, backward=False) for each in layouts)
             for name, counter in self._flops.items()
         )
+        flops += sum(self._flops["policy"].count(each, backward=False) for each in flat)
         return Work(sum(len(each.context_lengths) for each in trained), flops)
 
     @torch.no_grad()
@@ -365,6 +364,9 @@ class LanguageObjective(Objective[MicroBatch]):
 
     def _logprobs(self, layout: TokenLayout) -> Tensor:
         return self._scorer.score(layout, self._sequence).logprobs
+
+    def _entropies(self, layout: TokenLayout) -> Tensor:
+        return self._scorer.score(layout, self._sequence).entropies
 
     def _values(self, layout: TokenLayout) -> Tensor:
         values: Tensor = self.policy["critic"](layout, self._sequence)

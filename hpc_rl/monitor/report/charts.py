@@ -1,30 +1,19 @@
-"""The coordinates of the report's line charts and timeline. The page's template draws them."""
+"""The coordinates of the report's line charts. The pages' templates draw them."""
 
 import math
 from array import array
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from itertools import pairwise
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import groupby, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
 from hpc_rl.fs.lines import Line
-from hpc_rl.monitor.formatting import describe_event, duration, number, summary_line
+from hpc_rl.monitor.formatting import number
 
 # A longer curve is drawn as means, in a band from the least to the most.
 _POINTS = 240
 _MAX_METRICS = 120
-
-_TRAINER = -1
-_MARKS = {
-    "checkpoint": "checkpoint",
-    **dict.fromkeys(("preempted", "stopping"), "notice"),
-    **dict.fromkeys(("replica_lost", "replica_broken", "trainer_hung"), "death"),
-}
-# After these, the trainer's end is no death.
-_ORDERLY_ENDS = ("preempted", "stopping", "completed", "trainer_hung")
-_GAPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, *(3600 * n for n in (1, 2, 3, 6, 12)))
-_MAX_LANES = 33
+_UNITS = ((1e3, "k"), (1e6, "M"), (1e9, "G"))
 
 
 class Curve:
@@ -61,15 +50,18 @@ class Chart(NamedTuple):
     up: list[Tick]
     # Where the trainer started again.
     restarts: list[float]
+    # Where the settings changed, and how.
+    changes: list[Tick]
 
 
-def curves_of(lines: Iterable[Line]) -> dict[str, Curve]:
+def curves_of(lines: Iterable[Line], only: Container[str] | None = None) -> dict[str, Curve]:
     curves: dict[str, Curve] = {}
     for line in lines:
         step = line.pop("step", None)
         for name, value in line.items() if isinstance(step, int) else ():
             if isinstance(value, int | float) and abs(value) < 1e300:
-                if name not in curves and len(curves) < _MAX_METRICS:
+                is_wanted = only is None or name in only
+                if is_wanted and name not in curves and len(curves) < _MAX_METRICS:
                     curves[name] = Curve()
                 if curve := curves.get(name):
                     curve.steps.append(step)
@@ -77,9 +69,28 @@ def curves_of(lines: Iterable[Line]) -> dict[str, Curve]:
     return curves
 
 
-def chart(title: str, curves: Mapping[str, Curve], last: int, restarts: Iterable[int]) -> Chart:
-    low = min(min(curve.values) for curve in curves.values())
-    high = max(max(curve.values) for curve in curves.values())
+def smoothed(curve: Curve, steps: int) -> Curve:
+    """The means over windows of that many steps, which begin at the same steps in every run."""
+    means = Curve()
+    for _, window in groupby(
+        zip(curve.steps, curve.values, strict=True), lambda p: (p[0] - 1) // steps
+    ):
+        at, values = zip(*window, strict=True)
+        means.steps.append(at[-1])
+        means.values.append(fmean(values))
+    return means
+
+
+def chart(
+    title: str,
+    curves: Mapping[str, Curve],
+    last: int,
+    restarts: Iterable[int] = (),
+    changes: Iterable[tuple[int, str]] = (),
+) -> Chart:
+    """A curve may be empty, so that it keeps its colour from chart to chart, but not all may."""
+    low = min(min(curve.values) for curve in curves.values() if curve.values)
+    high = max(max(curve.values) for curve in curves.values() if curve.values)
     if high - low <= 1e-9 * abs(high):
         low, high = min(0, low), max(0, high) or (0 if low else 1)
     is_whole = all(value.is_integer() for curve in curves.values() for value in curve.values)
@@ -94,7 +105,8 @@ def chart(title: str, curves: Mapping[str, Curve], last: int, restarts: Iterable
 
     def points(curve: Curve) -> Iterable[Point]:
         count = min(_POINTS, len(curve.steps))
-        for first, end in pairwise(len(curve.steps) * n // count for n in range(count + 1)):
+        bounds = (len(curve.steps) * n // max(count, 1) for n in range(count + 1))
+        for first, end in pairwise(bounds):
             steps, values = curve.steps[first:end], curve.values[first:end]
             span = f"steps {steps[0]} to {steps[-1]}" if steps[1:] else f"step {steps[0]}"
             mean = fmean(values)
@@ -105,115 +117,23 @@ def chart(title: str, curves: Mapping[str, Curve], last: int, restarts: Iterable
     return Chart(
         title,
         {name: list(points(curve)) for name, curve in curves.items()},
-        [
-            Tick(x(step), f"{step / 1000:g}k" if step and last > 3000 else str(step))
-            for step in marked
-        ],
-        [Tick(y(level), number(float(level))) for level in levels],
+        list(map(Tick, map(x, marked), _labels(marked))),
+        list(map(Tick, map(y, levels), _labels(levels))),
         sorted({x(step) for step in restarts}),
+        [Tick(x(step), f"After step {step}: {words}") for step, words in changes if step <= last],
     )
+
+
+def _labels(levels: Sequence[float]) -> list[str]:
+    """With one unit for the whole axis, and as many digits as it takes to tell them apart."""
+    largest, gap = max(map(abs, levels)), (levels[-1] - levels[0]) / max(len(levels) - 1, 1)
+    size, unit = next(((s, u) for s, u in _UNITS if 5 * s <= largest < 5000 * s), (1, ""))
+    digits = max(4, math.ceil(math.log10(largest / gap)) + 1) if gap else 4
+    labels = (f"{level / size:.{digits}g}{unit}" if level else "0" for level in levels)
+    return [label.replace("e-0", "e-") for label in labels]
 
 
 def _round_gap(span: float, most: int) -> float:
     """1, 2 or 5 times a power of ten, of which at most `most` make up the span."""
     power = 10.0 ** math.floor(math.log10(max(span, 1e-300) / most))
     return next(each * power for each in (1, 2, 5, 10) if each * power * most >= span * (1 - 1e-9))
-
-
-@dataclass
-class Span:
-    """The time for which one job was there."""
-
-    job: str
-    host: str
-    start: float
-    # None while it lasts.
-    end: float | None = None
-
-
-class Mark(NamedTuple):
-    """An event on the timeline."""
-
-    time: float
-    kind: str
-    hint: str
-
-
-@dataclass
-class Lane:
-    """The timeline's row for the trainer or one replica."""
-
-    name: str
-    spans: list[Span] = field(default_factory=list)
-    marks: list[Mark] = field(default_factory=list)
-
-    def close(self, time: float) -> None:
-        if self.spans and self.spans[-1].end is None:
-            self.spans[-1].end = max(time, self.spans[-1].start)
-
-
-class Timeline:
-    """When each of a run's jobs was there, from its events.
-
-    Only a controller sees the replicas, so one that outlives a trainer is recognised by its job.
-    """
-
-    def __init__(self, events: Iterable[Line], last_alive: float) -> None:
-        self._lanes = {_TRAINER: Lane("trainer")}
-        self._ended_in_order = False
-        # The spans that were cut short only because their controller went.
-        self._orphans: dict[int, Span] = {}
-        self.start, self.end = math.inf, last_alive
-        for event in events:
-            self.start, self.end = min(self.start, event["time"]), max(self.end, event["time"])
-            self._add_event(event)
-        for lane in self._lanes.values():
-            lane.close(self.end)
-        self.lanes = [lane for _, lane in sorted(self._lanes.items()) if lane.spans][:_MAX_LANES]
-        self.left_out = max(0, len(self._lanes) - _MAX_LANES)
-
-    def at(self, time: float) -> float:
-        """In percent."""
-        return round(100 * (time - self.start) / (self.end - self.start or 1), 2)
-
-    def ticks(self) -> list[Tick]:
-        span = self.end - self.start
-        gap = next((gap for gap in _GAPS if span / gap < 8), 86400 * math.ceil(span / 86400 / 7))
-        return [Tick(self.at(self.start + n), duration(n)) for n in range(0, int(span) + 1, gap)]
-
-    def _add_event(self, event: Line) -> None:
-        name, time, index = event["event"], event["time"], event.get("index", _TRAINER)
-        lane = self._lanes.setdefault(index, Lane(f"replica {index}"))
-        match name:
-            case "trainer_back":
-                self._lose_trainer(event["since"])
-            case "started":
-                lane.close(time)
-                lane.spans.append(Span(event["job"], event["host"], time))
-            case "replica_joined":
-                lane.close(time)
-                orphan = self._orphans.pop(index, None)
-                if orphan and orphan.job == event["job"]:
-                    orphan.end = None
-                else:
-                    lane.spans.append(Span(event["job"], event["host"], time))
-            case "replica_left" | "replica_lost":
-                lane.close(time)
-        self._ended_in_order |= name in _ORDERLY_ENDS
-        if name in _MARKS:
-            lane.marks.append(Mark(time, _MARKS[name], summary_line(describe_event(event))))
-
-    def _lose_trainer(self, last_alive: float) -> None:
-        """The event comes just after the successor's start."""
-        trainer = self._lanes[_TRAINER]
-        if len(trainer.spans) < 2:
-            return
-        dead = trainer.spans[-2]
-        dead.end = end = max(last_alive, dead.start, *(mark.time for mark in trainer.marks[-1:]))
-        if not self._ended_in_order:
-            trainer.marks.append(Mark(end, "death", f"Job {dead.job} died without notice."))
-        self._ended_in_order = False
-        for index, lane in self._lanes.items():
-            if index != _TRAINER and lane.spans and lane.spans[-1].end is None:
-                lane.close(end)
-                self._orphans[index] = lane.spans[-1]

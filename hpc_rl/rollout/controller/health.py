@@ -4,6 +4,7 @@ from collections import deque
 from statistics import median
 
 from hpc_rl.errors import RunError
+from hpc_rl.rundir.journal.records import GroupSummary
 
 # The usual gap is the median of the last 20 normal steps, once there are 3.
 _HISTORY, _MIN_HISTORY = 20, 3
@@ -46,6 +47,19 @@ class FailureCounter:
         self._rejected, self._reason = self._rejected + 1, reason
         if self._rejected >= max(1000, 50 * self._batch_size):
             raise RunError(self.warning)
+
+
+def why_flat(group: GroupSummary | None) -> str:
+    """To follow the reason for a rejection. If all are rejected, no step's metrics can say this."""
+    if not group or group.is_mixed or group.mean is None:
+        return ""
+    lead = f". There is no learning signal: in the last group, every reward was {group.mean:g}"
+    if 2 * group.truncated > group.rollouts:
+        return (
+            f"{lead}, and most responses were cut off. Look at rollout.sampling.max_new_tokens, "
+            "and at `hpc-rl rollouts RUN --rejected`."
+        )
+    return f"{lead}. Look at rollout.reward, and at `hpc-rl rollouts RUN --rejected`."
 
 
 class LogprobGapMonitor:

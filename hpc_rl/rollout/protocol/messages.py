@@ -6,13 +6,13 @@ from typing import Any
 from msgspec import Struct
 
 from hpc_rl.rundir.heartbeat import Address
-from hpc_rl.rundir.journal.records import Task, Weights
+from hpc_rl.rundir.journal.records import GroupSummary, Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
 # Raise it with any change to these messages or to a group's data. The older side is then restarted.
 # `Hello` and `Shutdown` must stay readable by every release, tags included.
-PROTOCOL = 3
+PROTOCOL = 4
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -73,6 +73,7 @@ class TaskDone(Message, frozen=True):
     cost: int = 1
     stats: Stats = {}
     seconds: float = 0
+    summary: GroupSummary | None = None
 
 
 class TaskRejected(Message, frozen=True):
@@ -80,6 +81,8 @@ class TaskRejected(Message, frozen=True):
 
     task: Task
     reason: str
+    # Of the group that a filter has rejected, whose data comes with this message.
+    summary: GroupSummary | None = None
 
 
 class TaskFailed(Message, frozen=True):
@@ -87,6 +90,7 @@ class TaskFailed(Message, frozen=True):
 
     task: Task
     error: str
+    timed_out: bool = False
 
 
 class ActorCrashed(Message, frozen=True):

@@ -8,7 +8,14 @@ and `FromBackground` and `PrefetchBatch`, which threads send on connections of t
 from typing import Any, Literal
 
 from hpc_rl.rollout.protocol.messages import Message
-from hpc_rl.rundir.journal.records import Checkpointed, Evaluated, Extent, Form, LogprobProbe
+from hpc_rl.rundir.journal.records import (
+    Checkpointed,
+    Evaluated,
+    Extent,
+    Form,
+    LogprobProbe,
+    SettingsChanged,
+)
 from hpc_rl.stats import MetricValues
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
@@ -35,6 +42,9 @@ class JoinReply(Message, frozen=True):
     # The journal's last step. Those before it are replayed, and not published.
     last_step: int
     sums: dict[str, float]
+    changes: list[SettingsChanged]
+    # No step up to this one will be replayed.
+    released: int
 
 
 class Restored(Message, frozen=True):

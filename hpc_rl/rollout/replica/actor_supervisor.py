@@ -160,19 +160,21 @@ class ActorSupervisor:
             work, excused = interruptible(actor.run(task)), lambda: unserved() + queued()
             group = await _within(self._settings.timeout, "The rollout", work, excused)
             data, seconds = group.data, time.monotonic() - began
-            outcome = messages.TaskDone(task, group.version, group.cost, group.stats, seconds)
+            outcome = messages.TaskDone(
+                task, group.version, group.cost, group.stats, seconds, group.summary
+            )
             self._crashes = 0
         except ActorBroken as error:
             self._commands.put_nowait(error)
             return
         except RolloutRejected as error:
-            outcome = messages.TaskRejected(
-                task, sendable(str(error)) or "rejected by the workflow"
-            )
+            data, summary = (error.group.data, error.group.summary) if error.group else (b"", None)
+            reason = sendable(str(error)) or "rejected by the workflow"
+            outcome = messages.TaskRejected(task, reason, summary)
         except ContractError as error:
             outcome = messages.ContractBroken(task, sendable(str(error)))
         except Exception as error:
-            outcome = messages.TaskFailed(task, describe_error(error))
+            outcome = messages.TaskFailed(task, describe_error(error), isinstance(error, TimedOut))
             log.error("An attempt at %s failed:\n%s", task, outcome.error)
         await self._loader.trusted.wait()
         del self.attempts[task]

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from io import BufferedReader, FileIO
 from pathlib import Path
 
@@ -153,8 +153,3 @@ class GroupReader:
                 path = self._folder / name
                 raise RunError(f"{path} is missing from the journal. {RESTORE_ADVICE}") from None
         return self._open[name]
-
-
-def read_group(folder: Path, extent: Extent) -> bytes:
-    with closing(GroupReader(folder)) as reader:
-        return b"".join(reader.chunks(extent, extent.size))

@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from hpc_rl.rundir.journal import records
 from hpc_rl.rundir.journal.records import Task, Weights
+from hpc_rl.rundir.learning import untrained_stats
 from hpc_rl.rundir.scores import with_lowest
 from hpc_rl.stats import MetricValues, Stats, merge
 
@@ -54,8 +55,17 @@ class Ledger(Struct):
     sums: dict[str, float] = {}
     # The folder of the last InputsAccepted record.
     inputs: str = ""
+    changes: list[records.SettingsChanged] = []
+    # Of the training tasks that were rejected, failed or rested since the last step.
+    untrained: Stats = {}
+
+    @property
+    def revision(self) -> int:
+        return self.changes[-1].revision if self.changes else 0
 
     def apply(self, record: records.Record) -> None:
+        if stats := untrained_stats(record):
+            self.untrained = merge([self.untrained, stats])
         match record:
             case records.IssuedTask(task):
                 self.running[task] = record
@@ -77,6 +87,8 @@ class Ledger(Struct):
                     self.lost.add(task)
                 if failed:
                     self.failures[task] = self.failures.get(task, 0) + 1
+            case records.TasksRested(first, rows):
+                self.cursor = first + len(rows)
             case records.Batched(step, tasks):
                 self.batched = step
                 self.batches[step] = [self.finished.pop(task) for task in tasks]
@@ -89,13 +101,17 @@ class Ledger(Struct):
                 if evaluation and is_copy and weights.form == "whole":
                     evaluation.weights = weights
             case records.Trained(step, metrics):
-                self.trained, self.metrics = step, metrics
+                self.trained, self.metrics, self.untrained = step, metrics, {}
             case records.WeightsReplaced():
                 self.obsolete = {task for task in self.running if task.eval_step is None}
                 self.lost.update(self.finished)
                 self.finished, self.weights = {}, {}
             case records.InputsAccepted(_, folder):
                 self.inputs = folder
+            case records.SettingsChanged():
+                self.changes.append(record)
+                if record.remakes_groups:
+                    self._take_back_tasks()
             case records.EvaluationOpened(weights, count):
                 self.evaluations[weights.version] = OpenEvaluation(weights, set(range(count)))
                 self.last_evaluation = weights.version
@@ -116,6 +132,13 @@ class Ledger(Struct):
     def count_start(self) -> None:
         """A start has no record: it is stored in the header of the segment that it begins."""
         self.unsaved_starts += 1
+
+    def _take_back_tasks(self) -> None:
+        """Every training task that is in no batch is lost, and open evaluations are not touched."""
+        taken = {task for task in self.running if task.eval_step is None}
+        self.running = {task: each for task, each in self.running.items() if task not in taken}
+        self.lost.update(taken, self.finished)
+        self.finished, self.failures, self.obsolete, self.untrained = {}, {}, set(), {}
 
     def _finish(self, task: Task, stats: Stats | None = None) -> None:
         del self.running[task]

@@ -4,6 +4,7 @@ They are stored by tag and by the position of each field. So keep every tag, and
 the end, with defaults.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -68,6 +69,28 @@ class Extent(Struct, frozen=True, array_like=True):
     checksum: int
 
 
+class GroupSummary(Struct, frozen=True, array_like=True):
+    """What the journal keeps of a language job's group when its samples have been cleared."""
+
+    # Its place in the run's rows, from 0.
+    row: int
+    dataset: str
+    rollouts: int
+    # How many of the rollouts were cut off, and the length of the longest response.
+    truncated: int
+    longest: int
+    # Of the rollouts' rewards. The mean is None where nothing is scored.
+    mean: float | None = None
+    low: float = 0.0
+    high: float = 0.0
+    std: float = 0.0
+    # Whether the rewards differ, if only in the turns that earned them.
+    is_mixed: bool = False
+
+
+RejectionCause = Literal["filter", "workflow", "error", "timeout"]
+
+
 class _JournalRecord(Struct, frozen=True, array_like=True):
     """The base of all records."""
 
@@ -87,6 +110,7 @@ class FinishedTask(_JournalRecord, frozen=True, tag="Finished"):
     version: int
     cost: int
     data: Extent
+    summary: GroupSummary | None = None
 
 
 class ScoredTask(_JournalRecord, frozen=True, tag="Scored"):
@@ -94,6 +118,8 @@ class ScoredTask(_JournalRecord, frozen=True, tag="Scored"):
 
     task: Task
     stats: Stats
+    data: Extent | None = None
+    summary: GroupSummary | None = None
 
 
 class LostTask(_JournalRecord, frozen=True, tag="Lost"):
@@ -101,6 +127,7 @@ class LostTask(_JournalRecord, frozen=True, tag="Lost"):
 
     task: Task
     failed: bool = False
+    timed_out: bool = False
 
 
 class RejectedTask(_JournalRecord, frozen=True, tag="Rejected"):
@@ -108,6 +135,17 @@ class RejectedTask(_JournalRecord, frozen=True, tag="Rejected"):
 
     task: Task
     reason: str
+    cause: RejectionCause | None = None
+    # Only a filter leaves a group.
+    data: Extent | None = None
+    summary: GroupSummary | None = None
+
+
+class TasksRested(_JournalRecord, frozen=True, tag="Rested"):
+    """The curriculum passed over the task `first` and those after it, which have these rows."""
+
+    first: int
+    rows: list[int]
 
 
 class Batched(_JournalRecord, frozen=True, tag="Batched"):
@@ -152,6 +190,19 @@ class InputsAccepted(_JournalRecord, frozen=True, tag="InputsTaken"):
     folder: str
 
 
+class SettingsChanged(_JournalRecord, frozen=True, tag="SettingsChanged"):
+    """The steps after this one use that revision of the settings. The run's state holds them."""
+
+    step: int
+    revision: int
+    # For people. It names no private value.
+    description: str
+    # The groups that were not yet in a batch are made again.
+    remakes_groups: bool = False
+    # Earlier groups say little of what a prompt's rollouts will earn from now on.
+    changes_rollouts: bool = False
+
+
 class EvaluationOpened(_JournalRecord, frozen=True, tag="EvaluationOpened"):
     """An evaluation of `count` tasks began."""
 
@@ -192,18 +243,22 @@ class CallbackSums(_JournalRecord, frozen=True, tag="Summed"):
     sums: dict[str, float]
 
 
+# The records that may point at a group's data.
+TaskOutcome = FinishedTask | ScoredTask | RejectedTask
 Record = (
     IssuedTask
     | FinishedTask
     | ScoredTask
     | LostTask
     | RejectedTask
+    | TasksRested
     | Batched
     | Published
     | Trained
     | UpdateSkipped
     | WeightsReplaced
     | InputsAccepted
+    | SettingsChanged
     | EvaluationOpened
     | Evaluated
     | Checkpointed
@@ -211,3 +266,8 @@ Record = (
     | BatchesReleased
     | CallbackSums
 )
+
+
+def revision_at(step: int, changes: Sequence[SettingsChanged]) -> int:
+    """The revision of the settings with which a step is trained."""
+    return next((change.revision for change in reversed(changes) if change.step < step), 0)

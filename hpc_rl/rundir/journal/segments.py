@@ -3,6 +3,8 @@
     journal/<incarnation>/<serial>.ledger   a header, then records
     journal/<incarnation>/<serial>.groups   the groups' data, with gaps where one never arrived
 
+A fork has what it inherited as incarnation 0.
+
 Each entry of a ledger segment is a length, a CRC-32 and that many bytes of msgpack. A header holds
 the whole ledger so far, so recovery reads one segment. It also names the segment before it and
 that one's length. Readers follow those links, and so never see what a replaced writer added later.
@@ -23,7 +25,7 @@ from hpc_rl.fs.atomic import fresh_size, listing, read_fresh
 from hpc_rl.fs.checksums import format_of
 from hpc_rl.rundir.journal.group_files import RESTORE_ADVICE
 from hpc_rl.rundir.journal.ledger import Ledger
-from hpc_rl.rundir.journal.records import Extent, FinishedTask, Record
+from hpc_rl.rundir.journal.records import Extent, Record, TaskOutcome
 
 FORMAT = 1
 
@@ -82,7 +84,7 @@ def read_tail(journal: Path) -> JournalTail:
             with _decoding(journal / name):
                 for payload, end in found:
                     record = _records.decode(payload)
-                    if isinstance(record, FinishedTask) and _is_cut_short(record.data, sizes):
+                    if isinstance(record, TaskOutcome) and _is_cut_short(record.data, sizes):
                         break
                     ledger.apply(record)
                     length = end
@@ -128,7 +130,9 @@ def group_file_sizes(journal: Path) -> dict[str, int]:
     return sizes
 
 
-def _is_cut_short(extent: Extent, sizes: dict[str, int]) -> bool:
+def _is_cut_short(extent: Extent | None, sizes: dict[str, int]) -> bool:
+    if not extent:
+        return False
     # A file that is missing was deleted because its groups were no longer needed.
     end = extent.offset + extent.size if extent.size else 0
     return sizes.get(extent.file, end) < end

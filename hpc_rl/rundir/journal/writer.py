@@ -1,6 +1,7 @@
 """Writing the journal. `segments` describes the files."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -10,7 +11,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import sync
 from hpc_rl.rundir.journal import segments
 from hpc_rl.rundir.journal.group_files import GroupFiles, GroupReader
-from hpc_rl.rundir.journal.records import Extent, FinishedTask, Record
+from hpc_rl.rundir.journal.records import Extent, Record, TaskOutcome
 from hpc_rl.rundir.journal.segments import Position
 
 LEDGER_SEGMENT_BYTES = 2**20
@@ -29,9 +30,9 @@ class Journal:
     recovers.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, first_incarnation: int = 1) -> None:
         self.folder = folder
-        self.incarnation = _claim(folder)
+        self.incarnation = _claim(folder, first_incarnation)
         self.ledger, self._position, self.torn_bytes = segments.read_tail(folder)
         self.ledger.count_start()
         self._serial = 0
@@ -45,7 +46,7 @@ class Journal:
         """Takes effect in the ledger at once, and on the disk at the next commit."""
         self.ledger.apply(record)
         self._pending.append(segments.entry(record))
-        if isinstance(record, FinishedTask):
+        if isinstance(record, TaskOutcome) and record.data:
             self._unsynced.add(record.data.file)
 
     def store(self, data: bytes) -> Extent:
@@ -113,7 +114,8 @@ class Journal:
     def find_spent_files(self, keep_bytes: int) -> Callable[[], list[Path]]:
         """A function, for any thread, that lists the data files which no replay needs any more.
 
-        It leaves out the newest `keep_bytes` of them.
+        It leaves out `keep_bytes` of them: the oldest, which show how the run began, as far as
+        they fit into a quarter of that, and then the newest.
         """
         batched = (group for batch in self.ledger.batches.values() for group in batch)
         needed = {group.data.file for group in (*self.ledger.finished.values(), *batched)}
@@ -121,11 +123,14 @@ class Journal:
         next_name = f"{self.incarnation:06d}/{self._serial + 1:06d}"
 
         def search() -> list[Path]:
-            spent, allowance = [], keep_bytes
-            for name, size in reversed(segments.group_file_sizes(self.folder).items()):
-                if name < next_name and name not in needed and (allowance := allowance - size) < 0:
-                    spent.append(self.folder / name)
-            return spent
+            sizes = segments.group_file_sizes(self.folder)
+            spent = deque(name for name in sizes if name < next_name and name not in needed)
+            kept = 0
+            while spent and kept + sizes[spent[0]] <= keep_bytes // 4:
+                kept += sizes[spent.popleft()]
+            while spent and kept + sizes[spent[-1]] <= keep_bytes:
+                kept += sizes[spent.pop()]
+            return [self.folder / name for name in spent]
 
         return search
 
@@ -151,8 +156,8 @@ class Journal:
             os.fsync(file.fileno())
 
 
-def _claim(folder: Path) -> int:
-    incarnation = int(max(segments.incarnations(folder), default=0))
+def _claim(folder: Path, first: int) -> int:
+    incarnation = int(max(segments.incarnations(folder), default=first - 1))
     while True:
         incarnation += 1
         try:

@@ -37,10 +37,22 @@ def check_rollout(job: Job, layer: Layer) -> None:
             "rollout.filter mixed_rewards would reject every group of one. "
             "Raise rollout.group_size.",
         )
+    if job.data and job.data.curriculum:
+        _check_curriculum(job, layer, has_own_workflow)
     _check_rewards(job, layer)
     _check_built_in_workflow(job, layer, has_own_workflow)
     _check_environment(job, layer)
     check_servers(job, layer)
+
+
+def _check_curriculum(job: Job, layer: Layer, has_own_workflow: bool) -> None:
+    key, lead = "data.curriculum", "rests the prompts whose rollouts have equal rewards"
+    if job.has_seeds_as_tasks:
+        raise layer.invalid(key, "needs the rows of data.train. Add them, or remove it.")
+    if job.trainer.advantage == "none":
+        raise layer.invalid(key, f"{lead}, but no reward is in this job's loss. Remove it.")
+    if job.rollout.group_size == 1 and not has_own_workflow:
+        raise layer.invalid(key, f"{lead}, so it needs a rollout.group_size above 1.")
 
 
 def _check_environment(job: Job, layer: Layer) -> None:

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.defaults import family_defaults
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.parsing.document import COMMAND_LINE
+from hpc_rl.spec.parsing.document import COMMAND_LINE, MAPPING
 from hpc_rl.spec.parsing.layers import Layer
 from hpc_rl.spec.parsing.sbatch import names_gpus
 from hpc_rl.spec.sections.backend import parse_backend
@@ -39,7 +39,7 @@ def refuse_unused(job: Job, layer: Layer, unused_in: Callable[[Job], dict[str, s
     for key, why in unused.items():
         # Its options have no places of their own, so a site's can't be told from an override's.
         is_mixed = key == "rollout.sbatch" and job.cluster.site
-        if layer.places[key] == COMMAND_LINE and not is_mixed:
+        if layer.places[key] in (COMMAND_LINE, MAPPING) and not is_mixed:
             raise layer.invalid(key, why)
     if not (unused and "" in layer.places and Path(layer.places[""]).is_file()):
         return

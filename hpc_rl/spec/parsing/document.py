@@ -3,7 +3,11 @@
 No scalar is given a type here: `12:00:00` and `no` mean what their key needs them to mean.
 """
 
+import itertools
+import json
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +16,13 @@ import webencodings
 import yaml
 
 from hpc_rl.errors import BadInput
+from hpc_rl.spec.sections.base import dotted
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 COMMAND_LINE = "command line"
+MAPPING = "the job's mapping"
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 # Mistakes from copying and pasting that are hard to see. The parser fails there or just after.
@@ -81,10 +87,42 @@ def read_override(override: str) -> YamlNode:
     names = key.strip().split(".")
     if not equals or not all(names) or len(names) > MAX_DEPTH:
         raise BadInput(f'"{override}" is not an override. Write key=value, as in trainer.lr=3e-6.')
-    node = _override_value(text)
+    return nested(names, _override_value(text))
+
+
+def nested(names: list[str], node: YamlNode) -> YamlNode:
+    """The document that has only this value, under these keys."""
     for name in reversed(names):
-        node = YamlNode({name: node}, COMMAND_LINE)
+        node = YamlNode({name: node}, node.place)
     return node
+
+
+def read_mapping(mapping: Mapping[str, Any]) -> YamlNode:
+    """A job that a program gives, as the document that has the same keys."""
+    counter = itertools.count()
+
+    def node(value: Any, key: str, depth: int) -> YamlNode:
+        if depth > MAX_DEPTH or next(counter) > MAX_VALUES:
+            limits = f"{MAX_VALUES:,} values, nested at most {MAX_DEPTH} deep"
+            raise BadInput(f"{MAPPING}: it may have {limits}. Keep data in a file of its own.")
+        # NumPy's scalars and arrays, known by their method so that it is not imported.
+        value = value.tolist() if hasattr(value, "tolist") else value
+        match value:
+            case Mapping():
+                inner = {str(k): node(v, dotted(key, str(k)), depth + 1) for k, v in value.items()}
+                return YamlNode(inner, MAPPING)
+            case list() | tuple():
+                return YamlNode([node(each, key, depth + 1) for each in value], MAPPING)
+            case str() | os.PathLike():
+                return YamlNode(os.fspath(value), MAPPING, quoted=True)
+            case None | bool() | int() | float():
+                return YamlNode(json.dumps(value), MAPPING)
+        raise BadInput(
+            f"{MAPPING}: {key} is a {type(value).__name__}, which can't be sent to other jobs. "
+            'Keep data and functions in files, and name them, as in "mine.py:score".'
+        )
+
+    return node(mapping, "", 0)
 
 
 def _override_value(text: str) -> YamlNode:

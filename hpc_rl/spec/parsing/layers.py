@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import msgspec
 
 from hpc_rl.errors import BadInput, did_you_mean
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.parsing.document import read_document, read_override
+from hpc_rl.spec.parsing.document import nested, read_document, read_mapping, read_override
 from hpc_rl.spec.parsing.reader import SettingsReader
 from hpc_rl.spec.sections.base import dotted
 
@@ -28,6 +28,16 @@ class Layer:
     def from_file(cls, path: Path) -> "Layer":
         reader = SettingsReader(path.absolute().parent)
         return cls(reader.read(read_document(path)), reader.places | {"": str(path)})
+
+    @classmethod
+    def from_mapping(cls, mapping: Mapping[str, Any]) -> "Layer":
+        """As in an override, paths start at the working directory, and keys may be dotted."""
+        document, layer = read_mapping(mapping), cls({})
+        assert isinstance(document.content, dict)
+        for key, node in document.content.items():
+            reader = SettingsReader(Path.cwd())
+            layer |= cls(reader.read(nested(key.split("."), node)), reader.places)
+        return layer
 
     @classmethod
     def from_overrides(cls, overrides: Sequence[str]) -> "Layer":

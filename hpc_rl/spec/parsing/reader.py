@@ -13,7 +13,7 @@ from msgspec import inspect
 from hpc_rl.errors import BadInput, closest
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.parsing import sbatch, scalars
-from hpc_rl.spec.parsing.document import COMMAND_LINE, YamlNode
+from hpc_rl.spec.parsing.document import COMMAND_LINE, MAPPING, YamlNode
 from hpc_rl.spec.sections.base import dotted, kind_of
 
 _JOB = inspect.type_info(Job)
@@ -179,7 +179,7 @@ def _unknown_key_hint(name: str, section: str, siblings: list[str], place: str) 
     if not found and sbatch.is_option(name):
         found = [f"{section if 'sbatch' in siblings else 'cluster'}.sbatch.{name}"]
     if found:
-        hint = "" if place == COMMAND_LINE else " Check the indentation."
+        hint = "" if place in (COMMAND_LINE, MAPPING) else " Check the indentation."
         return f"Did you mean {' or '.join(found)}?{hint}"
     return f"The keys here are {', '.join(siblings)}."
 

@@ -60,6 +60,7 @@ class DataSettings(Section, kw_only=True, frozen=True):
     last_assistant_message: Literal["error", "continue", "drop"] = "error"
     max_prompt_tokens: Positive | None = None
     overlong: Literal["error", "skip"] = "error"
+    curriculum: bool = False
 
     @property
     def continues_last_reply(self) -> bool:

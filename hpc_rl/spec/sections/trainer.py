@@ -109,6 +109,11 @@ class TrainerSettings(Section, kw_only=True, frozen=True):
         """Whether it trains on the rows' labels, and not on rollouts."""
         return self.algorithm == "sft"
 
+    @property
+    def learns_from_mixed_groups_only(self) -> bool:
+        """Whether a group of equal rewards teaches nothing about the task."""
+        return self.advantage in ("group", "leave_one_out") and not self.teacher
+
     def zero_stage(self, is_bfloat16: bool) -> int:
         """Stage 0 has no master weights, offloads nothing, and has no norm over divided experts."""
         is_plain = self.offload == "none" and self.expert_parallel == 1

@@ -64,7 +64,6 @@ class TrainBackend(ABC):
         for parameter in self.trained.values():
             # A piece must be a view.
             parameter.data = parameter.data.contiguous()
-        self._rates = [_lr_of(name, self._settings) for name in objective.policy]
         self._parameters = list(self.trained.values())
 
     def update(self, micro_batches: list[Any], lr_factor: float) -> tuple[float, Stats]:
@@ -80,7 +79,12 @@ class TrainBackend(ABC):
             loss, stats = self._accumulate(micro_batch, is_last=number == len(micro_batches))
             parts += [stats, {"loss": Count(loss.item())}]
         self.wait_for_state()
-        return self._step([lr_factor * rate for rate in self._rates]), merge(parts)
+        rates = [lr_factor * _lr_of(name, self._settings) for name in self._objective.policy]
+        return self._step(rates), merge(parts)
+
+    def use_settings(self, settings: TrainerSettings) -> None:
+        """They differ from the first ones only in the optimizer and the loss."""
+        self._settings = settings
 
     def hold_state_until(self, reader: Future[Any]) -> None:
         """Change no piece until `reader` is done. The passes of an update may run before that."""

@@ -20,6 +20,7 @@ from hpc_rl.fs.atomic import (
     draft_of,
     entries_matching,
     is_listed,
+    link_or_copy,
     make_folder,
     make_parents,
     read_fresh,
@@ -143,7 +144,7 @@ class KeptWeights:
         try:
             draft.mkdir(PRIVATE_FOLDER if self._private else 0o777)
             for name in names:
-                version_folders.link_or_copy(source / name, make_parents(draft, name))
+                link_or_copy(source / name, make_parents(draft, name))
             if record.metrics:
                 score = msgspec.json.encode({"step": record.step, **record.metrics})
                 (draft / _SCORE).write_bytes(score)

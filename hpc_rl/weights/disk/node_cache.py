@@ -15,7 +15,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 
 from hpc_rl.errors import RunError
-from hpc_rl.fs.atomic import entries_matching, make_folder, make_parents, remove, staged
+from hpc_rl.fs.atomic import (
+    entries_matching,
+    link_or_copy,
+    make_folder,
+    make_parents,
+    remove,
+    staged,
+)
 from hpc_rl.fs.checksums import Damaged, checksum
 from hpc_rl.fs.owned import OwnFiles, record_files, recorded_files
 from hpc_rl.rundir.journal.records import Weights
@@ -130,7 +137,7 @@ class NodeCache:
         patches: list[Path] = []
         for folder, manifest in reversed(chain):
             if name not in manifest.deltas:
-                (shutil.copyfile if patches else version_folders.link_or_copy)(folder / name, file)
+                (shutil.copyfile if patches else link_or_copy)(folder / name, file)
                 break
             patches.append(folder / (name + version_folders.DELTA_SUFFIX))
         else:

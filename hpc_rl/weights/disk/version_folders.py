@@ -1,8 +1,6 @@
 """Versions on the shared filesystem: one folder each, with a manifest."""
 
-import os
 import re
-import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from hpc_rl.fs.atomic import entries_matching, is_listed, make_parents, write_atomic
+from hpc_rl.fs.atomic import entries_matching, is_listed, link_or_copy, make_parents, write_atomic
 from hpc_rl.fs.checksums import Damaged, checksum
 from hpc_rl.fs.owned import OwnFiles, files_below
 
@@ -99,10 +97,3 @@ def link_folder(source: Path, target: Path) -> dict[str, str]:
     for name in names:
         link_or_copy(source / name, make_parents(target, name))
     return {name: checksum(target / name) for name in names}
-
-
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(os.path.realpath(source), target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -16,6 +16,8 @@ from hpc_rl.errors import BadInput
 from hpc_rl.rollout.actor import ActorBroken, ContractError
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.stats import metrics_of
+from hpc_rl.train.objective import RankBatch
+from hpc_rl.train.ranks import Ranks
 from tests.control import envs
 from tests.control.rig import Rig, env, unpacked
 
@@ -109,3 +111,11 @@ def test_a_hung_environment_blocks_no_event_loop_and_breaks_the_actor(tmp_path, 
             Rig(tmp_path, env("Counter", length=2, end="hang")).serve(scenario)
     finally:
         envs.released.set()
+
+
+@pytest.mark.parametrize(("name", "shares"), [("Lucky", [0.5, 1]), ("Counter", [None, None])])
+def test_success_is_reported_if_the_environment_tells_it(tmp_path, name, shares):
+    rig = Rig(tmp_path, {"id": f"tests.control.envs:{name}", "kwargs": {"length": 2}})
+    trained, evaluated = rig.run(Task(0, 0), Task(0, 0, eval_step=3))
+    planned = rig.objective.plan(RankBatch([trained.data], 3, 0, Ranks())).stats
+    assert [metrics_of(each).get("is_success") for each in (planned, evaluated.stats)] == shares

@@ -8,7 +8,7 @@ from hpc_rl.lm import family
 from hpc_rl.lm.data.rows import EVAL_FILE, TRAIN_FILE, Row, encode_row, write_rows
 from hpc_rl.lm.sample import decode_group
 from hpc_rl.rollout.actor import ContractError, RolloutRejected
-from hpc_rl.rundir.journal.records import Task
+from hpc_rl.rundir.journal.records import GroupSummary, Task
 from hpc_rl.rundir.state import Inputs
 from hpc_rl.spec.job import DataSettings, EvalSettings, Job
 from hpc_rl.spec.sections.rollout import RolloutSettings, Sampling
@@ -94,7 +94,13 @@ def test_a_task_becomes_a_group_of_scored_rollouts(run, start, tokenizer):
         "response": tokenizer.decode(samples[0].tokens[-4:], skip_special_tokens=True),
         "reward": 15,
         "version": 3,
+        "label": "4",
+        "metadata": {"level": 1},
+        "status": "truncated",
+        "response_length": 4,
+        "reward_parts": {},
     }
+    assert group.summary == GroupSummary(TASK.item, "", 3, 3, 4, 16, 15, 17, (2 / 3) ** 0.5, True)
 
 
 def test_random_streams_follow_the_seed_and_the_rollout_and_not_the_replica(run, start):
@@ -121,10 +127,12 @@ def test_a_groups_version_is_its_oldest_tokens(run, start, inputs):
     assert decode_group(group.data)[0].versions[-1] == 4
 
 
-def test_an_evaluation_has_its_own_rows_and_sampling_and_returns_only_metrics(run, start):
+def test_an_evaluation_has_its_own_rows_and_sampling_and_keeps_only_the_text(run, start):
     actor = start(reward=f"{USER_CODE}:evaluated_reward")
     group = run(actor.run(Task(id=1, item=0, eval_step=3)))
-    assert (group.data, group.version) == (b"", 3)
+    samples = decode_group(group.data)
+    assert [(each.tokens, each.version) for each in samples] == [([], 3)] * 2
+    assert all(each.response_length for each in samples) and group.version == 3
     assert metrics_of(group.stats) == {"reward": 2.5, "count": 2}
 
 

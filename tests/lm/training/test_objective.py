@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaF
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.sample import Sample, encode_group
-from hpc_rl.lm.training import attention, logprobs
+from hpc_rl.lm.training import attention, logprobs, minibatches
 from hpc_rl.lm.training.attention import model_inputs
 from hpc_rl.lm.training.objective import LanguageObjective
 from hpc_rl.spec.sections.rollout import Sampling
@@ -176,12 +176,13 @@ def test_flat_groups_are_not_computed_and_the_gradient_is_the_same(tiny_llama, a
         objective_for(tiny_llama, average=average, skip_flat_groups=skip) for skip in (True, False)
     )
 
-    (found, metrics), (expected, _) = backward(skipping, groups), backward(plain, groups)
+    (found, metrics), (expected, of_all) = backward(skipping, groups), backward(plain, groups)
 
     assert distance(found, expected) < 1e-5
     assert set(computed_groups(skipping, groups)) == {1}
     assert set(computed_groups(plain, groups)) == {0, 1, 2}
     assert metrics["flat_share"] == 6 / 10
+    assert metrics["entropy"] == pytest.approx(of_all["entropy"], rel=1e-6)
     assert metrics["tokens"] == sum(sum(each.loss_mask) for group in groups for each in group)
 
 
@@ -200,6 +201,22 @@ def test_a_flat_group_is_computed_where_the_loss_may_still_have_a_gradient(tiny_
     for sample in groups[0]:
         sample.reward = 0.0
     assert set(computed_groups(objective_for(tiny_llama, **settings), groups)) == {0, 1}
+
+
+def test_the_entropy_of_many_flat_samples_is_estimated_from_some_without_bias(
+    tiny_llama, monkeypatch
+):
+    monkeypatch.setattr(minibatches, "_ALL_SCORED_TOKENS", 8)
+    groups = with_flat_rewards(random_groups(3), 0, 2)
+    data, objective = list(map(encode_group, groups)), objective_for(tiny_llama)
+    estimates = {
+        objective.plan(RankBatch(data, 0, seed, Ranks())).stats["entropy"] for seed in range(40)
+    }
+    _, exact = backward(objective_for(tiny_llama, skip_flat_groups=False), groups[::2])
+    assert len(estimates) > 1
+    assert metrics_of(merge({"entropy": each} for each in estimates)) == {
+        "entropy": pytest.approx(exact["entropy"], rel=1e-6)
+    }
 
 
 def test_a_batch_of_flat_groups_still_shows_its_gap(tiny_llama):

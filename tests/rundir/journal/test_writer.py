@@ -177,7 +177,9 @@ def test_a_damaged_group_never_gives_its_last_chunk(run, open_journal):
     assert given == [b"Ab", b"cd"]
 
 
-def test_only_data_that_no_replay_needs_is_spent_oldest_first(open_journal, monkeypatch):
+def test_only_data_that_no_replay_needs_is_spent_and_the_first_and_the_newest_are_kept(
+    open_journal, monkeypatch
+):
     monkeypatch.setattr(group_files, "SEGMENT_BYTES", 1)
     journal = open_journal()
     journal.append(records.IssuedTask(Task(9, 9), 0, 0))
@@ -192,3 +194,8 @@ def test_only_data_that_no_replay_needs_is_spent_oldest_first(open_journal, monk
 
     assert spent(0) == ["group 1", "group 2", "group 3"]
     assert spent(len("group 3")) == ["group 1", "group 2"]
+    for step in range(6, 9):
+        write_step(journal, step)
+    journal.append(records.BatchesReleased(7))
+    # The oldest get a quarter of the room.
+    assert spent(4 * len("group 1")) == ["group 2", "group 3", "group 4"]

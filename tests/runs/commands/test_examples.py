@@ -362,3 +362,23 @@ def test_the_examples_of_served_models_labels_and_the_agents_sdk_are_sound(trial
     on_torch = {"serve": {"judge": {"backend": "torch"}}}
     write_job(trial, job, *served, on_torch, {"rollout": agent, "trainer": {"steps": 1}})
     assert "needs a served model" in assert_sound(trial)
+
+
+def test_a_run_that_does_not_learn_is_examined_forked_and_compared(trial):
+    short = ["trainer.batch_size=2", "eval.every=0", "eval.samples=1"]
+    run_shell(trial, example("debugging.md", "name=bad"), run=short)
+    status = " ".join(run_shell(trial, example("debugging.md", "hpc-rl status")).split())
+    shown = " ".join(example("debugging.md", "No learning signal").split())
+    assert re.sub(r"\d+%", "", shown) in re.sub(r"\d+%", "", status)
+    samples = run_shell(trial, example("debugging.md", "hpc-rl prompts"))
+    assert samples.count(" never ") == 8 and samples.count("  label: ") == 8
+    run_shell(trial, example("debugging.md", "hpc-rl fork"), fork=["trainer.steps=5"])
+    header, bad, fixed, *_ = run_shell(trial, example("debugging.md", "compare")).splitlines()
+    assert header.split()[:3] == ["run", "rollout.sampling.max_new_tokens", "trainer.steps"]
+    assert [bad.split()[:3], fixed.split()[:3]] == [["bad", "3", "4"], ["fixed", "12", "5"]]
+    assert "forked from bad" in (trial.folder / "comparison.html").read_text()
+
+
+def test_a_notebook_submits_a_mapping_and_reads_data_frames(trial):
+    shown = run_python(trial, example("samples.md", "import pandas"))
+    assert all(words in shown for words in ("truncated_share", "count", "label", "never"))

@@ -119,7 +119,7 @@ def test_a_site_profile_may_have_it_and_a_run_that_stored_it_goes_on(
     read(base=dump_job(stored))
     # The job file, once the key has been removed from it.
     fixed = read(base=as_file(job))
-    assert outdated_roles(RunDir(folder), stored, fixed) <= {"trainer", "rollout"}
+    assert outdated_roles(RunDir(folder), stored, fixed, "start") <= {"trainer", "rollout"}
 
 
 @pytest.mark.parametrize(
@@ -157,8 +157,10 @@ def test_a_runs_job_file_that_spells_out_unused_defaults_loads_until_one_is_chan
 
 def test_a_key_that_a_run_does_use_still_cannot_change(read, folder):
     job = read("  minibatches: 2")
-    with pytest.raises(BadInput, match=r"trainer\.clip can't change"):
-        outdated_roles(RunDir(folder), job, replace(job, trainer=replace(job.trainer, clip=0.1)))
+    with pytest.raises(BadInput, match=r"trainer\.clip would change"):
+        outdated_roles(
+            RunDir(folder), job, replace(job, trainer=replace(job.trainer, clip=0.1)), "start"
+        )
     with pytest.raises(BadInput, match="Move the folder"):
         override(job, ["run_dir=/elsewhere"])
 

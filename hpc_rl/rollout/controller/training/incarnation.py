@@ -23,8 +23,10 @@ from hpc_rl.rollout.controller.training.stall_detector import StallDetector
 from hpc_rl.rollout.controller.training.task_scheduler import TaskScheduler
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.controller.training.usage_tracker import UsageTracker
-from hpc_rl.rollout.data_order import DataOrder
+from hpc_rl.rollout.curriculum import Curriculum
+from hpc_rl.rollout.data_order import DataOrder, visits_of
 from hpc_rl.rundir.journal.records import InputsAccepted
+from hpc_rl.rundir.journal.segments import history
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.scores import EvaluationSize
 from hpc_rl.rundir.state import State
@@ -51,9 +53,10 @@ class Incarnation:
         kept = KeptWeights(run, private=has_private_weights(job))
         self.checkpoints = Checkpoints(run, recorder, job.checkpoint, kept)
         self.evaluations = Evaluations(recorder, self.checkpoints, evaluation_size)
-        order = DataOrder(state.inputs.train_items, job.seed)
+        order = DataOrder(state.inputs.train_items, state.inputs.first_seed(job))
+        curriculum = _curriculum_of(run, state)
         self.scheduler = TaskScheduler(
-            recorder, self.evaluations, window, order, job.rollout.retries
+            recorder, self.evaluations, window, order, job.rollout.retries, curriculum
         )
         self.controller = Controller(run, job, self.scheduler, recorder, reconciler, place)
         self.trainer = TrainerService(
@@ -103,6 +106,9 @@ class Incarnation:
             journal.append(InputsAccepted(step, folder))
             files = ", ".join(state.accepted) or "no file of yours differs"
             event("changes_accepted", step=step, files=files)
+        if change := schedule.settings_change(state, journal.ledger):
+            self.scheduler.change_settings(change, state.inputs.eval_items)
+            event("settings_changed", step=change.step, changes=change.description)
 
     def _status(self) -> OwnerStatus:
         trainer, ledger = self.trainer, self.recorder.journal.ledger
@@ -150,6 +156,17 @@ class Incarnation:
                     break
         self.recorder.event("trainer_hung", activity=self.trainer.activity)
         raise TimeoutError(f"The trainer spent over {limit:g} s {self.trainer.activity}.")
+
+
+def _curriculum_of(run: RunDir, state: State) -> Curriculum | None:
+    """It reads the whole journal, since the ledger holds nothing that grows with the data."""
+    job, inputs = state.job, state.inputs
+    if not (job.data and job.data.curriculum and inputs.train_items):
+        return None
+    curriculum = Curriculum(inputs.train_items, visits_of(job, inputs))
+    for record in history(run.journal):
+        curriculum.observe(record)
+    return curriculum
 
 
 def _window_of(state: State) -> AdmissionWindow:

@@ -29,10 +29,14 @@ async def feed_labels(
     """Runs until it is cancelled. Groups are journalled, so replay and audit work as ever."""
     ledger, size = journal.ledger, window.batch_size
 
+    def accepted() -> int:
+        return ledger.batched * size + len(ledger.finished)
+
     def next_ids() -> range:
         if evaluations.are_too_many:
             return range(0)
-        return range(ledger.cursor, min(ledger.batched + _STEPS_AHEAD, window.steps) * size)
+        room = min(ledger.batched + _STEPS_AHEAD, window.steps) * size - accepted()
+        return range(ledger.cursor, ledger.cursor + room - len(ledger.lost))
 
     while True:
         await dispatcher.wait_until(lambda: ledger.lost or next_ids())
@@ -40,6 +44,6 @@ async def feed_labels(
         groups = await asyncio.to_thread(list, map(read, tasks))
         for task, group in zip(tasks, groups, strict=True):
             # No weights made it. This version makes it due at its own step.
-            version = task.id // size
+            version = accepted() // size
             journal.append(IssuedTask(task, _NO_REPLICA, version))
             journal.append(FinishedTask(task, version, group.cost, journal.store(group.data)))

@@ -107,6 +107,8 @@ class RankConnections:
             checkpoints=ledger.checkpoints,
             last_step=ledger.batched,
             sums=ledger.sums,
+            changes=ledger.changes,
+            released=ledger.released,
         )
 
     async def _answer_alone(self, channel: RankChannel, request: requests.Request) -> None:

@@ -1,10 +1,14 @@
-"""When a run evaluates, exports, checkpoints, stops and is done, as pure functions."""
+"""When a run evaluates, exports, checkpoints, changes and stops, as pure functions."""
+
+from pathlib import Path
 
 from hpc_rl.rollout.controller.job_monitor import MARGIN_SECONDS
 from hpc_rl.rundir.journal.ledger import Ledger
-from hpc_rl.rundir.journal.records import Form
+from hpc_rl.rundir.journal.records import Form, SettingsChanged
 from hpc_rl.rundir.state import State
 from hpc_rl.spec.job import CheckpointSettings
+from hpc_rl.spec.overrides import differences
+from hpc_rl.spec.revisions import ROLLOUT_KEYS, among, describe_changes
 
 
 def is_last(step: int, state: State, ledger: Ledger) -> bool:
@@ -52,7 +56,23 @@ def checkpoint_due(
         bool(settings.every and step % settings.every == 0)
         or 0 < settings.interval <= since_last
         or saves_nothing(ledger)
+        # So that a fork replays its parent's steps only once, and a change can be taken back.
+        or any(change.step == step for change in ledger.changes[-1:])
     )
+
+
+def settings_change(state: State, ledger: Ledger) -> SettingsChanged | None:
+    """The change that the user has made since the last incarnation, and from when it holds."""
+    if (revision := len(state.earlier)) <= ledger.revision:
+        return None
+    old, new = state.revisions[ledger.revision], state.revisions[-1]
+    edited = old.edited_in(new)
+    remakes = bool(edited or among(differences(old.job, new.job), ROLLOUT_KEYS))
+    # A step whose weights were published must give the same ones again. The step after it takes
+    # the change even if its batch has been chosen, since the old settings may be why it failed.
+    step = max([ledger.trained, *ledger.weights])
+    words = [*describe_changes(old.job, new.job), *(f"edited {Path(f).name}" for f in edited)]
+    return SettingsChanged(step, revision, ", ".join(words) or "nothing", remakes, remakes)
 
 
 def saves_nothing(ledger: Ledger) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.admission import AdmissionWindow
-from hpc_rl.rollout.controller.health import FailureCounter
+from hpc_rl.rollout.controller.health import FailureCounter, why_flat
 from hpc_rl.rollout.controller.replica_pool import (
     Replica,
     ReplicaPool,
@@ -15,6 +15,7 @@ from hpc_rl.rollout.controller.replica_pool import (
 )
 from hpc_rl.rollout.controller.training.evaluations import Evaluations
 from hpc_rl.rollout.controller.training.recorder import JournalRecorder
+from hpc_rl.rollout.curriculum import Curriculum
 from hpc_rl.rollout.data_order import DataOrder
 from hpc_rl.rollout.protocol import messages
 from hpc_rl.rundir.journal import records
@@ -33,6 +34,7 @@ class TaskScheduler:
         window: AdmissionWindow,
         order: DataOrder,
         retries: int,
+        curriculum: Curriculum | None = None,
     ) -> None:
         # False after the last step, when only evaluations are left.
         self.is_training = True
@@ -44,6 +46,7 @@ class TaskScheduler:
         self.window = window
         self._order = order
         self._retries = retries
+        self._curriculum = curriculum
         self._stats: Stats = {}
         self._reserved: list[Task] = []
 
@@ -71,6 +74,15 @@ class TaskScheduler:
 
     def stop_training(self) -> None:
         self.is_training = False
+
+    def change_settings(self, change: records.SettingsChanged, eval_tasks: int) -> None:
+        """Before any replica has joined. An open evaluation must not mix two rewards."""
+        self._record(change)
+        if change.remakes_groups:
+            for task in list(self._ledger.running):
+                self.requeue(task)
+            for _, evaluation in sorted(self._ledger.evaluations.items()):
+                self._evaluations.open(evaluation.weights, eval_tasks)
 
     def take_stats(self) -> Stats:
         """What replicas have reported since the last call. A kill loses it."""
@@ -104,8 +116,7 @@ class TaskScheduler:
         self._journal.append(records.LostTask(task))
 
     def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
-        task, journal = outcome.task, self._journal
-        is_training = task.eval_step is None
+        task, is_training = outcome.task, outcome.task.eval_step is None
         match outcome:
             case messages.ContractBroken(error=error):
                 raise RunError(error)
@@ -113,19 +124,21 @@ class TaskScheduler:
                 self.requeue(task)
             case messages.TaskDone(version=version) if version < self._ledger.running[task].version:
                 raise RunError(f"A replica made {task} with weights older than it had been given.")
-            case messages.TaskDone(_, version, cost, stats) if is_training:
-                extent = data if isinstance(data, Extent) else journal.store(data)
-                journal.append(FinishedTask(task, version, cost, extent))
+            case messages.TaskDone(_, version, cost, stats, _, summary) if is_training:
+                self._record(FinishedTask(task, version, cost, self._stored(data), summary))
                 self._stats = merge([self._stats, stats])
                 self.failures.succeeded()
-            case messages.TaskDone(stats=stats):
-                journal.append(records.ScoredTask(task, stats))
-            case messages.TaskRejected(reason=reason):
-                journal.append(records.RejectedTask(task, reason))
+            case messages.TaskDone(stats=stats, summary=summary):
+                extent = self._stored(data) if data else None
+                self._record(records.ScoredTask(task, stats, extent, summary))
+            case messages.TaskRejected(_, reason, summary):
+                extent = self._stored(data) if data else None
+                cause: records.RejectionCause = "filter" if summary else "workflow"
+                self._record(records.RejectedTask(task, reason, cause, extent, summary))
                 if is_training:
-                    self.failures.rejected(reason)
-            case messages.TaskFailed(error=error):
-                self._retry_or_reject(task, error)
+                    self.failures.rejected(reason + why_flat(summary))
+            case messages.TaskFailed():
+                self._retry_or_reject(outcome)
 
     def weights_in_use(self) -> list[Weights]:
         return [evaluation.weights for evaluation in self._ledger.evaluations.values()]
@@ -146,23 +159,47 @@ class TaskScheduler:
         lost = sorted(ledger.lost, key=lambda task: -task.id)
         for replica in least_loaded(replicas, has_room):
             assert replica.held
-            task = lost.pop() if lost else self._order.task(ledger.cursor)
+            task = lost.pop() if lost else self._new_task()
             self._journal.append(IssuedTask(task, replica.index, replica.held.version))
             pool.give(replica, task, replica.held.version)
             running += 1
 
-    def _retry_or_reject(self, task: Task, error: str) -> None:
+    def _new_task(self) -> Task:
+        """The next in the data's order that the curriculum does not rest."""
+        first, rested = self._ledger.cursor, list[int]()
+        while True:
+            task = self._order.task(first + len(rested))
+            if not self._curriculum or (row := self._curriculum.resting_row(task)) is None:
+                break
+            rested.append(row)
+        if rested:
+            self._record(records.TasksRested(first, rested))
+        return task
+
+    def _retry_or_reject(self, failure: messages.TaskFailed) -> None:
+        task, error = failure.task, failure.error
         attempt = self._ledger.failures.get(task, 0) + 1
         self._event("rollout_failed", task=str(task), attempt=attempt, error=error)
         if attempt <= self._retries:
-            self._journal.append(records.LostTask(task, failed=True))
+            self._record(records.LostTask(task, failed=True, timed_out=failure.timed_out))
             return
         if task.eval_step is None:
             self.failures.failed(error)
         else:
             self._evaluations.note_failure(error)
-        # Anyone may audit the journal. The event above has the whole text.
-        self._journal.append(records.RejectedTask(task, public_error(error)))
+        if failure.timed_out:
+            self._record(records.RejectedTask(task, "it exceeded rollout.timeout", "timeout"))
+        else:
+            # Anyone may audit the journal. The event above has the whole text.
+            self._record(records.RejectedTask(task, public_error(error), "error"))
+
+    def _record(self, record: records.Record) -> None:
+        self._journal.append(record)
+        if self._curriculum:
+            self._curriculum.observe(record)
+
+    def _stored(self, data: bytes | Extent) -> Extent:
+        return data if isinstance(data, Extent) else self._journal.store(data)
 
     def _running_versions(self) -> Iterator[int]:
         return (issued.version for issued in self.running() if issued.task.eval_step is None)

@@ -21,6 +21,7 @@ from hpc_rl.rollout.protocol import requests
 from hpc_rl.rundir.heartbeat import Phase
 from hpc_rl.rundir.journal import records
 from hpc_rl.rundir.journal.records import FinishedTask
+from hpc_rl.rundir.learning import learning_metrics
 from hpc_rl.rundir.state import State
 from hpc_rl.stats import MetricValues, metrics_of
 
@@ -161,7 +162,8 @@ class TrainerService:
     def _check_finite(self, share: requests.SharePublished) -> None:
         if share.probe and not all(map(math.isfinite, share.probe.logprobs)):
             cause = (
-                f"Training diverged at step {share.version}. Lower trainer.lr."
+                f"Training diverged at step {share.version}. Lower trainer.lr, in a fork "
+                "from an earlier step."
                 if share.version
                 else "The starting model has weights that are NaN or infinite. Use another copy."
             )
@@ -187,11 +189,16 @@ class TrainerService:
         self, step: int, metrics: MetricValues, skip_reason: str
     ) -> MetricValues:
         """Returns the step's line in metrics.jsonl."""
-        oldest = min(group.version for group in self._ledger.batches[step])
+        ledger, has_filter = self._ledger, bool(self._state.job.rollout.filter)
+        oldest = min(group.version for group in ledger.batches[step])
+        revision = records.revision_at(step, ledger.changes)
+        learning = learning_metrics(ledger.batches[step], ledger.untrained, has_filter=has_filter)
         reported = metrics_of(self._scheduler.take_stats())
         line = {
             "time": time.time(),
             **metrics,
+            **{name: value for name, value in learning.items() if name not in metrics},
+            **({"revision": revision} if revision else {}),
             "staleness_max": step - 1 - oldest,
             "journal_s": self._recorder.take_seconds(),
             **{f"rollout/{name}": value for name, value in reported.items()},

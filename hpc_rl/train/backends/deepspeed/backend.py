@@ -127,14 +127,7 @@ class DeepSpeedBackend(TrainBackend):
                 name = vars(experts[0])["group_name"]
                 groups.append({"params": experts, "module": module, "moe": True, "name": name})
         self._groups = [list(group["params"]) for group in groups]
-        settings = self._settings
-        self._adam = torch.optim.AdamW(
-            groups,
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_epsilon,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        self._adam = torch.optim.AdamW(groups, fused=True)
         return self._adam
 
     def _count_passes(self, micro_batches: int) -> int:
@@ -149,11 +142,15 @@ class DeepSpeedBackend(TrainBackend):
         return loss, stats
 
     def _step(self, rates: list[float]) -> float:
+        settings = self._settings
         for group in self._adam.param_groups:
-            group["lr"] = rates[group["module"]]
+            group["lr"], group["weight_decay"] = rates[group["module"]], settings.weight_decay
+            group["betas"] = (settings.adam_beta1, settings.adam_beta2)
+            group["eps"] = settings.adam_epsilon
         return self._step_whole() if self.is_replicated else self._step_sharded()
 
     def _step_sharded(self) -> float:
+        self._engine.optimizer.clip_grad = self._settings.max_grad_norm
         self._engine.step()
         norm = float(self._engine.get_global_grad_norm())
         # Some of DeepSpeed's optimizers write -1 for a norm that is not finite.
