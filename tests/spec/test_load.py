@@ -63,8 +63,8 @@ def test_loading_imports_nothing_heavy():
 
 
 def test_a_mapping_loads_as_the_file_with_the_same_keys_does(read, folder, monkeypatch):
-    monkeypatch.chdir(folder)
     job = read("  lr: 3e-6", "trainer.sbatch.time=12:00:00", "data.system=null", "name=no")
+    monkeypatch.chdir(folder)
     mapping = {
         "name": "no",
         "run_dir": Path(job.run_dir),
