@@ -18,6 +18,7 @@ _HOMES = {
     "Trainer": "hpc_rl.scripting.trainer",
     "WorkflowContractError": "hpc_rl.errors",
     "load_job": "hpc_rl.spec.load",
+    "repeatable": "hpc_rl.lm.repeatable",
     "served_model": "hpc_rl.lm.served.client",
     "submit": "hpc_rl.api",
 }

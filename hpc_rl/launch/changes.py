@@ -21,6 +21,7 @@ from hpc_rl.spec.job import Job
 from hpc_rl.spec.overrides import differences
 from hpc_rl.spec.revisions import INPUT_KEYS, LEARNING_KEYS, ROLLOUT_KEYS, TRAINER_KEYS, among
 from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.base import values_of_kind
 from hpc_rl.spec.served import served_job
 
 _TRAINER: tuple[Role, ...] = ("trainer",)
@@ -98,7 +99,13 @@ def revise(
     else:
         state = _with_old_inputs(run, state, job, changed, show)
     steps = total_steps(job, state.inputs)
-    if steps < (least := _steps_under_way(ledger, job)):
+    if by == "fork" and steps < ledger.batched:
+        raise BadInput(
+            f"A fork from step {ledger.batched} can't end after {steps}. Set trainer.steps to at "
+            f"least {ledger.batched}, or choose an earlier --step."
+        )
+    # A fork takes back the tasks that are under way, and need not train on them all.
+    if by != "fork" and steps < (least := min(before.steps, _steps_under_way(ledger, job))):
         raise BadInput(
             f"The run has already given out the tasks of {least} steps, so it can't end after "
             f"{steps}. Use at least {least}, or `hpc-rl cancel` and `hpc-rl export`."
@@ -201,8 +208,13 @@ def _with_new_inputs(
     run: RunDir, state: State, job: Job, ledger: Ledger, pinned: dict[str, str], show: Show
 ) -> State:
     files = [file for file in python_files(job) if str(file) not in pinned]
+    sources = (text for _, text in values_of_kind(job, "data_source"))
+    files += [Path(source) for source in sources if source in state.checksums]
     if gone := [str(file) for file in (*files, *data_files(job)) if not file.is_file()]:
-        raise BadInput(f"{', '.join(gone)} no longer exists. Leave out --accept-changes.")
+        raise BadInput(
+            f"{', '.join(gone)} no longer exists. Put it back: a change of the data, and "
+            "--accept-changes, read the original files again."
+        )
     old = state.inputs
     first = replace(job, seed=old.first_seed(job))
     new, copies, checksums = stage_inputs(first, run.inputs, show, pinned)

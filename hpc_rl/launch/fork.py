@@ -16,9 +16,11 @@ from hpc_rl.fs.atomic import entries_matching, link_or_copy, make_parents, remov
 from hpc_rl.launch import lifecycle
 from hpc_rl.launch.changes import outdated_roles, revise
 from hpc_rl.launch.inputs import Show
+from hpc_rl.rollout.controller.training.schedule import is_last
 from hpc_rl.rundir.checkpoints import checkpoint_files, checkpoint_name
 from hpc_rl.rundir.journal.inherit import JournalSurvey, inherit
 from hpc_rl.rundir.journal.records import Checkpointed, SettingsChanged, revision_at
+from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.layout import INPUTS_NAME, RunDir
 from hpc_rl.rundir.metrics import MetricsWriter
@@ -73,6 +75,8 @@ def fork(
     show(f"{job.name} goes on from step {point.step} of {parent.path}{replay}.")
     if state.steps == point.step:
         show("That is its last step. To train further, raise trainer.steps with `hpc-rl resume`.")
+    elif is_last(point.step, state, read_tail(run.journal).ledger):
+        show("That step reached trainer.stop_at_reward. To train further, raise it with `resume`.")
     has_own_conditions = start_conditions(job) != start_conditions(point.base)
     lifecycle.submit_new(run, show, partial(remove, run.path), has_own_conditions)
     return run

@@ -66,10 +66,11 @@ def _no_signal(job: Job, window: _Window) -> Iterator[str]:
             f"samples with `hpc-rl rollouts RUN`.{harder}"
         )
     elif job.trainer.learns_from_mixed_groups_only and mixed < _NO_SIGNAL:
+        data = "data.train" if job.data and job.data.curriculum else "data.curriculum"
         yield (
             f"{lead} {mixed:.0%} of the groups had rewards that differ, and only those have a "
             "gradient. Look at rollout.group_size, rollout.sampling.temperature and "
-            "data.curriculum. `hpc-rl prompts RUN` shows what is too easy or too hard."
+            f"{data}. `hpc-rl prompts RUN` shows what is too easy or too hard."
         )
 
 

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # Slurm kills a job 10 to 30 s after its notice.
 _HANDING_IN_SECONDS = 5
+# For so much of that, its rollouts go on.
+_FINISHING_SECONDS = 2
 _UNREACHABLE = (
     "The controller is alive, but none of its addresses answers from here. "
     "Set cluster.interface to a network that all nodes share."
@@ -83,6 +85,7 @@ async def _serve(run: RunDir, state: State, slot: Slot, place: Placement, name: 
     supervising = asyncio.create_task(worker.supervisor.supervise())
     helpers = [
         asyncio.create_task(worker.stay_connected()),
+        asyncio.create_task(_keep_saving(worker, job.cluster.silence_limit / 2)),
         asyncio.create_task(
             interrupt_blockers(min(job.rollout.timeout, job.cluster.silence_limit / 2))
         ),
@@ -122,8 +125,19 @@ async def _until_notice(run: RunDir, name: str, worker: Worker) -> ExitReason:
         # Now, since the kill may come first.
         await asyncio.to_thread(run.write_exit_reason, name, exit_reason)
         worker.drain()
-        await asyncio.sleep(_HANDING_IN_SECONDS)
+        worker.supervisor.save_progress(growth=1)
+        await asyncio.sleep(_FINISHING_SECONDS)
+        worker.supervisor.hand_back()
+        await asyncio.sleep(_HANDING_IN_SECONDS - _FINISHING_SECONDS)
     return exit_reason
+
+
+async def _keep_saving(worker: Worker, interval: float) -> None:
+    """Against a death with no notice."""
+    while True:
+        await asyncio.sleep(interval)
+        if worker.connected:
+            worker.supervisor.save_progress()
 
 
 async def _until_unneeded(run: RunDir, state: State, job_id: str, worker: Worker) -> ExitReason:

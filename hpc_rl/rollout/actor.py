@@ -1,7 +1,7 @@
 """What a family gives a replica: an actor, which turns a task into a group."""
 
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -62,6 +62,40 @@ class Actor(Protocol):
 
     async def close(self) -> None:
         """Release everything. Safe after a `start` that failed or was cancelled."""
+
+
+# When progress is saved: while its task goes on, as the task is stopped through no fault of its
+# own, or after it has raised or run out of time.
+SaveMoment = Literal["running", "stopped", "failed", "timed out"]
+
+
+class SavedWork(Struct, frozen=True):
+    """A task's progress, ready to be journalled."""
+
+    # Opaque to all but the family's actor. Empty if nothing is worth keeping.
+    data: bytes
+    # The oldest weight version that made any part of it.
+    version: int
+
+
+class Progress(Protocol):
+    """What one attempt at a task has made so far, with what earlier ones have handed on."""
+
+    @property
+    def size(self) -> int:
+        """What `save` would hold while it runs, in any unit."""
+
+    def save(self, moment: SaveMoment) -> SavedWork: ...
+
+
+@runtime_checkable
+class ResumableActor(Protocol):
+    """An actor whose tasks can go on from what another replica has made."""
+
+    def progress_of(self, task: Task, saved: bytes) -> Progress | None:
+        """None for a task that is never continued. `saved` is empty at first. It may block."""
+
+    async def run(self, task: Task, progress: Progress | None = None) -> Group: ...
 
 
 @runtime_checkable

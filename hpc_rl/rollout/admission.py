@@ -2,6 +2,8 @@
 
 A group whose oldest token has version `v` is due by step `v + max_staleness + 1`. Both rules keep
 one invariant: for every step `d`, the groups that are due by `d` fit into the steps up to `d`.
+A task whose progress is saved counts as running, with the version that it began with, even while
+it has no replica. So the invariant holds when it goes on with newer weights.
 `TaskScheduler`, in `controller/training/task_scheduler.py`, applies them.
 """
 

@@ -30,6 +30,8 @@ class Audit(Struct, kw_only=True):
     regenerated: int = 0
     # Issued again after a lost replica, a failed attempt or a change. That breaks no promise.
     reissued: int = 0
+    # Those of them that went on from their saved progress.
+    continued: int = 0
     rejected: int = 0
     # Passed over by the curriculum, because the row's last group had equal rewards.
     rested: int = 0
@@ -61,6 +63,10 @@ class _AuditCounter:
         self.versions: dict[Task, int] = {}
         self.trained: Counter[Task] = Counter()
         self.rejected: set[Task] = set()
+        # The version at issue of each task that has progress saved.
+        self.saved: dict[Task, int] = {}
+        # Taken back by a change, and next in line. A fork may end before it comes to them.
+        self.taken_back: set[Task] = set()
         self.batched = 0
         self.job = state.revisions[0].job
         self.tasks = 0
@@ -73,15 +79,24 @@ class _AuditCounter:
         ):
             (self.flat_rows.discard if group.is_mixed else self.flat_rows.add)(group.row)
         match record:
-            case records.IssuedTask(task) if task.eval_step is None:
+            case records.IssuedTask(task, _, version) if task.eval_step is None:
+                self.result.continued += task in self.saved
+                if self.saved.get(task, version) != version:
+                    self.result.problems.append(f"The progress of {task} lost its version.")
                 self.result.regenerated += task in self.versions
                 self.result.reissued += task in self.issued and task not in self.versions
+                self.taken_back -= {task} if task in self.issued else self.taken_back
                 self.issued.add(task)
                 self.tasks = max(self.tasks, task.id + 1)
             case records.TasksRested(first, rows):
                 self.result.rested += sum(row in self.flat_rows for row in rows)
                 self.tasks = max(self.tasks, first + len(rows))
+            case records.SavedProgress(task, version, data):
+                self.saved.pop(task, None)
+                self.saved |= {task: version} if data else {}
             case records.FinishedTask(task, version):
+                if version < self.saved.pop(task, version):
+                    self.result.problems.append(f"The group of {task} is older than its progress.")
                 self.result.regenerated += task in self.versions
                 self.versions[task] = version
             case records.RejectedTask(task, reason) if task.eval_step is None and reason:
@@ -95,6 +110,7 @@ class _AuditCounter:
                 self.job = self.state.revisions[: revision + 1][-1].job
                 if remakes_groups:
                     self._forget_untrained_groups()
+                    self.taken_back = self.issued - self.trained.keys() - self.rejected
             case records.Batched():
                 self._add_batch(record)
             case records.Trained(step):
@@ -140,10 +156,11 @@ class _AuditCounter:
 
     def _forget_untrained_groups(self) -> None:
         self.versions = {t: v for t, v in self.versions.items() if t in self.trained}
+        self.saved = {}
 
     def _skipped(self) -> int:
         never_issued = self.tasks - len({task.id for task in self.issued}) - self.result.rested
-        left = self.issued - self.trained.keys() - self.rejected
+        left = self.issued - self.trained.keys() - self.rejected - self.taken_back
         if not (self.completed and self.batched == self.state.steps):
             # Before the end, only a finished group that is too old for the next step is skipped.
             oldest = self.batched - self.job.rollout.max_staleness

@@ -17,7 +17,7 @@ from hpc_rl.rollout.controller.controller import Controller, OwnerStatus
 from hpc_rl.rollout.controller.dispatcher import ReplicaChannel, ReplicaHead
 from hpc_rl.rollout.controller.task_queue import QueuedTask, TaskQueue
 from hpc_rl.rollout.replica.weight_loader import STARTING_MODEL
-from hpc_rl.rundir.journal.records import Weights
+from hpc_rl.rundir.journal.records import Extent, Weights
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import Ending
 
@@ -196,6 +196,9 @@ class _LogRecorder:
             self._buffered -= head.size
             async with self._buffer_freed:
                 self._buffer_freed.notify_all()
+
+    async def read_progress(self, extent: Extent) -> bytes:
+        raise AssertionError("A script's tasks are not continued.")
 
     def record_published(self, weights: Weights, *, again: bool) -> None:
         self.event("published", version=weights.version, form=weights.form, again=again)

@@ -33,6 +33,6 @@ class StepSettings:
         if number != self._in_use:
             revision, self._in_use = self._revisions[number], number
             # The user's loss and advantage function are imported in here.
-            is_edited = revision.edited_in(self._revisions[-1])
-            with using_copies(revision.copies) if is_edited else nullcontext():
+            are_current = revision.copies.items() <= self._revisions[-1].copies.items()
+            with nullcontext() if are_current else using_copies(revision.copies):
                 learner.use_settings(with_learning_of(self._job, revision.job))

@@ -58,6 +58,35 @@ def test_a_step_waits_only_if_no_batch_leaves_the_rest_a_step_in_time(size, stal
 
 
 @quick
+@given(st.integers(1, 3), st.integers(0, 3), st.lists(st.integers(0, 99), max_size=120))
+def test_a_task_may_wait_with_its_progress_for_any_time_and_still_be_in_time(
+    size, staleness, moves
+):
+    window = AdmissionWindow(size, staleness, 99, 99)
+    # By task, the version of its oldest token. One that has progress keeps it when it is lost.
+    unfinished, finished, step, numbers = {}, {}, 0, itertools.count()
+    for move in moves:
+        accepted = step * size + len(finished)
+        for _ in range(window.capacity(step, accepted, len(unfinished)) if move % 2 else 0):
+            unfinished[next(numbers)] = step
+        if unfinished:
+            task = sorted(unfinished)[-1 - move % len(unfinished)]
+            version = unfinished.pop(task)
+            if move % 5:
+                finished[task] = version
+            elif move % 3:
+                unfinished[task] = version
+        if batch := window.choose_batch(step + 1, finished, unfinished.values()):
+            assert all(step - finished.pop(task) <= staleness for task in batch)
+            step += 1
+    finished |= unfinished
+    while batch := window.choose_batch(step + 1, finished, []):
+        assert all(step - finished.pop(task) <= staleness for task in batch)
+        step += 1
+    assert len(finished) < size and all(step - each <= staleness for each in finished.values())
+
+
+@quick
 @given(st.lists(st.integers(0, 100), min_size=1), st.integers(1, 8))
 def test_each_group_goes_to_one_rank_and_no_rank_leads_by_more_than_a_group(costs, ranks):
     shares = balance_by_cost(costs, ranks)

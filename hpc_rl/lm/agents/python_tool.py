@@ -1,5 +1,6 @@
 """The built-in tool `python`."""
 
+from hpc_rl.lm.repeatable import repeatable
 from hpc_rl.sandbox.sandbox import Sandbox
 
 _MAX_CHARACTERS = 4000
@@ -21,6 +22,7 @@ except Exception as error:
 """
 
 
+@repeatable
 async def python(code: str) -> str:
     """Run a Python program, and return what it prints. Each call starts afresh."""
     async with Sandbox() as box:

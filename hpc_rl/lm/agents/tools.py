@@ -11,6 +11,7 @@ import msgspec
 from hpc_rl.errors import BadInput, SandboxError
 from hpc_rl.lm.agents.parsers import ToolCall
 from hpc_rl.lm.agents.python_tool import python
+from hpc_rl.lm.repeatable import is_repeatable
 from hpc_rl.lm.served.client import NotStarted
 from hpc_rl.lm.user_code import call_off_loop, resolve_function
 
@@ -31,6 +32,10 @@ class Toolbox:
         # In the form that chat templates and OpenAI's API share.
         self.schemas: list[dict[str, Any]] = [tool.schema for tool in self._tools.values()]
 
+    @property
+    def is_repeatable(self) -> bool:
+        return all(is_repeatable(tool.function) for tool in self._tools.values())
+
     async def call(self, call: ToolCall) -> str:
         if call.name not in self._tools:
             raise ToolError(f"There is no tool {call.name}. Use {', '.join(self._tools)}.")
@@ -40,7 +45,7 @@ class Toolbox:
 class _Tool:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name = name
-        self._function = function
+        self.function = function
         self._arguments = _arguments_of(function)
         shapes = msgspec.json.schema(self._arguments)["$defs"]
         own = shapes.pop(self._arguments.__name__)
@@ -58,7 +63,7 @@ class _Tool:
         except msgspec.ValidationError as error:
             raise ToolError(f"Wrong arguments for {self.name}: {error}") from None
         try:
-            result = await call_off_loop(self._function, **msgspec.structs.asdict(arguments))
+            result = await call_off_loop(self.function, **msgspec.structs.asdict(arguments))
         except (SandboxError, NotStarted):
             raise
         except Exception as error:  # The model chose the input, and may do better next time.

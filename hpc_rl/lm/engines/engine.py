@@ -5,7 +5,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,9 @@ from hpc_rl.lm.engines.generation import (
     Generation,
     GrowingResponse,
     Recording,
+    SampledTokens,
     SamplingAborted,
+    check_finite,
 )
 from hpc_rl.lm.engines.text_stream import Decode, StopFinder, TextStream
 from hpc_rl.lm.model.shape import is_classifier
@@ -213,15 +215,17 @@ class Engine(ABC):
         seed: int = 0,
         recording: Recording = NO_RECORDING,
         priority: int = 0,
+        so_far: SampledTokens | None = None,
     ) -> Sample:
-        """Extend the sample's response in place, until it ends or fills its budget or context."""
-        generation = self._plan(sample, Generation([], sampling, seed, recording, False, priority))
-        last = Chunk([])
+        """Extend the sample's response in place, until it ends or fills its budget or context.
+
+        It goes on from the tokens in `so_far`, and adds the new ones there as they come.
+        """
+        asked = Generation([], sampling, seed, recording, False, priority, so_far is not None)
+        generation, last = self._plan(sample, asked), Chunk([])
         if generation:
-            *earlier, last = await self._all_chunks(generation)
-            response = GrowingResponse(sample, generation.temperature)
-            response.add_tokens([token for chunk in (*earlier, last) for token in chunk.tokens])
-            response.correct_versions(last.earlier_versions)
+            last = await self._sample_to_the_end(generation, so_far)
+            GrowingResponse(sample, generation.temperature).add_tokens(last.tokens)
         self._finish(sample, sampling, last, generation)
         return sample
 
@@ -276,9 +280,13 @@ class Engine(ABC):
         return partial(vocabulary.text_of, keep=named - vocabulary.stop_ids)
 
     def _stop_finder(self, generation: Generation) -> StopFinder:
-        stop = generation.sampling.stop
+        stop, start = generation.sampling.stop, len(generation.tokens) - generation.sampled
         # Many tokenizers drop the space of a token that has none before it.
-        return StopFinder(stop, TextStream(self._decoder_for(stop), generation.tokens[-1:]))
+        before = generation.tokens[start - 1 : start]
+        finder = StopFinder(stop, TextStream(self._decoder_for(stop), before))
+        for token in generation.tokens[start:]:
+            finder.add(token)
+        return finder
 
     @contextmanager
     def _timing_pause(self) -> Iterator[None]:
@@ -286,12 +294,29 @@ class Engine(ABC):
         yield
         self._pause_seconds += time.perf_counter() - began
 
-    async def _all_chunks(self, generation: Generation) -> list[Chunk]:
-        """One aborted draw would otherwise cost its whole group."""
-        for _ in range(_SAMPLING_RETRIES):
-            with suppress(SamplingAborted):
-                return [chunk async for chunk in self._sample_chunks(generation)]
-        return [chunk async for chunk in self._sample_chunks(generation)]
+    async def _sample_to_the_end(self, whole: Generation, so_far: SampledTokens | None) -> Chunk:
+        """All of a generation as one chunk. One aborted draw would otherwise cost its group."""
+        tokens, retries = so_far.tokens() if so_far else [], _SAMPLING_RETRIES
+        while True:
+            rest, last = whole.after(tokens), Chunk([])
+            at_stop_string = bool(tokens) and self._stop_finder(rest).found
+            has_stopped = tokens and tokens[-1].id in self.model.vocabulary.stop_ids
+            if at_stop_string or has_stopped or rest.sampling.max_new_tokens < 1:
+                return Chunk(tokens, at_stop_string=at_stop_string)
+            try:
+                async for last in self._sample_chunks(rest):
+                    check_finite(last.tokens)
+                    tokens += last.tokens
+                    if so_far is not None:
+                        so_far.add(last.tokens)
+            except SamplingAborted:
+                if (retries := retries - 1) < 0:
+                    raise
+                continue
+            for place, version in enumerate(last.earlier_versions, rest.sampled):
+                if tokens[place].version != version:
+                    tokens[place] = tokens[place]._replace(version=version)
+            return last._replace(tokens=tokens, earlier_versions=())
 
     def _plan(self, sample: Sample, asked: Generation) -> Generation | None:
         """The request with this sample's tokens, or None if there is no room for another."""

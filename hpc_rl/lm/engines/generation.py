@@ -1,10 +1,12 @@
 """A request to an engine, the tokens that it returns, and how they are added to a sample."""
 
 import math
+from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from hpc_rl.lm.sample import Sample
@@ -54,6 +56,20 @@ class Generation(NamedTuple):
     streaming: bool = False
     # Where generations wait for room, the higher one goes first. It is at most 0.
     priority: int = 0
+    # Whether its tokens are wanted now and then, so that another replica can go on from them.
+    is_watched: bool = False
+    # How many of the last `tokens` it has sampled itself, in an earlier request.
+    sampled: int = 0
+
+    def after(self, tokens: Sequence["Token"]) -> "Generation":
+        """The request for the rest, once it has sampled these. It needs other random numbers."""
+        left = self.sampling.max_new_tokens - len(tokens)
+        return self._replace(
+            tokens=[*self.tokens, *(token.id for token in tokens)],
+            sampling=replace(self.sampling, max_new_tokens=left),
+            seed=self.seed + len(tokens),
+            sampled=len(tokens),
+        )
 
     @property
     def is_greedy(self) -> bool:
@@ -86,6 +102,40 @@ class Token(NamedTuple):
     kept: np.ndarray | None = None
 
 
+def check_finite(tokens: Sequence[Token]) -> None:
+    if not all(math.isfinite(token.logprob) for token in tokens):
+        raise RuntimeError("The model's output is not finite: its weights may have diverged.")
+
+
+class SampledTokens:
+    """One generation's tokens so far, in a form that is quick to save at any moment."""
+
+    def __init__(self, saved: Sequence[bytes] = (b"",) * 5) -> None:
+        self._columns: list[array[Any]] = list(map(array, "ifiii", saved))
+        self._ids, self._logprobs, self.versions, self._kept_sizes, self._kept_ids = self._columns
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def add(self, tokens: Sequence[Token]) -> None:
+        for token in tokens:
+            self._ids.append(token.id)
+            self._logprobs.append(token.logprob)
+            self.versions.append(token.version)
+            if token.kept is not None:
+                self._kept_sizes.append(len(token.kept))
+                self._kept_ids.frombytes(token.kept.astype(np.intc).tobytes())
+
+    def tokens(self) -> list[Token]:
+        kept: list[Any] = [None] * len(self)
+        if self._kept_sizes:
+            kept = np.split(np.array(self._kept_ids, np.int32), np.cumsum(self._kept_sizes)[:-1])
+        return list(map(Token, self._ids, self._logprobs, self.versions, kept))
+
+    def saved(self) -> list[bytes]:
+        return [column.tobytes() for column in self._columns]
+
+
 class Chunk(NamedTuple):
     """The next tokens of a generation."""
 
@@ -115,8 +165,7 @@ class GrowingResponse:
         self._kept_offsets = _GrowingArray([0] * (self._start + 1) if offsets is None else offsets)
 
     def add_tokens(self, tokens: Sequence[Token]) -> None:
-        if not all(math.isfinite(token.logprob) for token in tokens):
-            raise RuntimeError("The model's output is not finite: its weights may have diverged.")
+        check_finite(tokens)
         sample = self._sample
         for token in tokens:
             sample.tokens.append(token.id)

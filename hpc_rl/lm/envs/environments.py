@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.envs.openenv import OpenEnvServers, OpenEnvSession
 from hpc_rl.lm.envs.reasoning_gym import ReasoningGymTask
+from hpc_rl.lm.repeatable import is_repeatable
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.rollout.workflow_rules import RuleError
 from hpc_rl.lm.sample import Sample
@@ -46,6 +47,7 @@ class Environments:
         self._rollout = rollout
         self._name = rollout.env
         self._make = resolve_function("rollout.env", rollout.env, _BUILT_IN)
+        self.is_repeatable = is_repeatable(self._make)
         self._servers = OpenEnvServers(rollout.openenv) if rollout.openenv else None
         if self._servers:
             self._make = partial(self._make, self._servers)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hpc_rl.errors import BadInput, SandboxError, did_you_mean
+from hpc_rl.lm.repeatable import repeatable
 from hpc_rl.sandbox.sandbox import Sandbox
 
 _INSTRUCTION = "Give your final answer between <answer> and </answer>."
@@ -14,6 +15,7 @@ _INSTRUCTION = "Give your final answer between <answer> and </answer>."
 _GENERATING = threading.Lock()
 
 
+@repeatable
 class ReasoningGymTask:
     """Several of the library's scorers evaluate the answer as code, so all run in the sandbox."""
 

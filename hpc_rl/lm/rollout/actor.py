@@ -21,6 +21,7 @@ from hpc_rl.lm.rewards.pool import RewardError, RewardPool, RewardScorer
 from hpc_rl.lm.rollout.engine_queue import Ticket
 from hpc_rl.lm.rollout.evaluation import evaluation_stats
 from hpc_rl.lm.rollout.group_runner import FilterRejected, GroupRunner, all_or_none
+from hpc_rl.lm.rollout.progress import GroupProgress
 from hpc_rl.lm.rollout.summary import summary_of
 from hpc_rl.lm.rollout.workflow_engine import GroupSettings
 from hpc_rl.lm.rollout.workflows import mixed_rewards
@@ -102,11 +103,16 @@ class LanguageActor:
         await self.engine.start()
         self._watching = asyncio.create_task(self._absence.run())
 
-    async def run(self, task: Task) -> Group:
+    def progress_of(self, task: Task, saved: bytes) -> GroupProgress | None:
+        is_training = task.eval_step is None and not task.request
+        return GroupProgress(saved, self.runner.is_repeatable) if is_training else None
+
+    async def run(self, task: Task, progress: GroupProgress | None = None) -> Group:
         # The older the version with which a task begins, the sooner it is due.
-        ticket = self._tickets[task] = Ticket(priority=-self._version)
+        began = progress.version if progress else None
+        ticket = self._tickets[task] = Ticket(priority=-(self._version if began is None else began))
         try:
-            return await self._run(task, ticket)
+            return await self._run(task, ticket, progress)
         finally:
             # A cancelled attempt may end after the next has begun.
             if self._tickets.get(task) is ticket:
@@ -115,7 +121,7 @@ class LanguageActor:
     def queued_seconds(self, task: Task) -> float:
         return self._tickets.get(task, Ticket()).queued_seconds + self._absence.seconds
 
-    async def _run(self, task: Task, ticket: Ticket) -> Group:
+    async def _run(self, task: Task, ticket: Ticket, progress: GroupProgress | None) -> Group:
         version_at_start, is_eval = self._version, task.eval_step is not None
         if task.request:
             request = msgspec.msgpack.decode(task.request, type=ScriptRequest)
@@ -137,7 +143,9 @@ class LanguageActor:
 
         try:
             # Its errors name the row, which is not the task's item where data sets have weights.
-            rollouts = await self.runner.run(replace(task, item=number), row, settings, ticket)
+            rollouts = await self.runner.run(
+                replace(task, item=number), row, settings, ticket, progress
+            )
         except FilterRejected as rejection:
             rejection.group = await asyncio.to_thread(
                 group_of, rejection.rollouts, encode_for_reading

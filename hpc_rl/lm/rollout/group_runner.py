@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 import reprlib
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,8 +16,10 @@ from hpc_rl.lm.data.prompts import PromptRenderer
 from hpc_rl.lm.data.rows import Row
 from hpc_rl.lm.engines.engine import Engine
 from hpc_rl.lm.envs.environments import Environments
+from hpc_rl.lm.repeatable import is_repeatable
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rollout.engine_queue import EngineQueue, Ticket
+from hpc_rl.lm.rollout.progress import GroupProgress, RolloutRecord
 from hpc_rl.lm.rollout.workflow_engine import (
     GroupSettings,
     SharedParts,
@@ -28,10 +30,12 @@ from hpc_rl.lm.rollout.workflow_rules import RuleError, checked_siblings, requir
 from hpc_rl.lm.rollout.workflows import resolve_filter, resolve_workflow
 from hpc_rl.lm.sample import Sample, SampleError
 from hpc_rl.lm.user_code import call_off_loop, resolve_function
-from hpc_rl.rollout.actor import ContractError, RolloutRejected
+from hpc_rl.rollout.actor import ActorBroken, ContractError, RolloutRejected
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.data import DataSettings
+from hpc_rl.spec.sections.rollout import RolloutSettings
+from hpc_rl.stats import Count
 
 T = TypeVar("T")
 
@@ -70,9 +74,7 @@ class GroupRunner:
             metrics=WorkflowMetrics(),
             environments=Environments(rollout) if rollout.env else None,
         )
-        resolve_workflow(rollout.workflow)
-        if rollout.agent:
-            resolve_function("rollout.agent", rollout.agent, {})
+        self.is_repeatable = self._is_repeatable(rollout)
         if rollout.filter:
             resolve_filter(rollout.filter)
 
@@ -83,7 +85,12 @@ class GroupRunner:
         await self.shared.endpoint.close()
 
     async def run(
-        self, task: Task, row: Row, settings: GroupSettings, ticket: Ticket | None = None
+        self,
+        task: Task,
+        row: Row,
+        settings: GroupSettings,
+        ticket: Ticket | None = None,
+        progress: GroupProgress | None = None,
     ) -> list[list[Sample]]:
         """Returns each rollout's siblings. A row with no tokens is rendered here.
 
@@ -93,6 +100,10 @@ class GroupRunner:
         place = f"{kind} {task.id} (row {task.item + 1})"
         indices = range(task.id * settings.group_size, (task.id + 1) * settings.group_size)
         roll_out = partial(self._roll_out, task, row, settings, ticket or Ticket())
+        if progress:
+            roll_out = partial(self._go_on, progress, roll_out)
+            if progress.restarted:
+                self.shared.metrics.record("restarted_rollouts", Count(progress.restarted))
         try:
             rollouts = await all_or_none(map(roll_out, indices))
             samples = [sample for siblings in rollouts for sample in siblings]
@@ -110,6 +121,36 @@ class GroupRunner:
             raise FilterRejected(settings.filter, rollouts)
         return rollouts
 
+    def _is_repeatable(self, rollout: RolloutSettings) -> bool:
+        """Whether all the user's code that a rollout runs is marked so."""
+        workflow, environments = resolve_workflow(rollout.workflow), self.shared.environments
+        marks = [rollout.workflow.isidentifier() or is_repeatable(workflow)]
+        if rollout.agent:
+            marks.append(is_repeatable(resolve_function("rollout.agent", rollout.agent, {})))
+        if environments:
+            marks.append(environments.is_repeatable)
+        return all(marks) and self.shared.toolbox.is_repeatable
+
+    async def _go_on(
+        self,
+        progress: GroupProgress,
+        roll_out: Callable[..., Awaitable[list[Sample]]],
+        index: int,
+    ) -> list[Sample]:
+        if index in progress.finished:
+            continued = sum(sum(each.loss_mask) for each in progress.finished[index])
+        else:
+            record = progress.record_of(index)
+            try:
+                progress.finish(index, await roll_out(index, record))
+            except Exception as error:
+                record.has_failed = not isinstance(error, ActorBroken)
+                raise
+            continued = record.continued_tokens
+        if continued:
+            self.shared.metrics.record("continued_tokens", Count(continued))
+        return progress.finished[index]
+
     def _renderer_for(self, data: DataSettings) -> PromptRenderer:
         key = (data.prompt_key, data.answer_key, data.system, data.template)
         if key not in self._renderers:
@@ -117,7 +158,13 @@ class GroupRunner:
         return self._renderers[key]
 
     async def _roll_out(
-        self, task: Task, row: Row, settings: GroupSettings, ticket: Ticket, index: int
+        self,
+        task: Task,
+        row: Row,
+        settings: GroupSettings,
+        ticket: Ticket,
+        index: int,
+        record: RolloutRecord | None = None,
     ) -> list[Sample]:
         prompt, label, metadata = copy.deepcopy((row.prompt, row.label, row.metadata))
         sample = Sample(prompt=prompt, label=label, metadata=metadata, tokens=list(row.tokens))
@@ -127,7 +174,9 @@ class GroupRunner:
             sample.tokens = renderer.tokens(prompt, renderer.columns_of(sample))
         seed = f"{self._seed}/{task.eval_step}/{index}"
         task_seed = _task_seed(task, self._seed, settings.is_eval)
-        engine = WorkflowEngine(self.shared, settings, renderer, sample, seed, ticket, task_seed)
+        engine = WorkflowEngine(
+            self.shared, settings, renderer, sample, seed, ticket, task_seed, record
+        )
         running = resolve_workflow(settings.workflow)(engine, sample, **settings.workflow_kwargs)
         if not inspect.isawaitable(running):
             raise RuleError("it must be an async function")

@@ -25,6 +25,7 @@ from hpc_rl.lm.model.chat_template import Message, Tools
 from hpc_rl.lm.rewards.pool import RewardScorer
 from hpc_rl.lm.rewards.scores import as_score
 from hpc_rl.lm.rollout.engine_queue import EngineQueue, Ticket
+from hpc_rl.lm.rollout.progress import RolloutRecord
 from hpc_rl.lm.rollout.workflow_rules import RuleError, require_rewards
 from hpc_rl.lm.sample import Sample
 from hpc_rl.spec.sections.data import DataSettings
@@ -103,6 +104,7 @@ class WorkflowEngine:
         seed: str,
         ticket: Ticket,
         task_seed: int,
+        record: RolloutRecord | None = None,
     ) -> None:
         """`first` is the sample that the workflow starts from. No other rollout has this `seed`."""
         self.tokenizer = shared.engine.model.vocabulary.tokenizer
@@ -126,6 +128,7 @@ class WorkflowEngine:
         self._first = copy.deepcopy(first)
         self._seed = seed
         self._ticket = ticket
+        self._record = record
         self._calls = itertools.count()
         # The prompts that are known to render to each list of tokens.
         self._prompts = {tuple(first.tokens): [self._first.prompt]}
@@ -135,8 +138,10 @@ class WorkflowEngine:
         settings, seed = self._begin(sample, sampling)
         before = sample.response_length
         recording, priority = self._recording_for(settings), self._ticket.priority
+        so_far = self._record.tokens_for(sample.tokens, settings) if self._record else None
         with self._shared.queue.generating(self._ticket):
-            await self._engine.generate(sample, settings, seed, recording, priority)
+            await self._engine.generate(sample, settings, seed, recording, priority, so_far)
+        self._note_output()
         self.tokens_left -= sample.response_length - before
         return sample
 
@@ -145,6 +150,7 @@ class WorkflowEngine:
         settings, seed = self._begin(sample, sampling)
         length = sample.response_length
         recording, priority = self._recording_for(settings), self._ticket.priority
+        self._note_output()
         pieces = self._engine.stream(sample, settings, seed, recording, priority)
         with self._shared.queue.generating(self._ticket):
             async with aclosing(pieces):
@@ -199,6 +205,10 @@ class WorkflowEngine:
     def record(self, name: str, value: float | Count | Mean | Distribution) -> None:
         """Report a metric. Plain numbers are averaged."""
         self._shared.metrics.record(f"eval/{name}" if self.is_eval else name, value)
+
+    def _note_output(self) -> None:
+        if self._record:
+            self._record.has_output = True
 
     def _begin(self, sample: Sample, sampling: dict[str, Any]) -> tuple[Sampling, int]:
         """Make the sample ready to generate. Returns the settings and the seed."""

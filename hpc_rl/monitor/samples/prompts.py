@@ -9,7 +9,10 @@ import numpy as np
 
 from hpc_rl.errors import BadInput
 from hpc_rl.monitor.samples.outcomes import RunRows, outcomes
+from hpc_rl.rundir.journal.segments import read_tail
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.spec.overrides import differences
+from hpc_rl.spec.revisions import INPUT_KEYS, among
 
 Solved = Literal["never", "sometimes", "always"]
 
@@ -18,7 +21,7 @@ _ROW, _SET, _STEP, _REJECTED, _ROLLOUTS, _MEAN, _LOW, _HIGH, _MIXED = range(9)
 
 
 class PromptHistories:
-    """Every group that a run has made for each row, whether it was trained on or rejected."""
+    """Each row's groups, trained on or rejected, since the run last changed its data or reward."""
 
     def __init__(self, run: RunDir, *, is_eval: bool = False, dataset: str | None = None) -> None:
         if not run.state.read().job.data or not (rows := RunRows(run, is_eval)).exist:
@@ -27,8 +30,9 @@ class PromptHistories:
         self._rows = rows
         sets: dict[str | None, int] = {}
         numbers = array("d")
+        first = _first_comparable_step(run)
         for outcome in outcomes(run):
-            if outcome.is_eval != is_eval:
+            if outcome.is_eval != is_eval or outcome.step < first:
                 continue
             row, name = rows.place_of(outcome.record)
             if dataset in (None, name):
@@ -48,7 +52,7 @@ class PromptHistories:
         self._sets = list(sets)
         # Where each row's groups begin, and one more where the last row's end.
         self._bounds = np.append(np.flatnonzero(np.diff(table[:, _ROW], prepend=0)), len(table))
-        # Over the whole run.
+        # Over all rows.
         self.lowest = float(np.fmin.reduce(table[:, _LOW], initial=np.inf))
         self.highest = float(np.fmax.reduce(table[:, _HIGH], initial=-np.inf))
 
@@ -92,3 +96,18 @@ class PromptHistories:
             return "sometimes"
         is_best = rewards == {self.highest} and (self.highest > self.lowest or self.highest > 0)
         return "always" if is_best else "never"
+
+
+def _first_comparable_step(run: RunDir) -> int:
+    """Before it, a row was another prompt, or its rewards were on another scale."""
+    changes = read_tail(run.journal).ledger.changes
+    revisions = run.state.read().revisions
+    first, old = 0, revisions[0]
+    for change in changes:
+        new = revisions[change.revision]
+        keys = set(differences(old.job, new.job)) - {"data.curriculum"}
+        is_other = among(keys, (*INPUT_KEYS, "rollout.reward", "rollout.reward_kwargs"))
+        if change.step and (is_other or old.edited_in(new)):
+            first = change.step + 1
+        old = new
+    return first

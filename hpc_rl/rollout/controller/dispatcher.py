@@ -36,6 +36,9 @@ class Recorder(Protocol):
     async def receive_group(self, channel: ReplicaChannel, head: ReplicaHead) -> bytes | Extent:
         """Read a group that comes in several chunks, without letting memory grow unbounded."""
 
+    async def read_progress(self, extent: Extent) -> bytes:
+        """Empty if it can't be read. The task then begins again, and nothing worse comes of it."""
+
     def record_published(self, weights: Weights, *, again: bool) -> None: ...
 
     def has_pending(self) -> bool: ...
@@ -111,7 +114,7 @@ class Dispatcher:
         queue = self._queues[replica] = asyncio.Queue()
         if hello.served:
             queue.put_nowait(messages.Welcome([]))
-        sending = asyncio.create_task(_send_all(channel, queue))
+        sending = asyncio.create_task(self._send_all(channel, queue))
         keeping_alive = asyncio.create_task(channel.keep_alive(self._silence_limit))
         try:
             while True:
@@ -162,6 +165,17 @@ class Dispatcher:
                 if queue := self._queues.get(replica):
                     queue.put_nowait(message)
 
+    async def _send_all(
+        self, channel: ReplicaChannel, queue: "asyncio.Queue[messages.ToReplica]"
+    ) -> None:
+        with suppress(wire.Disconnected):
+            while True:
+                match message := await queue.get():
+                    case messages.RunTask(progress=Extent() as extent):
+                        await channel.send(message, await self._recorder.read_progress(extent))
+                    case _:
+                        await channel.send(message)
+
     async def _receive(self, replica: Replica | ServedReplica, channel: ReplicaChannel) -> None:
         head = await channel.receive_head()
         message, data = head.message, head.first_chunk
@@ -189,9 +203,3 @@ class Dispatcher:
                 "trainer after restarts. Upgrade the replicas' hpc-rl, then resume the run."
             )
         return True
-
-
-async def _send_all(channel: ReplicaChannel, queue: "asyncio.Queue[messages.ToReplica]") -> None:
-    with suppress(wire.Disconnected):
-        while True:
-            await channel.send(await queue.get())

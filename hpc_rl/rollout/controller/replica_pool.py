@@ -61,6 +61,9 @@ class TaskSource(Protocol):
     def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         """Take a running task's outcome, with its group or the group's place in the journal."""
 
+    def record_progress(self, progress: messages.TaskProgress, data: bytes | Extent) -> None:
+        """Take what a running task has made so far."""
+
     def requeue(self, task: Task) -> None:
         """Take back a running task that its replica has lost."""
 
@@ -137,6 +140,8 @@ class ReplicaPool:
                 self._event("replica_broken", index=replica.index, error=error, tasks=tasks)
             case messages.Draining():
                 replica.draining = True
+            case messages.TaskProgress(task) if task in replica.training:
+                self.tasks.record_progress(message, data)
             case _ if isinstance(message, messages.Outcome):
                 self._note_outcome(replica, message, data)
 
@@ -154,11 +159,13 @@ class ReplicaPool:
         if not self.is_asleep:
             self._on_newest = self.tasks.assign(self)
 
-    def give(self, replica: Replica, task: Task, version: int) -> None:
+    def give(
+        self, replica: Replica, task: Task, version: int, progress: Extent | None = None
+    ) -> None:
         self._turns += 1
         replica.turn = self._turns
         replica.tasks_like(task).add(task)
-        self.send(replica, messages.RunTask(task, version))
+        self.send(replica, messages.RunTask(task, version, progress))
 
     def load(self, replica: Replica, weights: Weights | None) -> None:
         """Tell the replica to load these weights, if it lacks them and can get them now."""

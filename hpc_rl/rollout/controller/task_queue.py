@@ -101,6 +101,9 @@ class TaskQueue:
         queued.mark("lost")
         self._waiting[queued.lane].appendleft(queued)
 
+    def record_progress(self, progress: messages.TaskProgress, data: bytes | Extent) -> None:
+        raise AssertionError("A script's tasks are not continued.")
+
     def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         assert isinstance(data, bytes)
         queued = self._take(outcome.task)

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from hpc_rl.rundir.heartbeat import Address
-from hpc_rl.rundir.journal.records import GroupSummary, Task, Weights
+from hpc_rl.rundir.journal.records import Extent, GroupSummary, Task, Weights
 from hpc_rl.stats import Stats
 from hpc_rl.weights.broadcast.group_spec import GroupSpec, StoreAddress
 
@@ -76,6 +76,20 @@ class TaskDone(Message, frozen=True):
     summary: GroupSummary | None = None
 
 
+class TaskProgress(Message, frozen=True):
+    """All that a running task has made so far comes with this. No data drops what was saved."""
+
+    task: Task
+    # That of its oldest token.
+    version: int
+
+
+class TaskReturned(Message, frozen=True):
+    """The replica has stopped a task, since its job is ending. Any progress came just before."""
+
+    task: Task
+
+
 class TaskRejected(Message, frozen=True):
     """The user's workflow or filter has rejected a task."""
 
@@ -123,9 +137,9 @@ class CallResult(Message, frozen=True):
     error: str | None = None
 
 
-Outcome = TaskDone | TaskRejected | TaskFailed | ContractBroken
+Outcome = TaskDone | TaskReturned | TaskRejected | TaskFailed | ContractBroken
 _Report = EngineReady | WeightsLoaded | ActorCrashed | Draining | FirstAnswer | CallResult
-FromReplica = Hello | Outcome | _Report
+FromReplica = Hello | TaskProgress | Outcome | _Report
 
 
 class Welcome(Message, frozen=True):
@@ -168,6 +182,8 @@ class RunTask(Message, frozen=True):
 
     task: Task
     version: int
+    # Where the controller has its saved progress, which comes with this message.
+    progress: Extent | None = None
 
 
 class Ack(Message, frozen=True):

@@ -15,7 +15,11 @@ from hpc_rl.rollout.actor import (
     ActorBroken,
     ContractError,
     EngineActor,
+    Group,
+    Progress,
+    ResumableActor,
     RolloutRejected,
+    SaveMoment,
     ServingActor,
 )
 from hpc_rl.rollout.protocol import messages
@@ -32,6 +36,9 @@ log = logging.getLogger(__name__)
 # In multiples of cluster.silence_limit.
 _START_LIMIT = 60
 _LOAD_LIMIT = 10
+# A task's progress is sent whole, and again only once it has grown this much. So all that is sent
+# comes to at most five times the task's size.
+_GROWTH = 1.25
 
 
 class GaveUp(Exception):
@@ -54,6 +61,8 @@ class ActorSupervisor:
         # Of an engine that has started.
         self.device: str | None = None
         self.attempts: dict[Task, asyncio.Task[None]] = {}
+        self._progress: dict[Task, Progress] = {}
+        self._saved_sizes: dict[Task, int] = {}
         self._build_actor = build_actor
         self._new_loader = partial(WeightLoader, run, job, index)
         self._job = job
@@ -82,6 +91,8 @@ class ActorSupervisor:
             except Exception as error:
                 failure = describe_error(error)
                 log.error("The actor crashed:\n%s", failure)
+                for task in list(self._progress):
+                    self._save(task, "stopped")
                 self._forget_actor()
                 self._report(messages.ActorCrashed(failure, self.boot), b"")
             finally:
@@ -96,11 +107,24 @@ class ActorSupervisor:
             self.loading = command.weights
             self._commands.put_nowait((command, sender))
 
-    def run(self, task: Task) -> None:
+    def run(self, task: Task, saved: bytes = b"") -> None:
         # With no weights the command was meant for an actor that has crashed since.
         if self._actor and self.held:
             assert not isinstance(self._actor, ServingActor)
-            self.attempts[task] = asyncio.create_task(self._attempt(self._actor, task))
+            self.attempts[task] = asyncio.create_task(self._attempt(self._actor, task, saved))
+
+    def save_progress(self, growth: float = _GROWTH) -> None:
+        """Send that of the tasks which have made enough since their last."""
+        for task, progress in self._progress.items():
+            if progress.size > growth * self._saved_sizes.get(task, 0):
+                self._save(task, "running")
+
+    def hand_back(self) -> None:
+        """Stop the tasks that can go on elsewhere, and send their progress."""
+        for task in list(self._progress):
+            self._save(task, "stopped")
+            self._stop(task)
+            self._report(messages.TaskReturned(task), b"")
 
     async def answer(self, call: bytes) -> bytes | None:
         """For a served model. None while its engine is away, so that the caller tries again."""
@@ -125,7 +149,9 @@ class ActorSupervisor:
 
     def keep_only(self, tasks: Collection[Task]) -> None:
         for task in self.attempts.keys() - set(tasks):
-            self.attempts.pop(task).cancel()
+            self._stop(task)
+        # A new controller may lack what its predecessor was last sent.
+        self._saved_sizes.clear()
 
     async def call(self, function: str, kwargs: dict[str, Any]) -> Any:
         found: Any = await asyncio.to_thread(imports.load, function)
@@ -151,13 +177,16 @@ class ActorSupervisor:
             self._report(answer, b"")
         raise command
 
-    async def _attempt(self, actor: Actor, task: Task) -> None:
+    async def _attempt(self, actor: Actor, task: Task, saved: bytes) -> None:
         data, began = b"", time.monotonic()
         outcome: messages.FromReplica
         unserved = self._loader.unserved_seconds
         queued = partial(actor.queued_seconds, task) if isinstance(actor, EngineActor) else float
         try:
-            work, excused = interruptible(actor.run(task)), lambda: unserved() + queued()
+            work, excused = (
+                interruptible(self._run(actor, task, saved)),
+                lambda: unserved() + queued(),
+            )
             group = await _within(self._settings.timeout, "The rollout", work, excused)
             data, seconds = group.data, time.monotonic() - began
             outcome = messages.TaskDone(
@@ -177,8 +206,34 @@ class ActorSupervisor:
             outcome = messages.TaskFailed(task, describe_error(error), isinstance(error, TimedOut))
             log.error("An attempt at %s failed:\n%s", task, outcome.error)
         await self._loader.trusted.wait()
-        del self.attempts[task]
+        if isinstance(outcome, messages.TaskFailed) and task in self._progress:
+            self._save(task, "timed out" if outcome.timed_out else "failed")
+        self._forget(task)
         self._report(outcome, data)
+
+    async def _run(self, actor: Actor, task: Task, saved: bytes) -> Group:
+        if not isinstance(actor, ResumableActor):
+            return await actor.run(task)
+        read = partial(actor.progress_of, task, saved)
+        if progress := await asyncio.to_thread(read) if saved else read():
+            self._progress[task], self._saved_sizes[task] = progress, progress.size
+        return await actor.run(task, progress)
+
+    def _save(self, task: Task, moment: SaveMoment) -> None:
+        """Nothing is sent of weights that have not passed the probe."""
+        if self._loader.trusted.is_set():
+            work = self._progress[task].save(moment)
+            self._saved_sizes[task] = self._progress[task].size
+            self._report(messages.TaskProgress(task, work.version), work.data)
+
+    def _stop(self, task: Task) -> None:
+        self.attempts[task].cancel()
+        self._forget(task)
+
+    def _forget(self, task: Task) -> None:
+        del self.attempts[task]
+        self._progress.pop(task, None)
+        self._saved_sizes.pop(task, None)
 
     def _forget_actor(self) -> None:
         self.keep_only(())

@@ -96,7 +96,7 @@ class Worker:
             try:
                 await channel.send(self._hello())
                 # The welcome says which outcomes are still wanted, so they wait for it.
-                self._handle((await channel.receive())[0])
+                self._handle(*await channel.receive())
                 tasks.append(asyncio.create_task(self._send(channel, self._outgoing)))
                 tasks.append(asyncio.create_task(self._listen(channel)))
                 done, _ = await asyncio.wait(tasks[1:], return_when="FIRST_EXCEPTION")
@@ -109,7 +109,7 @@ class Worker:
 
     async def _listen(self, channel: wire.Channel[messages.ToReplica]) -> None:
         while True:
-            self._handle((await channel.receive())[0])
+            self._handle(*await channel.receive())
 
     def _hello(self) -> messages.Hello:
         return messages.Hello(
@@ -148,7 +148,7 @@ class Worker:
         """Not if it was dropped, even where its task has since been issued and made again."""
         return outcome.task in self._outcomes and self._outcomes[outcome.task][0] is outcome
 
-    def _handle(self, message: messages.ToReplica) -> None:
+    def _handle(self, message: messages.ToReplica, data: bytes) -> None:
         match message:
             case messages.Welcome(tasks):
                 self.supervisor.keep_only(tasks)
@@ -156,7 +156,7 @@ class Worker:
             case messages.LoadWeights() | messages.ReceiveBroadcast() | messages.Sleep():
                 self.supervisor.handle(message, self._controller_host)
             case messages.RunTask(task, version):
-                self.supervisor.run(task)
+                self.supervisor.run(task, data)
                 if task in self.supervisor.attempts:
                     self._claims[task] = version
             case messages.Ack(task) if task in self._outcomes:

@@ -128,6 +128,8 @@ def _records_until(
                 is_kept = weights.version in evaluated
             case records.Evaluated(step):
                 is_kept = step in evaluated
+            case records.SavedProgress():
+                is_kept = False
             case records.TasksRested():
                 is_kept = batched < last
             case _ if task := getattr(record, "task", None):

@@ -31,6 +31,8 @@ class Ledger(Struct):
     lost: set[Task] = set()
     failures: dict[Task, int] = {}
     finished: dict[Task, records.FinishedTask] = {}
+    # Of running and lost tasks.
+    progress: dict[Task, records.SavedProgress] = {}
     # Tasks that are running on replaced weights. They are issued again when they finish.
     obsolete: set[Task] = field(default_factory=set, name="void")
 
@@ -72,6 +74,10 @@ class Ledger(Struct):
                 self.lost.discard(task)
                 if task.eval_step is None:
                     self.cursor = max(self.cursor, task.id + 1)
+            case records.SavedProgress(task, _, None):
+                self.progress.pop(task, None)
+            case records.SavedProgress(task):
+                self.progress[task] = record
             case records.FinishedTask(task):
                 self._finish(task)
                 self.finished[task] = record
@@ -105,7 +111,7 @@ class Ledger(Struct):
             case records.WeightsReplaced():
                 self.obsolete = {task for task in self.running if task.eval_step is None}
                 self.lost.update(self.finished)
-                self.finished, self.weights = {}, {}
+                self.finished, self.progress, self.weights = {}, {}, {}
             case records.InputsAccepted(_, folder):
                 self.inputs = folder
             case records.SettingsChanged():
@@ -139,11 +145,13 @@ class Ledger(Struct):
         self.running = {task: each for task, each in self.running.items() if task not in taken}
         self.lost.update(taken, self.finished)
         self.finished, self.failures, self.obsolete, self.untrained = {}, {}, set(), {}
+        self.progress = {}
 
     def _finish(self, task: Task, stats: Stats | None = None) -> None:
         del self.running[task]
         self.obsolete.discard(task)
         self.failures.pop(task, None)
+        self.progress.pop(task, None)
         if task.eval_step is not None:
             evaluation = self.evaluations[task.eval_step]
             evaluation.open.remove(task.id)

@@ -103,6 +103,17 @@ class IssuedTask(_JournalRecord, frozen=True, tag="Issued"):
     version: int
 
 
+class SavedProgress(_JournalRecord, frozen=True, tag="Progress"):
+    """What a running task has made so far, in place of its earlier progress. None drops that.
+
+    From now on the task keeps its place in the admission window, and `version`, even if it is lost.
+    """
+
+    task: Task
+    version: int
+    data: Extent | None
+
+
 class FinishedTask(_JournalRecord, frozen=True, tag="Finished"):
     """A training task's group arrived. `version` is that of its oldest token."""
 
@@ -245,8 +256,10 @@ class CallbackSums(_JournalRecord, frozen=True, tag="Summed"):
 
 # The records that may point at a group's data.
 TaskOutcome = FinishedTask | ScoredTask | RejectedTask
+RecordWithData = TaskOutcome | SavedProgress
 Record = (
     IssuedTask
+    | SavedProgress
     | FinishedTask
     | ScoredTask
     | LostTask

@@ -2,6 +2,7 @@
 
     journal/<incarnation>/<serial>.ledger   a header, then records
     journal/<incarnation>/<serial>.groups   the groups' data, with gaps where one never arrived
+    journal/<incarnation>/<serial>.partial  likewise, the progress of unfinished tasks
 
 A fork has what it inherited as incarnation 0.
 
@@ -25,7 +26,7 @@ from hpc_rl.fs.atomic import fresh_size, listing, read_fresh
 from hpc_rl.fs.checksums import format_of
 from hpc_rl.rundir.journal.group_files import RESTORE_ADVICE
 from hpc_rl.rundir.journal.ledger import Ledger
-from hpc_rl.rundir.journal.records import Extent, Record, TaskOutcome
+from hpc_rl.rundir.journal.records import Extent, Record, RecordWithData
 
 FORMAT = 1
 
@@ -80,11 +81,11 @@ def read_tail(journal: Path) -> JournalTail:
         found = entries(data)
         if first := next(found, None):
             ledger, length = _header(first[0], journal / name).ledger, first[1]
-            sizes = group_file_sizes(journal)
+            sizes = data_file_sizes(journal, ".groups") | data_file_sizes(journal, ".partial")
             with _decoding(journal / name):
                 for payload, end in found:
                     record = _records.decode(payload)
-                    if isinstance(record, TaskOutcome) and _is_cut_short(record.data, sizes):
+                    if isinstance(record, RecordWithData) and _is_cut_short(record.data, sizes):
                         break
                     ledger.apply(record)
                     length = end
@@ -122,9 +123,9 @@ def journal_files(journal: Path, suffix: str) -> list[str]:
     ]
 
 
-def group_file_sizes(journal: Path) -> dict[str, int]:
+def data_file_sizes(journal: Path, suffix: str) -> dict[str, int]:
     sizes = {}
-    for name in journal_files(journal, ".groups"):
+    for name in journal_files(journal, suffix):
         with suppress(FileNotFoundError):
             sizes[name] = fresh_size(journal / name)
     return sizes

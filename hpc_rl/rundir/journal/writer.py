@@ -11,7 +11,7 @@ from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import sync
 from hpc_rl.rundir.journal import segments
 from hpc_rl.rundir.journal.group_files import GroupFiles, GroupReader
-from hpc_rl.rundir.journal.records import Extent, Record, TaskOutcome
+from hpc_rl.rundir.journal.records import Extent, Record, RecordWithData
 from hpc_rl.rundir.journal.segments import Position
 
 LEDGER_SEGMENT_BYTES = 2**20
@@ -38,6 +38,8 @@ class Journal:
         self._serial = 0
         self._pending: list[bytes] = []
         self.groups = GroupFiles(folder, partial(self._next_name, ".groups"))
+        # Apart, so that they take none of the room in which samples are kept.
+        self.partials = GroupFiles(folder, partial(self._next_name, ".partial"))
         self._unsynced: set[str] = set()
         self._failure: OSError | None = None
         self._begin_segment(self._next_name(".ledger"), self._header(self._position))
@@ -46,7 +48,7 @@ class Journal:
         """Takes effect in the ledger at once, and on the disk at the next commit."""
         self.ledger.apply(record)
         self._pending.append(segments.entry(record))
-        if isinstance(record, TaskOutcome) and record.data:
+        if isinstance(record, RecordWithData) and record.data:
             self._unsynced.add(record.data.file)
 
     def store(self, data: bytes) -> Extent:
@@ -74,7 +76,7 @@ class Journal:
         assert self._position
         records, self._pending = b"".join(self._pending), []
         groups, self._unsynced = self._unsynced, set()
-        flush_groups = self.groups.prepare_flush()
+        flush_groups, flush_partials = self.groups.prepare_flush(), self.partials.prepare_flush()
         end = Position(self._position.segment, self._position.length + len(records))
         # A header grows with the batches that are kept, and must not become most of the journal.
         allowance = max(LEDGER_SEGMENT_BYTES, self._header_size // 2)
@@ -88,6 +90,7 @@ class Journal:
                     raise self._failure
                 # Data first, so that no record on the disk points at bytes that are not.
                 flush_groups()
+                flush_partials()
                 for name in groups:
                     sync(self.folder / name)
                 if records:
@@ -119,23 +122,27 @@ class Journal:
         """
         batched = (group for batch in self.ledger.batches.values() for group in batch)
         needed = {group.data.file for group in (*self.ledger.finished.values(), *batched)}
-        needed |= self.groups.open.keys()
+        needed |= {each.data.file for each in self.ledger.progress.values() if each.data}
+        needed |= self.groups.open.keys() | self.partials.open.keys()
         next_name = f"{self.incarnation:06d}/{self._serial + 1:06d}"
 
         def search() -> list[Path]:
-            sizes = segments.group_file_sizes(self.folder)
+            sizes = segments.data_file_sizes(self.folder, ".groups")
             spent = deque(name for name in sizes if name < next_name and name not in needed)
             kept = 0
             while spent and kept + sizes[spent[0]] <= keep_bytes // 4:
                 kept += sizes[spent.popleft()]
             while spent and kept + sizes[spent[-1]] <= keep_bytes:
                 kept += sizes[spent.pop()]
+            partials = segments.journal_files(self.folder, ".partial")
+            spent += (name for name in partials if name < next_name and name not in needed)
             return [self.folder / name for name in spent]
 
         return search
 
     def close(self) -> None:
         self.groups.close()
+        self.partials.close()
 
     def _header(self, previous: Position | None) -> bytes:
         return segments.entry(segments.SegmentHeader(segments.FORMAT, previous, self.ledger))

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from hpc_rl.errors import RunError
 from hpc_rl.lm.engines.engine import EnginePlacement, build_engine
-from hpc_rl.lm.engines.generation import Recording
+from hpc_rl.lm.engines.generation import Recording, SampledTokens
 from hpc_rl.lm.engines.sglang.client import SGLangError
 from hpc_rl.lm.engines.torch.network import read_weights
 from hpc_rl.lm.model.probe import distance, score_probe
@@ -198,6 +198,36 @@ def test_a_second_turn_goes_on_from_the_very_tokens(run, engine, weights):
     assert sample.versions == [0, 0, 0, 1, 1]
     assert sample.response == engine.model.vocabulary.tokenizer.decode(sample.tokens[-5:], True)
     assert_sampled_from(weights, sample)
+
+
+def test_a_generation_goes_on_from_saved_tokens_under_newer_weights(run, engine, weights):
+    sampling = replace(NUCLEUS, max_new_tokens=200)
+
+    def begin(so_far):
+        return engine.generate(Sample(tokens=list(PROMPT)), sampling, 0, KEPT, so_far=so_far)
+
+    async def interrupted():
+        generating = asyncio.create_task(begin(so_far := SampledTokens()))
+        await until(lambda: len(so_far) > 0)
+        generating.cancel()
+        return so_far.saved()
+
+    saved = run(interrupted())
+    old = [token.id for token in SampledTokens(saved).tokens()]
+    run(engine.load(weights[1], 1))
+    sample = run(begin(SampledTokens(saved)))
+    assert sample.response_tokens[: len(old)] == old and len(old) < 200
+    assert sample.versions == [0] * len(old) + [1] * (200 - len(old))
+    assert_sampled_from_nucleus(weights, sample, sampling)
+
+
+def test_a_stop_string_may_begin_in_the_saved_tokens(run, engine, cue):
+    so_far = SampledTokens()
+    start = Sampling(temperature=0, max_new_tokens=7)
+    text = run(engine.generate(Sample(tokens=list(cue.tokens)), start, so_far=so_far)).response
+    assert text.endswith("ab")
+    run(engine.generate(cue, Sampling(temperature=0, stop=("abc",)), so_far=so_far))
+    assert (cue.response_length, cue.status) == (8, "completed")
 
 
 def test_no_cached_prefix_survives_an_update(run, engine, weights):

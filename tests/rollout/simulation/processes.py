@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from hpc_rl.fs.checksums import Damaged
-from hpc_rl.rollout.actor import Group
+from hpc_rl.rollout.actor import Group, SavedWork
 from hpc_rl.rollout.protocol import requests, wire
 from hpc_rl.rollout.replica.worker import Worker
 from hpc_rl.rundir import heartbeat
@@ -32,6 +32,27 @@ class Made(msgspec.Struct, frozen=True):
     serial: int
 
 
+class VersionsSeen:
+    """A rollout's progress."""
+
+    def __init__(self, process, task, saved):
+        owner, seen = msgspec.json.decode(saved) if saved else (task.id, [])
+        assert owner == task.id
+        self.seen = set(seen)
+        self._process = process
+        self._task = task
+
+    @property
+    def size(self):
+        return len(self.seen)
+
+    def save(self, moment):
+        assert self._process.unverified is None, "tokens of unchecked weights are saved"
+        if moment == "timed out" or not self.seen:
+            return SavedWork(b"", 0)
+        return SavedWork(msgspec.json.encode((self._task.id, self.seen)), min(self.seen))
+
+
 class Engine:
     """Weights are a text that begins with their version. `air` has what was broadcast, by group."""
 
@@ -47,7 +68,7 @@ class Engine:
         self._seen = []
 
     async def start(self):
-        self._process.awake = True
+        self._process.awake, self._process.unverified = True, None
 
     async def load(self, folder, version):
         self._process.awake = True
@@ -94,8 +115,12 @@ class Engine:
         for seen in self._seen:
             seen.add(version)
 
-    async def run(self, task):
-        self._seen.append(seen := {self._held})
+    def progress_of(self, task, saved):
+        return VersionsSeen(self._process, task, saved) if task.eval_step is None else None
+
+    async def run(self, task, progress=None):
+        self._seen.append(seen := progress.seen if progress else set())
+        seen.add(self._held)
         await self._process.turn("rollout")
         await self._whole.wait()
         if task.eval_step is None:

@@ -156,6 +156,19 @@ class Run(RuleBasedStateMachine):
             replica.worker.drain()
         self.go_on(events)
 
+    @rule(events=then)
+    def replicas_save_their_progress(self, events):
+        for replica in self.replicas:
+            replica.worker.supervisor.save_progress()
+        self.go_on(events)
+
+    @rule(events=then)
+    def replica_hands_back_its_tasks(self, events):
+        for replica in self.one_of(self.replicas):
+            replica.worker.drain()
+            replica.worker.supervisor.hand_back()
+        self.go_on(events)
+
     @rule(error=st.sampled_from([RolloutRejected, ValueError, ActorBroken]), events=then)
     def rollout_raises(self, error, events):
         for rollout in self.one_of([f for each in self.replicas for f in each.waits("rollout")]):

@@ -6,6 +6,7 @@ import pytest
 
 from hpc_rl.fs.atomic import listing
 from hpc_rl.rundir.audit import audit_run
+from hpc_rl.rundir.journal.segments import read_tail
 from tests.rollout.simulation.test_any_fault import Run
 
 
@@ -142,3 +143,28 @@ def test_after_a_notice_the_checkpoint_comes_first_and_the_resume_exports(begin)
     stopping = notice_during_step_2(run)
     until(run, lambda: stopping.exited)
     assert stopping.pool.newest.form == "broadcast" and not listing(run.run.exports)
+
+
+@pytest.mark.parametrize("with_notice", [True, False])
+def test_a_rollout_goes_on_elsewhere_through_a_restart_and_is_due_as_before(begin, with_notice):
+    run = begin(staleness=2, size=1)
+    first = add_replica(run, "rollout")
+    until(run, lambda: len(first.waits("rollout")) == 3)
+    for rollout in first.waits("rollout")[1:]:
+        first.finish(rollout)
+    until(run, lambda: len(run.witness.batches) == 2 and len(first.waits("rollout")) == 3)
+    supervisor = first.worker.supervisor
+    if with_notice:
+        first.worker.drain()
+        supervisor.hand_back()
+    else:
+        supervisor.save_progress()
+    until(run, lambda: len(read_tail(run.run.journal).ledger.progress) == 3)
+    run.end(first)
+    run.trainer.journal.prepare_commit()()
+    run.trainer_is_killed(torn=False, events=0)
+    run.release_absent()
+    add_replica(run)
+    until(run, lambda: run.trainer.exited)
+    assert [(made.task, made.version) for made in run.witness.batches[3]] == [(0, 0)]
+    assert audit_run(run.run).continued == 3

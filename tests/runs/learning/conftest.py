@@ -12,3 +12,8 @@ def with_theirs(trial):
 @pytest.fixture
 def llama(llama):
     return lambda **changes: with_theirs(llama(**changes))
+
+
+@pytest.fixture
+def cartpole(cartpole):
+    return lambda **changes: with_theirs(cartpole(**changes))

@@ -1,7 +1,12 @@
 """`resume` with other settings for what is learned."""
 
+import shutil
+
+import torch
+
 from hpc_rl import Run
 from hpc_rl.rundir.layout import RunDir
+from hpc_rl.train.checkpoint_files import read_tensors
 
 
 def test_a_changed_rate_holds_from_the_next_new_step_and_a_replay_keeps_the_old(cartpole):
@@ -55,3 +60,18 @@ def test_another_reward_and_an_edited_loss_leave_the_replay_as_it_was(llama):
         assert (sample["reward"] >= 10) == is_new
         assert sample["status"] != "truncated" or sample["response_length"] == (6 if is_new else 4)
     assert ["kl" in line for line in trial.lines("metrics")] == [True] * 3 + [False] * 3
+    assert min(step for prompt in Run(trial.run).prompts() for step in prompt["steps"]) == 4
+
+
+def test_a_replay_uses_the_copy_of_a_loss_file_that_the_run_no_longer_names(cartpole):
+    trial = cartpole(trainer={"steps": 3, "loss": "theirs.py:reinforce"}, checkpoint={"every": 2})
+    trial.cli("run", "job.yaml")
+    (last,) = trial.run.glob("checkpoints/step-00000003.*")
+    expected = dict(read_tensors(last))
+    shutil.rmtree(last)
+    (trial.folder / "theirs.py").rename(trial.folder / "other.py")
+    changes = ["trainer.loss=other.py:surer", "--accept-changes"]
+    trial.cli("fork", "run", "fork", "--step", "3", *changes)
+    trial.cli("wait", "fork")
+    found = dict(read_tensors(next(trial.folder.glob("fork/checkpoints/step-00000003.*"))))
+    assert all(torch.equal(found[key], expected[key]) for key in expected)

@@ -43,7 +43,8 @@ def test_a_fork_starts_with_its_parents_state_and_follows_it_through_a_kill(llam
     assert found.keys() == expected.keys() and any("exp_avg_sq" in key for key in found)
     assert all(torch.equal(found[key], expected[key]) for key in found)
     fork = Run(trial.run)
-    assert fork.metrics()[:3] == metrics[:3] and fork.evaluations() == evaluations
+    assert fork.metrics()[:3] == metrics[:3]
+    assert fork.evaluations() == list(map(pytest.approx, evaluations))
     for name in ("reward", "loss", "grad_norm", "kl"):
         own, parents = ([line[name] for line in lines] for lines in (fork.metrics(), metrics))
         assert own == pytest.approx(parents, rel=1e-3, abs=1e-6) and any(own[3:])
@@ -60,8 +61,9 @@ def test_a_running_parent_and_then_its_fork_are_forked_with_other_settings(cartp
     child = Run(trial.run).fork(trial.folder / "child", changes, step=5)
     assert child.wait().state == "completed" and trial.status()["state"] == "running"
     grandchild = child.fork(trial.folder / "grandchild", ["trainer.lr=0"], step=7)
-    back = child.fork(trial.folder / "back", step=3)
-    rates = {child: [1e-3] * 5 + [1e-4] * 4, back: [1e-3] * 9}
+    # It ends before it has come to all the tasks that were under way.
+    back = child.fork(trial.folder / "back", ["trainer.batch_size=1", "trainer.steps=4"], step=3)
+    rates = {child: [1e-3] * 5 + [1e-4] * 4, back: [1e-3] * 4}
     rates[grandchild] = [1e-3] * 5 + [1e-4] * 2 + [0] * 2
     for run, expected in rates.items():
         assert run.wait().name == run.path.name
@@ -92,7 +94,7 @@ def test_what_cannot_be_forked_is_refused_and_leaves_nothing(cartpole, monkeypat
         ("run/inside", None, [], "is inside"),
         ("trainer.lr=1", None, [], "is a setting"),
         ("new", None, ["modules.default.hidden=[8]"], "can't change modules.default.hidden"),
-        ("new", None, ["trainer.steps=11"], "Use at least 12"),
+        ("new", None, ["trainer.steps=11"], "to at least 12"),
         ("new", None, ["env.id=Acrobot-v1"], "not the model that the run began with"),
     ]:
         with pytest.raises(BadInput, match=words):

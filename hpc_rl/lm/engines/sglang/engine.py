@@ -43,6 +43,8 @@ _IDLE_WITHIN_S = 60
 # Tokens in each event of a stream that is read only to find stop strings. Fewer events cost less,
 # but up to this many tokens are sampled after the stop string.
 _STOP_INTERVAL = 8
+# Likewise for a generation that is watched. A preemption loses up to this many of its tokens.
+_WATCH_INTERVAL = 16
 # On a GPU, other kernels report the kept tokens than sample, and they may disagree at the edge.
 _KEPT_SET_MISMATCH = "outside its captured sampling support"
 # The server keeps metrics for each priority that it has seen, so they go round. When they do, new
@@ -342,14 +344,17 @@ class SGLangEngine(Engine):
         }
         if generation.top_k:
             parameters["top_k"] = min(generation.top_k, self.model.vocabulary_size)
-        if sampling.stop and not generation.streaming:
-            parameters["stream_interval"] = _STOP_INTERVAL
+        # A short one is not worth it. Another's server may repeat all tokens in every event.
+        is_long = sampling.max_new_tokens > 4 * _WATCH_INTERVAL
+        is_read_early = bool(sampling.stop or (generation.is_watched and is_long and not self._url))
+        if is_read_early and not generation.streaming:
+            parameters["stream_interval"] = _STOP_INTERVAL if sampling.stop else _WATCH_INTERVAL
         return {
             # Ids of one length, since an abort matches by prefix.
             "rid": uuid.uuid4().hex,
             "input_ids": generation.tokens,
             "sampling_params": parameters,
-            "stream": generation.streaming or bool(sampling.stop),
+            "stream": generation.streaming or is_read_early,
             "priority": -(-generation.priority % _PRIORITIES),
             "return_logprob": True,
             "return_sampling_mask": recording.kept_sets,

@@ -69,7 +69,7 @@ class Decoder:
 
     @torch.inference_mode()
     def step(self, arrived: list[DecodeRequest]) -> list[DecodeRequest]:
-        """Returns the requests that finished, and those that stream and got a token."""
+        """Returns the requests that finished, and those whose new token is wanted at once."""
         self._queued = [request for request in self._queued + arrived if not request.done]
         self._queued.sort(key=lambda request: -request.generation.priority)
         self._drop_done()
@@ -172,4 +172,8 @@ class Decoder:
             full = len(request.sampled) == request.generation.sampling.max_new_tokens
             if request.stop_finder.add(token.id) or full or token.id in self._stop_ids:
                 request.done = True
-        return [request for request in requests if request.done or request.generation.streaming]
+        return [
+            each
+            for each in requests
+            if each.done or each.generation.streaming or each.generation.is_watched
+        ]

@@ -4,12 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
+from hpc_rl.errors import RunError
 from hpc_rl.fs.lines import Line
 from hpc_rl.rollout.controller.dispatcher import ReplicaChannel, ReplicaHead
 from hpc_rl.rollout.controller.replica_pool import same_weights
+from hpc_rl.rollout.protocol.messages import TaskProgress
+from hpc_rl.rundir.journal.group_files import GroupReader
 from hpc_rl.rundir.journal.records import Evaluated, Extent, Published, Trained, Weights
 from hpc_rl.rundir.journal.writer import Journal
 from hpc_rl.rundir.layout import RunDir
@@ -54,9 +58,22 @@ class JournalRecorder:
             if chunk:
                 await self._timed(partial(writer.add, chunk))
 
-        with self.journal.groups.room_for(head.size) as writer:
+        is_progress = isinstance(head.message, TaskProgress)
+        files = self.journal.partials if is_progress else self.journal.groups
+        with files.room_for(head.size) as writer:
             await channel.read_chunks(head, store)
         return writer.extent
+
+    async def read_progress(self, extent: Extent) -> bytes:
+        def read() -> bytes:
+            with closing(GroupReader(self.journal.folder)) as reader:
+                return b"".join(reader.chunks(extent, extent.size))
+
+        try:
+            return await asyncio.to_thread(read)
+        except (RunError, OSError) as error:
+            log.warning("A task's progress can't be read, so it begins again. %s", error)
+            return b""
 
     def has_pending(self) -> bool:
         return bool(self._events) or self.journal.has_pending()

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import groupby
 
 from hpc_rl.errors import RunError
 from hpc_rl.rollout.admission import AdmissionWindow
@@ -115,11 +117,23 @@ class TaskScheduler:
     def requeue(self, task: Task) -> None:
         self._journal.append(records.LostTask(task))
 
+    def record_progress(self, progress: messages.TaskProgress, data: bytes | Extent) -> None:
+        task, ledger = progress.task, self._ledger
+        version = ledger.running[task].version
+        if not data:
+            if task in ledger.progress:
+                self._record(records.SavedProgress(task, version, None))
+        elif task not in ledger.obsolete and progress.version >= version:
+            extent = data if isinstance(data, Extent) else self._journal.partials.store(data)
+            self._record(records.SavedProgress(task, version, extent))
+
     def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         task, is_training = outcome.task, outcome.task.eval_step is None
         match outcome:
             case messages.ContractBroken(error=error):
                 raise RunError(error)
+            case messages.TaskReturned():
+                self.requeue(task)
             case messages.TaskDone() if task in self._ledger.obsolete:
                 self.requeue(task)
             case messages.TaskDone(version=version) if version < self._ledger.running[task].version:
@@ -144,19 +158,30 @@ class TaskScheduler:
         return [evaluation.weights for evaluation in self._ledger.evaluations.values()]
 
     def _admit(self, pool: ReplicaPool, replicas: list[Replica], share: int) -> None:
-        """Issue lost tasks and then new prompts, as far as the window allows."""
+        """Issue the tasks that have progress, then lost ones, then new prompts."""
         ledger = self._ledger
         accepted = ledger.batched * self.window.batch_size + len(ledger.finished)
         running = sum(1 for _ in self._running_versions())
 
-        def has_room(replica: Replica) -> bool:
+        def serves(oldest: int, replica: Replica) -> bool:
             held, most = replica.held, min(share, replica.hello.width or share)
             if not (held and replica.available and len(replica.training) < most):
                 return False
-            is_published = same_weights(held, ledger.weights.get(held.version))
-            return is_published and self.window.capacity(held.version, accepted, running) > 0
+            return held.version >= oldest and same_weights(held, ledger.weights.get(held.version))
 
-        lost = sorted(ledger.lost, key=lambda task: -task.id)
+        def has_room(replica: Replica) -> bool:
+            held = replica.held if serves(0, replica) else None
+            return bool(held and self.window.capacity(held.version, accepted, running))
+
+        # These have kept their places. Older weights than theirs would make them due sooner.
+        parked = sorted(self._parked(), key=lambda each: (each.version, each.task.id))
+        for version, alike in groupby(parked, lambda each: each.version):
+            able = least_loaded(replicas, partial(serves, version))
+            for saved, replica in zip(alike, able, strict=False):
+                self._journal.append(IssuedTask(saved.task, replica.index, version))
+                pool.give(replica, saved.task, version, saved.data)
+
+        lost = sorted(ledger.lost - ledger.progress.keys(), key=lambda task: -task.id)
         for replica in least_loaded(replicas, has_room):
             assert replica.held
             task = lost.pop() if lost else self._new_task()
@@ -202,4 +227,12 @@ class TaskScheduler:
         return data if isinstance(data, Extent) else self._journal.store(data)
 
     def _running_versions(self) -> Iterator[int]:
-        return (issued.version for issued in self.running() if issued.task.eval_step is None)
+        """Of the tasks that hold a place in the window, and have no group yet."""
+        yield from (issued.version for issued in self.running() if issued.task.eval_step is None)
+        yield from (saved.version for saved in self._parked())
+
+    def _parked(self) -> list[records.SavedProgress]:
+        """The lost tasks that will go on from their progress."""
+        return [
+            self._ledger.progress[task] for task in self._ledger.lost & self._ledger.progress.keys()
+        ]

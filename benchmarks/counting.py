@@ -1,0 +1,32 @@
+"""The workflow of `benchmarks.partial_rollouts`. It counts every token that an engine hands over."""
+
+import asyncio
+import os
+
+import hpc_rl
+from hpc_rl.lm.engines.generation import SampledTokens
+from hpc_rl.rollout.replica.actor_supervisor import ActorSupervisor
+
+_tokens, _cuts = (os.open(name, os.O_WRONLY | os.O_APPEND | os.O_CREAT) for name in ("made", "cut"))
+_add = SampledTokens.add
+
+
+def _counted(self, tokens):
+    os.write(_tokens, b"." * len(tokens))
+    _add(self, tokens)
+
+
+SampledTokens.add = _counted
+if os.path.exists("keep-nothing"):
+    ActorSupervisor.save_progress = ActorSupervisor.hand_back = lambda *_, **__: None
+
+
+@hpc_rl.repeatable
+async def workflow(engine, sample):
+    try:
+        await engine.generate(sample)
+    except asyncio.CancelledError:
+        os.write(_cuts, b".")
+        raise
+    sample.reward = sum(sample.response_tokens) % 7 / 7
+    return sample
