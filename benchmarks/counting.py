@@ -1,4 +1,4 @@
-"""The workflow of `benchmarks.partial_rollouts`. It counts every token that an engine hands over."""
+"""The workflow of `benchmarks.partial_rollouts`. It counts the tokens that engines hand over."""
 
 import asyncio
 import os

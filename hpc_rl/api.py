@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from hpc_rl.fs.lines import Line, every_line
 from hpc_rl.launch import lifecycle
@@ -77,7 +77,7 @@ class Run:
             fork(self._to_steer(), path, step, overrides, accept_changes=accept_changes).path
         )
 
-    def scale(self, replicas: int) -> None:
+    def scale(self, replicas: int | Literal["auto"]) -> None:
         lifecycle.scale(self._to_steer(), replicas)
 
     def _to_steer(self) -> RunDir:

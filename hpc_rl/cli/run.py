@@ -196,13 +196,19 @@ def cancel(path: RunPath) -> None:
     result(f"{path} is {ending.state}.")
 
 
-def scale(path: RunPath, replicas: Annotated[int, Argument(metavar="N", min=1)]) -> None:
-    """Change the number of replicas, while training goes on."""
+def scale(path: RunPath, replicas: Annotated[str, Argument(metavar="N|auto")]) -> None:
+    """Change the number of replicas, while training goes on. `auto` leaves it to the run."""
     from hpc_rl.launch import lifecycle
     from hpc_rl.rundir.layout import RunDir
 
     run = RunDir.open_to_modify(path)
-    lifecycle.scale(run, replicas)
+    if replicas == "auto":
+        lifecycle.scale(run, "auto")
+        result(f"{path} follows rollout.autoscale again.")
+        return
+    if not (replicas.isdecimal() and int(replicas)):
+        raise BadInput(f'"{replicas}" is no number of replicas. Give one from 1, or auto.')
+    lifecycle.scale(run, int(replicas))
     result(f"{path} has {replicas} replica(s).")
     if ending := run.state.read().ending:
         note(f"It is {ending.state}, so none was started.")

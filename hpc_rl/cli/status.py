@@ -27,7 +27,7 @@ def status(path: RunOrJob, as_json: AsJson = False) -> None:
         result(describe_evaluation(found.evaluation))
     if not path.exists():
         result(f"The run is in {run.path}")
-    result("\n".join(filter(None, [found.reason, *found.warnings, found.advice])))
+    result("\n".join(filter(None, [found.reason, *found.warnings, found.sizing, found.advice])))
     if len(rows := job_rows(found)) > 1:
         result("\n".join(["", *aligned(rows)]))
 

@@ -6,12 +6,14 @@ from hpc_rl.cluster.slurm.allocation import check_allocation
 from hpc_rl.errors import BadInput
 from hpc_rl.rundir.state import TRAINER, SubmitOrigin
 from hpc_rl.spec.job import Job
-from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.backend import parse_backend, with_replicas
 from hpc_rl.spec.sections.trainer import check_parallel_ranks
 from hpc_rl.spec.served import in_served_terms, served_job
 
 
 def check_fit(job: Job, origin: SubmitOrigin) -> None:
+    if autoscale := job.rollout.autoscale:
+        job = with_replicas(job, max(autoscale.max, parse_backend(job.rollout.backend).replicas))
     _check_ranks(job)
     check_parallel_ranks(job.trainer, resources.trainer_ranks(job))
     if colocation := resources.colocation_of(job):

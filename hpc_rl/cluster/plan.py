@@ -6,9 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from hpc_rl.cluster.executors import ACTIVE_PHASES, LIVE_PHASES, JobRequest, JobStatus
-from hpc_rl.cluster.resources import replica_count, rollout_slots, served_slots
+from hpc_rl.cluster.resources import layout_of, replica_count, rollout_slots, served_slots
 from hpc_rl.cluster.slurm.commands import array_id
 from hpc_rl.rundir.state import (
+    OTHER_TRAINER,
     TRAINER,
     BadNode,
     CrashRecord,
@@ -49,6 +50,8 @@ def review(
     for job_id, slot in state.jobs.items():
         if job_id not in seen or (seen[job_id].phase in LIVE_PHASES and job_id not in exit_reasons):
             jobs[job_id] = slot
+        elif slot == OTHER_TRAINER:
+            state = replace(state, larger_trainer=0)
         # A successor that was cancelled while its predecessor lives is simply queued again.
         elif not state.ending and slot not in jobs.values():
             state = _after_end(state, job_id, seen[job_id], exit_reasons.get(job_id), now)
@@ -57,7 +60,7 @@ def review(
         job_id: seen[job_id].slot for job_id in untracked if seen[job_id].phase in ACTIVE_PHASES
     }
     state = replace(state, ending=state.ending or _run_ending(state))
-    jobs = _wanted_jobs(state, jobs)
+    jobs = _wanted_jobs(state, jobs, seen)
     productive = {
         job_id: when
         for job_id, when in state.productive.items()
@@ -88,6 +91,26 @@ def missing_jobs(state: State, seen: JobStatuses, queues: bool) -> MissingJobs:
     )
 
 
+def may_grow(state: State) -> bool:
+    """Whether a larger job could take over from the trainer's."""
+    cluster = state.job.cluster
+    can_queue = cluster.executor == "slurm" and not (cluster.is_confined or state.attached)
+    return can_queue and layout_of(state.job) == "array"
+
+
+def lacks_larger_trainer(state: State) -> bool:
+    is_wanted = state.larger_trainer and may_grow(state) and not (state.ending or state.refusal)
+    return bool(is_wanted) and OTHER_TRAINER not in state.jobs.values()
+
+
+def taken_over(state: State, job_id: str) -> State:
+    """The larger job becomes the trainer's. The earlier one's successor is no longer wanted."""
+    earlier = current_trainer(state)
+    others = {job: slot for job, slot in state.jobs.items() if slot.role != "trainer"}
+    trainers = {job_id: TRAINER} | ({earlier: OTHER_TRAINER} if earlier else {})
+    return replace(state, jobs=trainers | others, larger_trainer=0)
+
+
 def next_spares(state: State) -> JobRequest | None:
     """The next spare jobs to queue. Jobs that can't submit get their successors in advance."""
     chains: dict[Slot, list[str]] = {}
@@ -113,7 +136,7 @@ def spare_jobs(state: State, seen: JobStatuses) -> list[str]:
 
 def awaited_jobs(state: State, seen: JobStatuses) -> list[str]:
     """The queued jobs of which one must start before an idle trainer is of use again."""
-    others = {job_id: slot.role for job_id, slot in state.jobs.items() if slot != TRAINER}
+    others = {job_id: slot.role for job_id, slot in state.jobs.items() if slot.role != "trainer"}
     running = {role for job_id, role in others.items() if seen[job_id].phase == "running"}
     queued = [job_id for job_id in others if seen[job_id].phase != "running"]
     absent = [job for job in queued if served_name(others[job]) and others[job] not in running]
@@ -158,7 +181,7 @@ def may_retry_elsewhere(state: State, job_id: str) -> bool:
     """Whether a replicas' job that gives up is tried once more, since its node may be at fault."""
     slot, job = state.jobs.get(job_id, TRAINER), state.job
     can_choose = job.cluster.executor == "slurm" and not job.cluster.is_confined
-    if slot == TRAINER or not (can_choose and job.rollout.restarts):
+    if slot.role == "trainer" or not (can_choose and job.rollout.restarts):
         return False
     return job_id not in state.productive and not crash_record_of(state, slot).moved
 
@@ -257,14 +280,21 @@ def _spare_count(state: State) -> int:
     return cluster.spares if is_queued_ahead else 0
 
 
-def _wanted_jobs(state: State, jobs: dict[str, Slot]) -> dict[str, Slot]:
-    """The oldest jobs of each slot, as many as the slot should have."""
+def _wanted_jobs(state: State, jobs: dict[str, Slot], seen: JobStatuses) -> dict[str, Slot]:
+    """The oldest jobs of each slot, as many as the slot should have, and those that are leaving."""
     if state.ending:
         return {}
     wanted, depth = wanted_replicas(state), 1 + _spare_count(state)
     room = {s: depth for s in rollout_slots(state.job) if not wanted.isdisjoint(s.replicas)}
     room |= dict.fromkeys(wanted_served(state), depth)
     room[TRAINER] = 0 if state.attached else max(2, depth)
+    room[OTHER_TRAINER] = int(bool(state.larger_trainer))
+    is_drained = state.job.rollout.autoscale and not state.scaled_by_hand
+    for job_id, slot in jobs.items():
+        is_surplus = slot.role == "rollout" and slot.index >= replica_count(state.job)
+        is_running = job_id in seen and seen[job_id].phase == "running"
+        if is_running and (slot == OTHER_TRAINER or (is_drained and is_surplus)):
+            room[slot] = 1
     kept = {}
     for job_id, slot in jobs.items():
         if room.get(slot):

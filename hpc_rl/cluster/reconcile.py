@@ -6,6 +6,7 @@ replica gets a new job in `Reconciler._submit_missing_jobs`. One that shares its
 is forked again instead, by `roles/replica_supervisor.py`.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,18 @@ from hpc_rl.cluster.slurm.executor import SlurmExecutor
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.lease import Lease, LeaseHeld
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, BadNode, ExitReason, PreviousLocation, Role, Slot, State
+from hpc_rl.rundir.state import (
+    OTHER_TRAINER,
+    TRAINER,
+    BadNode,
+    ExitReason,
+    PreviousLocation,
+    Role,
+    Slot,
+    State,
+)
+
+log = logging.getLogger(__name__)
 
 _LEASE_SECONDS = 20
 # For a trainer that has completed the run to clean up, so that its job doesn't end as cancelled.
@@ -125,11 +137,23 @@ class Reconciler:
         """For a trainer that gives its allocation back: its successor is to wait for a replica."""
         with self.exclusive():
             snapshot = self._review()
+            if snapshot.state.jobs.get(self._own_job or "") == OTHER_TRAINER:
+                return
             self._drop(snapshot, lambda job_id, slot: slot == TRAINER and job_id != self._own_job)
             replicas = plan.awaited_jobs(snapshot.state, snapshot.seen)
             if not snapshot.state.ending:
                 self._submit(snapshot, JobRequest("trainer", after_start=tuple(replicas[:16])))
             self._after_submitting(snapshot)
+
+    def take_over(self) -> bool:
+        """For a larger job that has started: become the trainer's, if it is still wanted."""
+        with self.exclusive():
+            before, job_id = self._review().state, self._own_job or ""
+            if not (before.larger_trainer and before.jobs.get(job_id) == OTHER_TRAINER):
+                return False
+            after = self._run.state.update(lambda state: plan.taken_over(state, job_id))
+            self._cancel([job for job in before.jobs if job not in after.jobs])
+            return True
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -214,6 +238,12 @@ class Reconciler:
         # Last, and worked out again, since the successor may just have made room for replicas.
         if plan.missing_jobs(self._run.state.read(), snapshot.seen, self.executor.queues).successor:
             self._submit(snapshot, JobRequest("trainer", after_end=trainer))
+        if plan.lacks_larger_trainer(state := self._run.state.read()):
+            try:
+                self._submit_once(snapshot, JobRequest("trainer", least_nodes=state.larger_trainer))
+            except executors.JobRefused as error:
+                log.warning("Slurm refused a larger job for the trainer: %s", error)
+                self._run.state.update(lambda state: replace(state, larger_trainer=0))
 
     def _submit_spares(self, snapshot: RunSnapshot) -> None:
         while not (state := self._run.state.read()).refusal and (more := plan.next_spares(state)):

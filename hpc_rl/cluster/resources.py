@@ -1,5 +1,6 @@
 """How many nodes, ranks and GPUs a run takes, and where each replica goes. All pure functions."""
 
+import math
 from typing import NamedTuple
 
 from hpc_rl.cluster.slurm import options as sbatch
@@ -122,16 +123,45 @@ def job_of(job: Job, role: Role) -> Job:
 def options_for(job: Job, role: Role) -> sbatch.Options:
     """The user's sbatch options for a role, with those that its shape needs besides."""
     if role == "trainer":
-        # Colocated replicas and the steps of an allocation need to know which ranks share a node.
-        fixed_nodes = _is_colocated(job) or job.cluster.executor == "allocation"
-        return sbatch.trainer_options(job, fixed_nodes)
+        options, sizes = _given_trainer_options(job), trainer_sizes(job)
+        return options | {"nodes": sbatch.node_range(sizes)} if sizes else options
     job = job_of(job, role)
     het_tasks = rollout_nodes(job) if layout_of(job) == "het" else None
     nodes, packed = replica_nodes(job), replicas_per_node(job)
     return sbatch.replica_options(job, nodes, packed, gpus_needed(job), het_tasks)
 
 
+def possible_trainer_sizes(job: Job) -> list[int]:
+    """Of a range of nodes, those that suit the parallelism. Empty if the ranks are fixed."""
+    options, trainer = _given_trainer_options(job), job.trainer
+    if not (given := sbatch.flexible_nodes(options)):
+        return []
+    each = sbatch.int_option(options, "ntasks-per-node")
+    multiple = math.lcm(trainer.sequence_parallel, trainer.expert_parallel)
+    if not (sizes := [nodes for nodes in given if nodes * each % multiple == 0]):
+        raise BadInput(
+            f"The trainer's nodes are {options['nodes']}, with {each} rank(s) each, but its "
+            f"sequence_parallel and expert_parallel need a multiple of {multiple} ranks. Widen it."
+        )
+    return sizes
+
+
+def trainer_sizes(job: Job, least_ranks: int = 0) -> list[int]:
+    """Those that also have enough ranks for the model, and a group for each rank."""
+    sizes = possible_trainer_sizes(job)
+    each = sbatch.int_option(_given_trainer_options(job), "ntasks-per-node")
+    sizes = [nodes for nodes in sizes if nodes * each >= least_ranks] or sizes[-1:]
+    most_ranks = job.trainer.batch_size * job.trainer.sequence_parallel
+    return [nodes for nodes in sizes if nodes * each <= most_ranks] or sizes[:1]
+
+
+def _given_trainer_options(job: Job) -> sbatch.Options:
+    # Colocated replicas and the steps of an allocation need to know which ranks share a node.
+    return sbatch.trainer_options(job, _is_colocated(job) or job.cluster.executor == "allocation")
+
+
 def trainer_ranks(job: Job) -> int:
+    """With a range of nodes, the fewest."""
     return sbatch.task_count(options_for(job, "trainer"))
 
 
@@ -194,7 +224,8 @@ class GpuCounts(NamedTuple):
     shared: bool = False
 
 
-def gpu_counts(state: State) -> GpuCounts:
+def gpu_counts(state: State, ranks: int | None = None) -> GpuCounts:
+    """`ranks` are those that the trainer really has, which a range of nodes leaves open."""
     job, origin = state.job, state.origin
     if job.cluster.executor == "local":
         trainer, each = (len(local_share(job, s, origin).gpus) for s in (TRAINER, slot_at(job, 0)))
@@ -203,6 +234,7 @@ def gpu_counts(state: State) -> GpuCounts:
         together = min(len(origin.gpus), trainer + each * replica_count(job))
         return GpuCounts(trainer if _is_colocated(job) else together, 0, shared=True)
     trainer = sbatch.gpu_total(options_for(job, "trainer"))
+    trainer = ranks if trainer and ranks and possible_trainer_sizes(job) else trainer
     if _is_colocated(job):
         return GpuCounts(trainer, 0, shared=True)
     in_one_job = replica_count(job) if layout_of(job) == "het" else replicas_per_node(job)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from hpc_rl.cluster.resources import layout_of, takes_turns
 from hpc_rl.errors import BadInput
 from hpc_rl.fs.checksums import checksum
+from hpc_rl.launch.estimates import least_trainer_ranks
 from hpc_rl.launch.inputs import Show, data_files, stage_code, stage_inputs, total_steps
 from hpc_rl.roles.family import family_of
 from hpc_rl.rundir.journal.ledger import Ledger
@@ -36,6 +37,7 @@ ChangedBy = Literal["start", "resume", "fork"]
 _CHANGEABLE = {
     "run_dir": (),
     "rollout.backend": (),
+    "rollout.autoscale": (),
     "rollout.sbatch": _REPLICAS,
     "rollout.python": _REPLICAS,
     "rollout.server_args": _REPLICAS,
@@ -98,6 +100,9 @@ def revise(
         outdated = set(roles_of(job))
     else:
         state = _with_old_inputs(run, state, job, changed, show)
+    if "trainer" in outdated:
+        inputs = replace(state.inputs, least_trainer_ranks=least_trainer_ranks(job))
+        state = replace(state, inputs=inputs)
     steps = total_steps(job, state.inputs)
     if by == "fork" and steps < ledger.batched:
         raise BadInput(
@@ -111,6 +116,8 @@ def revise(
             f"{steps}. Use at least {least}, or `hpc-rl cancel` and `hpc-rl export`."
         )
     state = replace(state, job=replace(job, run_dir=state.job.run_dir), steps=steps)
+    if among(changed, ["rollout.autoscale"]):
+        state = replace(state, scaled_by_hand=False, scaling_note="")
     if learning or before.revisions[-1].edited_in(state.revisions[-1]):
         state = replace(state, earlier=before.revisions)
     return state, outdated

@@ -10,8 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpc_rl.cluster.job_env import visible_gpus
-from hpc_rl.cluster.resources import format_bytes, options_for, replica_count, trainer_ranks
-from hpc_rl.cluster.slurm.options import mentions_gpus
+from hpc_rl.cluster.resources import (
+    format_bytes,
+    options_for,
+    possible_trainer_sizes,
+    replica_count,
+    trainer_ranks,
+)
+from hpc_rl.cluster.slurm.options import int_option, mentions_gpus
 from hpc_rl.errors import BadInput
 from hpc_rl.lm.model import memory
 from hpc_rl.spec.job import Job
@@ -29,13 +35,36 @@ def describe_needs(job: Job) -> Iterator[str]:
     if not model.parameters:
         return  # Fetching the model will say what is wrong.
     yield from _describe_disk(job, model.parameters, to_download)
+    if replica_count(job):
+        yield from _describe_replica(job, model.parameters)
+    yield from _describe_rank(job, model, _longest_sample(job, context))
+
+
+def least_trainer_ranks(job: Job) -> int:
+    """Of a range of nodes, the fewest ranks whose GPUs hold the model. 0 if that is unknown."""
+    if not (job.model and job.data and possible_trainer_sizes(job)):
+        return 0
+    model, context, _ = _model_size(job.model)
+    return _ranks_that_fit(job, model, _longest_sample(job, context))
+
+
+def _ranks_that_fit(job: Job, model: memory.ModelSize, longest: int) -> int:
+    """Or else the most that the job may have."""
+    options, gpu = options_for(job, "trainer"), _gpu_memory(job)
+    is_known = job.cluster.executor == "slurm" and mentions_gpus(options) and model.parameters
+    if not (is_known and (sizes := possible_trainer_sizes(job))):
+        return 0
+    counts = [nodes * int_option(options, "ntasks-per-node") for nodes in sizes]
+    plans = {ranks: memory.plan_memory(job.trainer, model, ranks, longest, gpu) for ranks in counts}
+    return next((n for n, plan in plans.items() if plan.total <= memory.USABLE * gpu), counts[-1])
+
+
+def _longest_sample(job: Job, context: float) -> int:
+    assert job.data
     # Other workflows may spread their budget over many samples.
     turns = job.rollout.max_rollout_tokens if job.rollout.workflow in ("tools", "env") else None
     response = turns or job.rollout.sampling.max_new_tokens
-    longest = int(min((job.data.max_prompt_tokens or 0) + response, context))
-    if replica_count(job):
-        yield from _describe_replica(job, model.parameters)
-    yield from _describe_rank(job, model, longest)
+    return int(min((job.data.max_prompt_tokens or 0) + response, context))
 
 
 def disk_needed(job: Job, parameters: int) -> float:
@@ -76,7 +105,8 @@ def _describe_replica(job: Job, parameters: int) -> Iterator[str]:
 
 def _describe_rank(job: Job, model: memory.ModelSize, longest: int) -> Iterator[str]:
     on_gpus = job.cluster.executor == "local" or mentions_gpus(options_for(job, "trainer"))
-    gpu, ranks = _gpu_memory(job) if on_gpus else math.inf, trainer_ranks(job)
+    gpu = _gpu_memory(job) if on_gpus else math.inf
+    ranks = _ranks_that_fit(job, model, longest) or trainer_ranks(job)
     plan = memory.plan_memory(job.trainer, model, ranks, longest, gpu)
     activations = (
         f"{format_bytes(plan.activations)} for the activations of {plan.row_tokens:,} tokens, "

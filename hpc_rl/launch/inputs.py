@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hpc_rl.algorithms.user_functions import check_functions
 from hpc_rl.cluster.fit import check_fit
 from hpc_rl.errors import BadInput
@@ -14,7 +16,7 @@ from hpc_rl.fs.atomic import remove
 from hpc_rl.fs.checksums import checksum
 from hpc_rl.fs.owned import record_files
 from hpc_rl.host.children import call_isolated
-from hpc_rl.launch.estimates import describe_needs
+from hpc_rl.launch.estimates import describe_needs, least_trainer_ranks
 from hpc_rl.roles.family import family_of
 from hpc_rl.roles.wandb_process import check_wandb
 from hpc_rl.rundir.state import Inputs, SubmitOrigin
@@ -52,6 +54,7 @@ def stage_inputs(
         for line in describe_needs(job):
             show(line)
         inputs = family_of(job).prepare(job, folder, show)
+        inputs = replace(inputs, least_trainer_ranks=least_trainer_ranks(job))
         copies, of_code = _copy_code(job, folder, pinned or {})
     return inputs, copies, checksums | of_code
 

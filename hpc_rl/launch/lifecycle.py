@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -33,7 +34,7 @@ from hpc_rl.rundir.state import TRAINER, Ending, Inputs, State, SubmitOrigin, ro
 from hpc_rl.spec.checks.job import safe_name
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.overrides import dump_job, override
-from hpc_rl.spec.sections.backend import parse_backend
+from hpc_rl.spec.sections.backend import parse_backend, with_replicas
 from hpc_rl.spec.sections.cluster import ExecutorName
 from hpc_rl.spec.sections.serve import ServeSettings
 
@@ -104,6 +105,7 @@ def start_replicas(job: Job) -> RunDir:
         run_dir=os.path.join(f"{job.run_dir}.rollouts", name),
         data=replace(job.data, train=None, eval=None),
         serve=needed_to_evaluate(job),
+        rollout=replace(job.rollout, autoscale=None),
         trainer=replace(
             job.trainer,
             algorithm="grpo",
@@ -135,6 +137,9 @@ def with_executor(job: Job, default: ExecutorName | None) -> Job:
 
 def with_run_executor(job: Job, default: ExecutorName | None = None) -> Job:
     """A run that has begun keeps its executor, unless the job names another."""
+    if limits := job.rollout.autoscale:
+        first = parse_backend(job.rollout.backend).replicas
+        job = with_replicas(job, max(limits.min, min(first, limits.max)))
     if not RunDir(job.run_dir).holds_run():
         return _colocated_if_shared(with_executor(job, default))
     before = RunDir.open_to_modify(job.run_dir).state.read().job
@@ -150,7 +155,7 @@ def _colocated_if_shared(job: Job) -> Job:
     if job.cluster.executor != "local" or is_limited or not (job.is_trained and starts_servers):
         return job
     fits = replica_count(job) * backend.tp <= trainer_ranks(job)
-    if fits and shares_gpus(job, current_origin()):
+    if fits and not job.rollout.autoscale and shares_gpus(job, current_origin()):
         return replace(job, cluster=replace(job.cluster, layout="colocated"))
     return job
 
@@ -212,6 +217,7 @@ def resume(
                     previous_locations=[],
                     crash_records=[],
                     missed=0,
+                    larger_trainer=0 if "trainer" in outdated else state.larger_trainer,
                 )
             )
     run.make_folders()
@@ -241,10 +247,20 @@ def resume_if_interrupted(run: RunDir) -> None:
         reconciler.reconcile()
 
 
-def scale(run: RunDir, replicas: int) -> None:
-    job = run.state.read().job
+def scale(run: RunDir, replicas: int | Literal["auto"]) -> None:
+    """A number overrides rollout.autoscale, until "auto"."""
+    before = run.state.read()
+    job = before.job
     if job.trainer.is_supervised:
         raise BadInput(f"{run.path} trains on labels, so more replicas would do nothing.")
+    if replicas == "auto":
+        if not job.rollout.autoscale:
+            raise BadInput(
+                f"{run.path} has no rollout.autoscale. Give it one, as in "
+                "`hpc-rl resume RUN rollout.autoscale.max=8`."
+            )
+        run.state.update(lambda state: replace(state, scaled_by_hand=False))
+        return
     backend = parse_backend(job.rollout.backend)._replace(replicas=replicas)
     changed = override(job, [f"rollout.backend={backend}"])
     if layout_of(job) == "het" and not run.state.read().ending:
@@ -253,9 +269,10 @@ def scale(run: RunDir, replicas: int) -> None:
         return
     check_fit(changed, run.state.read().origin)
 
-    def scale_to(new: Job) -> None:
+    def scale_to(new: Job, by_hand: bool) -> None:
         def change(state: State) -> State:
             kept = [record for record in state.crash_records if record.slot == TRAINER]
+            state = replace(state, scaled_by_hand=by_hand, scaling_note="")
             return replace(state, job=replace(state.job, rollout=new.rollout), crash_records=kept)
 
         run.state.update(change)
@@ -263,10 +280,10 @@ def scale(run: RunDir, replicas: int) -> None:
     with _scheduler_errors_as_bad_input():
         reconciler = Reconciler(run)
         reconciler.prune_jobs()
-        scale_to(changed)
+        scale_to(changed, by_hand=bool(job.rollout.autoscale))
         state, seen = reconciler.reconcile()
         if state.refusal and plan.missing_jobs(state, seen, queues=False).replicas:
-            scale_to(job)
+            scale_to(job, before.scaled_by_hand)
             raise BadInput(state.refusal)
     write_job_file(run)
 

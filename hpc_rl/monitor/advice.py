@@ -33,6 +33,12 @@ def advice(state: State, recent: RecentLoad, step: int) -> str:
     matching = max(1, math.ceil(recent.generating / recent.training - 0.1))
     if waits > _TOLERATED and idle > _TOLERATED:
         return _both_wait(state, waits, idle)
+    if job.rollout.autoscale and not state.scaled_by_hand:
+        is_held_back = waits > _TOLERATED and matching > have == job.rollout.autoscale.max
+        return (
+            f"The trainer waits {waits:.0%} of the time. Raise rollout.autoscale.max."
+            * is_held_back
+        )
     if waits > _TOLERATED and matching > have:
         return _too_few_replicas(state, waits, have, matching)
     if waits > _TOLERATED and (up := recent.present / recent.seconds) < 0.9 * have:

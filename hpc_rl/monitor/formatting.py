@@ -33,6 +33,9 @@ LIVE_EVENTS = {
     "update_skipped": "WARNING: Step {step} skipped an update. {reason}",
     "changes_accepted": "After step {step}, the run uses changed inputs: {files}.",
     "settings_changed": "After step {step}: {changes}.",
+    "scaled": "{reason}",
+    "larger_trainer_asked": "A job of {size} or more nodes is queued, to take over the training.",
+    "larger_trainer_dropped": "A larger trainer is no longer worth a restart.",
     "rollout_failed": "Attempt {attempt} at {task} failed:\n{error}",
 }
 _EVENTS = LIVE_EVENTS | {

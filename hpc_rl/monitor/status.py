@@ -28,7 +28,7 @@ from hpc_rl.monitor.learning import learning_warnings
 from hpc_rl.rundir.heartbeat import Heartbeat, HostProcess, Phase, ReplicaInfo, ServedInfo, Usage
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.public import public_state
-from hpc_rl.rundir.state import TRAINER, BadNode, Role, State, served_role
+from hpc_rl.rundir.state import BadNode, Role, State, served_role
 
 RunState = Literal["pending", "running", "interrupted", "completed", "failed", "cancelled"]
 LIVE_STATES = ("pending", "running")
@@ -68,6 +68,8 @@ class RunStatus(Struct, frozen=True, kw_only=True):
     # The last line of eval.jsonl.
     evaluation: Line | None = None
     served: list[ServedInfo] = []
+    # What the run has last done about its own size, and why.
+    sizing: str = ""
 
 
 def status_of(run: RunDir, snapshot: RunSnapshot | None = None) -> RunStatus:
@@ -119,6 +121,7 @@ def status_of(run: RunDir, snapshot: RunSnapshot | None = None) -> RunStatus:
         trainer=heartbeat.trainer if heartbeat else None,
         evaluation=next(reversed(last_lines(run.evaluations)), None),
         served=heartbeat.served if heartbeat else [],
+        sizing=_sizing_note(snapshot.state),
     )
 
 
@@ -131,6 +134,15 @@ def step_seconds(lines: list[Line]) -> float:
 
 def is_fresh(usage: Usage, state: State) -> bool:
     return time.time() - usage.time < state.job.cluster.silence_limit + CLOCK_SLACK_SECONDS
+
+
+def _sizing_note(state: State) -> str:
+    notes = [state.scaling_note]
+    if state.scaled_by_hand:
+        notes.append("`hpc-rl scale` overrides rollout.autoscale, until `hpc-rl scale RUN auto`.")
+    if state.larger_trainer and not state.ending:
+        notes.append(f"A job of {state.larger_trainer} or more nodes is to take over the training.")
+    return " ".join(filter(None, notes))
 
 
 def _bad_node_warning(bad: BadNode) -> str:
@@ -185,7 +197,7 @@ def _state_and_reason(snapshot: RunSnapshot, heartbeat: Heartbeat | None) -> tup
             return "pending", f"The trainer's job {trainer} is ending."
         case "held":
             return "pending", f"The trainer's job is held. `scontrol release {trainer}` frees it."
-    others = sum(s.phase == "running" and s.slot != TRAINER for s in snapshot.seen.values())
+    others = sum(s.phase == "running" and s.slot.role != "trainer" for s in snapshot.seen.values())
     idle = f" {others} replica(s) wait for it, {state.idle_limit:g} s at most." if others else ""
     return "pending", f"The trainer is queued{why_queued(job.reason)}.{idle}"
 
@@ -223,7 +235,9 @@ def _jobs(snapshot: RunSnapshot) -> list[JobSummary]:
     """The live jobs, the trainer's first."""
     seen = sorted(snapshot.seen.items(), key=lambda item: (len(array_id(item[0])), item[0]))
     shown = [(job_id, s) for job_id, s in seen if s.phase in LIVE_PHASES]
-    shown.sort(key=lambda item: (item[1].slot != TRAINER, item[1].slot.role, item[1].slot.index))
+    shown.sort(
+        key=lambda item: (item[1].slot.role != "trainer", item[1].slot.role, item[1].slot.index)
+    )
     jobs = []
     for job_id, s in shown:
         role, _, name = s.slot.role.partition(".")
@@ -252,6 +266,8 @@ def job_rows(status: RunStatus) -> list[list[str]]:
             hosts = [s.host for s in status.served if (s.name, s.index) == (job.name, job.index)]
             host = hosts[0] if hosts and job.state == RUNNING else ""
             rows.append([f"{job.name} {job.index}", *_job_cells(job), host, "", ""])
+        elif job.index:
+            rows.append(["other trainer", *_job_cells(job), "", "", ""])
         elif position:
             rows.append(["successor", *_job_cells(job), "", "", ""])
         else:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import time
 from contextlib import suppress
 from typing import Literal
 
@@ -22,7 +23,7 @@ from hpc_rl.rollout.controller.training.incarnation import Incarnation
 from hpc_rl.rollout.controller.training.trainer_service import StopReason
 from hpc_rl.rundir.journal.writer import Superseded
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import Ending, ExitReason, State
+from hpc_rl.rundir.state import OTHER_TRAINER, Ending, ExitReason, State
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,9 @@ async def _control(run: RunDir, state: State, place: Placement) -> int:
     await asyncio.to_thread(run.clear_exit_reason, place.job_id)
     reconciler = await asyncio.to_thread(Reconciler, run, place.job_id, patience=30)
     snapshot = await asyncio.to_thread(_first_reconcile, reconciler)
+    if snapshot and snapshot.state.jobs.get(place.job_id) == OTHER_TRAINER:
+        await _take_over(run, reconciler, state.job.trainer.step_timeout / 2, signalled)
+        snapshot = await asyncio.to_thread(_first_reconcile, reconciler)
     if refusal := _refusal(await asyncio.to_thread(run.state.read), snapshot, place):
         log.error("%s", refusal)
         await asyncio.to_thread(run.write_exit_reason, place.job_id, ExitReason("notice", refusal))
@@ -98,6 +102,24 @@ async def _control(run: RunDir, state: State, place: Placement) -> int:
         raise
 
 
+async def _take_over(
+    run: RunDir, reconciler: Reconciler, patience: float, signalled: asyncio.Event
+) -> None:
+    """A larger job waits for the earlier one's checkpoint. Without that, it replays."""
+
+    def is_awaited() -> bool:
+        state = run.state.read()
+        earlier = [job for job, slot in state.jobs.items() if slot == OTHER_TRAINER]
+        return bool(earlier and not state.ending and not run.exit_reason(earlier[0]))
+
+    if await asyncio.to_thread(reconciler.take_over):
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and not signalled.is_set():
+            if not await asyncio.to_thread(is_awaited):
+                return
+            await asyncio.sleep(0.5)
+
+
 def _first_reconcile(reconciler: Reconciler) -> RunSnapshot | None:
     """This also queues the successor. If that fails, the journal's fence still holds."""
     try:
@@ -112,7 +134,8 @@ def _refusal(state: State, snapshot: RunSnapshot | None, place: Placement) -> st
     if state.ending:
         return f"The run is {state.ending.state}, so this trainer does not start."
     head = plan.current_trainer(state)
-    if snapshot and not state.attached and head != place.job_id:
+    is_known = snapshot or state.jobs.get(place.job_id) == OTHER_TRAINER
+    if is_known and not state.attached and head != place.job_id:
         return f"The run's trainer is job {head}, so this one does not start."
     return None
 
@@ -148,5 +171,5 @@ def _leave_unfinished(
         run.write_exit_reason(job_id, ExitReason("idle", missed=run.state.read().missed + 1))
         with suppress(ReconcilerBusy, SchedulerUnavailable):
             reconciler.queue_behind_replicas()
-    elif reason == "time limit":
+    elif reason in ("time limit", "a larger job has started"):
         run.write_exit_reason(job_id, ExitReason("notice"))

@@ -174,3 +174,5 @@ class Usage(Struct, kw_only=True):
     backlog: PendingWork = PendingWork()
     # By replica, the id of its latest start in which it loaded weights.
     boots: dict[int, str] = {}
+    # How many incarnations have had to replay steps that no checkpoint held.
+    replays: int = 0

@@ -19,7 +19,7 @@ _PUBLIC_DETAILS = {
 }
 _EVENTS_WITH_PUBLIC_REASON = {
     *("preempted", "stopping", "replica_lost", "replica_left", "served_lost", "served_left"),
-    *("checkpoint_damaged", "logprob_gap_high", "update_skipped"),
+    *("checkpoint_damaged", "logprob_gap_high", "update_skipped", "scaled"),
 }
 
 

@@ -57,6 +57,8 @@ class Inputs(Struct, frozen=True, kw_only=True):
     served: dict[str, "Inputs"] = {}
     # In a fork, the seed with which its first ancestor began.
     inherited_seed: int | None = None
+    # For a range of trainer nodes: the fewest ranks with which the model fits the GPUs.
+    least_trainer_ranks: int = 0
 
     def first_seed(self, job: Job) -> int:
         """The seed of the data's order and of new weights. A fork's own seed changes neither."""
@@ -102,6 +104,8 @@ class Slot(Struct, frozen=True, array_like=True):
 
 
 TRAINER = Slot("trainer")
+# A larger job that is to take over from the trainer's, and then the job that it took over from.
+OTHER_TRAINER = Slot("trainer", 1)
 
 
 class Ending(Struct, frozen=True):
@@ -207,6 +211,12 @@ class State(Struct, frozen=True, kw_only=True):
     # Those of `jobs` that have trained a step or handed in a group since they started, and when.
     productive: dict[str, float] = {}
     bad_nodes: list[BadNode] = []
+    # Whether `hpc-rl scale` has overridden rollout.autoscale.
+    scaled_by_hand: bool = False
+    # What rollout.autoscale did last, and why.
+    scaling_note: str = ""
+    # The fewest nodes of the larger job that the trainer wants. 0 if it wants none.
+    larger_trainer: int = 0
     # Kept until the jobs that were submitted from there have been dealt with.
     previous_locations: list[PreviousLocation] = field(default_factory=list, name="former_homes")
 

@@ -38,7 +38,8 @@ class CheckpointSettings(Section, kw_only=True, frozen=True):
     """The `checkpoint` section: what is saved, how often, and how much is kept."""
 
     every: Natural = 50
-    interval: Seconds = 900
+    # None chooses it from what checkpoints cost, and how often the trainer dies.
+    interval: Seconds | None = None
     keep: Positive = 2
     keep_best: Natural = 0
     export_every: Natural = 0

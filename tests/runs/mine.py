@@ -305,3 +305,24 @@ async def on_preemption():
 
 def on_run_end(figures):
     pass
+
+
+# A run whose time goes into sleeping, as if each process had a GPU of its own.
+
+
+def sleepy(seconds):
+    import gymnasium
+
+    class Sleepy(gymnasium.Wrapper):
+        def step(self, action):
+            time.sleep(seconds)
+            return super().step(action)
+
+    return Sleepy(cartpole())
+
+
+class SharedWork:
+    """The ranks share the seconds of work that the file `work` gives for a step."""
+
+    def on_step_end(self):
+        time.sleep(float(Path("work").read_text()) / int(os.environ["SLURM_NTASKS"]))

@@ -54,6 +54,8 @@ class JobRequest(NamedTuple):
     delay: float = 0
     # Nodes to exclude, besides those that the user excludes.
     avoid: tuple[str, ...] = ()
+    # Above 0 for a larger job, which is to take over from the trainer's.
+    least_nodes: int = 0
 
 
 class SchedulerUnavailable(Exception):

@@ -14,7 +14,7 @@ from hpc_rl.cluster.slurm.queue import forgotten_jobs, queued_jobs, run_on_clust
 from hpc_rl.cluster.slurm.script import batch_script
 from hpc_rl.fs.atomic import is_listed
 from hpc_rl.rundir.layout import RunDir
-from hpc_rl.rundir.state import TRAINER, Role, Slot, State
+from hpc_rl.rundir.state import OTHER_TRAINER, TRAINER, Role, Slot, State
 
 
 class SlurmExecutor:
@@ -37,7 +37,7 @@ class SlurmExecutor:
         request = request._replace(avoid=self._avoidable_nodes(state, request.role))
         job_id = submit(batch_script(self._run, state, request))
         if request.role == "trainer":
-            return {job_id: TRAINER}
+            return {job_id: OTHER_TRAINER if request.least_nodes else TRAINER}
         return {f"{job_id}_{n}": slot_at(state.job, n, request.role) for n in request.indices}
 
     def forecast_start(self, state: State, request: JobRequest) -> str:

@@ -8,7 +8,7 @@ CPUs. The replicas have one task a node, however many GPUs they use.
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from hpc_rl.errors import BadInput
@@ -35,6 +35,9 @@ _WITH_EACH_GPU = {
     "cpus-per-gpu": ("4", {"cpus-per-gpu", "cpus-per-task", "tres-per-task", "exclusive"}),
     "mem-per-gpu": ("32G", {"mem-per-gpu", "mem-per-cpu", "mem", "exclusive"}),
 }
+_MOST_NODES = 4096
+# A replica that lasts this long repays its start, and can fill a gap before another job's.
+_BACKFILL_MINUTES = 30
 _GPU_COUNT = {"gpus-per-node": r"(^|[:,])\d+(?=,|$)", "gres": r"(\bgpu:(?:[^:,]+:)?)\d+(?=,|$)"}
 
 
@@ -203,6 +206,23 @@ def nodes_named(options: Options) -> int:
     return _host_count(hosts_of(options, "nodelist"))
 
 
+def flexible_nodes(options: Options) -> range:
+    """The numbers of nodes that Slurm may choose from, if the number of tasks goes with it."""
+    least, is_range, most = str(options.get("nodes")).partition("-")
+    if not is_range:
+        return range(0)
+    if not (least.isdecimal() and most.isdecimal() and 0 < int(least) <= int(most) <= _MOST_NODES):
+        raise BadInput(
+            f'The sbatch option nodes is "{options["nodes"]}". Give a range from fewer to more, '
+            f"as in 2-8, between 1 and {_MOST_NODES}."
+        )
+    return range(0) if options.get("ntasks") else range(int(least), int(most) + 1)
+
+
+def node_range(sizes: Sequence[int]) -> str:
+    return f"{sizes[0]}-{sizes[-1]}" if sizes[1:] else str(sizes[0])
+
+
 def hosts_of(options: Options, name: str) -> str:
     """The value of nodelist or exclude, either of which may name a file of hosts."""
     text = str(options.get(name) or "")
@@ -263,7 +283,19 @@ def replica_options(job: Job, nodes: int, packed: int, gpus: int, het_tasks: int
             added["gpus"] = f"{kind}{colon}{gpus_asked(job, nodes) * tasks}"
     if job.needs_gpus and not mentions_gpus(given):
         added[gpu_option] = str(gpus)
+    may_backfill = job.rollout.autoscale and "time-min" not in {*given, *job.cluster.drop_options}
+    if may_backfill and _minutes(str(given.get("time"))) > _BACKFILL_MINUTES:
+        added["time-min"] = str(_BACKFILL_MINUTES)
     return _with_cpus_and_memory(with_site_gpu_option(effective(given | added), job.cluster), job)
+
+
+def _minutes(time: str) -> int:
+    """Of minutes[:seconds], hours:minutes:seconds or days-hours[:minutes[:seconds]]. Or else 0."""
+    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time):
+        return 0
+    days, _, clock = time.rpartition("-")
+    first, second, *_ = numbers = [*map(int, clock.split(":")), 0]
+    return 1440 * int(days or 0) + 60 * first + second if days or numbers[3:] else first
 
 
 def gpus_asked(job: Job, nodes: int) -> int:

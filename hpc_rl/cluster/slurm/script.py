@@ -48,6 +48,10 @@ def batch_script(
     job_id = "$SLURM_JOB_ID" if is_trainer else "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
     tasks = resources.trainer_ranks(job) if is_trainer else resources.replica_nodes(job)
     cores = f"SLURM_CPUS_ON_NODE * SLURM_JOB_NUM_NODES / {tasks}"
+    sizes = _trainer_sizes(state, request) if is_trainer else []
+    if sizes:
+        options["nodes"] = sbatch.node_range(sizes)
+        cores = f"SLURM_CPUS_ON_NODE / {sbatch.int_option(options, 'ntasks-per-node')}"
     setup = [
         f"export {JOB_VARIABLE}={job_id}",
         *([time_left_line(job_id)] if is_trainer and job.cluster.is_confined else []),
@@ -55,6 +59,7 @@ def batch_script(
         *(_setup_failure_traps(run, state) if reports_failure else []),
         *job_env.setup_lines(state),
         *(_rank_nodes_lines(job) if is_trainer else []),
+        *_shrinking_lines(sizes, sbatch.int_option(options, "ntasks-per-node")),
     ]
     if not is_trainer:
         command = f'exec {srun_command(run, state, request.role)} "$SLURM_ARRAY_TASK_ID"'
@@ -63,6 +68,27 @@ def batch_script(
     else:
         command = _trainer_lines(state, srun_command(run, state, "trainer", program=program))
     return BatchScript([options], setup, command)
+
+
+def _trainer_sizes(state: State, request: JobRequest) -> list[int]:
+    sizes = resources.trainer_sizes(state.job, state.inputs.least_trainer_ranks)
+    return [nodes for nodes in sizes if nodes >= request.least_nodes] or sizes[-1:]
+
+
+def _shrinking_lines(sizes: list[int], ranks_per_node: int) -> list[str]:
+    """Before 23.02 Slurm takes no list of sizes. So a job of another size gives some nodes back."""
+    if not sizes or sizes == list(range(sizes[0], sizes[-1] + 1)):
+        return []
+    listed = " ".join(map(str, sizes))
+    return [
+        f'for size in {listed}; do [ $size -gt "$SLURM_JOB_NUM_NODES" ] || nodes=$size; done',
+        # scontrol writes scripts into its working directory.
+        '[ "$nodes" = "$SLURM_JOB_NUM_NODES" ] || (scratch=$(mktemp -d) && cd "$scratch" && '
+        'scontrol update JobId="$SLURM_JOB_ID" NumNodes="$nodes"; rm -rf "$scratch") || true',
+        "unset SLURM_{JOB_,}NODELIST SLURM_{TASKS,JOB_CPUS}_PER_NODE",
+        "export SLURM_{JOB_NUM_,N}NODES=$nodes "
+        f"SLURM_{{NTASKS,NPROCS}}=$((nodes * {ranks_per_node}))",
+    ]
 
 
 def _setup_failure_traps(run: RunDir, state: State) -> list[str]:
@@ -124,6 +150,10 @@ def _job_options(run: RunDir, state: State, request: JobRequest) -> Options:
     options["output"] = "/".join(_log_pattern(run, request.role, job_id, rank="0"))
     if request.role != "trainer":
         options["array"] = _ranges(request.indices)
+    if request.least_nodes:
+        # After a preemption it would wait for as many nodes again. Its successor takes any size.
+        options |= {"no-requeue": True}
+        options.pop("requeue", None)
     if request.delay:
         options["begin"] = f"now+{math.ceil(request.delay)}"
     # An array task waits for its own predecessor to succeed, or else for that whole array to end.

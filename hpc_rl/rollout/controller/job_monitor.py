@@ -11,6 +11,7 @@ from hpc_rl.cluster import plan
 from hpc_rl.cluster.executors import SchedulerUnavailable
 from hpc_rl.cluster.job_env import time_left
 from hpc_rl.cluster.reconcile import Reconciler, ReconcilerBusy, RunSnapshot
+from hpc_rl.cluster.resources import replica_count
 from hpc_rl.cluster.watchdog import ABSENCE_FACTOR, CALM_POLLS, SETUP_FACTOR
 from hpc_rl.rollout.controller.dispatcher import Dispatcher
 from hpc_rl.rollout.controller.replica_pool import ReplicaPool
@@ -63,6 +64,7 @@ class JobMonitor:
         self._hung_at: dict[str, float] = {}
         self._deadlines: dict[str, float] = {}
         self._lifetimes: dict[str, float] = {}
+        self._reconciling = asyncio.Lock()
 
     def seconds_left(self) -> float:
         """Until the time limit of the controller's own job."""
@@ -96,7 +98,7 @@ class JobMonitor:
             job: self._lifetimes.get(job, end - now) for job, end in self._deadlines.items()
         }
         replicas = {
-            job: each.slot.replicas for job, each in running.items() if each.slot != TRAINER
+            job: each.slot.replicas for job, each in running.items() if each.slot.role != "trainer"
         }
         # One that has served an earlier trainer is past its set-up, and may have died with it.
         factors = {j: ABSENCE_FACTOR if j in state.productive else SETUP_FACTOR for j in replicas}
@@ -113,18 +115,19 @@ class JobMonitor:
                 await asyncio.sleep(self._reconciler.executor.poll_seconds)
                 if not self.snapshot or self.scheduler_error:
                     break
-                if len(self._pool.replicas) < len(plan.wanted_replicas(self.snapshot.state)):
+                if len(self._pool.replicas) < len(_expected_replicas(self.snapshot)):
                     break
                 if len(self._served.replicas) < len(plan.wanted_served(self.snapshot.state)):
                     break
-            await self._reconcile()
+            await self.reconcile()
 
-    async def _reconcile(self) -> None:
+    async def reconcile(self) -> None:
         now = self._now()
         why = "It kept running without contacting the controller."
         hung = {job: why for job, when in self._hung_at.items() if now > when}
         try:
-            self.update(await asyncio.to_thread(self._reconciler.reconcile, hung=hung))
+            async with self._reconciling:
+                self.update(await asyncio.to_thread(self._reconciler.reconcile, hung=hung))
         except (ReconcilerBusy, SchedulerUnavailable) as error:
             if self._reconciler.may_submit:
                 log.warning("The run's jobs could not be checked: %s", error)
@@ -142,12 +145,21 @@ class JobMonitor:
                     self._deadlines[job] - now, longest_task, self._lifetimes[job]
                 ):
                     self._pool.drain(replica)
+                if self._is_surplus(job):
+                    self._pool.drain(replica)
             for served in self._served.replicas.values():
                 self._hung_at[served.hello.job_id] = now + ABSENCE_FACTOR * self._silence_limit
             if now - self._began > self._silence_limit:
                 self._pool.requeue_absent()
             self._dispatcher.wake()
             await asyncio.sleep(_TICK_SECONDS)
+
+    def _is_surplus(self, job: str) -> bool:
+        """Not one that was added after the last snapshot."""
+        state = self.snapshot.state if self.snapshot else None
+        if not (state and state.job.rollout.autoscale and job in state.jobs):
+            return False
+        return state.jobs[job].index >= replica_count(state.job)
 
     async def _watch_progress(self) -> None:
         while True:
@@ -189,6 +201,15 @@ class JobMonitor:
             self._hung_at = {job: when + gap for job, when in self._hung_at.items()}
         self._ticked_at = now
         return now
+
+
+def _expected_replicas(snapshot: RunSnapshot) -> set[int]:
+    """A run that sizes itself may have replicas queued for days, which is no cause for haste."""
+    wanted = plan.wanted_replicas(snapshot.state)
+    if not snapshot.state.job.rollout.autoscale:
+        return wanted
+    queued = (job for job in snapshot.seen.values() if job.phase == "queued")
+    return wanted.difference(*(job.slot.replicas for job in queued))
 
 
 def must_drain(seconds_left: float, longest_task: float, lifetime: float) -> bool:

@@ -52,6 +52,7 @@ def checked_job(layer: Layer) -> Job:
     job = layer.to_job()
     _check_family(job, layer)
     check_algorithm(job, layer)
+    _check_autoscale(job, layer)
     if job.trainer.steps and job.trainer.epochs:
         raise layer.error(
             "trainer.epochs",
@@ -243,3 +244,20 @@ def _check_data_paths(key: str, paths: list[str], layer: Layer) -> None:
         if twice := seen.intersection(matches):
             raise layer.invalid(key, f"names {min(twice)} twice. Name each file once.")
         seen.update(matches)
+
+
+def _check_autoscale(job: Job, layer: Layer) -> None:
+    key, cluster = "rollout.autoscale", job.cluster
+    if not (settings := job.rollout.autoscale):
+        return
+    if settings.min > settings.max:
+        raise layer.invalid(key, f"has a min of {settings.min}, above its max. Lower it.")
+    obstacles = {
+        f"cluster.layout {cluster.layout}": cluster.layout != "array",
+        "cluster.executor allocation": cluster.executor == "allocation",
+        "cluster.jobs_may_submit false or a container": cluster.is_confined,
+        "rollout.servers": job.rollout.servers,
+        "trainer.algorithm sft": job.trainer.is_supervised,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise layer.invalid(key, f"can't add replicas with {obstacle}. Remove one of them.")

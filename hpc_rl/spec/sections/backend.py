@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from hpc_rl.errors import BadInput
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.sections.rollout import RolloutSettings
@@ -124,3 +126,8 @@ def server_engine(rollout: RolloutSettings) -> EngineDescription | None:
 def _description_of(name: str) -> EngineDescription:
     description: EngineDescription = pkgutil.resolve_name(ENGINES[name])(name)
     return description
+
+
+def with_replicas(job: Job, count: int) -> Job:
+    backend = parse_backend(job.rollout.backend)._replace(replicas=count)
+    return replace(job, rollout=replace(job.rollout, backend=str(backend)))

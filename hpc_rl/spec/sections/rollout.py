@@ -48,10 +48,20 @@ class OpenEnvSettings(Section, kw_only=True, frozen=True):
     observation_key: str | None = None
 
 
+class AutoscaleSettings(Section, kw_only=True, frozen=True):
+    """The limits within which a run chooses its number of replicas."""
+
+    min: Positive = 1
+    max: Positive
+    # Once the whole run has used these, it keeps only `min`.
+    gpu_hours: Annotated[float, Meta(gt=0)] | None = None
+
+
 class RolloutSettings(Section, kw_only=True, frozen=True):
     """The `rollout` section of a job."""
 
     backend: str = "torch:d1t1"
+    autoscale: AutoscaleSettings | None = None
     workflow: ImportString = "rlvr"
     workflow_kwargs: dict[str, Any] = {}
     tools: list[ImportString] = []

@@ -2,6 +2,7 @@ import pytest
 
 from hpc_rl.rollout.controller.job_monitor import must_drain
 from hpc_rl.rollout.controller.training import schedule
+from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.journal.records import Checkpointed
 from hpc_rl.rundir.journal.writer import Journal
@@ -69,3 +70,12 @@ def test_a_replica_drains_in_time_for_a_long_task_but_not_as_soon_as_it_starts()
     assert must_drain(seconds_left=100, longest_task=80, lifetime=3600)
     assert not must_drain(seconds_left=200, longest_task=80, lifetime=3600)
     assert not must_drain(seconds_left=1790, longest_task=1260, lifetime=1800)
+
+
+def test_the_interval_grows_with_a_checkpoints_cost_and_falls_with_deaths():
+    def interval(cost, replays):
+        usage = Usage(trainer={"training": 18 * 3600}, replays=replays)
+        return schedule.best_interval(Ledger(checkpoints=[Checkpointed(1, "", cost)]), usage)
+
+    assert (interval(12, 0), interval(48, 0), interval(48, 15)) == (1440, 2880, 720)
+    assert (interval(0.01, 0), interval(900, 0)) == (120, 3600)

@@ -123,7 +123,8 @@ def _sequences_of_replica(job: Job) -> int:
     """How many may run at once. By itself, SGLang decodes over 256 without its CUDA graphs."""
     rollout = job.rollout
     groups = rollout.max_concurrent or (rollout.max_staleness + 1) * job.trainer.batch_size
-    return math.ceil(groups / parse_backend(rollout.backend).replicas) * rollout.group_size
+    fewest = rollout.autoscale.min if rollout.autoscale else parse_backend(rollout.backend).replicas
+    return math.ceil(groups / fewest) * rollout.group_size
 
 
 def _adapter_options(lora: LoraSettings, model_type: str) -> dict[str, Any]:

@@ -7,12 +7,15 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hpc_rl.errors import RunError
 from hpc_rl.fs.atomic import entries_matching, make_folder, sync
 from hpc_rl.rollout.controller.dispatcher import Dispatcher
 from hpc_rl.rollout.controller.training import schedule
 from hpc_rl.rollout.controller.training.recorder import JournalRecorder
 from hpc_rl.rundir.checkpoints import CHECKPOINT_NAME, checkpoint_name, draft_name, written_by_run
+from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.journal import records
 from hpc_rl.rundir.journal.records import Checkpointed, Evaluated, Weights
 from hpc_rl.rundir.layout import RunDir
@@ -34,6 +37,7 @@ class Checkpoints:
         recorder: JournalRecorder,
         settings: CheckpointSettings,
         kept: KeptWeights,
+        usage: Usage,
     ) -> None:
         self._run = run
         self._event = recorder.event
@@ -41,6 +45,7 @@ class Checkpoints:
         self._ledger = recorder.journal.ledger
         self._settings = settings
         self._kept = kept
+        self._usage = usage
         self._serial = 0
         self._saved_at = time.monotonic()
         # By name, the checkpoints being written: their steps, and how many ranks have finished.
@@ -64,7 +69,10 @@ class Checkpoints:
 
     def is_due(self, step: int) -> bool:
         since_last = time.monotonic() - self._saved_at
-        return schedule.checkpoint_due(step, self._settings, self._ledger, since_last)
+        settings = self._settings
+        if settings.interval is None:
+            settings = replace(settings, interval=schedule.best_interval(self._ledger, self._usage))
+        return schedule.checkpoint_due(step, settings, self._ledger, since_last)
 
     def lacks(self, step: int) -> bool:
         """Whether the step has no checkpoint yet, and none on its way."""

@@ -19,12 +19,14 @@ from hpc_rl.rollout.controller.training.evaluations import Evaluations
 from hpc_rl.rollout.controller.training.label_feed import ReadGroup, feed_labels
 from hpc_rl.rollout.controller.training.rank_connections import RankConnections
 from hpc_rl.rollout.controller.training.recorder import JournalRecorder
+from hpc_rl.rollout.controller.training.sizer import Sizer
 from hpc_rl.rollout.controller.training.stall_detector import StallDetector
 from hpc_rl.rollout.controller.training.task_scheduler import TaskScheduler
 from hpc_rl.rollout.controller.training.trainer_service import TrainerService
 from hpc_rl.rollout.controller.training.usage_tracker import UsageTracker
 from hpc_rl.rollout.curriculum import Curriculum
 from hpc_rl.rollout.data_order import DataOrder, visits_of
+from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.journal.records import InputsAccepted
 from hpc_rl.rundir.journal.segments import history
 from hpc_rl.rundir.layout import RunDir
@@ -51,7 +53,8 @@ class Incarnation:
         job, window = state.job, _window_of(state)
         self.recorder = recorder = JournalRecorder(run, window.max_staleness)
         kept = KeptWeights(run, private=has_private_weights(job))
-        self.checkpoints = Checkpoints(run, recorder, job.checkpoint, kept)
+        usage = run.usage.resolve() or Usage()
+        self.checkpoints = Checkpoints(run, recorder, job.checkpoint, kept, usage)
         self.evaluations = Evaluations(recorder, self.checkpoints, evaluation_size)
         order = DataOrder(state.inputs.train_items, state.inputs.first_seed(job))
         curriculum = _curriculum_of(run, state)
@@ -63,7 +66,12 @@ class Incarnation:
             state, self.controller, recorder, self.scheduler, self.evaluations, self.checkpoints
         )
         self.ranks = RankConnections(self.trainer, recorder.journal, job.cluster.silence_limit)
-        self.usage = UsageTracker(run, state, recorder, self.controller, self.trainer)
+        self.usage = UsageTracker(
+            run, state, usage, recorder, self.controller, self.trainer, place.ranks
+        )
+        self._sizer = Sizer(
+            run, place, recorder, self.controller, self.trainer, self.usage, window.max_concurrent
+        )
         self._stalls = StallDetector(run, state.label, job.cluster.silence_limit, recorder.event)
         feed = order, window, recorder.journal, self.evaluations, self.controller.dispatcher
         self._feeds = [partial(feed_labels, read_label, *feed)] if read_label else []
@@ -86,6 +94,7 @@ class Incarnation:
                 partial(self._stalls.run, min(5, poll_seconds)),
                 self._watch_for_stop,
                 self._watch_for_hang,
+                self._sizer.run,
                 *self._feeds,
                 *others,
             )

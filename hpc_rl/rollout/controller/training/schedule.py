@@ -1,14 +1,21 @@
 """When a run evaluates, exports, checkpoints, changes and stops, as pure functions."""
 
+import math
 from pathlib import Path
 
 from hpc_rl.rollout.controller.job_monitor import MARGIN_SECONDS
+from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.journal.records import Form, SettingsChanged
 from hpc_rl.rundir.state import State
+from hpc_rl.spec.defaults import USUAL_INTERVAL
 from hpc_rl.spec.job import CheckpointSettings
 from hpc_rl.spec.overrides import differences
 from hpc_rl.spec.revisions import ROLLOUT_KEYS, among, describe_changes
+
+# A run begins as if it had already died once, after this long.
+_ASSUMED_LIFE_SECONDS = 6 * 3600
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 120, 3600
 
 
 def is_last(step: int, state: State, ledger: Ledger) -> bool:
@@ -54,11 +61,20 @@ def checkpoint_due(
     """Holds during a replay too, or frequent preemptions would have it replay for ever."""
     return (
         bool(settings.every and step % settings.every == 0)
-        or 0 < settings.interval <= since_last
+        or 0 < (settings.interval or 0) <= since_last
         or saves_nothing(ledger)
         # So that a fork replays its parent's steps only once, and a change can be taken back.
         or any(change.step == step for change in ledger.changes[-1:])
     )
+
+
+def best_interval(ledger: Ledger, usage: Usage) -> float:
+    """Young's interval, at which checkpoints and replays together take least time."""
+    if not ledger.checkpoints:
+        return USUAL_INTERVAL
+    between_deaths = (sum(usage.trainer.values()) + _ASSUMED_LIFE_SECONDS) / (usage.replays + 1)
+    best = math.sqrt(2 * ledger.checkpoints[-1].seconds * between_deaths)
+    return min(max(best, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
 
 
 def settings_change(state: State, ledger: Ledger) -> SettingsChanged | None:

@@ -25,7 +25,15 @@ from hpc_rl.rundir.learning import learning_metrics
 from hpc_rl.rundir.state import State
 from hpc_rl.stats import MetricValues, metrics_of
 
-StopReason = Literal["notice", "cancelled", "time limit", "idle", "asked to", "the run has ended"]
+StopReason = Literal[
+    "notice",
+    "cancelled",
+    "time limit",
+    "idle",
+    "asked to",
+    "the run has ended",
+    "a larger job has started",
+]
 # A list is a step's batch.
 Answer = requests.Reply | list[FinishedTask]
 

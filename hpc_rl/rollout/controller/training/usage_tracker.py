@@ -30,20 +30,25 @@ class UsageTracker:
         self,
         run: RunDir,
         state: State,
+        usage: Usage,
         recorder: JournalRecorder,
         controller: Controller,
         trainer: TrainerService,
+        ranks: int,
     ) -> None:
-        self.usage = run.usage.resolve() or Usage()
+        self.usage = usage
+        # Since `take_load`. Evaluations count, and so does time in which no replica is there.
+        self.load = RecentLoad()
         self._run = run
         self._event = recorder.event
         self._ledger = recorder.journal.ledger
         self._pool, self._served = controller.pool, controller.served
         self._trainer = trainer
-        self._gpus = gpu_counts(state)
+        self._gpus = gpu_counts(state, ranks)
         self._served_gpus = {n: served_gpus(state, served_role(n)) for n in state.job.serve}
         self._serials = itertools.count()
         self._progress: object = None
+        self._has_replayed = False
         self._issued_at: dict[Task, float] = {}
         # The replicas of the last incarnation that have not been seen in this one, and since when.
         self._away, self._away_since = dict(self.usage.boots), self.usage.time
@@ -66,6 +71,10 @@ class UsageTracker:
 
     async def publish(self) -> None:
         await asyncio.to_thread(self._publish, self._snapshot())
+
+    def take_load(self) -> RecentLoad:
+        load, self.load = self.load, RecentLoad()
+        return load
 
     def count(self, seconds: float, now: float) -> None:
         """Charge the last `seconds` to what each part is doing now."""
@@ -97,13 +106,15 @@ class UsageTracker:
             self._charge(phase, seconds * held)
             usage.gpus += held
             usage.idle_gpus += held * (phase in IDLE_PHASES)
-        if trainer in ("training", "waiting") and not ledger.evaluations:
-            self._update_recent_load(seconds, trainer)
+        if trainer in ("training", "waiting", "saving"):
+            self._update_loads(seconds, trainer)
         progress = (
             ledger.trained,
             ledger.evaluated,
             trainer == "replaying" and self._trainer.activity,
         )
+        if trainer == "replaying" and not self._has_replayed:
+            self._has_replayed, usage.replays = True, usage.replays + 1
         if progress != self._progress:
             self._progress, usage.progress_at = progress, now
 
@@ -127,24 +138,27 @@ class UsageTracker:
             return "restarting" if served else "starting"
         return "generating" if replica.task_count else "loading" if replica.loading else "waiting"
 
-    def _update_recent_load(self, seconds: float, trainer: Phase) -> None:
-        pool, old = self._pool, self.usage.recent
+    def _update_loads(self, seconds: float, trainer: Phase) -> None:
+        pool, ledger = self._pool, self._ledger
         generators = [
             replica
             for replica in pool.replicas.values()
             if replica.held and replica.index not in pool.evaluators
         ]
-        if not generators:
-            return
-        step_seconds = self._ledger.metrics.get("step_s") or 0
-        kept = math.exp(-seconds / max(_RECENT_SECONDS, _RECENT_STEPS * step_seconds))
         busy = sum(bool(replica.task_count or replica.loading) for replica in generators)
-        self.usage.recent = RecentLoad(
-            seconds=kept * old.seconds + seconds,
-            training=kept * old.training + seconds * (trainer == "training"),
-            present=kept * old.present + seconds * len(generators),
-            generating=kept * old.generating + seconds * busy,
-        )
+
+        def added(old: RecentLoad, kept: float) -> RecentLoad:
+            return RecentLoad(
+                seconds=kept * old.seconds + seconds,
+                training=kept * old.training + seconds * (trainer != "waiting"),
+                present=kept * old.present + seconds * len(generators),
+                generating=kept * old.generating + seconds * busy,
+            )
+
+        self.load = added(self.load, kept=1)
+        if generators and trainer != "saving" and not ledger.evaluations:
+            span = max(_RECENT_SECONDS, _RECENT_STEPS * (ledger.metrics.get("step_s") or 0))
+            self.usage.recent = added(self.usage.recent, math.exp(-seconds / span))
 
     def _snapshot(self) -> Usage:
         ledger, now = self._ledger, self.usage.time
