@@ -1,13 +1,12 @@
 """The workflow of `benchmarks.partial_rollouts`. It counts the tokens that engines hand over."""
 
-import asyncio
 import os
 
 import hpc_rl
 from hpc_rl.lm.engines.generation import SampledTokens
 from hpc_rl.rollout.replica.actor_supervisor import ActorSupervisor
 
-_tokens, _cuts = (os.open(name, os.O_WRONLY | os.O_APPEND | os.O_CREAT) for name in ("made", "cut"))
+_tokens = os.open("made", os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
 _add = SampledTokens.add
 
 
@@ -23,10 +22,6 @@ if os.path.exists("keep-nothing"):
 
 @hpc_rl.repeatable
 async def workflow(engine, sample):
-    try:
-        await engine.generate(sample)
-    except asyncio.CancelledError:
-        os.write(_cuts, b".")
-        raise
+    await engine.generate(sample)
     sample.reward = sum(sample.response_tokens) % 7 / 7
     return sample

@@ -40,23 +40,23 @@ def measure(folder, job, keeps):
     )
     with closing(Trial(folder, job)) as trial:
 
-        def count(name):
-            return (folder / name).stat().st_size
+        def made():
+            return (folder / "made").stat().st_size
 
         if not keeps:
             (folder / "keep-nothing").touch()
         trial.cli("submit", "job.yaml", "cluster.executor=local")
         for step in range(steps):
             trial.until(lambda step=step: trial.step >= step, limit=900)
-            point = count("made") + (step + chance.random()) / steps * in_a_step
-            trial.until(lambda point=point: count("made") >= point, limit=900)
+            point = made() + (step + chance.random()) / steps * in_a_step
+            trial.until(lambda point=point: made() >= point, limit=900)
             trial.kill("rollout", signal.SIGTERM)
         trial.cli("wait", "run")
         audit, lines = trial.assert_completed(steps), trial.lines("metrics")
-        unseen = UNSEEN * count("cut") * ("python" in job["rollout"])
+        unseen = UNSEEN * GROUP_SIZE * audit["reissued"] * ("python" in job["rollout"])
         trained = sum(sample["response_length"] for sample in trial.rollouts())
         print(
-            f"{folder.name}: {trained / (count('made') + unseen):.1%} of the tokens were trained "
+            f"{folder.name}: {trained / (made() + unseen):.1%} of the tokens were trained "
             f"on; {audit['continued']} of {audit['reissued']} reissued tasks were continued; "
             f"logprob_gap at most {max(line['logprob_gap'] for line in lines):.1e}; "
             f"a step took {median(line['step_s'] for line in lines):.0f} s"

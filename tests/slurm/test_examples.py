@@ -87,6 +87,9 @@ def test_the_jobs_for_gpu_clusters_ask_for_what_they_say(cluster):
     scripts = scripts_of(trial, whole, example("placement.md", "replicas_per_node"))
     assert "--exclusive" in scripts and "--array=0,4" in scripts
 
+    scripts = scripts_of(trial, whole, example("autoscaling.md", "autoscale:"))
+    assert "--nodes=2-" in scripts and "--time-min=30" in scripts
+
     plain = example("job-file.md", "# A language job")
     scripts = scripts_of(trial, plain, options, example("language-models.md", "servers:"))
     for option in ("--gres=gpu:a100:2", "--mail-type=END,FAIL", "--exclusive"):

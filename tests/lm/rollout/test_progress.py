@@ -9,6 +9,7 @@ from hpc_rl.lm.sample import decode_group
 from hpc_rl.rundir.journal.records import Task
 from hpc_rl.spec.sections.rollout import Sampling
 from hpc_rl.stats import metrics_of
+from tests.examples import example
 from tests.lm.waiting import until
 
 TASK = Task(id=0, item=1)
@@ -121,3 +122,12 @@ def test_rollouts_that_twice_fail_to_be_scored_are_not_kept(run, start, tmp_path
         saved = progress.save("failed").data
         sizes.append(len(saved))
     assert sizes[0] and not sizes[1]
+
+
+def test_every_tool_of_a_job_must_be_marked_as_the_docs_do_it(start, tmp_path):
+    marked = example("autoscaling.md", "word_count")
+    unmarked = 'def send(text: str):\n    """Send it."""\n'
+    (tmp_path / "tools.py").write_text(f"{marked}\n{unmarked}")
+    for names, expected in [(["word_count"], True), (["word_count", "send"], False)]:
+        tools = [f"{tmp_path}/tools.py:{name}" for name in names]
+        assert start(tools=tools, tool_parser="hermes").runner.is_repeatable == expected
