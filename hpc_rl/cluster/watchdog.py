@@ -68,12 +68,20 @@ class Watchdog:
             if self._replaces_controller
             else math.inf
         )
-        if now - self._asked < interval * random.uniform(1, 1.2):
+        has_died = self._has_just_died(heartbeat)
+        if not has_died and now - self._asked < interval * random.uniform(1, 1.2):
             return
         serial, self._asked = self._run.state.serial(), now
-        if serial == self._serial or self._replaces_controller:
+        if has_died or serial == self._serial or self._replaces_controller:
             self._reconcile(heartbeat)
         self._serial = self._run.state.serial()
+
+    def _has_just_died(self, heartbeat: Heartbeat | None) -> bool:
+        """With no queue no successor waits, but the trainer's process can be looked for."""
+        if not heartbeat or self.reconciler.executor.queues or heartbeat.trainer.may_live():
+            return False
+        state = self._run.state.read()
+        return state.job.cluster.executor == "local" and heartbeat.job_id in state.jobs
 
     def _hung(self, heartbeat: Heartbeat) -> dict[str, str]:
         """The trainer's job, if it has been seen running all through a long silence."""
