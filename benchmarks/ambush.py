@@ -1,13 +1,24 @@
-"""The chaos run's callback. It holds the trainer inside a phase, so that a kill lands there.
+"""The chaos run's own code. Its callback holds the trainer in a phase, so that a kill lands there.
 
 The chaos run makes the file `armed-PHASE`. The trainer renames it to `sprung` when it is in that
 phase, and goes on when `sprung` has gone.
 """
 
+import asyncio
 import os
 import random
 import time
 from pathlib import Path
+
+import hpc_rl
+
+
+@hpc_rl.repeatable
+async def two_turns(engine, sample):
+    """Some last long enough for their progress to be saved."""
+    await engine.generate(sample)
+    await asyncio.sleep(0.3 if sample.group_index % 12 else 4)
+    return await engine.generate(sample)
 
 
 def pause_in(phase):

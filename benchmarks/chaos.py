@@ -3,7 +3,7 @@
 A CartPole run on two ranks and a language run on one share the kills. Each has two replicas, but
 with SGLang the language run has one, whose engine is a victim too.
 
-With --slurm, one CartPole run on the Slurm testbed meets a cluster's faults too. That needs root.
+With --slurm, one language run that sizes itself meets a cluster's faults too. That needs root.
 
 Usage: python -m benchmarks.chaos FOLDER [--kills N] [--seed N] [--sglang PYTHON | --slurm]
 """

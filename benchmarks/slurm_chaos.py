@@ -8,26 +8,34 @@ import shutil
 import signal
 import subprocess
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
+from pathlib import Path
 from statistics import median
 
-from benchmarks.killing import OF_THE_TRAINER, SETTINGS, SLOW_ENV, Killer
+from benchmarks.killing import OF_THE_TRAINER, SETTINGS, Killer
 from hpc_rl.cluster.resources import replica_count
 from hpc_rl.rundir.layout import RunDir
-from tests.runs.trial import CARTPOLE, merged
+from hpc_rl.rundir.state import OTHER_TRAINER
+from tests.runs.trial import language, merged
 from tests.slurm.cluster import HOSTS, Cluster
+from tests.tiny_llama import save_tiny_llama
 
 # From the end of a fault: until five more steps are trained, and until every job is back.
 MOVING_SECONDS = 120
 WHOLE_SECONDS = 180
 JOB = {
-    "env": SLOW_ENV,
-    "trainer": {"zero": 0},
-    # So that no node holds two replicas.
-    "rollout": {"sbatch": {"gpus-per-node": 3}},
-    "cluster": {"silence_limit": 8},
+    "trainer": {"zero": 0, "sbatch": {"nodes": "1-2"}},
+    "rollout": {
+        "workflow": f"{Path(__file__).with_name('ambush.py')}:two_turns",
+        "autoscale": {"min": 2, "max": 3},
+        # So that no node holds two replicas.
+        "sbatch": {"cpus-per-task": 9},
+    },
+    "cluster": {"silence_limit": 8, "env": {"OMP_NUM_THREADS": "1"}},
+    "data": {"eval": "prompts.jsonl"},
 }
 # The longest outlasts three times the silence limit, when a job is taken for hung.
 OUTAGE_SECONDS = (3, 3, 12, 12, 30)
@@ -81,6 +89,7 @@ class ClusterChaos(Killer):
 
     def kill_scale(self):
         self.kill_command("scale", "run", 5 - replica_count(self.run.state.read().job))
+        self.trial.cli("scale", "run", "auto")
 
     def kill_command(self, *command, calls=None):
         """With SIGKILL, or as a dropped ssh session does, at one of its calls to Slurm."""
@@ -166,7 +175,8 @@ class ClusterChaos(Killer):
         time.sleep(0.4)
         state, presence = self.run.state.read(), self.run.heartbeat.resolve()
         replicas = replica_count(state.job)
-        jobs = dict(self.cluster.queue(self.trial))
+        listed = self.cluster.queue(self.trial)
+        jobs = {job: name for job, name in listed if state.jobs.get(job) != OTHER_TRAINER}
         states = sorted(("_" in job, name) for job, name in jobs.items())
         if not all(job in state.productive for job in jobs if "_" in job):
             return False
@@ -190,9 +200,9 @@ class ClusterChaos(Killer):
 
 def survive(folder, faults, chance):
     """`folder` gets the run and Slurm's logs, whether it has survived or not."""
-    began = time.monotonic()
+    began, model = time.monotonic(), save_tiny_llama(folder / "model")
     with closing(Cluster()) as cluster:
-        trial = cluster.trial(merged(merged(CARTPOLE, SETTINGS), JOB))
+        trial = cluster.trial(merged(merged(language(model), SETTINGS), JOB))
         try:
             chaos = ClusterChaos(cluster, trial, chance)
             # The first fault: `submit` dies once sbatch has queued the trainer.
@@ -206,13 +216,17 @@ def survive(folder, faults, chance):
             audit = cluster.until_completed(trial, steps)
             assert not cluster.run("squeue", "--noheader")
             replays = trial.events("republished")
-            assert all(event["identical"] for event in replays)
+            sizes = [event["ranks"] for event in trial.events("started")]
+            identical, scaled = sum(e["identical"] for e in replays), len(trial.events("scaled"))
+            # Another number of ranks adds the gradients up in another order.
+            assert len(replays) - identical <= 2 * sum(a != b for a, b in pairwise(sizes))
         finally:
             trial.close()
             shutil.copytree(trial.run, folder / "run", symlinks=True)
             shutil.copytree(cluster.folder / "log", folder / "slurm")
     print(f"{len(chaos.kills)} faults in {(time.monotonic() - began) / 60:.0f} minutes: {audit}")
-    print(f"{len(replays)} republished versions were identical, and the queue is empty")
+    print(f"{identical} of {len(replays)} republished versions were identical")
+    print(f"trainers by their ranks: {dict(Counter(sizes))}; {scaled} changes of the replicas")
     print("fault: count; seconds until it moved and until it was whole, as median (most)")
     for kind, times in sorted(chaos.recoveries.items()):
         spans = (f"{median(each):.0f} ({max(each):.0f})" for each in zip(*times, strict=True))

@@ -152,6 +152,12 @@ def wanted_replicas(state: State) -> set[int]:
     return set(range(replica_count(state.job))) - _given_up(state).keys()
 
 
+def usable_replicas(state: State, most: int) -> list[int]:
+    """The indices that the first `most` generating replicas can have, without those given up."""
+    first, given_up = state.job.eval.replicas, _given_up(state)
+    return [index for index in range(first, first + most) if index not in given_up]
+
+
 def wanted_served(state: State) -> list[Slot]:
     return [slot for slot in served_slots(state.job) if not crash_record_of(state, slot).final]
 

@@ -139,7 +139,8 @@ class Reconciler:
             snapshot = self._review()
             if snapshot.state.jobs.get(self._own_job or "") == OTHER_TRAINER:
                 return
-            self._drop(snapshot, lambda job_id, slot: slot == TRAINER and job_id != self._own_job)
+            self._run.state.update(lambda state: replace(state, larger_trainer=0))
+            self._drop(snapshot, lambda job, slot: slot.role == "trainer" and job != self._own_job)
             replicas = plan.awaited_jobs(snapshot.state, snapshot.seen)
             if not snapshot.state.ending:
                 self._submit(snapshot, JobRequest("trainer", after_start=tuple(replicas[:16])))
@@ -153,6 +154,8 @@ class Reconciler:
                 return False
             after = self._run.state.update(lambda state: plan.taken_over(state, job_id))
             self._cancel([job for job in before.jobs if job not in after.jobs])
+            # An earlier job that is only queued has nothing to hand over.
+            self._review()
             return True
 
     @contextmanager

@@ -217,7 +217,9 @@ def resume(
                     previous_locations=[],
                     crash_records=[],
                     missed=0,
-                    larger_trainer=0 if "trainer" in outdated else state.larger_trainer,
+                    larger_trainer=0
+                    if state.ending or "trainer" in outdated
+                    else state.larger_trainer,
                 )
             )
     run.make_folders()

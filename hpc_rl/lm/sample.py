@@ -314,6 +314,21 @@ def _sample_of(record: dict[str, Any]) -> Sample:
     return Sample(**record)
 
 
+def survives_encoding(sample: Sample) -> bool:
+    """Whether the user's own values would come back from `decode_group` as they are."""
+
+    def is_plain(value: Any, depth: int) -> bool:
+        if type(value) in (list, dict):
+            items = [*value, *value.values()] if type(value) is dict else value
+            has_plain_keys = type(value) is list or all(type(key) in (str, int) for key in value)
+            return has_plain_keys and depth > 0 and all(is_plain(v, depth - 1) for v in items)
+        is_small = type(value) is int and -(2**63) <= value < 2**64
+        return is_small or value is None or type(value) in (str, float, bool, bytes)
+
+    own = [sample.prompt, sample.label, sample.metadata, sample.messages, sample.reward_notes]
+    return is_plain(own, _MAX_DEPTH)
+
+
 def _plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
     if id(value) in parents or len(parents) > _MAX_DEPTH:
         return "..."

@@ -76,6 +76,8 @@ class SavedWork(Struct, frozen=True):
     data: bytes
     # The oldest weight version that made any part of it.
     version: int
+    # Whether an attempt may act on it, so that no later one may go on from it again.
+    is_single_use: bool = False
 
 
 class Progress(Protocol):

@@ -36,9 +36,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# The seconds between checkpoints, where they are not worked out.
-USUAL_INTERVAL = 900
-
 # An adapter learns as the whole model does at about a tenth of its rate.
 _LORA_RATE, _LORA_SFT_RATE = 1e-5, 1e-4
 
@@ -77,9 +74,6 @@ def with_derived_defaults(layer: Layer) -> Layer:
     """Fill in the keys whose defaults are the values of other keys."""
     if layer.get("eval.sampling") is not None:
         layer = Layer({"eval": {"sampling": layer.get("rollout.sampling") or {}}}) | layer
-    if layer.get("checkpoint.every") is not None and layer.get("checkpoint.interval") is None:
-        # Shorter intervals would crowd out the checkpoints that the user has asked for.
-        layer |= Layer({"checkpoint": {"interval": USUAL_INTERVAL}})
     decays = layer.get("trainer.lr_schedule") not in (None, "constant")
     if decays and not layer.get("trainer.decay_until"):
         # Fix it now: a run may be lengthened, and replayed steps must keep their learning rates.

@@ -14,6 +14,7 @@ from hpc_rl.errors import BadInput
 from hpc_rl.launch.lifecycle import unsubmitted_state, with_run_executor
 from hpc_rl.rundir.layout import RunDir
 from hpc_rl.rundir.state import OTHER_TRAINER, TRAINER, ExitReason
+from hpc_rl.spec.overrides import override
 from hpc_rl.spec.sections.backend import with_replicas
 from hpc_rl.spec.sections.rollout import AutoscaleSettings
 from tests.cluster.test_plan import FIRST, SECOND, Queue
@@ -147,3 +148,8 @@ def test_a_range_of_nodes_is_cut_to_the_sizes_that_suit(file):
 def test_an_added_replica_may_fill_a_gap_that_is_shorter_than_its_time(file, time, least):
     overrides = ["rollout.autoscale.max=8", f"rollout.sbatch.time='{time}'"]
     assert script_options(file, "rollout", *overrides).get("time-min") == least
+
+
+def test_settings_that_are_given_again_change_nothing(file):
+    job = load_job(file, ["rollout.autoscale.max=8"])
+    assert override(job, []) == job and job.checkpoint.interval is None

@@ -5,6 +5,7 @@ and each of its generations starts from the tokens that were recorded for the sa
 repeats whatever else the workflow does, so it is only for those that are marked `repeatable`.
 """
 
+import copy
 from array import array
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import msgspec
 import xxhash
 
 from hpc_rl.lm.engines.generation import SampledTokens
-from hpc_rl.lm.sample import Sample, decode_group, encode_group
+from hpc_rl.lm.sample import Sample, decode_group, encode_group, survives_encoding
 from hpc_rl.rollout.actor import SavedWork, SaveMoment
 from hpc_rl.spec.sections.rollout import Sampling
 
@@ -70,6 +71,8 @@ class GroupProgress:
         # That of the oldest token that was handed on.
         self.version = earlier.version
         self._encoded = earlier.finished
+        # The finished ones that can be saved, as they were before any was scored.
+        self._unscored = dict(self.finished)
         self._records = {
             index: RolloutRecord([_Recorded(request, SampledTokens(each)) for request, each in own])
             for index, own in earlier.generations.items()
@@ -79,9 +82,7 @@ class GroupProgress:
 
     @property
     def size(self) -> int:
-        finished = (
-            each.response_length for siblings in self.finished.values() for each in siblings
-        )
+        finished = (each.response_length for own in self._unscored.values() for each in own)
         running = (len(each.tokens) for own in self._kept("running").values() for each in own)
         return sum(finished) + sum(running)
 
@@ -90,12 +91,16 @@ class GroupProgress:
 
     def finish(self, index: int, siblings: list[Sample]) -> None:
         self.finished[index] = siblings
-        del self._records[index]
+        if all(map(survives_encoding, siblings)):
+            self._unscored[index] = list(map(copy.copy, siblings))
+            del self._records[index]
 
     def save(self, moment: SaveMoment) -> SavedWork:
         # If every rollout has finished, scoring them has failed. That may well be a passing fault,
         # but after a second failure they are likely to be its cause.
-        is_unscorable = moment in ("failed", "timed out") and not self._records
+        is_unscorable = (
+            moment in ("failed", "timed out") and self._records.keys() <= self.finished.keys()
+        )
         if is_unscorable and self._has_failed:
             return SavedWork(b"", 0)
         kept = self._kept(moment)
@@ -103,19 +108,20 @@ class GroupProgress:
             n for n, record in self._records.items() if record.has_output and n not in kept
         ]
         versions = [min(each.tokens.versions) for own in kept.values() for each in own]
-        samples = [each for siblings in self.finished.values() for each in siblings]
+        samples = [each for siblings in self._unscored.values() for each in siblings]
         versions += [version for each in samples if (version := each.version) is not None]
         if not versions:
             return SavedWork(b"", 0)
-        for index in self.finished.keys() - self._encoded.keys():
-            self._encoded[index] = encode_group(self.finished[index])
+        for index in self._unscored.keys() - self._encoded.keys():
+            self._encoded[index] = encode_group(self._unscored[index])
         generations: dict[int, Any] = {
             index: [(each.request, each.tokens.saved()) for each in own]
             for index, own in kept.items()
         }
         has_failed = self._has_failed or is_unscorable
         group = _SavedGroup(self._encoded, generations, abandoned, has_failed, min(versions))
-        return SavedWork(msgspec.msgpack.encode(group), min(versions))
+        is_single_use = bool(generations) and not self._is_repeatable
+        return SavedWork(msgspec.msgpack.encode(group), min(versions), is_single_use)
 
     def _kept(self, moment: SaveMoment) -> dict[int, list[_Recorded]]:
         """Any other workflow is continued only if it is known to have stopped before it could act.

@@ -82,6 +82,7 @@ class TaskProgress(Message, frozen=True):
     task: Task
     # That of its oldest token.
     version: int
+    is_single_use: bool = False
 
 
 class TaskReturned(Message, frozen=True):

@@ -224,7 +224,7 @@ class ActorSupervisor:
         if self._loader.trusted.is_set():
             work = self._progress[task].save(moment)
             self._saved_sizes[task] = self._progress[task].size
-            self._report(messages.TaskProgress(task, work.version), work.data)
+            self._report(messages.TaskProgress(task, work.version, work.is_single_use), work.data)
 
     def _stop(self, task: Task) -> None:
         self.attempts[task].cancel()

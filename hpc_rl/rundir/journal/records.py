@@ -112,6 +112,8 @@ class SavedProgress(_JournalRecord, frozen=True, tag="Progress"):
     task: Task
     version: int
     data: Extent | None
+    # Such progress is dropped as it is given out.
+    is_single_use: bool = False
 
 
 class FinishedTask(_JournalRecord, frozen=True, tag="Finished"):

@@ -52,7 +52,7 @@ class AutoscaleSettings(Section, kw_only=True, frozen=True):
     """The limits within which a run chooses its number of replicas."""
 
     min: Positive = 1
-    max: Positive
+    max: Annotated[int, Meta(ge=1, le=99_999)]
     # Once the whole run has used these, it keeps only `min`.
     gpu_hours: Annotated[float, Meta(gt=0)] | None = None
 

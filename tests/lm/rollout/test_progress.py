@@ -30,6 +30,10 @@ async def acting(engine, sample, folder):
         raise KeyError("on purpose")
     return await engine.generate(sample)
 
+async def with_a_set(engine, sample, folder):
+    sample.label = {1, 2} if sample.index else [1, 2]
+    return await acting(engine, sample, folder)
+
 @hpc_rl.repeatable
 async def harmless(engine, sample, folder):
     return await acting(engine, sample, folder)
@@ -98,6 +102,23 @@ def test_only_a_repeatable_workflow_sees_the_same_text_twice(run, two_actors, tm
     versions = [set(sample.versions) for sample in decode_group(group.data)]
     assert versions == [{3}, {3, 4} if workflow == "harmless" else {4}, {3}]
     assert metrics_of(group.stats).get("restarted_rollouts", 0) == (workflow == "acting")
+
+
+def test_a_rollout_is_not_kept_if_its_reward_would_see_another_label(run, two_actors, tmp_path):
+    first, second = two_actors("with_a_set")
+    (tmp_path / "hold").touch()
+    saved = run(saved_when(first, lambda progress: len(progress.finished) == 2, "stopped"))
+    kept = second.progress_of(TASK, saved.data)
+    assert (list(kept.finished), kept.restarted) == ([0], 2)
+
+
+def test_an_unmarked_workflows_first_tokens_are_kept_on_notice_for_one_use(run, two_actors):
+    first, _ = two_actors("acting", sampling=Sampling(max_new_tokens=300))
+
+    def has_tokens(progress):
+        return progress.save("stopped").data and not progress.save("running").data
+
+    assert run(saved_when(first, has_tokens, "stopped")).is_single_use
 
 
 def test_a_failed_rollout_begins_again_and_the_finished_ones_are_kept(run, two_actors, tmp_path):

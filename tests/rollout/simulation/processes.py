@@ -50,7 +50,8 @@ class VersionsSeen:
         assert self._process.unverified is None, "tokens of unchecked weights are saved"
         if moment == "timed out" or not self.seen:
             return SavedWork(b"", 0)
-        return SavedWork(msgspec.json.encode((self._task.id, self.seen)), min(self.seen))
+        data = msgspec.json.encode((self._task.id, self.seen))
+        return SavedWork(data, min(self.seen), is_single_use=self._task.id % 4 == 3)
 
 
 class Engine:

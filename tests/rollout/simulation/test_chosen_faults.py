@@ -168,3 +168,14 @@ def test_a_rollout_goes_on_elsewhere_through_a_restart_and_is_due_as_before(begi
     until(run, lambda: run.trainer.exited)
     assert [(made.task, made.version) for made in run.witness.batches[3]] == [(0, 0)]
     assert audit_run(run.run).continued == 3
+
+
+def test_progress_that_an_attempt_may_act_on_is_given_out_only_once(begin):
+    run = begin()
+    first = add_replica(run, "rollout")
+    until(run, lambda: len(first.waits("rollout")) == 4)
+    first.worker.drain()
+    first.worker.supervisor.hand_back()
+    second = add_replica(run, "rollout")
+    until(run, lambda: len(second.waits("rollout")) == 4)
+    assert {task.id for task in read_tail(run.run.journal).ledger.progress} == {0, 1, 2}

@@ -8,14 +8,13 @@ from hpc_rl.rundir.heartbeat import Usage
 from hpc_rl.rundir.journal.ledger import Ledger
 from hpc_rl.rundir.journal.records import Form, SettingsChanged
 from hpc_rl.rundir.state import State
-from hpc_rl.spec.defaults import USUAL_INTERVAL
 from hpc_rl.spec.job import CheckpointSettings
 from hpc_rl.spec.overrides import differences
 from hpc_rl.spec.revisions import ROLLOUT_KEYS, among, describe_changes
 
 # A run begins as if it had already died once, after this long.
 _ASSUMED_LIFE_SECONDS = 6 * 3600
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 120, 3600
+_SHORTEST_INTERVAL, _FIRST_INTERVAL, _LONGEST_INTERVAL = 120, 900, 3600
 
 
 def is_last(step: int, state: State, ledger: Ledger) -> bool:
@@ -71,7 +70,7 @@ def checkpoint_due(
 def best_interval(ledger: Ledger, usage: Usage) -> float:
     """Young's interval, at which checkpoints and replays together take least time."""
     if not ledger.checkpoints:
-        return USUAL_INTERVAL
+        return _FIRST_INTERVAL
     between_deaths = (sum(usage.trainer.values()) + _ASSUMED_LIFE_SECONDS) / (usage.replays + 1)
     best = math.sqrt(2 * ledger.checkpoints[-1].seconds * between_deaths)
     return min(max(best, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)

@@ -24,6 +24,8 @@ _STATE_SECONDS = 2
 _LEAST_STEPS = 3
 # In multiples of cluster.silence_limit: the pause after a larger job has ended unused.
 _ASK_AGAIN_FACTOR = 30
+# A larger job keeps its place in the queue until so many measurements in a row are against it.
+_MOST_DOUBTS = 5
 
 
 class Sizer:
@@ -49,6 +51,7 @@ class Sizer:
         self._scaling = Scaling(0)
         self._restart_seconds = 0.0
         self._ask_again_at = -math.inf
+        self._doubts = 0
 
     async def run(self) -> None:
         """Runs until it is cancelled."""
@@ -92,32 +95,36 @@ class Sizer:
         job, first = state.job, state.job.eval.replicas
         if not (settings := job.rollout.autoscale) or state.scaled_by_hand:
             return
-        wanted = resources.replica_count(job) - first
-        at_work = (each for each in self._pool.replicas.values() if each.held and not each.draining)
+        count = resources.replica_count(job)
+        # The decision is made as if the replicas that were given up had never been there.
+        usable = plan.usable_replicas(state, max(settings.max, count - first))
+        wanted, replicas = sum(index < count for index in usable), self._pool.replicas
+        at_work = {index for index, each in replicas.items() if each.held and not each.draining}
         with_jobs = {index for slot in state.jobs.values() for index in slot.replicas}
         now = scaling.Replicas(
             wanted,
-            sorted(each.index - first for each in at_work if each.index >= first),
-            self._most_tasks,
+            [number for number, index in enumerate(usable) if index in at_work],
+            min(self._most_tasks, len(usable)),
             resources.replicas_per_node(job),
-            len(with_jobs) - first if state.refusal else None,
+            len(with_jobs.intersection(usable)) if state.refusal else None,
         )
         forced = scaling.within_limits(settings, wanted, self._usage.usage.gpu_time.used / 3600)
         self._scaling = new = forced or scaling.next_scaling(settings, self._scaling, now, measured)
-        is_news = forced and forced.reason not in state.scaling_note
-        if new.replicas == wanted and not is_news:
+        is_news, kept = forced and forced.reason not in state.scaling_note, usable[: new.replicas]
+        if not kept or (len(kept) == wanted and not is_news):
             return
-        verb = "stays at" if new.replicas == wanted else f"went from {wanted} to"
-        note = f"The run {verb} {new.replicas} replica(s), since {new.reason}."
+        verb = "stays at" if len(kept) == wanted else f"went from {wanted} to"
+        note = f"The run {verb} {len(kept)} replica(s), since {new.reason}."
 
         def change(current: State) -> State:
             if current.scaled_by_hand or current.job.rollout != job.rollout:
                 return current
-            return replace(current, job=with_replicas(current.job, new.replicas), scaling_note=note)
+            scaled = with_replicas(current.job, kept[-1] + 1 - first)
+            return replace(current, job=scaled, scaling_note=note)
 
         with suppress(OSError):
             if (await asyncio.to_thread(self._run.state.update, change)).scaling_note == note:
-                self._event("scaled", replicas=new.replicas, reason=note)
+                self._event("scaled", replicas=len(kept), reason=note)
             await self._jobs.reconcile()
 
     async def _size_trainer(self, state: State, measured: Measurement) -> None:
@@ -134,8 +141,9 @@ class Sizer:
                 state.steps - self._ledger.trained,
                 self._restart_seconds + sum(c.seconds for c in self._ledger.checkpoints[-1:]),
             )
-        now = time.monotonic()
-        if bool(nodes) == bool(state.larger_trainer) or (nodes and now < self._ask_again_at):
+        now, self._doubts = time.monotonic(), 0 if nodes else self._doubts + 1
+        is_too_soon = now < self._ask_again_at if nodes else self._doubts < _MOST_DOUBTS
+        if bool(nodes) == bool(state.larger_trainer) or is_too_soon:
             return
         self._ask_again_at = now + _ASK_AGAIN_FACTOR * job.cluster.silence_limit
         await self._ask_for(nodes)

@@ -125,7 +125,7 @@ class TaskScheduler:
                 self._record(records.SavedProgress(task, version, None))
         elif task not in ledger.obsolete and progress.version >= version:
             extent = data if isinstance(data, Extent) else self._journal.partials.store(data)
-            self._record(records.SavedProgress(task, version, extent))
+            self._record(records.SavedProgress(task, version, extent, progress.is_single_use))
 
     def record_outcome(self, outcome: messages.Outcome, data: bytes | Extent) -> None:
         task, is_training = outcome.task, outcome.task.eval_step is None
@@ -180,6 +180,8 @@ class TaskScheduler:
             for saved, replica in zip(alike, able, strict=False):
                 self._journal.append(IssuedTask(saved.task, replica.index, version))
                 pool.give(replica, saved.task, version, saved.data)
+                if saved.is_single_use:
+                    self._record(records.SavedProgress(saved.task, version, None))
 
         lost = sorted(ledger.lost - ledger.progress.keys(), key=lambda task: -task.id)
         for replica in least_loaded(replicas, has_room):
