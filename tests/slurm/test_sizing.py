@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runs.trial import CARTPOLE
+from tests.runs.trial import CARTPOLE, language
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 
@@ -35,3 +35,19 @@ def test_replicas_are_added_and_drained_and_a_larger_trainer_takes_over(cluster)
     assert "Every promise holds" in trial.cli("audit", "run").stdout
     trial.cli("report", "run")
     assert "since the replicas waited" in (trial.run / "report.html").read_text()
+
+
+def test_a_trainer_gives_back_the_node_that_its_parallelism_cannot_use(cluster, tiny_llama):
+    cluster.take("n4")
+    trainer = {"steps": 1, "sequence_parallel": 2, "sbatch": {"nodes": "1-4", "gpus-per-node": 1}}
+    trial = cluster.trial(language(tiny_llama), trainer=trainer)
+    trial.cli("submit", "job.yaml")
+    (started,) = trial.until(lambda: trial.events("started"))
+    assert started["ranks"] == 2 and [started["job"], "2"] in cluster.queue(trial, "%i %D")
+    assert "JobId=" + started["job"] in "".join(resizes(cluster))
+    cluster.until_completed(trial, 1)
+
+
+def resizes(cluster):
+    lines = (cluster.folder / "log/slurmctld.log").read_text().splitlines()
+    return [line for line in lines if "set nodes to" in line]

@@ -223,6 +223,14 @@ def node_range(sizes: Sequence[int]) -> str:
     return f"{sizes[0]}-{sizes[-1]}" if sizes[1:] else str(sizes[0])
 
 
+def for_any_size(options: Options, sizes: Sequence[int]) -> Options:
+    """With a number of tasks a node, sbatch would take only the fewest nodes of a range."""
+    cpus = int_option(options, "ntasks-per-node") * int_option(options, "cpus-per-task")
+    least = "cpus-per-gpu" not in options and str(max(cpus, int_option(options, "mincpus")))
+    shape: Options = {"nodes": node_range(sizes), "ntasks-per-node": False, "cpus-per-task": False}
+    return effective(options | shape | ({"mincpus": least} if least else {}))
+
+
 def hosts_of(options: Options, name: str) -> str:
     """The value of nodelist or exclude, either of which may name a file of hosts."""
     text = str(options.get(name) or "")

@@ -48,18 +48,19 @@ def batch_script(
     job_id = "$SLURM_JOB_ID" if is_trainer else "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"
     tasks = resources.trainer_ranks(job) if is_trainer else resources.replica_nodes(job)
     cores = f"SLURM_CPUS_ON_NODE * SLURM_JOB_NUM_NODES / {tasks}"
-    sizes = _trainer_sizes(state, request) if is_trainer else []
-    if sizes:
-        options["nodes"] = sbatch.node_range(sizes)
-        cores = f"SLURM_CPUS_ON_NODE / {sbatch.int_option(options, 'ntasks-per-node')}"
+    threads, size_lines = f"${{SLURM_CPUS_PER_TASK:-$(({cores}))}}", []
+    if is_trainer and (sizes := _trainer_sizes(state, request)):
+        each = sbatch.int_option(options, "ntasks-per-node")
+        threads = str(options.get("cpus-per-task") or f"$((SLURM_CPUS_ON_NODE / {each}))")
+        options, size_lines = sbatch.for_any_size(options, sizes), _size_lines(sizes, each)
     setup = [
         f"export {JOB_VARIABLE}={job_id}",
         *([time_left_line(job_id)] if is_trainer and job.cluster.is_confined else []),
-        f"export OMP_NUM_THREADS=${{SLURM_CPUS_PER_TASK:-$(({cores}))}}",
+        f"export OMP_NUM_THREADS={threads}",
+        *size_lines,
         *(_setup_failure_traps(run, state) if reports_failure else []),
         *job_env.setup_lines(state),
         *(_rank_nodes_lines(job) if is_trainer else []),
-        *_shrinking_lines(sizes, sbatch.int_option(options, "ntasks-per-node")),
     ]
     if not is_trainer:
         command = f'exec {srun_command(run, state, request.role)} "$SLURM_ARRAY_TASK_ID"'
@@ -71,14 +72,22 @@ def batch_script(
 
 
 def _trainer_sizes(state: State, request: JobRequest) -> list[int]:
+    """In the other layouts, the replicas' places rest on the fewest nodes."""
+    if resources.layout_of(state.job) != "array":
+        return []
     sizes = resources.trainer_sizes(state.job, state.inputs.least_trainer_ranks)
     return [nodes for nodes in sizes if nodes >= request.least_nodes] or sizes[-1:]
 
 
-def _shrinking_lines(sizes: list[int], ranks_per_node: int) -> list[str]:
-    """Before 23.02 Slurm takes no list of sizes. So a job of another size gives some nodes back."""
-    if not sizes or sizes == list(range(sizes[0], sizes[-1] + 1)):
-        return []
+def _size_lines(sizes: list[int], ranks_per_node: int) -> list[str]:
+    """They tell srun how many ranks to start, on the nodes that the job has got."""
+    tasks = [
+        f"export SLURM_NTASKS_PER_NODE={ranks_per_node}",
+        f"export SLURM_{{NTASKS,NPROCS}}=$((SLURM_JOB_NUM_NODES * {ranks_per_node}))",
+    ]
+    if sizes == list(range(sizes[0], sizes[-1] + 1)):
+        return tasks
+    # Before 23.02 Slurm takes no list of sizes. So a job of another size gives some nodes back.
     listed = " ".join(map(str, sizes))
     return [
         f'for size in {listed}; do [ $size -gt "$SLURM_JOB_NUM_NODES" ] || nodes=$size; done',
@@ -86,8 +95,8 @@ def _shrinking_lines(sizes: list[int], ranks_per_node: int) -> list[str]:
         '[ "$nodes" = "$SLURM_JOB_NUM_NODES" ] || (scratch=$(mktemp -d) && cd "$scratch" && '
         'scontrol update JobId="$SLURM_JOB_ID" NumNodes="$nodes"; rm -rf "$scratch") || true',
         "unset SLURM_{JOB_,}NODELIST SLURM_{TASKS,JOB_CPUS}_PER_NODE",
-        "export SLURM_{JOB_NUM_,N}NODES=$nodes "
-        f"SLURM_{{NTASKS,NPROCS}}=$((nodes * {ranks_per_node}))",
+        "export SLURM_{JOB_NUM_,N}NODES=$nodes",
+        *tasks,
     ]
 
 
