@@ -123,7 +123,7 @@ def sizing_itself(slurm):
         now = steps, TICK, steps * training, TICK * len(serving), steps * ROLLOUTS
         totals = scaling.Measurement(*map(sum, zip(totals, now, strict=True)))
         if totals.steps >= 3:
-            have = scaling.Replicas(last.replicas, serving, most_useful=10**6)
+            have = scaling.CurrentReplicas(last.replicas, serving, most_useful=10**6)
             last = scaling.next_scaling(limits, last, have, totals)
             least = scaling.larger_trainer(
                 TRAINER_SIZES, trainer.nodes, totals, REPLICAS, STEPS - done, START

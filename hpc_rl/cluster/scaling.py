@@ -33,7 +33,7 @@ class Measurement(NamedTuple):
         return 1 - self.training / self.seconds
 
 
-class Replicas(NamedTuple):
+class CurrentReplicas(NamedTuple):
     """The replicas that a run has, without those that only evaluate."""
 
     wanted: int
@@ -70,7 +70,7 @@ def within_limits(settings: AutoscaleSettings, wanted: int, gpu_hours: float) ->
 
 
 def next_scaling(
-    settings: AutoscaleSettings, last: Scaling, now: Replicas, measured: Measurement
+    settings: AutoscaleSettings, last: Scaling, now: CurrentReplicas, measured: Measurement
 ) -> Scaling:
     """It asks for more only once all that it has asked for are at work, and at most doubles."""
     have, unit, waits = now.wanted, now.per_job, measured.waiting_share

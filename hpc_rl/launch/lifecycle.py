@@ -34,7 +34,7 @@ from hpc_rl.rundir.state import TRAINER, Ending, Inputs, State, SubmitOrigin, ro
 from hpc_rl.spec.checks.job import safe_name
 from hpc_rl.spec.job import Job
 from hpc_rl.spec.overrides import dump_job, override
-from hpc_rl.spec.sections.backend import parse_backend, with_replicas
+from hpc_rl.spec.sections.backend import parse_backend, within_autoscale
 from hpc_rl.spec.sections.cluster import ExecutorName
 from hpc_rl.spec.sections.serve import ServeSettings
 
@@ -137,9 +137,7 @@ def with_executor(job: Job, default: ExecutorName | None) -> Job:
 
 def with_run_executor(job: Job, default: ExecutorName | None = None) -> Job:
     """A run that has begun keeps its executor, unless the job names another."""
-    if limits := job.rollout.autoscale:
-        first = parse_backend(job.rollout.backend).replicas
-        job = with_replicas(job, max(limits.min, min(first, limits.max)))
+    job = within_autoscale(job)
     if not RunDir(job.run_dir).holds_run():
         return _colocated_if_shared(with_executor(job, default))
     before = RunDir.open_to_modify(job.run_dir).state.read().job

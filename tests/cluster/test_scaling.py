@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hpc_rl import load_job
 from hpc_rl.cluster import plan, resources, scaling
 from hpc_rl.cluster.executors import JobRequest
-from hpc_rl.cluster.scaling import Measurement, Replicas, Scaling
+from hpc_rl.cluster.scaling import CurrentReplicas, Measurement, Scaling
 from hpc_rl.cluster.slurm.script import batch_script
 from hpc_rl.errors import BadInput
 from hpc_rl.launch.lifecycle import unsubmitted_state, with_run_executor
@@ -33,7 +33,7 @@ def sizes(first, model, decisions=25, free=64, limits=LIMITS, per_job=1):
     last, found = Scaling(first), []
     for _ in range(decisions):
         serving = range(min(last.replicas, free))
-        now = Replicas(last.replicas, serving, 1000, per_job)
+        now = CurrentReplicas(last.replicas, serving, 1000, per_job)
         last = scaling.next_scaling(limits, last, now, model(len(serving)))
         found.append(last.replicas)
     return found
@@ -64,14 +64,14 @@ def test_it_asks_for_no_more_while_some_are_queued_and_for_whole_jobs():
 
 
 def test_it_keeps_the_replicas_that_work_while_lower_numbers_are_queued():
-    now = Replicas(8, [4, 5, 6, 7], 1000)
+    now = CurrentReplicas(8, [4, 5, 6, 7], 1000)
     assert scaling.next_scaling(LIMITS, Scaling(8), now, measured(1, 4)).replicas == 6
 
 
 def test_a_refused_job_lowers_the_number_and_keeps_it_low():
-    now, slow = Replicas(8, range(5), 1000, accepted=5), measured(50, 5)
+    now, slow = CurrentReplicas(8, range(5), 1000, accepted=5), measured(50, 5)
     refused = scaling.next_scaling(LIMITS, Scaling(8), now, slow)
-    later = scaling.next_scaling(LIMITS, refused, Replicas(5, range(5), 1000), slow)
+    later = scaling.next_scaling(LIMITS, refused, CurrentReplicas(5, range(5), 1000), slow)
     assert (refused.replicas, later.replicas) == (5, 5)
 
 

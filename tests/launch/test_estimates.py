@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -6,6 +7,7 @@ import huggingface_hub
 import pytest
 
 from hpc_rl.errors import BadInput
+from hpc_rl.launch.dry_run import scripts_for
 from hpc_rl.launch.estimates import describe_needs, disk_needed
 from hpc_rl.launch.inputs import stage_inputs
 from hpc_rl.spec.load import SHIPPED_JOBS, job_layers, load_job
@@ -55,6 +57,18 @@ def test_a_trainer_that_cannot_fit_is_refused_with_settings_that_do(plan_of, set
     with pytest.raises(BadInput, match=f"does not fit.*would fit with {fix}.$"):
         plan_of("reasoning-8b", QWEN3_8B, *settings)
     assert "WARNING" not in plan_of("reasoning-8b", QWEN3_8B, *settings, fix)
+
+
+def test_a_range_of_nodes_begins_where_the_model_fits(plan_of, tmp_path):
+    settings = ["trainer.sbatch.gpus-per-node=1", "trainer.sbatch.nodes=1-8"]
+    assert "WARNING" not in plan_of("reasoning-8b", QWEN3_8B, *settings)
+    settings += [f"model={tmp_path}", "cluster.executor=slurm"]
+    script = scripts_for(load_job(SHIPPED_JOBS / "reasoning-8b.yaml", settings))[0]
+    least = int(re.search(r"--nodes=(\d)-8", script)[1])
+    assert "WARNING" not in plan_of(
+        "reasoning-8b", QWEN3_8B, *settings, f"trainer.sbatch.nodes={least}"
+    )
+    assert least > 1
 
 
 def test_a_model_that_will_not_fit_is_refused_before_it_is_downloaded(tmp_path, monkeypatch):

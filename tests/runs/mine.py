@@ -11,6 +11,8 @@ import time
 from functools import partialmethod
 from pathlib import Path
 
+import hpc_rl
+
 
 def note(name, value):
     with open(f"{name}.jsonl", "a") as file:
@@ -51,6 +53,15 @@ async def hangs_in_a_child(engine, sample):
     if sample.prompt == "Say 2.":
         child = await asyncio.create_subprocess_exec("sleep", "1001")
         await child.wait()
+    return await engine.generate(sample)
+
+
+@hpc_rl.repeatable
+async def held_between_turns(engine, sample):
+    await engine.generate(sample)
+    note("first_turns", [sample.index, sample.response_tokens])
+    while "hold-rollouts" in os.listdir():
+        await asyncio.sleep(0.05)
     return await engine.generate(sample)
 
 

@@ -1,7 +1,6 @@
 """The coordinates of the report's timeline of jobs. The page's template draws it."""
 
 import math
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,7 +19,6 @@ _MARKS = {
 _ORDERLY_ENDS = ("preempted", "stopping", "completed", "trainer_hung")
 _GAPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, *(3600 * n for n in (1, 2, 3, 6, 12)))
 _MAX_LANES = 33
-_MAX_RESIZINGS = 20
 
 
 @dataclass
@@ -66,8 +64,6 @@ class Timeline:
         self._ended_in_order = False
         # The spans that were cut short only because their controller went.
         self._orphans: dict[int, Span] = {}
-        # The run's latest decisions on its own size, each with its time.
-        self.resizings: deque[tuple[float, str]] = deque(maxlen=_MAX_RESIZINGS)
         self.start, self.end = math.inf, last_alive
         for event in events:
             self.start, self.end = min(self.start, event["time"]), max(self.end, event["time"])
@@ -104,8 +100,6 @@ class Timeline:
                     lane.spans.append(Span(event["job"], event["host"], time))
             case "replica_left" | "replica_lost":
                 lane.close(time)
-            case "scaled" | "larger_trainer_asked" | "larger_trainer_dropped":
-                self.resizings.append((time, describe_event(event)))
         self._ended_in_order |= name in _ORDERLY_ENDS
         if name in _MARKS:
             lane.marks.append(Mark(time, _MARKS[name], summary_line(describe_event(event))))

@@ -131,3 +131,11 @@ def _description_of(name: str) -> EngineDescription:
 def with_replicas(job: Job, count: int) -> Job:
     backend = parse_backend(job.rollout.backend)._replace(replicas=count)
     return replace(job, rollout=replace(job.rollout, backend=str(backend)))
+
+
+def within_autoscale(job: Job) -> Job:
+    """With the number of replicas that the run starts with."""
+    if not (limits := job.rollout.autoscale):
+        return job
+    given = parse_backend(job.rollout.backend).replicas
+    return with_replicas(job, max(limits.min, min(given, limits.max)))

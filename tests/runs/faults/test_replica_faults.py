@@ -20,6 +20,22 @@ def test_a_killed_replica_is_replaced_while_the_other_goes_on(cartpole):
     trial.assert_completed(40)
 
 
+def test_a_preempted_replicas_rollouts_go_on_from_their_tokens(llama):
+    trial = llama(rollout={"workflow": "mine.py:held_between_turns"}, trainer={"steps": 1})
+    (trial.folder / "hold-rollouts").touch()
+    trial.follow()
+    trial.until(lambda: len(trial.notes("first_turns")) == 4)
+    trial.kill("rollout", signal.SIGTERM)
+    trial.until(lambda: trial.events("replica_left"))
+    (trial.folder / "hold-rollouts").unlink()
+    trial.finish()
+
+    assert trial.assert_completed(1)["continued"] == 2
+    (line,), turns = trial.lines("metrics"), trial.notes("first_turns")
+    assert line["rollout/continued_tokens"] == sum(len(tokens) for _, tokens in turns[:4])
+    assert line["logprob_gap"] < 1e-3
+
+
 @pytest.mark.parametrize("fault", ["dies", "hangs"])
 def test_a_replica_that_fails_in_mid_update_holds_up_nobody(cartpole, fault):
     trial = cartpole(

@@ -101,7 +101,7 @@ class Sizer:
         wanted, replicas = sum(index < count for index in usable), self._pool.replicas
         at_work = {index for index, each in replicas.items() if each.held and not each.draining}
         with_jobs = {index for slot in state.jobs.values() for index in slot.replicas}
-        now = scaling.Replicas(
+        now = scaling.CurrentReplicas(
             wanted,
             [number for number, index in enumerate(usable) if index in at_work],
             min(self._most_tasks, len(usable)),
