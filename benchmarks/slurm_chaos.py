@@ -186,7 +186,8 @@ class ClusterChaos(Killer):
 
     def _busy_node(self):
         rows = self.cluster.queue(self.trial, "%T %N")
-        return self.chance.choice(sorted(row[1] for row in rows if row[0] == "RUNNING"))
+        nodes = self.chance.choice(sorted(row[1] for row in rows if row[0] == "RUNNING"))
+        return self.chance.choice(self.cluster.run("scontrol", "show", "hostnames", nodes).split())
 
     def _changed_settings(self):
         """As they are, or with a change that restarts the trainer, or one for the replicas."""
