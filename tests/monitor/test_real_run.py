@@ -118,8 +118,10 @@ def test_the_report_opens_in_chromium_and_shows_both_deaths(finished, tmp_path):
     finished.cli("report", "run", "-o", page := tmp_path / "report.html")
     document = opened_in_chromium(page)
     assert sum(each.get("class") == "death" for each in document.elements) == 2
-    for words in ("Restarts2", "Staleness", "restarting", "Step 12, reward", "eval/reward"):
+    for words in ("Restarts2", "Staleness", "restarting", "eval/reward"):
         assert words in document.text
+    rollouts = document.text.partition("Rollouts, early and late")[2]
+    assert re.search(r"Training\s+Step \d+\s.*Step 12\s.*environment steps", rollouts, re.DOTALL)
 
 
 def test_tensorboard_has_each_step_once(finished):

@@ -179,5 +179,6 @@ class Trial:
 
     def show_logs(self):
         """pytest shows them if the test has failed."""
-        for log in sorted([*self.run.glob("logs/*/*"), *self.folder.glob("terminal")]):
+        logs = [*self.run.glob("logs/*/*"), *self.folder.glob("terminal")]
+        for log in sorted(filter(Path.is_file, logs)):
             print(f"==> {log.name} <==\n{log.read_text(errors='replace')[-4000:]}")

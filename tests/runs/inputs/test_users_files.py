@@ -5,8 +5,13 @@ import os
 
 
 def plant(run, planted):
-    """A file and an empty folder, in every folder that the run has now."""
+    """A file and an empty folder, in every folder that the run has now, but for its drafts.
+
+    A kill may leave a hidden draft, which is the run's own with all that is in it.
+    """
     for folder in [path for path in run.glob("**/") if path not in planted]:
+        if any(part.startswith(".") for part in folder.relative_to(run).parts):
+            continue
         (folder / "NOTES.txt").write_text("mine")
         (folder / "0-keep-this-one").mkdir(exist_ok=True)
         planted |= {folder / "NOTES.txt", folder / "0-keep-this-one"}
@@ -59,9 +64,6 @@ def test_the_users_files_outlive_training_resuming_extending_exporting_and_gc(ca
     assert len(ours("checkpoints", "learner.json")) == len(ours("best", "evaluation.json")) == 1
     assert ours("weights", "default/model.safetensors") == []
     assert json.loads(trial.cli("audit", "run", "--json").stdout)["ok"]
-    # The trial prints every entry of these folders when it closes.
-    for folder in run.glob("logs/*/0-keep-this-one"):
-        folder.rmdir()
 
 
 def test_extending_a_run_writes_nothing_through_a_link(cartpole):
