@@ -201,6 +201,9 @@ class ClusterChaos(Killer):
 
 def survive(folder, faults, chance):
     """`folder` gets the run and Slurm's logs, whether it has survived or not."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        # As under nohup. Commands would inherit that, and outlive the SIGHUP meant to end them.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     began, model = time.monotonic(), save_tiny_llama(folder / "model")
     with closing(Cluster()) as cluster:
         trial = cluster.trial(merged(merged(language(model), SETTINGS), JOB))
