@@ -65,7 +65,7 @@ def save(
     if ranks.rank == 0:
         # Buffers are the same on all ranks, and may change before the next update.
         state |= {key: _whole(each.clone()) for key, each in _buffers(objective).items()}
-    shards = _into_shards(state)
+    shards = _plan_shards(state)
     counts = ranks.gather(len(shards), int)
     names = [f"learner-{number:05}.safetensors" for number in range(sum(counts))]
     files = [folder / name for name in names[sum(counts[: ranks.rank]) :][: len(shards)]]
@@ -159,18 +159,11 @@ def _share_of(held: _Held, ranks: Ranks) -> list[Piece]:
     return [Piece(start, piece.values[start:stop])] if start < stop else []
 
 
-def _into_shards(state: dict[str, _Held]) -> list[list[tuple[str, Tensor]]]:
+def _plan_shards(state: dict[str, _Held]) -> list[list[tuple[str, Tensor]]]:
     named = [(f"{key}@{p.start}", p.values) for key, held in state.items() for p in held.pieces]
-    shards: list[list[tuple[str, Tensor]]] = []
-    room = -1
     # The widest elements first, so that each tensor is aligned.
-    for name, values in sorted(named, key=lambda item: -item[1].element_size()):
-        if values.nbytes > room:
-            shards.append([])
-            room = SHARD_BYTES
-        shards[-1].append((name, values))
-        room -= values.nbytes
-    return shards
+    named.sort(key=lambda item: -item[1].element_size())
+    return tensor_layout.into_shards(named, lambda item: item[1].nbytes, SHARD_BYTES)
 
 
 def _write_shard(path: Path, named: list[tuple[str, Tensor]]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hpc_rl.fs.atomic import make_folder, make_parents
 from hpc_rl.weights.export import Export, ExportPart, Sharding
-from hpc_rl.weights.tensor_layout import TensorSpec, header, spans
+from hpc_rl.weights.tensor_layout import TensorSpec, header, into_shards, spans
 
 
 class PublishedFiles(NamedTuple):
@@ -55,18 +55,9 @@ class Bucket:
 def plan_buckets(export: Export, size: int) -> list[Bucket]:
     """In order. A piece that names its file is in that file, whatever the size."""
     named: dict[str, list[tuple[ExportPart, list[TensorSpec]]]] = {}
-    shards: list[list[tuple[ExportPart, list[TensorSpec]]]] = []
-    room = -1
     for piece in export.pieces:
-        entries = _entries_of(piece, export.sharding)
-        if piece.file:
-            named.setdefault(piece.file, []).append((piece, entries))
-            continue
-        if (needed := sum(entry.size for entry in entries)) > room:
-            shards.append([])
-            room = size
-        shards[-1].append((piece, entries))
-        room -= needed
+        named.setdefault(piece.file or "", []).append((piece, _entries_of(piece, export.sharding)))
+    shards = into_shards(named.pop("", []), lambda item: sum(e.size for e in item[1]), size)
     for number, shard in enumerate(shards, 1):
         suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         named[f"model{suffix}.safetensors"] = shard

@@ -1,8 +1,9 @@
 """How tensors lie in a bucket: end to end, as in a safetensors file and in SGLang's broadcasts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 import msgspec
 
@@ -12,6 +13,7 @@ _DTYPES = {
     "int64": ("I64", 8), "int32": ("I32", 4), "int16": ("I16", 2), "int8": ("I8", 1),
     "uint8": ("U8", 1), "bool": ("BOOL", 1),
 }  # fmt: skip
+T = TypeVar("T")
 
 
 class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
@@ -28,6 +30,19 @@ class TensorSpec(msgspec.Struct, frozen=True, array_like=True):
     @property
     def size(self) -> int:
         return self.width * math.prod(self.shape)
+
+
+def into_shards(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> list[list[T]]:
+    """In order, and at most `limit` bytes each. An item that is larger has a shard to itself."""
+    shards: list[list[T]] = []
+    room = -1
+    for item in items:
+        if (size := size_of(item)) > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(item)
+        room -= size
+    return shards
 
 
 def spans(entries: Sequence[TensorSpec]) -> dict[str, slice]:
