@@ -28,9 +28,10 @@ def kills(bench: Bench) -> Iterator[Row]:
         ("kills in a run with a slow simulator", _SLOW, {"at_least": 0.9}),
         ("kills in CartPole, where a step is shorter than an import", [], {}),
     ):
-        calm = Series([steps_a_second(bench, settings, {})], "steps a second", "undisturbed")
-        rates = [steps_a_second(bench, settings, VICTIMS) for _ in range(bench.repeats)]
-        yield share(work, Series(rates, "steps a second"), calm, **bounds)
+        # In turns, so that a change in the machine's speed meets both alike.
+        rates = [steps_a_second(bench, settings, each) for each in [{}, VICTIMS] * bench.repeats]
+        calm = Series(rates[::2], "steps a second", "undisturbed")
+        yield share(work, Series(rates[1::2], "steps a second"), calm, **bounds)
 
 
 def steps_a_second(bench: Bench, settings: list[str], victims: dict) -> float:

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 # Time kept free before a job's limit: for exiting, and for the scheduler's clock against ours.
 MARGIN_SECONDS = 10
 _TICK_SECONDS = 0.5
+# In multiples of the executor's poll_seconds: time for a dead replica's job to end.
+_EXIT_POLLS = 0.2
 # A longer gap between two ticks means that this process was suspended.
 _SUSPENDED_SECONDS = 3
 
@@ -57,6 +59,7 @@ class JobMonitor:
         self._reconciler = reconciler
         self._own_job = own_job
         self._has_progressed = False
+        self._expected_replicas = self._expected_served = 0
         self._began = self._ticked_at = time.monotonic()
         left = time_left() if own_job else None
         self._own_deadline = math.inf if left is None else self._began + left
@@ -89,6 +92,8 @@ class JobMonitor:
         now, state = time.monotonic(), snapshot.state
         self._report_changes(state)
         self.snapshot, self.ending, self.scheduler_error = snapshot, state.ending, ""
+        self._expected_replicas = len(_expected_replicas(snapshot))
+        self._expected_served = len(plan.wanted_served(state))
         running = {job: seen for job, seen in snapshot.seen.items() if seen.phase == "running"}
         self._deadlines = {
             job: now + seen.time_left for job, seen in running.items() if seen.time_left is not None
@@ -110,16 +115,21 @@ class JobMonitor:
         self._pool.set_wanted(plan.wanted_replicas(state))
 
     async def _replace_jobs(self) -> None:
+        """Asks the scheduler soon after a replica goes, but at most once in `poll_seconds`."""
+        poll = self._reconciler.executor.poll_seconds
         while True:
-            for _ in range(CALM_POLLS):
-                await asyncio.sleep(self._reconciler.executor.poll_seconds)
-                if not self.snapshot or self.scheduler_error:
-                    break
-                if len(self._pool.replicas) < len(_expected_replicas(self.snapshot)):
-                    break
-                if len(self._served.replicas) < len(plan.wanted_served(self.snapshot.state)):
-                    break
+            await asyncio.sleep((1 - _EXIT_POLLS) * poll)
+            await self._dispatcher.wait_until(self._needs_checking, (CALM_POLLS - 1) * poll)
+            await asyncio.sleep(_EXIT_POLLS * poll)
             await self.reconcile()
+
+    def _needs_checking(self) -> bool:
+        return (
+            not self.snapshot
+            or bool(self.scheduler_error)
+            or len(self._pool.replicas) < self._expected_replicas
+            or len(self._served.replicas) < self._expected_served
+        )
 
     async def reconcile(self) -> None:
         now = self._now()
