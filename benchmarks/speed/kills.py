@@ -24,14 +24,14 @@ _SLOW += ["modules.default.hidden=[256,256]"]
 
 
 def kills(bench: Bench) -> Iterator[Row]:
-    for work, settings, bounds in (
-        ("kills in a run with a slow simulator", _SLOW, {"at_least": 0.9}),
-        ("kills in CartPole, where a step is shorter than an import", [], {}),
+    for work, settings, target in (
+        ("kills in a run with a slow simulator", _SLOW, 0.95),
+        ("kills in CartPole, where a step is shorter than an import", [], 0.85),
     ):
         # In turns, so that a change in the machine's speed meets both alike.
         rates = [steps_a_second(bench, settings, each) for each in [{}, VICTIMS] * bench.repeats]
         calm = Series(rates[::2], "steps a second", "undisturbed")
-        yield share(work, Series(rates[1::2], "steps a second"), calm, **bounds)
+        yield share(work, Series(rates[1::2], "steps a second"), calm, at_least=target)
 
 
 def steps_a_second(bench: Bench, settings: list[str], victims: dict) -> float:
