@@ -124,15 +124,18 @@ class TrainingLoop:
 
     def _next_batch(self, timeout: float | None) -> list[bytes] | None:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        is_overdue = False
         while not self.done:
             left = None if timeout is None else max(0, deadline - time.monotonic())
             reply = self._batches.get(self.learner.step + 1, left)
             if not isinstance(reply, WaitResult):
                 return reply
             self._handle(reply)
-            # These are told before a batch that is ready, so ask again even after the deadline.
-            if time.monotonic() >= deadline and not (reply.evaluated or reply.recreated):
-                break
+            if time.monotonic() >= deadline:
+                # These are told before a batch that is ready, so ask once more.
+                if is_overdue or not (reply.evaluated or reply.recreated):
+                    break
+                is_overdue = True
         return None
 
     def _handle(self, result: WaitResult) -> None:

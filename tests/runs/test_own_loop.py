@@ -60,6 +60,27 @@ def test_a_trainer_is_built_stepped_saved_loaded_and_stopped(cartpole, job_of):
     trial.assert_completed(12)
 
 
+def test_restarts_that_never_stop_hold_up_neither_a_timeout_nor_a_batch(cartpole, job_of):
+    trial = cartpole(
+        env={"id": "mine.py:cartpole", "kwargs": {"crash_at": 2}},
+        rollout={"backend": "torch:d2", "restarts": -1, "restart_delay": 0.2},
+        eval={"every": 0},
+    )
+    calls = []
+
+    def on_replicas_recreated():
+        """There is always another restart to announce."""
+        calls.append(len(trial.events("replica_back")))
+        assert len(calls) < 100
+        trial.until(lambda: len(trial.events("replica_back")) > calls[-1])
+
+    with Trainer(job_of(trial), [on_replicas_recreated]) as trainer:
+        while not calls:
+            assert trainer.step(timeout=0.2) is None
+        (trial.folder / "mended-1").touch()
+        assert trainer.step()
+
+
 def test_each_restart_of_a_crashing_environment_is_announced(cartpole, job_of):
     trial = cartpole(
         env={"id": "mine.py:cartpole", "kwargs": {"crash_at": 2}},

@@ -148,7 +148,9 @@ def test_replicas_are_added_and_drained_and_a_larger_trainer_takes_over(cluster)
     assert not trial.events("replica_lost") and not trial.status()["warnings"]
     assert "Every promise holds" in trial.cli("audit", "run").stdout
     trial.cli("report", "run")
-    assert "since the replicas waited" in (trial.run / "report.html").read_text()
+    # Which reason it gives depends on where in a measurement the trainer became slower.
+    reason = trial.events("scaled")[1]["reason"]
+    assert "from 2 to 1" in reason and reason in (trial.run / "report.html").read_text()
 
 
 def test_a_trainer_gives_back_the_node_that_its_parallelism_cannot_use(cluster, tiny_llama):

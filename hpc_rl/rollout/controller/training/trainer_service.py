@@ -70,6 +70,7 @@ class TrainerService:
         self._gpus = GpuTurns(state.job, controller, evaluations)
         self._step_began = time.monotonic()
         self._step_seconds = 0.0
+        self._told_before_step = 0
 
     async def handle(self, request: requests.Request) -> Answer:
         """All that the answer rests on is durable by the time it is returned."""
@@ -133,16 +134,22 @@ class TrainerService:
             self.ask_to_stop("time limit")
 
     async def _get_batch(self, step: int, timeout: float | None) -> Answer:
+        def must_act() -> bool:
+            return bool(self.stop_reason or self._weights.must_republish)
+
         def has_news() -> bool:
-            news = self._pool.recreated or self._evaluations.results
-            return bool(self.stop_reason or news or self._weights.must_republish)
+            return bool(self._pool.recreated or self._evaluations.results)
 
         def batch() -> list[FinishedTask] | None:
             return self._scheduler.batch_for(step) if self._gpus.may_train else None
 
         what = f"waiting for the rollouts of step {step}"
-        await self._wait(what, lambda: has_news() or batch(), timeout)
-        if has_news() or not (groups := batch()):
+        await self._wait(what, lambda: must_act() or has_news() or batch(), timeout)
+        # News goes before a batch only once, or a replica that keeps crashing could stop training.
+        is_news_first = has_news() and self._told_before_step != step
+        if must_act() or is_news_first or not (groups := batch()):
+            if has_news():
+                self._told_before_step = step
             return await self._wait_result(step - 1)
         self.activity = "waiting for the engines' memory"
         await self._gpus.give_to_trainer()
