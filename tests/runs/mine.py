@@ -69,17 +69,14 @@ async def held_between_turns(engine, sample):
 
 
 def cartpole(crash_at=None):
-    """It crashes until there is a file `mended`, or one that names its replica."""
     import gymnasium
-
-    mends = {"mended", f"mended-{sys.argv[-1]}"}
 
     class Crashing(gymnasium.Wrapper):
         steps = 0
 
         def step(self, action):
             self.steps += 1
-            if self.steps == crash_at and mends.isdisjoint(os.listdir()):
+            if self.steps == crash_at and "mended" not in os.listdir():
                 raise KeyError("the simulator fell over")
             return super().step(action)
 

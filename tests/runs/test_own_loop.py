@@ -1,5 +1,6 @@
 """A trainer in the user's own process, and callbacks."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -60,25 +61,30 @@ def test_a_trainer_is_built_stepped_saved_loaded_and_stopped(cartpole, job_of):
     trial.assert_completed(12)
 
 
-def test_restarts_that_never_stop_hold_up_neither_a_timeout_nor_a_batch(cartpole, job_of):
+@pytest.mark.parametrize(("env_seconds", "timeout"), [(1, 0), (0, None)], ids=["timeout", "batch"])
+def test_restarts_that_never_stop_hold_up_no_step(cartpole, job_of, env_seconds, timeout):
     trial = cartpole(
-        env={"id": "mine.py:cartpole", "kwargs": {"crash_at": 2}},
-        rollout={"backend": "torch:d2", "restarts": -1, "restart_delay": 0.2},
+        env={"id": "mine.py:sleepy", "kwargs": {"seconds": env_seconds}},
+        rollout={"backend": "torch:d2", "restarts": -1},
         eval={"every": 0},
     )
-    calls = []
+
+    def restart_a_replica():
+        before = len(trial.events("replica_back"))
+        assert before < 15
+        jobs = [each["job"] for each in trial.events("replica_joined") if each["index"] == 0]
+        os.killpg(int(jobs[-1]), signal.SIGKILL)
+        trial.until(lambda: len(trial.events("replica_back")) > before)
 
     def on_replicas_recreated():
-        """There is always another restart to announce."""
-        calls.append(len(trial.events("replica_back")))
-        assert len(calls) < 100
-        trial.until(lambda: len(trial.events("replica_back")) > calls[-1])
+        restart_a_replica()
 
     with Trainer(job_of(trial), [on_replicas_recreated]) as trainer:
-        while not calls:
-            assert trainer.step(timeout=0.2) is None
-        (trial.folder / "mended-1").touch()
-        assert trainer.step()
+        trainer.replicas.restore()
+        trial.until(lambda: len(trial.events("replica_joined")) == 2)
+        restart_a_replica()
+        assert bool(trainer.step(timeout)) == (timeout is None)
+        assert len(trial.events("replica_back")) >= 2
 
 
 def test_each_restart_of_a_crashing_environment_is_announced(cartpole, job_of):
