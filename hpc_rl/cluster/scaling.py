@@ -65,7 +65,7 @@ def within_limits(settings: AutoscaleSettings, wanted: int, gpu_hours: float) ->
     if settings.gpu_hours is not None and gpu_hours >= settings.gpu_hours:
         spent = f"the {settings.gpu_hours:g} GPU-hours of rollout.autoscale are spent"
         return Scaling(settings.min, spent)
-    allowed = max(settings.min, min(wanted, settings.max))
+    allowed = settings.clamp(wanted)
     return Scaling(allowed, "rollout.autoscale has other limits") if allowed != wanted else None
 
 

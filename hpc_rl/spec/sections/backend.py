@@ -137,5 +137,4 @@ def within_autoscale(job: Job) -> Job:
     """With the number of replicas that the run starts with."""
     if not (limits := job.rollout.autoscale):
         return job
-    given = parse_backend(job.rollout.backend).replicas
-    return with_replicas(job, max(limits.min, min(given, limits.max)))
+    return with_replicas(job, limits.clamp(parse_backend(job.rollout.backend).replicas))

@@ -56,6 +56,9 @@ class AutoscaleSettings(Section, kw_only=True, frozen=True):
     # Once the whole run has used these, it keeps only `min`.
     gpu_hours: Annotated[float, Meta(gt=0)] | None = None
 
+    def clamp(self, replicas: int) -> int:
+        return max(self.min, min(replicas, self.max))
+
 
 class RolloutSettings(Section, kw_only=True, frozen=True):
     """The `rollout` section of a job."""
